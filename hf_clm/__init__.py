@@ -1,0 +1,57 @@
+"""A causal-language-model trainer on the Hugging Face Trainer."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that `hf-clm --help` does not wait for torch.
+_HOMES = {
+    "train": "run",
+    "ClmTrainer": "trainer",
+    "ClmTrainingArguments": "config.training",
+    "ModelArguments": "config.arguments",
+    "DataArguments": "config.arguments",
+    "ClmCollator": "data.collator",
+    "OneCycleLinear": "schedule",
+    "EpochExportCallback": "callbacks.epoch_export",
+    "EvalLoggingCallback": "callbacks.eval_logging",
+    "MetricsFileCallback": "callbacks.metrics_file",
+    "ProgressBarCallback": "callbacks.progress",
+    "SampleCallback": "callbacks.samples",
+    "SpikeGuardCallback": "callbacks.spike_guard",
+    "StopSignalCallback": "callbacks.stop_signal",
+    "ThroughputCallback": "callbacks.throughput",
+    "WandbLoggingCallback": "callbacks.wandb_logging",
+    "UserError": "errors",
+}
+__all__ = list(_HOMES)
+
+if TYPE_CHECKING:
+    from .callbacks.epoch_export import EpochExportCallback as EpochExportCallback
+    from .callbacks.eval_logging import EvalLoggingCallback as EvalLoggingCallback
+    from .callbacks.metrics_file import MetricsFileCallback as MetricsFileCallback
+    from .callbacks.progress import ProgressBarCallback as ProgressBarCallback
+    from .callbacks.samples import SampleCallback as SampleCallback
+    from .callbacks.spike_guard import SpikeGuardCallback as SpikeGuardCallback
+    from .callbacks.stop_signal import StopSignalCallback as StopSignalCallback
+    from .callbacks.throughput import ThroughputCallback as ThroughputCallback
+    from .callbacks.wandb_logging import WandbLoggingCallback as WandbLoggingCallback
+    from .config.arguments import DataArguments as DataArguments
+    from .config.arguments import ModelArguments as ModelArguments
+    from .config.training import ClmTrainingArguments as ClmTrainingArguments
+    from .data.collator import ClmCollator as ClmCollator
+    from .errors import UserError as UserError
+    from .run import train as train
+    from .schedule import OneCycleLinear as OneCycleLinear
+    from .trainer import ClmTrainer as ClmTrainer
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'hf_clm' has no attribute {name!r}")
+    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,74 @@
+"""The model and data options. Where transformers' run_clm.py has a name for one, it is used."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from .option import option
+
+
+@dataclass
+class ModelArguments:
+    model_name_or_path: str | None = option(None, "The model to start from: a hub name or a folder.")
+    model_revision: str | None = option(None, "The branch, tag or commit of a hub model.")
+    from_flax: bool = option(False, "Read flax_model.msgpack. For GPT-2, GPT-J, GPT-Neo and Llama.")
+    config_name: str | None = option(
+        None, "A hub name, folder or JSON file with the model's config. Alone, it starts a model from scratch."
+    )
+    model_type: str | None = option(None, "An architecture to start from scratch, such as llama or gpt2.")
+    config_overrides: dict | str | None = option(
+        None, 'Changes to the config, as a mapping or as "n_layer=2,n_embd=128".'
+    )
+    tokenizer_name: str | None = option(None, "A hub name or folder with the tokenizer. Default: the model's own.")
+    use_fast_tokenizer: bool = option(True, "Ask transformers for the tokenizer's fast implementation.")
+    train_tokenizer_vocab_size: int | None = option(
+        None, "Train a byte-level BPE of this size on the corpus, for a model from scratch.", at_least=257
+    )
+    trust_remote_code: bool = option(False, "Run the Python code that a model or tokenizer ships with.")
+    token: str | None = option(None, "A hub token for private models and data. Never stored or printed.")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] | None = option(
+        None, "The type of the weights and exports; auto keeps the checkpoint's. Default: float32."
+    )
+    attn_implementation: str | None = option(None, "sdpa, eager, flex_attention, flash_attention_2, and so on.")
+    cache_dir: str | None = option(None, "Where downloads and the token store go. Default: the Hugging Face cache.")
+
+
+@dataclass
+class DataArguments:
+    train_file: str | list | None = option(
+        None, 'Training data: a file, folder or glob, or a list of them, or a list of {"path", "weight", "name"} to mix.'
+    )
+    validation_file: str | list | dict | None = option(
+        None, "Evaluation data, as for train_file. A mapping of names to paths reports each set on its own."
+    )
+    dataset_name: str | None = option(None, "A data set for datasets.load_dataset, in place of train_file.")
+    dataset_config_name: str | None = option(None, "The configuration of dataset_name.")
+    validation_split: Literal["train", "validation", "test"] | None = option(
+        None, "The split to evaluate on where the evaluation data has several. Default: validation, else test."
+    )
+    validation_split_percentage: float | None = option(
+        None,
+        "The share of documents to hold out. Default: 5 when evaluation is asked for without data, else none.",
+        at_least=0,
+        below=100,
+    )
+    text_column: str | None = option(None, "The column with the text. Default: input_ids, messages or text.")
+    text_split: Literal["file", "paragraph", "line"] = option("file", "What a document is in a plain text file.")
+    block_size: int | None = option(
+        None,
+        "Tokens in a sample. Default: min(1024, context) when packing, else the model's context.",
+        at_least=2,
+    )
+    packing: bool | None = option(
+        None, "Join documents, each ended by an end-of-text token, into full blocks. Default: all but input_ids rows."
+    )
+    isolate_documents: bool = option(False, "No attention and no prediction across documents within a block.")
+    assistant_only_loss: bool = option(False, "For messages rows, train on the assistant's turns only.")
+    skip_bad_rows: bool = option(False, "Skip and count rows that cannot be read, instead of stopping.")
+    streaming: bool = option(False, "Read training data as it is needed. Needs max_steps or max_tokens.")
+    shuffle_buffer: int = option(10_000, "How many samples streaming shuffles at a time.", at_least=1)
+    max_train_samples: int | None = option(None, "Train on the first so many samples only.", at_least=1)
+    max_eval_samples: int | None = option(None, "Evaluate on the first so many samples of each set.", at_least=1)
+    preprocessing_num_workers: int | None = option(
+        None, "Threads that parse and tokenize. Default: one for each core, up to 16.", at_least=1
+    )
+    overwrite_cache: bool = option(False, "Tokenize again, whatever the token store holds.")

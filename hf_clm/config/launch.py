@@ -1,0 +1,50 @@
+"""What the launcher set up, and what a backend needs that it did not."""
+
+import os
+import shutil
+import socket
+import sys
+from pathlib import Path
+
+import torch
+
+from .. import internals
+from ..errors import UserError
+
+
+def world_size() -> int:
+    """The number of processes, known before they have met."""
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def gpu_has_bf16() -> bool:
+    return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def prepare(*, use_cpu: bool, deepspeed: bool, fsdp: bool) -> None:
+    if fsdp and "LOCAL_RANK" not in os.environ:
+        raise UserError("fsdp needs a launcher. Start with `torchrun --nproc_per_node N -m hf_clm.run`, or drop fsdp.")
+    if not deepspeed:
+        return
+    if "LOCAL_RANK" not in os.environ:
+        # Without these DeepSpeed looks for MPI.
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    if shutil.which("ninja") is None:
+        # DeepSpeed builds its kernels with ninja, which a venv that is not activated keeps off the PATH.
+        os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
+    if use_cpu:
+        os.environ["DS_ACCELERATOR"] = "cpu"
+        # `accelerate launch --cpu` sets this, and accelerate then drops DeepSpeed without a word.
+        os.environ.pop("ACCELERATE_USE_CPU", None)
+        internals.skip_deepspeed_inference_build()
+
+
+def check(processes: int) -> None:
+    if processes != world_size():
+        raise UserError(
+            f"the launcher started {world_size()} processes, but they did not form one run. "
+            "This device cannot train on several processes; use one, or pass --use_cpu."
+        )

@@ -1,0 +1,46 @@
+"""Every option by name, and what we add to those that Trainer declares."""
+
+import dataclasses
+from functools import cache
+
+from .arguments import DataArguments, ModelArguments
+from .option import Option, options_of
+from .training import ClmTrainingArguments
+
+SECRETS = frozenset({"token", "hub_token"})
+
+# Trainer takes these values and fails much later, or trains on nothing.
+_LIMITS: dict[str, dict] = {
+    "per_device_train_batch_size": {"at_least": 1},
+    "per_device_eval_batch_size": {"at_least": 1},
+    "gradient_accumulation_steps": {"at_least": 1},
+    "num_train_epochs": {"at_least": 0},
+    "max_steps": {"at_least": -1},
+    "learning_rate": {"at_least": 0},
+    "adam_epsilon": {"at_least": 0},
+    "max_grad_norm": {"at_least": 0},
+    "label_smoothing_factor": {"at_least": 0, "below": 1},
+    "logging_steps": {"at_least": 0},
+    "eval_steps": {"at_least": 0},
+    "save_steps": {"at_least": 0},
+    "save_total_limit": {"at_least": 0},
+    "dataloader_num_workers": {"at_least": 0},
+    "seed": {"at_least": 0, "below": 2**32},
+    "data_seed": {"at_least": 0, "below": 2**32},
+    "train_sampling_strategy": {"choices": ["random", "sequential", "group_by_length", "batch_rebalance"]},
+    "include_num_input_tokens_seen": {"choices": ["no", "all", "non_padding"]},
+}
+
+
+@cache
+def all_options() -> dict[str, Option]:
+    options = {
+        **options_of(ModelArguments, "model"),
+        **options_of(DataArguments, "data"),
+        **options_of(ClmTrainingArguments, "training"),
+    }
+    for name, limits in _LIMITS.items():
+        options[name] = dataclasses.replace(options[name], metadata={**options[name].metadata, **limits})
+    # Trainer's deprecated twins; old_names translates them.
+    del options["gradient_checkpointing"], options["gradient_checkpointing_kwargs"]
+    return options

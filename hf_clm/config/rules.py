@@ -1,0 +1,206 @@
+"""Checks that span several settings. They need no model and read no data, so they come first."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ..errors import UserError, missing_package, suggestion
+from . import deepspeed_file, launch, sources, values
+from .files import read_mapping
+from .registry import all_options
+
+_Given = dict[str, Any]
+ONECYCLE_KEYS = ("pct_start", "div_factor", "final_div_factor", "base_momentum", "max_momentum")
+_TRACKERS = {
+    **{name: name for name in ("wandb", "tensorboard", "mlflow", "comet_ml", "clearml", "codecarbon", "dagshub")},
+    **{name: name for name in ("dvclive", "swanlab", "trackio", "neptune")},
+    **{"azure_ml": "azureml", "flyte": "flytekit", "kubeflow": "kubeflow"},
+}
+# The first fragment that an optimizer's name contains gives its module and its package.
+_OPTIMIZER_PACKAGES = (
+    ("galore", "galore_torch", "galore-torch"),
+    ("apollo", "apollo_torch", "apollo-torch"),
+    ("adamw_torch_4bit", "torchao", "torchao"),
+    ("adamw_torch_8bit", "torchao", "torchao"),
+    *((part, "bitsandbytes", "bitsandbytes") for part in ("bit", "bnb", "ademamix")),
+    ("lomo", "lomo_optim", "lomo-optim"),
+    ("grokadamw", "grokadamw", "grokadamw"),
+    ("schedule_free", "schedulefree", "schedulefree"),
+    ("stable_adamw", "optimi", "torch-optimi"),
+    ("anyprecision", "torchdistx", "torchdistx"),
+    ("xla", "torch_xla", "torch_xla"),
+    ("npu", "torch_npu", "torch_npu"),
+)
+
+
+def problems(given: _Given, origins: dict[str, str], covered: set[str]) -> list[str]:
+    """All that is wrong. Keys in `covered` are supplied another way or already reported, so never missing."""
+    found: list[str] = []
+    checks: list[Callable[[], Iterator[str]]] = [
+        lambda: _deepspeed(given, origins),
+        lambda: _model(given, covered),
+        lambda: _data(given, covered),
+        lambda: _paths(given, "train_file", sources.train_sources),
+        lambda: _paths(given, "validation_file", sources.validation_sources),
+        lambda: _length(given),
+        lambda: _schedule(given),
+        lambda: _packages(given),
+        lambda: _refused(given),
+    ]
+    for check in checks:
+        try:
+            found.extend(check())
+        except UserError as error:
+            found.append(str(error))
+    return found
+
+
+def fit_batch(given: _Given) -> _Given:
+    """With `global_batch_size`, choose the micro-batch if the user did not."""
+    total, accumulation = given.get("global_batch_size"), given.get("gradient_accumulation_steps")
+    if total is None or "per_device_train_batch_size" in given:
+        return given
+    share = max(1, total // launch.world_size())
+    size = max(1, share // accumulation) if accumulation else max(n for n in range(1, 9) if share % n == 0)
+    return {**given, "per_device_train_batch_size": size}
+
+
+def _model(given: _Given, covered: set[str]) -> Iterator[str]:
+    keys = {"model_name_or_path", "config_name", "model_type"}
+    if not keys & (given.keys() | covered):
+        yield "no model is given. Set model_name_or_path, or model_type or config_name to start from scratch."
+    if given.get("train_tokenizer_vocab_size"):
+        for key in sorted({"model_name_or_path", "tokenizer_name"} & given.keys()):
+            yield f"train_tokenizer_vocab_size trains a tokenizer for a model from scratch. Remove it, or {key}."
+    if given.get("from_flax") and "model_name_or_path" not in given.keys() | covered:
+        yield "from_flax reads the weights of model_name_or_path, which is not given. Set it, or remove from_flax."
+    if given.get("dtype") == "float16" and given.get("do_train", not given.get("do_eval")):
+        yield "dtype float16 makes AdamW's updates non-finite. Use `fp16: true`, which keeps float32 weights."
+
+
+def _data(given: _Given, covered: set[str]) -> Iterator[str]:
+    present = given.keys() | covered
+    trains = given.get("do_train", not given.get("do_eval"))
+    if not trains and not given.get("do_eval"):
+        yield "do_train is false and do_eval is not set, so there is nothing to do. Set one of them."
+    if not {"train_file", "dataset_name"} & present and (trains or "validation_file" not in present):
+        yield f"no data is given. Set {'train_file' if trains else 'validation_file'} or dataset_name."
+    if {"train_file", "dataset_name"} <= given.keys():
+        yield "train_file and dataset_name both name the training data. Keep one of them."
+    if "dataset_config_name" in given and "dataset_name" not in present:
+        yield "dataset_config_name needs dataset_name. Set it, or remove dataset_config_name."
+    if given.get("streaming") and trains:
+        if given.get("max_steps", -1) <= 0 and not {"max_tokens", "max_steps"} & (covered | given.keys() - {"max_steps"}):
+            yield "streaming cannot count an epoch ahead. Set max_steps or max_tokens."
+        if given.get("max_steps_caps_epochs"):
+            yield "streaming has no epochs to count. Remove num_epochs, and set max_steps alone."
+        if given.get("train_sampling_strategy") == "group_by_length":
+            yield "streaming cannot group by length. Remove train_sampling_strategy, or streaming."
+        if given.get("dataloader_num_workers"):
+            yield "streaming reads in threads, not workers. Use preprocessing_num_workers for dataloader_num_workers."
+
+
+def _paths(given: _Given, key: str, parse: Callable[[Any], list[sources.Source]]) -> Iterator[str]:
+    if key in given:
+        yield from sources.missing_paths(key, parse(given[key]))
+
+
+def _length(given: _Given) -> Iterator[str]:
+    steps = given.get("max_steps", -1)
+    if steps == 0:
+        yield "max_steps is 0, so nothing would be trained. Give a positive number, or -1 to count epochs."
+    if steps > 0 and "max_tokens" in given:
+        yield "max_steps and max_tokens both set the run's length. Keep one of them."
+    if given.get("num_train_epochs") == 0 and (given.get("max_steps_caps_epochs") or steps < 0):
+        yield "num_train_epochs is 0, so nothing would be trained. Give a number above 0."
+    if total := given.get("global_batch_size"):
+        size = fit_batch(given)["per_device_train_batch_size"]
+        accumulation, processes = given.get("gradient_accumulation_steps"), launch.world_size()
+        if total % (size * processes) or (accumulation and total != size * processes * accumulation):
+            times = f" × gradient_accumulation_steps {accumulation}" if accumulation else ""
+            yield (
+                f"{given.get('deepspeed', '') if isinstance(given.get('deepspeed'), str) else ''}"
+                f"{': train_batch_size or ' if isinstance(given.get('deepspeed'), str) else ''}"
+                f"global_batch_size {total} cannot be made from per_device_train_batch_size {size}{times} "
+                f"on {processes} process{'es' if processes > 1 else ''}. Change or remove one of them."
+            )
+
+
+def _schedule(given: _Given) -> Iterator[str]:
+    default = "linear" if given.get("recipe") == "trainer" else "onecycle"
+    if given.get("lr_scheduler_type", default) != "onecycle":
+        if given.get("cycle_beta1"):
+            yield "cycle_beta1 belongs to the onecycle schedule. Remove it, or lr_scheduler_type."
+        return
+    if given.get("cycle_beta1") and "adam_beta1" in given:
+        yield "cycle_beta1 moves beta1 and adam_beta1 fixes it. Keep one of them."
+    shape = given.get("lr_scheduler_kwargs") or {}
+    for key, value in (shape if isinstance(shape, dict) else {shape: None}).items():
+        if key not in ONECYCLE_KEYS:
+            yield f"lr_scheduler_kwargs: onecycle takes {', '.join(ONECYCLE_KEYS)}, not {key!r}. Set lr_scheduler_type."
+        elif not isinstance(value, int | float) or not 0 < value < (float("inf") if "div" in key else 1):
+            yield f"lr_scheduler_kwargs: {key} must be a number {'above 0' if 'div' in key else 'between 0 and 1'}."
+
+
+def _packages(given: _Given) -> Iterator[str]:
+    for tracker in given.get("report_to", ["wandb"] if "project" in given else []):
+        if tracker in _TRACKERS:
+            yield from missing_package(_TRACKERS[tracker], f"report_to {tracker}")
+        elif tracker not in ("none", "all"):
+            yield f"report_to: unknown tracker {tracker!r}.{suggestion(tracker, _TRACKERS) or ' Use wandb or none.'}"
+    optimizer = given.get("optim", "")
+    for fragment, module, package in _OPTIMIZER_PACKAGES:
+        if fragment in optimizer:
+            yield from missing_package(module, f"optim {optimizer}", f"pip install {package}")
+            break
+    if given.get("use_liger_kernel"):
+        yield from missing_package("liger_kernel", "use_liger_kernel", "pip install liger-kernel")
+
+
+def _refused(given: _Given) -> Iterator[str]:
+    """Trainer's options that would break the global batch or the order of samples."""
+    for key, refused, reason in (
+        ("auto_find_batch_size", given.get("auto_find_batch_size"), "it changes the global batch, and so the result"),
+        ("ignore_data_skip", given.get("ignore_data_skip"), "a resume seeks to its place in the data at no cost"),
+        ("dataloader_in_order", given.get("dataloader_in_order") is False, "each step has its fixed samples"),
+        ("label_names", given.get("label_names", ["labels"]) != ["labels"], "targets come from labels or input_ids"),
+        ("parallelism_config", given.get("parallelism_config"), "only data parallelism is supported"),
+    ):
+        if refused:
+            yield f"{key} is not supported: {reason}. Remove it."
+    if given.get("bf16") and given.get("fp16"):
+        yield "bf16 and fp16 are both true. Keep one of them."
+    if given.get("fsdp") and given.get("deepspeed"):
+        yield "fsdp and deepspeed are both given. Keep one of them."
+    accelerator, fsdp = (_mapping(given.get(key)) for key in ("accelerator_config", "fsdp_config"))
+    for key in ("split_batches", "dispatch_batches"):
+        if accelerator.get(key):
+            yield f"{key} is not supported: each process reads its own samples. Remove it, and set global_batch_size."
+    if "num_steps" in (accelerator.get("gradient_accumulation_kwargs") or {}):
+        yield "accelerator_config: num_steps is not supported. Set gradient_accumulation_steps."
+    if given.get("fsdp") and (str(fsdp.get("version", fsdp.get("fsdp_version", 2))) != "2" or fsdp.get("xla")):
+        yield "fsdp_config: only FSDP2 is supported. Set version to 2, without xla."
+
+
+def _deepspeed(given: _Given, origins: dict[str, str]) -> Iterator[str]:
+    """Also adopts the values that the file states and the user did not."""
+    if not given.get("deepspeed"):
+        return
+    yield from missing_package("deepspeed", "--deepspeed", deepspeed_file.INSTALL)
+    if given.get("spike_guard") == "skip":
+        yield "spike_guard skip cannot work under DeepSpeed, which steps before the gradient can be seen. Use rollback."
+    source = given["deepspeed"]
+    for key, name, value in deepspeed_file.stated_arguments(deepspeed_file.load(source)):
+        try:
+            value = values.convert(all_options()[name], value)
+        except ValueError as error:
+            yield f"deepspeed: {key} {error}"
+            continue
+        if name not in given:
+            given[name], origins[name] = value, f"deepspeed {key}"
+        elif given[name] != value:
+            yield deepspeed_file.conflict(source, key, value, name, given[name])
+
+
+def _mapping(value: Any) -> dict[str, Any]:
+    return read_mapping(Path(value).expanduser()) if isinstance(value, str) and value else value or {}

@@ -1,0 +1,100 @@
+"""Everything a user sees on the terminal: one copy per node, and no library noise."""
+
+import logging
+import os
+import re
+import sys
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from tqdm import tqdm
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_LIBRARIES = ("transformers", "datasets", "accelerate", "huggingface_hub", "evaluate", "DeepSpeed", "torchao")
+
+
+def is_speaker() -> bool:
+    return int(os.environ.get("LOCAL_RANK", 0)) <= 0
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that text from data or a model cannot steer the terminal."""
+    return _CONTROL.sub(lambda match: f"\\x{ord(match.group()):02x}", text)
+
+
+def say(text: str = "") -> None:
+    if is_speaker():
+        tqdm.write(printable(text), file=sys.stdout)
+        sys.stdout.flush()
+
+
+def note(text: str) -> None:
+    say(f"note: {text}")
+
+
+def warn(text: str) -> None:
+    if is_speaker():
+        tqdm.write(printable(f"warning: {text}"), file=sys.stderr)
+
+
+def table(title: str, rows: Iterable[tuple[str, str]]) -> None:
+    rows = list(rows)
+    width = max((len(label) for label, _ in rows), default=0)
+    indent = "\n" + " " * (width + 4)
+    say("\n".join(["", title, *(f"  {label:<{width}}  {indent.join(text.splitlines())}" for label, text in rows), ""]))
+
+
+def progress(description: str, total: int | None, *, disable: bool = False, **options: Any) -> tqdm:
+    # A log file gets a line now and then, not ten a second.
+    interval = 0.1 if sys.stderr.isatty() else 60
+    return tqdm(
+        desc=description,
+        total=total,
+        disable=disable or not is_speaker(),
+        mininterval=interval,
+        maxinterval=max(10, interval),
+        dynamic_ncols=True,
+        **options,
+    )
+
+
+def count(number: float) -> str:
+    for limit, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M")):
+        if number >= limit:
+            return f"{number / limit:.1f}{suffix}"
+    return f"{number:,.0f}"
+
+
+def size(n_bytes: float) -> str:
+    return f"{n_bytes / 2**30:.2f} GiB" if n_bytes >= 2**30 else f"{n_bytes / 2**20:.1f} MiB"
+
+
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith(("s", "ch")) else "s")
+
+
+def quiet_libraries(level: str = "passive") -> None:
+    """Keep the libraries to errors, unless `log_level` asks for more."""
+    import datasets
+    import transformers
+
+    if level != "passive":
+        transformers.logging.set_verbosity(getattr(logging, level.upper(), logging.DEBUG))
+        return
+    for name in _LIBRARIES:
+        logging.getLogger(name).setLevel(logging.ERROR)
+    # DeepSpeed sets its own level when imported, but keeps a filter.
+    logging.getLogger("DeepSpeed").addFilter(_errors_only)
+    warnings.filterwarnings("ignore", module=r"(torch|transformers|accelerate|deepspeed|datasets|pydantic|peft)(\.|$)")
+    warnings.filterwarnings("ignore", category=FutureWarning)
+    transformers.logging.disable_progress_bar()
+    datasets.disable_progress_bars()
+    if is_speaker() and sys.stderr.isatty():
+        from huggingface_hub.utils import enable_progress_bars
+
+        enable_progress_bars()  # a long download must not look like a hang
+
+
+def _errors_only(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR

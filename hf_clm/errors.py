@@ -1,0 +1,42 @@
+"""The failures that end a command with one message and no traceback."""
+
+import difflib
+import importlib.util
+from collections.abc import Iterable, Sequence
+
+
+class UserError(ValueError):
+    """A mistake in the settings or the data. The message names the cause and the fix. Exit status 2."""
+
+
+class RunError(RuntimeError):
+    """A run that cannot go on, for a reason that we can name, such as a full disk. Exit status 1."""
+
+
+def raise_all(problems: Sequence[str]) -> None:
+    """Raise the problems, if there are any, as one error."""
+    unique = list(dict.fromkeys(problems))
+    if len(unique) == 1:
+        raise UserError(unique[0])
+    if unique:
+        raise UserError(f"{len(unique)} problems:\n" + "\n".join(f"  - {problem}" for problem in unique))
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.6)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def missing_package(module: str, needed_by: str, install: str | None = None) -> list[str]:
+    """The problem to report if `module` is not installed, as a list of one or none."""
+    if importlib.util.find_spec(module) is not None:
+        return []
+    return [f"{needed_by} needs the {module} package. Install it with: {install or f'pip install {module}'}"]
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, cut to what fits inside a sentence of ours."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    # Validation errors put a heading on the first line and the cause on the next.
+    text = " ".join(lines[:2]) if lines and lines[0].endswith(":") else "".join(lines[:1])
+    return text[:300].rstrip(".") or type(error).__name__

@@ -1,0 +1,103 @@
+"""Agreement between the processes of a run. On one process every function here is trivial.
+
+Messages travel on a gloo group of their own. It never touches the GPU, so it costs no host sync,
+and it waits for days, so that a long data preparation cannot time a waiting rank out.
+"""
+
+import os
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from .errors import RunError, UserError
+
+T = TypeVar("T")
+_groups: dict[Any, Any] = {}
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def is_main() -> bool:
+    return world_size() == 1 or dist.get_rank() == 0
+
+
+def is_local_main() -> bool:
+    return world_size() == 1 or int(os.environ.get("LOCAL_RANK", 0)) == 0
+
+
+def _side_group() -> Any:
+    if dist.group.WORLD not in _groups:
+        _groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=timedelta(days=14))
+    return _groups[dist.group.WORLD]
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's `value`, in rank order."""
+    if world_size() == 1:
+        return [value]
+    values: list[Any] = [None] * world_size()
+    dist.all_gather_object(values, value, group=_side_group())
+    return values
+
+
+def largest(*numbers: int) -> list[int]:
+    """The largest of each number over all ranks. Cheap enough for every step."""
+    if world_size() == 1:
+        return list(numbers)
+    values = torch.tensor(numbers)
+    dist.all_reduce(values, op=dist.ReduceOp.MAX, group=_side_group())
+    return values.tolist()
+
+
+def summed(tensor: torch.Tensor) -> torch.Tensor:
+    """Sum a tensor over all ranks, in place and on its own device."""
+    if world_size() > 1:
+        dist.all_reduce(tensor)
+    return tensor
+
+
+def together(work: Callable[[], T], *, here: bool = True) -> T:
+    """Run `work` on the ranks where `here` holds, while the others wait. Its error is raised on all.
+
+    A rank that waited gets the result of the first rank that worked, which must then pickle.
+    """
+    if world_size() == 1:
+        return work()
+    result: Any = None
+    failure: Exception | None = None
+    if here:
+        try:
+            result = work()
+        except (UserError, RunError) as error:
+            failure = error
+    reports = gather((here, failure))
+    for _, failure in reports:
+        if failure is not None:
+            raise failure
+    if all(worked for worked, _ in reports):
+        return result
+    first = next(rank for rank, (worked, _) in enumerate(reports) if worked)
+    shared = gather(result if dist.get_rank() == first else None)[first]
+    return result if here else shared
+
+
+def local_main_first(work: Callable[[], T]) -> T:
+    """Run `work` on one process of each node, which fills the caches, and then on the others."""
+    results: list[T] = []
+    together(lambda: results.append(work()), here=is_local_main())
+    if not all(gather(bool(results))):
+        together(lambda: results.append(work()), here=not results)
+    return results[0]
+
+
+def leave() -> None:
+    """Close the process group, once every rank has got this far."""
+    if dist.is_available() and dist.is_initialized():
+        largest(0)
+        _groups.clear()
+        dist.destroy_process_group()
