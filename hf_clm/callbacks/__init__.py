@@ -1,0 +1,1 @@
+"""One callback to a file. Each also works on a stock Trainer."""

@@ -1,0 +1,1 @@
+"""The run folder: writing to it atomically, and choosing where to continue."""

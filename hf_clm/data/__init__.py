@@ -1,0 +1,1 @@
+"""Sources → rows → documents → token store → samples → order → batches."""

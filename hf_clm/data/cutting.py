@@ -1,0 +1,21 @@
+"""Where a long text can be cut without changing its tokens."""
+
+import re
+
+CONTEXT = 48
+# Best first: before a space between words, after a single line break, between a letter and punctuation.
+_SEAMS = [re.compile(pattern) for pattern in (r"(?<=\w)(?= \w)", r"(?<=\w\n)(?=\w)", r"(?<=[^\W_])(?=[^\w\s'])")]
+_REACH = 4096
+
+
+def seam(text: str, start: int) -> int | None:
+    """The best place for a cut within a few thousand characters after `start`."""
+    for pattern in _SEAMS:
+        if match := pattern.search(text, start, start + _REACH):
+            return match.start()
+    return None
+
+
+def last_seam(text: str) -> int:
+    """A cut near the end of a text that goes on. Where there is no seam, any cut keeps every character."""
+    return seam(text, max(1, len(text) - _REACH)) or seam(text, max(1, len(text) // 2)) or max(1, len(text) - 1)

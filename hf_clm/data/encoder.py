@@ -1,0 +1,156 @@
+"""Rows to documents: tokenize or validate them, and account for each one."""
+
+import itertools
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ..errors import UserError
+from .documents import Documents, Tally
+from .rows import IDS, IGNORED, MESSAGES, TEXT, Chunk, Fragment, IdTable, Reading, Rows
+from .text_encoder import TextEncoder
+
+Tag = TypeVar("Tag")
+
+
+@dataclass
+class Encoder:
+    reading: Reading
+    vocab_size: int
+    text: TextEncoder | None = None  # None for input_ids rows
+    end_ids_with: int | None = None  # the end-of-text token, where input_ids rows are packed
+    assistant_only: bool = False
+    skip_bad_rows: bool = False
+    threads: int = 2
+
+    @property
+    def dtype(self) -> type:
+        return np.uint16 if (len(self.text.tokenizer) if self.text else self.vocab_size) <= 2**16 else np.uint32
+
+    def recipe(self) -> dict[str, Any]:
+        """All that decides which tokens a file gives."""
+        kind = self.reading.kind
+        recipe: dict[str, Any] = {"kind": kind, "column": self.reading.text_column, "type": self.dtype.__name__}
+        if self.text is None:
+            return {**recipe, "end_of_text": self.end_ids_with}
+        recipe["tokenizer"] = self.text.fingerprint()
+        if kind == TEXT:
+            return {**recipe, "text_split": self.reading.text_split}
+        return {**recipe, "template": self.text.check_template(self.assistant_only), "assistant": self.assistant_only}
+
+    def check(self, tally: Tally, label: str) -> None:
+        """Raise for what the settings do not allow. Tokens from the store pass through here too."""
+        if tally.first_bad and not self.skip_bad_rows:
+            raise UserError(f"{label}, {tally.first_bad[0]} To leave out such rows, set skip_bad_rows: true.")
+        if tally.largest_id >= self.vocab_size:
+            raise UserError(
+                f"{label}, {tally.largest_id_at}: token id {tally.largest_id} is outside the model's vocabulary of "
+                f"{self.vocab_size}. Was this file made with another tokenizer?"
+            )
+
+    def encode_all(self, chunks: Iterable[tuple[Tag, str, Chunk]]) -> Iterator[tuple[Tag, Documents, Tally]]:
+        """Encode (tag, label, chunk) on several threads, in order, with only a few chunks in memory."""
+        waiting: deque[tuple[Tag, Future]] = deque()
+        pool = ThreadPoolExecutor(self.threads, "hf-clm-encode")
+        try:
+            for tag, label, chunk in chunks:
+                waiting.append((tag, pool.submit(self.encode, chunk, label)))
+                if len(waiting) > self.threads:
+                    tag, result = waiting.popleft()
+                    yield tag, *result.result()
+            for tag, result in waiting:
+                yield tag, *result.result()
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def encode(self, chunk: Chunk, label: str) -> tuple[Documents, Tally]:
+        rows = chunk.parse()
+        table = self._table(rows)
+        numbers, lengths = np.asarray(rows.numbers, int), table.lengths
+        ids, labels = table.ids, table.labels
+        if table.mask is not None and not table.mask.all():
+            real = table.mask != 0
+            ids, labels, lengths = ids[real], None if labels is None else labels[real], _per_row(real, lengths)
+        bad = self._bad_numbers(rows, numbers, ids, labels, lengths)
+        labels = None if labels is None or np.array_equal(labels, ids) else labels
+
+        empty = lengths == 0
+        if self.end_ids_with is not None and len(ids):
+            ids, labels, lengths = _end_rows(ids, labels, lengths, self.end_ids_with)
+        fragments = [value if isinstance(value, Fragment) else None for value in rows.values[:1]]
+        fragment = fragments[0] if fragments else None
+        idle = (_targets(labels, lengths) == 0) & ~empty & ~bad
+        if fragment:
+            empty, idle = np.zeros(1, bool), np.zeros(1, bool)
+        keep = ~(bad | empty | idle)
+        if not keep.all():
+            kept = np.repeat(keep, lengths)
+            ids, labels, lengths, numbers = ids[kept], None if labels is None else labels[kept], lengths[keep], numbers[keep]
+
+        continues = np.full(len(lengths), bool(fragment and fragment.continues))
+        skipped = Counter({"bad_row": len(rows.bad), "empty": int(empty.sum()), "nothing_to_predict": int(idle.sum())})
+        tally = Tally(int((~continues).sum()), len(ids), +skipped)
+        tally.first_bad = [f"{rows.unit} {number}: {reason}" for number, reason in sorted(rows.bad)[:20]]
+        for values in (ids, labels):
+            if values is not None and len(values) and (largest := int(values[at := values.argmax()])) > tally.largest_id:
+                row = np.searchsorted(np.cumsum(lengths), at, "right")
+                tally.largest_id, tally.largest_id_at = largest, f"{rows.unit} {numbers[row]}"
+        self.check(tally, label)
+        labels = None if labels is None else labels.astype(np.int32)
+        return Documents(ids.astype(self.dtype), lengths, continues, labels).with_checksums(), tally
+
+    def _table(self, rows: Rows) -> IdTable:
+        if self.text is None:
+            return rows.table or IdTable.of(rows.values)
+        if self.reading.kind == MESSAGES:
+            numbers, encoded = [], []
+            for number, (messages, tools) in zip(rows.numbers, rows.values, strict=True):
+                try:
+                    encoded.append(self.text.conversation(messages, tools, self.assistant_only))
+                    numbers.append(number)
+                except ValueError as error:
+                    rows.bad.append((number, str(error)))
+            rows.numbers = numbers
+            return IdTable.of(encoded)
+        lists = self.text.texts(rows.values)
+        lengths = np.fromiter(map(len, lists), int, len(lists))
+        return IdTable(np.fromiter(itertools.chain.from_iterable(lists), np.int32, lengths.sum()), lengths)
+
+    @staticmethod
+    def _bad_numbers(rows: Rows, numbers: np.ndarray, ids: np.ndarray, labels: Any, lengths: np.ndarray) -> np.ndarray:
+        bad = np.zeros(len(lengths), bool)
+        for values, allowed, reason in (
+            (ids, 0, f"{IDS} holds a negative id. Mark padding with attention_mask."),
+            (labels, IGNORED, f"labels holds a negative id other than {IGNORED}."),
+        ):
+            if values is not None and len(values) and values.min() < 0:
+                found = (_per_row((values < 0) & (values != allowed), lengths) > 0) & ~bad
+                rows.bad += [(int(number), reason) for number in numbers[found]]
+                bad |= found
+        return bad
+
+
+def _per_row(flags: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    running = np.concatenate([[0], np.cumsum(flags)])
+    return np.diff(running[np.cumsum(lengths)], prepend=0)
+
+
+def _targets(labels: np.ndarray | None, lengths: np.ndarray) -> np.ndarray:
+    """How many tokens each row predicts. Its first has nothing to be predicted from."""
+    if labels is None:
+        return np.maximum(lengths - 1, 0)
+    counted = labels != IGNORED
+    counted[(np.cumsum(lengths) - lengths)[lengths > 0]] = False
+    return _per_row(counted, lengths)
+
+
+def _end_rows(ids: np.ndarray, labels: Any, lengths: np.ndarray, token: int) -> tuple[np.ndarray, Any, np.ndarray]:
+    ends = np.cumsum(lengths)
+    missing = (lengths > 0) & (ids[ends - 1] != token)
+    if labels is not None:  # the end is learned only where the token before it is
+        labels = np.insert(labels.astype(int), ends[missing], np.where(labels[ends[missing] - 1] == IGNORED, IGNORED, token))
+    return np.insert(ids.astype(int), ends[missing], token), labels, lengths + missing

@@ -1,0 +1,1 @@
+"""Loading or initialising a model and its tokenizer, and exporting them."""
