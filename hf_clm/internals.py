@@ -1,0 +1,151 @@
+"""Every use of something private in torch, transformers, accelerate or DeepSpeed.
+
+tests/test_internals.py fails when one of them moves.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+DispatchMode: Any = TorchDispatchMode
+
+
+def fake_tensors() -> Any:
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def use_one_gpu(args: Any) -> int:
+    """Without a launcher Trainer would spread over all GPUs with DataParallel. Returns how many stay idle."""
+    idle = max(0, args._n_gpu - 1)
+    args._n_gpu -= idle
+    return idle
+
+
+def allow_fsdp_on_cpu() -> None:
+    """accelerate runs DDP without a word unless it believes that it has GPUs."""
+    from accelerate import DistributedType, PartialState
+
+    PartialState._shared_state["distributed_type"] = DistributedType.MULTI_GPU
+
+
+def hub_commit(config: Any) -> str | None:
+    return getattr(config, "_commit_hash", None)
+
+
+def attention_of(config: Any) -> str:
+    return config.get_text_config()._attn_implementation
+
+
+@contextmanager
+def attention_set_to(config: Any, name: str) -> Iterator[None]:
+    config = config.get_text_config()
+    before, config._attn_implementation = config._attn_implementation, name
+    try:
+        yield
+    finally:
+        config._attn_implementation = before
+
+
+@contextmanager
+def loss_function_set_to(model: Any, function: Any) -> Iterator[None]:
+    own, model.loss_function = vars(model).get("_loss_function"), function
+    try:
+        yield
+    finally:
+        del model._loss_function
+        if own is not None:
+            model.loss_function = own
+
+
+def skip_deepspeed_inference_build() -> None:
+    """On CPU DeepSpeed compiles a shared-memory reduction for a minute, which training never calls."""
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def partitions_on_load() -> bool:
+    from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
+
+    return is_deepspeed_zero3_enabled()
+
+
+@contextmanager
+def zero_init_off() -> Iterator[None]:
+    """Under ZeRO-3 transformers partitions every model as it is built."""
+    from transformers.integrations import deepspeed
+
+    before, deepspeed._hf_deepspeed_config_weak_ref = getattr(deepspeed, "_hf_deepspeed_config_weak_ref", None), None
+    try:
+        yield
+    finally:
+        deepspeed._hf_deepspeed_config_weak_ref = before
+
+
+def is_partitioned(model: torch.nn.Module) -> bool:
+    return any(hasattr(parameter, "ds_id") for parameter in model.parameters())
+
+
+def gathered(parameter: Tensor) -> Any:
+    if not hasattr(parameter, "ds_id"):
+        return nullcontext()
+    import deepspeed
+
+    return deepspeed.zero.GatheredParameters([parameter], modifier_rank=0)
+
+
+def deepspeed_weight(parameter: Any) -> Tensor | None:
+    """The whole weight at its best precision, where DeepSpeed keeps it elsewhere. A collective."""
+    partitioned, cast = hasattr(parameter, "ds_id"), hasattr(parameter, "_hp_mapping") and parameter.dtype != torch.float32
+    if (cast or hasattr(parameter, "_z3_optimizer")) and parameter.requires_grad:
+        from deepspeed.utils import safe_get_full_fp32_param
+
+        return safe_get_full_fp32_param(parameter).detach()
+    if partitioned:
+        with gathered(parameter):
+            return parameter.detach().clone()
+    return None
+
+
+class TrainerInternals:
+    """Routes Trainer's private steps to methods of ClmTrainer, and lends it those that it needs."""
+
+    def _save_checkpoint(self: Any, model: Any, trial: Any) -> None:
+        self.save_checkpoint()
+
+    def _clip_grad_norm(self: Any, model: Any) -> Any:
+        norm = self.clip_in_step()
+        return super()._clip_grad_norm(model) if norm is None else norm  # type: ignore[misc]
+
+    def _get_grad_norm(self: Any, model: Any, grad_norm: Any = None) -> Any:
+        norm = super()._get_grad_norm(model, grad_norm=grad_norm)  # type: ignore[misc]
+        self.state.grad_norm = norm = norm.full_tensor() if hasattr(norm, "full_tensor") else norm
+        return norm
+
+    def _prepare_for_training(self: Any, *args: Any, **kwargs: Any) -> Any:
+        prepared = super()._prepare_for_training(*args, **kwargs)  # type: ignore[misc]
+        if self.is_deepspeed_enabled and hasattr(self.deepspeed.optimizer, "check_grad_overflow"):
+            self.deepspeed.optimizer.check_grad_overflow = True  # off in float32, where NaN would reach the weights
+        self.before_first_step()
+        return prepared
+
+    def _finalize_training(self: Any, *args: Any, **kwargs: Any) -> Any:
+        self.after_last_step()
+        return super()._finalize_training(*args, **kwargs)  # type: ignore[misc]
+
+    def own_scheduler(self: Any, scheduler: Any) -> None:
+        self.lr_scheduler, self._created_lr_scheduler = scheduler, True
+
+    def save_backend_state(self: Any, folder: Path) -> None:
+        """DeepSpeed's or FSDP's shards. Every rank must call this."""
+        self._save_optimizer_and_scheduler(str(folder))
+
+    def push_checkpoint(self: Any, folder: Path) -> None:
+        self._push_from_checkpoint(str(folder))

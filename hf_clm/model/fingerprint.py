@@ -1,0 +1,46 @@
+"""A digest of the model that a run starts from, to notice when it is another."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+
+from .. import disk, internals
+from ..config.arguments import ModelArguments
+
+_INCIDENTAL = ("transformers_version", "_name_or_path", "architectures", "use_cache", "dtype")
+_WHOLE_BYTES = 1 << 30
+
+
+def config_settings(config: Any) -> dict[str, Any]:
+    return {key: value for key, value in config.to_dict().items() if key not in _INCIDENTAL and not key.startswith("_")}
+
+
+def weights_digest(options: ModelArguments, config: Any, model: Any = None) -> str | None:
+    if model is not None:
+        digest = xxhash.xxh3_64()
+        for value in model.state_dict().values():
+            digest.update(value.detach().reshape(-1).contiguous().cpu().view(torch.uint8).numpy().data)
+        return digest.hexdigest()
+    if options.model_name_or_path is None:
+        return None
+    folder = Path(options.model_name_or_path).expanduser()
+    if not folder.is_dir():
+        commit = None if options.config_name else internals.hub_commit(config)
+        return f"{options.model_name_or_path}@{commit or options.model_revision or 'main'}"
+    patterns = ["flax_model*.msgpack"] if options.from_flax else ["model*.safetensors", "pytorch_model*.bin"]
+    return disk.digest_of([_file_digest(file) for pattern in patterns for file in sorted(folder.glob(pattern))])
+
+
+def _file_digest(path: Path) -> str:
+    """A large file is sampled: training changes weights everywhere, and reading it all would delay every start."""
+    size = path.stat().st_size
+    if size <= _WHOLE_BYTES:
+        return disk.file_digest(path)
+    digest = xxhash.xxh3_128(str(size).encode())
+    with open(path, "rb") as file:
+        for offset in range(0, size, size // 4096):
+            file.seek(offset)
+            digest.update(file.read(4096))
+    return digest.hexdigest()

@@ -1,0 +1,173 @@
+"""A model's config and weights: from the hub, from a folder, or from scratch."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, set_seed
+
+from .. import console
+from ..config.arguments import ModelArguments
+from ..errors import UserError, first_line, raise_all, suggestion
+from . import flax
+
+_TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+def hub_options(options: ModelArguments, name: str | None) -> dict[str, Any]:
+    revision = options.model_revision if name == options.model_name_or_path or not options.model_name_or_path else None
+    return {"cache_dir": options.cache_dir, "token": options.token, **({"revision": revision} if revision else {})}
+
+
+def expanded(name: str) -> str:
+    return str(Path(name).expanduser()) if name.startswith("~") else name
+
+
+def overrides(options: ModelArguments) -> dict[str, Any]:
+    if not isinstance(options.config_overrides, str):
+        return dict(options.config_overrides or {})
+    pairs = [part.partition("=") for part in options.config_overrides.split(",") if part.strip()]
+    if not all(sign for _, sign, _ in pairs):
+        raise UserError(f'config_overrides must look like "n_layer=2,n_embd=128", not {options.config_overrides!r}.')
+    return {key.strip(): _literal(value.strip()) for key, _, value in pairs}
+
+
+def _literal(text: str) -> Any:
+    try:
+        return json.loads({"none": "null", "true": "true", "false": "false"}.get(text.lower(), text))
+    except ValueError:
+        return text
+
+
+def load_config(options: ModelArguments) -> Any:
+    key, name = ("config_name", options.config_name) if options.config_name else ("model_name_or_path", options.model_name_or_path)
+    if name:
+        try:
+            config = AutoConfig.from_pretrained(expanded(name), trust_remote_code=options.trust_remote_code, **hub_options(options, name))
+        except Exception as error:  # the hub's client has many kinds
+            raise UserError(_not_found(key, name, error)) from error
+    elif options.model_type in CONFIG_MAPPING:
+        config = CONFIG_MAPPING[options.model_type]()
+    else:
+        hint = suggestion(str(options.model_type), CONFIG_MAPPING.keys()) or " Try llama or gpt2."
+        raise UserError(f"model_type {options.model_type!r} is not known to transformers.{hint}")
+    if options.model_type not in (None, config.model_type):
+        console.note(f"model_type {options.model_type} has no effect: {name} is a {config.model_type} model.")
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and "AutoModelForCausalLM" not in getattr(config, "auto_map", {}):
+        raise UserError(f"{name or options.model_type} is a {config.model_type} model, not a causal language model. Choose another.")
+    if options.from_flax:
+        flax.check_architecture(config)
+    return _overridden(config, overrides(options), from_defaults=not name)
+
+
+def _not_found(key: str, name: str, error: Exception) -> str:
+    path = Path(name).expanduser()
+    if "trust_remote_code" in str(error):
+        return f"{key}: {name} ships its own code. Read it, and then set trust_remote_code: true."
+    if (path / "adapter_config.json").exists():
+        return f"{key}: {name} holds a LoRA adapter alone. Give the merged model in its run folder."
+    if path.is_dir() and not (path / "config.json").exists():
+        return f"{key}: {name} has no config.json. Give a folder that save_pretrained wrote."
+    if path.exists():
+        return f"{key}: cannot read {name}: {first_line(error)}."
+    return (
+        f"{key}: cannot find {name!r}. It is not a folder here, and the hub gave no such model ({first_line(error)[:120]}). "
+        "Check the name, the revision and the connection; a private model needs `hf auth login`."
+    )
+
+
+def _overridden(config: Any, changes: dict[str, Any], from_defaults: bool) -> Any:
+    """Built anew and not patched, so that values derived from the changed ones, such as head_dim, follow."""
+    if not changes:
+        return config
+    stated = config.to_dict()
+    known = [*stated, *config.attribute_map, "rope_theta", "rope_scaling", "tie_word_embeddings", "head_dim", *_TOKEN_KEYS]
+    problems = []
+    for key, value in changes.items():
+        before = getattr(config, key, None)
+        if key not in known and not hasattr(config, key):
+            problems.append(f"config_overrides: {config.model_type} has no setting {key!r}.{suggestion(key, known)}")
+        elif isinstance(before, int | float) and isinstance(value, str) and isinstance(_literal(value), str):
+            problems.append(f"config_overrides: {key} must be like {json.dumps(before)}, not {value!r}.")
+        elif isinstance(before, int | float):
+            value = _literal(value) if isinstance(value, str) else value
+            changes[key] = float(value) if isinstance(before, float) and type(value) is int else value
+    raise_all(problems)
+    changes = {config.attribute_map.get(key, key): value for key, value in changes.items()}
+    base = {} if from_defaults else stated
+    if "num_hidden_layers" in changes:
+        base.pop("layer_types", None)
+    if {"hidden_size", "num_attention_heads"} & changes.keys() and "head_dim" in base:
+        if base["head_dim"] == config.hidden_size // config.num_attention_heads:
+            base["head_dim"] = changes.get("hidden_size", config.hidden_size) // changes.get("num_attention_heads", config.num_attention_heads)
+    if "rope_theta" in changes and isinstance(base.get("rope_parameters"), dict):
+        base["rope_parameters"] = {**base["rope_parameters"], "rope_theta": changes.pop("rope_theta")}
+    try:
+        result = type(config).from_dict({**base, **changes})
+    except Exception as error:  # config classes validate with error types of their own
+        raise UserError(f"config_overrides: {first_line(error)}. Correct the values.") from error
+    result.name_or_path = config.name_or_path
+    return result
+
+
+def fit_to_tokenizer(config: Any, tokenizer: Any, options: ModelArguments) -> None:
+    """A model from scratch takes its special tokens, and with no config of its own its vocabulary, from the tokenizer."""
+    if options.model_name_or_path or tokenizer is None:
+        return
+    text, stated = config.get_text_config(), overrides(options)
+    own_size = "vocab_size" in stated or (options.config_name and not options.train_tokenizer_vocab_size)
+    if own_size and text.vocab_size < len(tokenizer):
+        console.note(f"the vocabulary grows from {text.vocab_size:,} to the tokenizer's {len(tokenizer):,}.")
+    text.vocab_size = max(text.vocab_size, len(tokenizer)) if own_size else options.train_tokenizer_vocab_size or len(tokenizer)
+    for key in _TOKEN_KEYS:
+        if key not in stated:
+            value = getattr(tokenizer, key)
+            # A padding row of the embeddings is never trained, which must not befall the end-of-text token.
+            setattr(text, key, None if key == "pad_token_id" and value == tokenizer.eos_token_id else value)
+
+
+def weight_type(options: ModelArguments, config: Any) -> torch.dtype:
+    if options.dtype == "auto":
+        return config.dtype or torch.float32
+    return getattr(torch, options.dtype or "float32")
+
+
+def load_model(options: ModelArguments, config: Any, seed: int) -> Any:
+    set_seed(seed)
+    name, dtype = options.model_name_or_path, weight_type(options, config)
+    build: dict[str, Any] = {"dtype": dtype, "trust_remote_code": options.trust_remote_code}
+    if options.attn_implementation:
+        build["attn_implementation"] = options.attn_implementation
+    try:
+        if name is None or options.from_flax:
+            model = AutoModelForCausalLM.from_config(config, **build)
+            if name is not None:
+                flax.load_into(model, expanded(name), hub_options(options, name))
+            return model
+        model, found = AutoModelForCausalLM.from_pretrained(
+            expanded(name), config=config, output_loading_info=True, **build, **hub_options(options, name)
+        )
+    except UserError:
+        raise
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # safetensors, pickle and the hub each have their own
+        if name and not options.from_flax and any(Path(name).glob("flax_model*")):
+            raise UserError(f"{name} holds Flax weights only. Set from_flax: true.") from error
+        if "ignore_mismatched_sizes" in str(error):
+            raise UserError(f"the weights of {name} do not fit the config. Remove config_overrides or config_name.") from error
+        raise UserError(f"cannot load {name or config.model_type}: {first_line(error)}. Check its files and the model options.") from error
+    for key, meaning in (("missing_keys", "start at random"), ("unexpected_keys", "are not used")):
+        if names := sorted(n for n in found[key] if not n.endswith((".attn.bias", ".masked_bias"))):
+            console.warn(f"{console.plural(len(names), 'weight')} of {name} {meaning}, such as {names[0]}.")
+    return model
+
+
+def grow_embeddings(model: Any, tokenizer: Any, seed: int) -> None:
+    size = model.config.get_text_config().vocab_size
+    if tokenizer is not None and len(tokenizer) > size:
+        set_seed(seed)
+        model.resize_token_embeddings(len(tokenizer))
+        model.embeddings_grown = True
+        console.note(f"the embeddings grow from {size:,} to {len(tokenizer):,} rows, to fit the tokenizer.")

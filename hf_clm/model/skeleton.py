@@ -1,0 +1,39 @@
+"""Models without their weights, for planning, and small ones that stand in for a model too large to probe."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM
+
+from .. import internals
+from .anatomy import language_model, parameter_count
+
+_PROBED_WHOLE = 500e6  # parameters
+
+
+def empty_model(config: Any, dtype: torch.dtype, kind: Any = None, trust_remote_code: bool = False) -> Any:
+    with torch.device("meta"), internals.zero_init_off():
+        return _build(config, dtype, kind, trust_remote_code)
+
+
+def _build(config: Any, dtype: torch.dtype, kind: Any, trust_remote_code: bool = False) -> Any:
+    if kind is not None:
+        return kind(config).to(dtype)
+    return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
+
+
+def stand_in(model: nn.Module, device: torch.device, sharded: bool) -> nn.Module:
+    """The model itself, on the device. For one that only fits in shards, a fresh one with a layer of each kind."""
+    if not sharded or (parameter_count(model) < _PROBED_WHOLE and not internals.partitions_on_load()):
+        return model if hasattr(model, "hf_device_map") else model.to(device)
+    real = language_model(model)
+    config = copy.deepcopy(real.config)
+    text = config.get_text_config()
+    kinds = list(dict.fromkeys(getattr(text, "layer_types", None) or []))
+    text.num_hidden_layers = min(text.num_hidden_layers, max(2, len(kinds)))
+    if kinds:
+        text.layer_types = (kinds * 2)[: text.num_hidden_layers]
+    with torch.random.fork_rng([]), internals.zero_init_off():
+        return _build(config, next(real.parameters()).dtype, type(real)).to(device)

@@ -1,0 +1,231 @@
+"""Choosing the parts of the tuned path. Each is checked against the model, and every rank makes the same choice."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from .. import console, internals, ranks
+from ..config.training import ClmTrainingArguments
+from ..data.collator import ClmCollator
+from ..data.samples import sample
+from ..errors import UserError, first_line
+from ..model import anatomy
+from ..model.skeleton import stand_in
+from . import compiling, cpu, fp8, memory, passes
+from .head_loss import Head
+from .layout import Layout
+from .objective import Objective
+from .probe import Probe, compare
+
+
+@dataclass(frozen=True)
+class Workload:
+    length: int  # of the longest sample
+    ragged: bool = True
+    isolated: bool = False
+    steps: int = 0  # still to be trained; none for evaluation alone
+
+
+@dataclass
+class Tuning:
+    objective: Objective
+    passes: passes.Passes
+    parts: list[str] = field(default_factory=list)  # those that are on, in words
+
+
+def tune(model: nn.Module, args: ClmTrainingArguments, work: Workload, stored: passes.Passes | None = None) -> Tuning:
+    """Call this before a backend wraps the model. `stored` is how an earlier start of the run cut its steps."""
+    parts = []
+    if args.fast and args.device.type == "cpu":
+        cpu.share_cores()
+        cpu.keep_freed_memory()
+    subject = stand_in(model, args.device, args.shards_weights)
+    probe = Probe(subject, args.device)
+    objective = _checked_objective(probe, args, work)
+    parts += ["head loss in chunks"] * bool(objective.head) + ["no attention mask"] * objective.layout.maskless
+    parts += ["no padding"] * (objective.layout.flatten and work.ragged) + ["oneDNN matmuls"] * bool(objective.forwards)
+    objective = dataclasses.replace(objective, label_smoothing=args.label_smoothing_factor)
+    ours = dataclasses.replace(objective, model=model, forwards=dict(cpu.onednn_forwards(model)) if objective.forwards else {})
+    if not work.steps:
+        return Tuning(ours, passes.Passes(args.per_device_train_batch_size), parts)
+
+    cut = stored or choose_passes(ours, args, work)
+    cut = passes.Passes(min(ranks.gather(cut.size)), any(ranks.gather(cut.recompute)))
+    if cut.size != args.per_device_train_batch_size:
+        parts.append(f"passes of {cut.size} for micro-batches of {args.per_device_train_batch_size}")
+    if cut.recompute and not args.activation_checkpointing:
+        parts.append("activation checkpointing, to fit")
+    if args.fp8:
+        layers = fp8.convert(model, args.fp8 == "emulate")
+        parts.append(f"fp8 in {layers} layers")
+    if compilation := choose_compilation(model, args, work, cut):
+        layout = dataclasses.replace(ours.layout, shape=(cut.size, 0 if work.ragged else work.length))
+        compiled = dataclasses.replace(objective, layout=layout, graphs=compilation.graphs)
+
+        def check() -> None:
+            compiled.training_forwards = compilation.forwards(subject)
+            _check_compiled(probe, compiled, args, work, cut)
+
+        console.say("Compiling the model. The result is cached for later runs.")
+        if _holds("compilation", check):
+            forwards = compiled.training_forwards if subject is model else compilation.forwards(model)
+            ours = dataclasses.replace(ours, layout=layout, graphs=compilation.graphs, training_forwards=forwards)
+            parts.append(str(compilation))
+    return Tuning(ours, cut, parts)
+
+
+def _holds(part: str | None, check: Callable[[], object]) -> bool:
+    """Whether `check` passes on every rank. If not, one line says why `part` is off."""
+    reason = None
+    try:
+        check()
+    except Exception as error:  # a kernel can fail to build in any way
+        reason = first_line(error)
+    reason = next(filter(None, ranks.gather(reason)), None)
+    if reason and part:
+        console.note(f"{part} is off: {reason}.")
+    return reason is None
+
+
+def expected_objective(model: nn.Module, args: ClmTrainingArguments, work: Workload) -> Objective:
+    """The tuned path that we try for, before any check."""
+    config = anatomy.language_model(model).config
+    on_gpu, auxiliary = args.device.type == "cuda", anatomy.has_auxiliary_loss(config)
+    objective = Objective(model, auxiliary=auxiliary)
+    if args.fast and args.fused_loss and not args.label_smoothing_factor and not args.use_liger_kernel:
+        objective.head = Head(dtype=args.compute_dtype, kernel=on_gpu)
+    # The auxiliary loss reads the mask, to leave padding out.
+    if args.fast and internals.attention_of(config) == "sdpa" and not auxiliary:
+        flex = on_gpu and not anatomy.has_attention_dropout(config)
+        flatten = work.isolated or (work.ragged and (flex or not on_gpu))
+        objective.layout = Layout(True, flatten, flex and flatten, anatomy.attention_window(config))
+    return objective
+
+
+def _checked_objective(probe: Probe, args: ClmTrainingArguments, work: Workload) -> Objective:
+    wanted, dtype = expected_objective(probe.model, args, work), args.compute_dtype
+    plain = Objective(probe.model, auxiliary=wanted.auxiliary)
+    if args.fast and args.fused_loss and wanted.head is None:
+        console.note(f"the head loss is off: {'label smoothing' if args.label_smoothing_factor else 'Liger'} needs the logits.")
+
+    def fit_head() -> None:
+        assert wanted.head is not None
+        scale, cap = probe.logit_shape()
+        wanted.head = dataclasses.replace(wanted.head, scale=scale, cap=cap)
+
+    if wanted.head and not _holds("the head loss", fit_head):
+        wanted.head = None
+    if all(ranks.gather(args.fast and args.device.type == "cpu" and dtype is None and cpu.onednn_is_faster())):
+        wanted.forwards = dict(cpu.onednn_forwards(probe.model))
+        wanted.head = wanted.head and dataclasses.replace(wanted.head, onednn=True)
+
+    def passes_with(part: str | None, **changes: object) -> bool:
+        trial = dataclasses.replace(plain, **changes)  # type: ignore[arg-type]
+
+        def check() -> None:
+            probe.check(trial, dtype)
+            if trial.layout.flatten:
+                probe.check_no_leak(trial, dtype)
+
+        return _holds(part, check)
+
+    # All at once first, since that nearly always holds. Then each part, with what can stand in for it.
+    everything = {"head": wanted.head, "layout": wanted.layout, "forwards": wanted.forwards}
+    if wanted != plain and passes_with(None, **everything):
+        plain = wanted
+    elif wanted != plain:
+        head, layout = wanted.head, wanted.layout
+        choices = {
+            "head": [("the head's kernel", head)] * bool(head and (head.kernel or head.onednn))
+            + [("the head loss", head and dataclasses.replace(head, kernel=False, onednn=False))] * bool(head),
+            "layout": [("flex attention", layout)] * layout.flex
+            + [("flattening rows", dataclasses.replace(layout, flex=False))] * (layout.flatten and (work.isolated or not layout.flex))
+            + [("attention without a mask", dataclasses.replace(layout, flatten=False, flex=False))] * layout.maskless,
+            "forwards": [("oneDNN", wanted.forwards)] * bool(wanted.forwards),
+        }
+        for name, options in choices.items():
+            for part, value in options:
+                if passes_with(part, **{name: value}):
+                    setattr(plain, name, value)
+                    break
+    if work.isolated and not (plain.layout.flatten and work.length <= (plain.layout.window or work.length)):
+        _check_own_isolation(probe, args)
+    return plain
+
+
+def _check_own_isolation(probe: Probe, args: ClmTrainingArguments) -> None:
+    """transformers' own way, by masks that it derives from the positions."""
+    own = Objective(probe.model)
+
+    def check() -> None:
+        probe.check_no_leak(own, args.compute_dtype)
+        probe.check(own, args.compute_dtype, packed=True)
+
+    if not _holds(None, check):
+        kind = anatomy.language_model(probe.model).config.model_type
+        raise UserError(f"isolate_documents cannot work with {kind}, which carries state from one document to the next. Remove it, or set packing: false.")
+    if args.device.type == "cuda" and internals.attention_of(anatomy.language_model(probe.model).config) in ("sdpa", "eager"):
+        console.note("documents are isolated by a dense mask here. attn_implementation: flex_attention avoids that.")
+
+
+def choose_passes(objective: Objective, args: ClmTrainingArguments, work: Workload, capacity: float | None = None) -> passes.Passes:
+    micro, recompute = args.per_device_train_batch_size, bool(args.activation_checkpointing)
+    share = micro * args.gradient_accumulation_steps
+    if args.fast and args.merge_micro_batches != "auto":
+        merged = max(n for n in passes.divisors(args.gradient_accumulation_steps) if n <= int(args.merge_micro_batches))
+        if merged != args.merge_micro_batches:
+            console.note(f"merging {merged} micro-batches, not {args.merge_micro_batches}, since a step has {share // micro}.")
+        return passes.Passes(micro * merged, recompute)
+    capacity = capacity or memory.capacity(args.device, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    # An auxiliary loss is a statistic of the whole micro-batch, so another cut would change it.
+    if not args.fast or objective.auxiliary or capacity is None:
+        return passes.Passes(micro, recompute)
+    room = max(0, capacity - memory.state_memory(objective.model, args).total) * passes.HEADROOM
+    merge = args.device.type == "cuda" and share > micro
+    if not merge and memory.rough_activation_memory(objective, args, micro, work.length, recompute) < room:
+        return passes.Passes(micro, recompute)
+
+    def needed(rows: int, recomputing: bool) -> float:
+        return memory.activation_memory(objective, args, rows, work.length, recomputing)
+
+    return passes.choose(micro, share, work.length, room, needed, merge, recompute)
+
+
+def choose_compilation(model: nn.Module, args: ClmTrainingArguments, work: Workload, cut: passes.Passes) -> compiling.Compilation | None:
+    peak, share = compiling.peak_flops(args.device), args.global_batch // args.processes
+    per_sample = anatomy.flops_per_token(model, work.length) * work.length
+    on_gpu = args.device.type == "cuda"
+    # By the whole run's length, so that a resumed run computes as it did before.
+    wanted = args.fast and on_gpu and (args.fp8 is True or compiling.repays(per_sample * share * work.steps, peak))
+    if not (wanted if args.compile_wanted is None else args.compile_wanted):
+        return None
+    if args.backend == "ZeRO-3":
+        console.note("compilation is off: ZeRO-3 gathers weights in hooks that it cannot trace.")
+        return None
+    whole = args.processes == 1 and args.backend == "DDP" and not cut.recompute
+    graphs = on_gpu and whole and cut.size == share and not work.ragged and not work.isolated
+    graphs = graphs and compiling.launch_bound(per_sample * cut.size, peak) and args.compile_options["backend"] == "inductor"
+    mode = args.compile_options["mode"] or ("reduce-overhead" if graphs else None)
+    return compiling.Compilation(whole, work.ragged, str(args.compile_options["backend"]), mode)
+
+
+def _check_compiled(probe: Probe, compiled: Objective, args: ClmTrainingArguments, work: Workload, cut: passes.Passes) -> None:
+    """At the run's own shape and in training mode, so that this is the only compilation."""
+    rows = 1 if cut.recompute or args.shards_weights else cut.size  # such a pass fits only once it is set up
+    starts = torch.tensor([work.length // 2]).numpy() if work.isolated else None
+    lengths = [max(2, work.length - (row + 1) * work.ragged) for row in range(rows)]
+    batch = ClmCollator()([sample(probe.tokens(length, seed), None, starts) for seed, length in enumerate(lengths)])
+    if rows != cut.size:
+        compiled = dataclasses.replace(compiled, layout=dataclasses.replace(compiled.layout, shape=None))
+    eager = dataclasses.replace(compiled, training_forwards={}, graphs=False)
+    wanted = probe.run(eager, batch, args.compute_dtype, training=True)
+    for _ in range(3 if compiled.graphs else 1):  # a graph is warmed up, recorded and then replayed
+        found = probe.run(compiled, batch, args.compute_dtype, training=True)
+    if anatomy.has_dropout(probe.model):  # compiled dropout draws differently, so only magnitudes compare
+        compare(found, wanted, 0.5, directions=False)
+    else:
+        compare(found, wanted, 0.3 if args.fp8 else probe.tolerance(args.compute_dtype))
