@@ -14,6 +14,9 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LIBRARIES = ("transformers", "datasets", "accelerate", "huggingface_hub", "evaluate", "DeepSpeed", "torchao")
 
 
+_said: set[str] = set()
+
+
 def is_speaker() -> bool:
     return int(os.environ.get("LOCAL_RANK", 0)) <= 0
 
@@ -30,7 +33,14 @@ def say(text: str = "") -> None:
 
 
 def note(text: str) -> None:
-    say(f"note: {text}")
+    """A run that starts over within one process would otherwise repeat its notes."""
+    if text not in _said:
+        _said.add(text)
+        say(f"note: {text}")
+
+
+def forget_notes() -> None:
+    _said.clear()
 
 
 def warn(text: str) -> None:

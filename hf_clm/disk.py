@@ -60,5 +60,18 @@ def file_digest(path: Path) -> str:
     return digest.hexdigest()
 
 
+def sampled_digest(path: Path, whole_up_to: int) -> str:
+    """Of a larger file, only the size and 256 stretches spread through it count."""
+    size = path.stat().st_size
+    if size <= whole_up_to:
+        return file_digest(path)
+    digest = xxhash.xxh3_128(str(size).encode())
+    with open(path, "rb") as file:
+        for offset in range(0, size, size // 256):
+            file.seek(offset)
+            digest.update(file.read(4096))
+    return digest.hexdigest()
+
+
 def digest_of(value: Any) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())

@@ -71,12 +71,6 @@ def skip_deepspeed_inference_build() -> None:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
-def partitions_on_load() -> bool:
-    from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
-
-    return is_deepspeed_zero3_enabled()
-
-
 @contextmanager
 def zero_init_off() -> Iterator[None]:
     """Under ZeRO-3 transformers partitions every model as it is built."""
@@ -90,7 +84,10 @@ def zero_init_off() -> Iterator[None]:
 
 
 def is_partitioned(model: torch.nn.Module) -> bool:
-    return any(hasattr(parameter, "ds_id") for parameter in model.parameters())
+    """Whether the model was loaded in shards, so that this rank lacks its weights."""
+    from transformers.integrations.fsdp import is_fsdp_enabled
+
+    return is_fsdp_enabled() or any(hasattr(parameter, "ds_id") for parameter in model.parameters())
 
 
 def gathered(parameter: Tensor) -> Any:
@@ -103,7 +100,10 @@ def gathered(parameter: Tensor) -> Any:
 
 def deepspeed_weight(parameter: Any) -> Tensor | None:
     """The whole weight at its best precision, where DeepSpeed keeps it elsewhere. A collective."""
-    partitioned, cast = hasattr(parameter, "ds_id"), hasattr(parameter, "_hp_mapping") and parameter.dtype != torch.float32
+    partitioned, cast = (
+        hasattr(parameter, "ds_id"),
+        hasattr(parameter, "_hp_mapping") and parameter.dtype != torch.float32,
+    )
     if (cast or hasattr(parameter, "_z3_optimizer")) and parameter.requires_grad:
         from deepspeed.utils import safe_get_full_fp32_param
 
@@ -128,6 +128,9 @@ class TrainerInternals:
         norm = super()._get_grad_norm(model, grad_norm=grad_norm)  # type: ignore[misc]
         self.state.grad_norm = norm = norm.full_tensor() if hasattr(norm, "full_tensor") else norm
         return norm
+
+    def _track_num_input_tokens(self, inputs: Any) -> None:
+        """They are counted once a step, on the host."""
 
     def _prepare_for_training(self: Any, *args: Any, **kwargs: Any) -> Any:
         prepared = super()._prepare_for_training(*args, **kwargs)  # type: ignore[misc]

@@ -22,8 +22,12 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
+def rank() -> int:
+    return dist.get_rank() if world_size() > 1 else 0
+
+
 def is_main() -> bool:
-    return world_size() == 1 or dist.get_rank() == 0
+    return rank() == 0
 
 
 def is_local_main() -> bool:
@@ -47,10 +51,18 @@ def gather(value: T) -> list[T]:
 
 def largest(*numbers: int) -> list[int]:
     """The largest of each number over all ranks. Cheap enough for every step."""
+    return _reduced(numbers, dist.ReduceOp.MAX)
+
+
+def total(*numbers: int) -> list[int]:
+    return _reduced(numbers, dist.ReduceOp.SUM)
+
+
+def _reduced(numbers: tuple[int, ...], operation: Any) -> list[int]:
     if world_size() == 1:
         return list(numbers)
     values = torch.tensor(numbers)
-    dist.all_reduce(values, op=dist.ReduceOp.MAX, group=_side_group())
+    dist.all_reduce(values, op=operation, group=_side_group())
     return values.tolist()
 
 
@@ -81,7 +93,7 @@ def together(work: Callable[[], T], *, here: bool = True) -> T:
             raise failure
     if all(worked for worked, _ in reports):
         return result
-    first = next(rank for rank, (worked, _) in enumerate(reports) if worked)
+    first = [worked for worked, _ in reports].index(True)
     shared = gather(result if dist.get_rank() == first else None)[first]
     return result if here else shared
 

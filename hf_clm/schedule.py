@@ -28,7 +28,9 @@ class OneCycleLinear(LRScheduler):
         max_momentum: float = 0.95,
     ) -> None:
         self.optimizer, self.total_steps, self.cycle_beta1 = optimizer, total_steps, cycle_beta1
-        self.base_lrs = [group.get("initial_lr", group["lr"]) if max_lr is None else max_lr for group in optimizer.param_groups]
+        self.base_lrs = [
+            group.get("initial_lr", group["lr"]) if max_lr is None else max_lr for group in optimizer.param_groups
+        ]
         self.first, self.last = 1 / div_factor, 1 / div_factor / final_div_factor
         self.momentum = max_momentum, base_momentum
         self.peak = pct_start * total_steps - 1 if warmup_steps is None else warmup_steps - 1
@@ -69,12 +71,18 @@ class OneCycleLinear(LRScheduler):
         self.seek(state_dict["last_epoch"])
 
 
-def align(scheduler: Any, step: int, learning_rate: float, resumed: bool) -> None:
-    """Put a schedule on `step`. Trainer leaves ours behind on a skipped step, and restores a stock one's old rate."""
+def align(scheduler: Any, step: int) -> None:
+    """Trainer holds a schedule back on a step that loss scaling skips. Ours is a function of the step alone."""
     scheduler = getattr(scheduler, "scheduler", scheduler)
     if isinstance(scheduler, OneCycleLinear):
         scheduler.seek(step)
-    elif resumed and isinstance(scheduler, LambdaLR):
-        scheduler.base_lrs = [learning_rate] * len(scheduler.base_lrs)
+
+
+def restart(scheduler: Any, learning_rate: float) -> None:
+    """A restored stock schedule brings its old rate, and the value that it had under the old length."""
+    scheduler = getattr(scheduler, "scheduler", scheduler)
+    if isinstance(scheduler, LambdaLR):
+        if len(set(scheduler.base_lrs)) == 1:
+            scheduler.base_lrs = [learning_rate] * len(scheduler.base_lrs)
         scheduler.last_epoch -= 1
         scheduler.step()

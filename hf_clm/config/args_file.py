@@ -23,8 +23,8 @@ def record(given: Mapping[str, Any], training_arguments: Any) -> dict[str, Any]:
         if name not in given and name not in SECRETS and name != "local_rank":
             value = getattr(training_arguments, name) if option.group == "training" else option.default
             # Where the run goes is kept as given, so that another output_dir or run_name moves it.
-            defaults[name] = None if name in ("output_dir", "run_name") else _plain(value)
-    stated = {name: _plain(value) for name, value in given.items() if name not in SECRETS}
+            defaults[name] = None if name in ("output_dir", "run_name") else plain(value)
+    stated = {name: plain(value) for name, value in given.items() if name not in SECRETS}
     return {"_format_version": FORMAT_VERSION, **stated, **defaults, "_defaults": defaults}
 
 
@@ -42,15 +42,15 @@ def given_keys(mapping: Mapping[str, Any], label: str) -> dict[str, Any]:
     }
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if isinstance(value, Enum):
         return value.value
     if hasattr(value, "to_dict"):
         value = value.to_dict()
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items() if not _SECRET_ENTRY.search(str(key))}
+        return {key: plain(item) for key, item in value.items() if not _SECRET_ENTRY.search(str(key))}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     if isinstance(value, str):
         return _URL_LOGIN.sub("", value)
     return value if value is None or isinstance(value, int | float) else str(value)

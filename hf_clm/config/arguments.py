@@ -23,6 +23,11 @@ class ModelArguments:
     train_tokenizer_vocab_size: int | None = option(
         None, "Train a byte-level BPE of this size on the corpus, for a model from scratch.", at_least=257
     )
+    chat_template: str | None = option(None, "A Jinja file, or chatml, in place of the tokenizer's chat template.")
+    lora_r: int | None = option(None, "Train LoRA adapters of this rank, and not the model's weights.", at_least=1)
+    lora_alpha: float | None = option(None, "The adapters' scale is lora_alpha / lora_r. Default: 2 × lora_r.", above=0)
+    lora_dropout: float = option(0.0, "Dropout on the adapters' input.", at_least=0, below=1)
+    lora_target_modules: list[str] | None = option(None, "The layers to adapt. Default: all linear ones but the head.")
     trust_remote_code: bool = option(False, "Run the Python code that a model or tokenizer ships with.")
     token: str | None = option(None, "A hub token for private models and data. Never stored or printed.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] | None = option(
@@ -35,7 +40,8 @@ class ModelArguments:
 @dataclass
 class DataArguments:
     train_file: str | list | None = option(
-        None, 'Training data: a file, folder or glob, or a list of them, or a list of {"path", "weight", "name"} to mix.'
+        None,
+        'Training data: a file, folder or glob, or a list of them, or a list of {"path", "weight", "name"} to mix.',
     )
     validation_file: str | list | dict | None = option(
         None, "Evaluation data, as for train_file. A mapping of names to paths reports each set on its own."
@@ -59,7 +65,7 @@ class DataArguments:
         at_least=2,
     )
     packing: bool | None = option(
-        None, "Join documents, each ended by an end-of-text token, into full blocks. Default: all but input_ids rows."
+        None, "Join documents, each ended by an end-of-text token, into full blocks. Default: for text rows."
     )
     isolate_documents: bool = option(False, "No attention and no prediction across documents within a block.")
     assistant_only_loss: bool = option(False, "For messages rows, train on the assistant's turns only.")

@@ -80,7 +80,9 @@ def parse_json(text: str, label: str) -> dict[str, Any]:
         value = json.loads(text, object_pairs_hook=unique)
     except json.JSONDecodeError as error:
         hint = " To train on this file, pass it as --train_file." if error.msg == "Extra data" else " Fix that line."
-        raise UserError(f"{label}, line {error.lineno}, column {error.colno}: malformed JSON ({error.msg}).{hint}") from None
+        raise UserError(
+            f"{label}, line {error.lineno}, column {error.colno}: malformed JSON ({error.msg}).{hint}"
+        ) from None
     if not isinstance(value, dict):
         raise UserError(f'{label} must hold one object of settings, as in {{"key": value}}.')
     return value

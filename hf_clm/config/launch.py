@@ -4,6 +4,9 @@ import os
 import shutil
 import socket
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 import torch
@@ -12,9 +15,22 @@ from .. import internals
 from ..errors import UserError
 
 
+_planned: ContextVar[int | None] = ContextVar("planned", default=None)
+
+
+@contextmanager
+def planning_for(processes: int) -> Iterator[None]:
+    """Build arguments as for so many processes, without starting them."""
+    token = _planned.set(processes)
+    try:
+        yield
+    finally:
+        _planned.reset(token)
+
+
 def world_size() -> int:
     """The number of processes, known before they have met."""
-    return int(os.environ.get("WORLD_SIZE", 1))
+    return _planned.get() or int(os.environ.get("WORLD_SIZE", 1))
 
 
 def gpu_has_bf16() -> bool:
@@ -22,7 +38,7 @@ def gpu_has_bf16() -> bool:
 
 
 def prepare(*, use_cpu: bool, deepspeed: bool, fsdp: bool) -> None:
-    if fsdp and "LOCAL_RANK" not in os.environ:
+    if fsdp and "LOCAL_RANK" not in os.environ and not _planned.get():
         raise UserError("fsdp needs a launcher. Start with `torchrun --nproc_per_node N -m hf_clm.run`, or drop fsdp.")
     if not deepspeed:
         return
@@ -42,9 +58,11 @@ def prepare(*, use_cpu: bool, deepspeed: bool, fsdp: bool) -> None:
         internals.skip_deepspeed_inference_build()
 
 
-def check(processes: int) -> None:
-    if processes != world_size():
+def joined(processes: int) -> int:
+    """The number of processes of the run, given how many have met."""
+    if processes != world_size() and not _planned.get():
         raise UserError(
             f"the launcher started {world_size()} processes, but they did not form one run. "
             "This device cannot train on several processes; use one, or pass --use_cpu."
         )
+    return world_size()

@@ -74,6 +74,11 @@ def _model(given: _Given, covered: set[str]) -> Iterator[str]:
             yield f"train_tokenizer_vocab_size trains a tokenizer for a model from scratch. Remove it, or {key}."
     if given.get("from_flax") and "model_name_or_path" not in given.keys() | covered:
         yield "from_flax reads the weights of model_name_or_path, which is not given. Set it, or remove from_flax."
+    if "lora_r" in given and "model_name_or_path" not in given.keys() | covered:
+        yield "lora_r adapts a trained model, and none is given. Set model_name_or_path, or remove lora_r."
+    for key in ("lora_alpha", "lora_dropout", "lora_target_modules"):
+        if key in given and "lora_r" not in given.keys() | covered:
+            yield f"{key} needs lora_r, which turns LoRA on. Set it, or remove {key}."
     if given.get("dtype") == "float16" and given.get("do_train", not given.get("do_eval")):
         yield "dtype float16 makes AdamW's updates non-finite. Use `fp16: true`, which keeps float32 weights."
 
@@ -90,7 +95,9 @@ def _data(given: _Given, covered: set[str]) -> Iterator[str]:
     if "dataset_config_name" in given and "dataset_name" not in present:
         yield "dataset_config_name needs dataset_name. Set it, or remove dataset_config_name."
     if given.get("streaming") and trains:
-        if given.get("max_steps", -1) <= 0 and not {"max_tokens", "max_steps"} & (covered | given.keys() - {"max_steps"}):
+        if given.get("max_steps", -1) <= 0 and not {"max_tokens", "max_steps"} & (
+            covered | given.keys() - {"max_steps"}
+        ):
             yield "streaming cannot count an epoch ahead. Set max_steps or max_tokens."
         if given.get("max_steps_caps_epochs"):
             yield "streaming has no epochs to count. Remove num_epochs, and set max_steps alone."
@@ -118,10 +125,9 @@ def _length(given: _Given) -> Iterator[str]:
         accumulation, processes = given.get("gradient_accumulation_steps"), launch.world_size()
         if total % (size * processes) or (accumulation and total != size * processes * accumulation):
             times = f" × gradient_accumulation_steps {accumulation}" if accumulation else ""
+            name = "global_batch_size" + (" (DeepSpeed's train_batch_size)" if given.get("deepspeed") else "")
             yield (
-                f"{given.get('deepspeed', '') if isinstance(given.get('deepspeed'), str) else ''}"
-                f"{': train_batch_size or ' if isinstance(given.get('deepspeed'), str) else ''}"
-                f"global_batch_size {total} cannot be made from per_device_train_batch_size {size}{times} "
+                f"{name} {total} cannot be made from per_device_train_batch_size {size}{times} "
                 f"on {processes} process{'es' if processes > 1 else ''}. Change or remove one of them."
             )
 
@@ -153,6 +159,10 @@ def _packages(given: _Given) -> Iterator[str]:
         if fragment in optimizer:
             yield from missing_package(module, f"optim {optimizer}", f"pip install {package}")
             break
+    if given.get("lora_r"):
+        yield from missing_package("peft", "lora_r")
+    if given.get("fp8"):
+        yield from missing_package("torchao", "fp8")
     if given.get("use_liger_kernel"):
         yield from missing_package("liger_kernel", "use_liger_kernel", "pip install liger-kernel")
 
@@ -172,6 +182,14 @@ def _refused(given: _Given) -> Iterator[str]:
         yield "bf16 and fp16 are both true. Keep one of them."
     if given.get("fsdp") and given.get("deepspeed"):
         yield "fsdp and deepspeed are both given. Keep one of them."
+    if given.get("optim") == "muon" and (given.get("fsdp") or given.get("deepspeed")):
+        yield "optim muon needs whole matrices, which fsdp and deepspeed shard. Keep one of them."
+    if given.get("fp8") and given.get("lora_r"):
+        yield "fp8 and lora_r both replace the linear layers. Keep one of them."
+    if given.get("fast") is False and given.get("merge_micro_batches", "auto") not in ("auto", 1):
+        yield "merge_micro_batches is part of the tuned path, which fast: false turns off. Keep one of them."
+    if given.get("save_only_model") and given.get("spike_guard") == "rollback":
+        yield "spike_guard rollback needs whole checkpoints. Remove save_only_model."
     accelerator, fsdp = (_mapping(given.get(key)) for key in ("accelerator_config", "fsdp_config"))
     for key in ("split_batches", "dispatch_batches"):
         if accelerator.get(key):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..errors import UserError, raise_all, suggestion
+from ..errors import raise_all, suggestion
 from . import args_file, files, flags, old_names, rules, values
 from .arguments import DataArguments, ModelArguments
 from .option import Option
@@ -39,12 +39,18 @@ class Settings:
         return ClmTrainingArguments(**{**rules.fit_batch(self._group("training")), **changes})
 
 
-def from_command_line(argv: Sequence[str], objects: Iterable[str] = ()) -> Settings:
+def from_command_line(argv: Sequence[str], defaults: Mapping[str, Any] | None = None) -> Settings:
+    """`defaults` stand in for a settings file, where a command takes none."""
     line = flags.split(argv, _flag_kind)
-    return load(line.file, [(name, value, f"--{name}") for name, value in line.flags], line.problems, objects)
+    if defaults is not None and line.file is not None:
+        line.problems.append(f"{line.file} is one argument too many. Write a setting as --key value.")
+    overrides = [(name, value, f"--{name}") for name, value in line.flags]
+    return load(line.file if defaults is None else defaults, overrides, line.problems)
 
 
-def from_python(config: str | Path | Mapping[str, Any] | None, keys: Mapping[str, Any], objects: Iterable[str]) -> Settings:
+def from_python(
+    config: str | Path | Mapping[str, Any] | None, keys: Mapping[str, Any], objects: Iterable[str]
+) -> Settings:
     overrides = [(name, value, "argument") for name, value in keys.items()]
     return load(Path(config).expanduser() if isinstance(config, str) else config, overrides, [], objects)
 

@@ -4,6 +4,7 @@ A default that depends on whether the user gave the key is declared as None and 
 """
 
 import dataclasses
+import math
 import os
 from dataclasses import dataclass
 from enum import StrEnum
@@ -24,6 +25,7 @@ class OurChoice(StrEnum):
     """Values that Trainer's enums lack."""
 
     ONECYCLE = "onecycle"
+    MUON = "muon"
 
 
 @dataclass(repr=False)
@@ -47,18 +49,24 @@ class ClmTrainingArguments(TrainingArguments):
     export_epochs: bool = option(True, "Export the model to epoch-N after each whole epoch.")
     sample_prompts: list[str] | None = option(None, "Prompts that the model continues at each evaluation.")
     sample_max_new_tokens: int = option(64, "The length of each sample.", at_least=1)
+    eval_metrics: list[str] | None = option(
+        None, "Further `evaluate` modules, by name or path, given predicted and true ids. Their code is run."
+    )
 
     fast: bool = option(True, "Use the tuned path. false runs the model's own forward and backward.")
     fused_loss: bool = option(True, "Compute the head's loss in chunks, never holding all the logits.")
     merge_micro_batches: Literal["auto"] | int = option(
         "auto", "Run this many micro-batches as one pass. auto takes the most that fit on a GPU.", at_least=1
     )
+    fp8: bool | Literal["emulate"] = option(False, "Float8 matmuls through torchao. emulate runs anywhere, slowly.")
+    profile_steps: int = option(0, "Profile this many steps, after two of warm-up, and write a trace.", at_least=0)
 
     save_minutes: float = option(30.0, "Checkpoint at least this often. 0 turns the timer off.", at_least=0)
     max_minutes: float | None = option(None, "Save and exit with status 0 this long after launch.", above=0)
     overwrite_output_dir: bool = option(False, "With resume_from_checkpoint: false, remove the old run and start over.")
     spike_guard: Literal["off", "skip", "rollback"] = option(
-        "off", "On a gradient spike, skip the step or return to the last checkpoint. Non-finite steps are always skipped."
+        "off",
+        "On a gradient spike, skip the step or return to the last checkpoint. Non-finite steps are always skipped.",
     )
     spike_factor: float = option(10.0, "A spike is a gradient norm this many times the recent median.", above=1)
     max_rollbacks: int = option(3, "How often a run may roll back before it stops.", at_least=0)
@@ -71,7 +79,9 @@ class ClmTrainingArguments(TrainingArguments):
     warmup_steps: float | None = option(
         None, "Steps of warm-up, or their share if below 1. Default: 1% under onecycle, else 0.", at_least=0
     )
-    optim: OptimizerNames | None = option(None, "The optimizer. Default: AdamW, fused unless fast is false.")
+    optim: Literal["muon"] | OptimizerNames | None = option(
+        None, "muon, or any of Trainer's. Default: AdamW, fused unless fast is false."
+    )
     weight_decay: float | None = option(None, "AdamW's decay. Default: 0.01; see weight_decay_scope.", at_least=0)
     adam_beta1: float | None = option(None, "A fixed beta1. Default: the cycle, else 0.9.", at_least=0, below=1)
     adam_beta2: float | None = option(None, "Adam's beta2. Default: 0.98.", at_least=0, below=1)
@@ -108,11 +118,11 @@ class ClmTrainingArguments(TrainingArguments):
         self._settle_recipe()
         self._settle_precision()
         self._settle_events()
-        if self.disable_tqdm is None:
-            self.disable_tqdm = False
+        self._default(disable_tqdm=False)
 
-        # Trainer knows neither our schedule nor that we compile the body ourselves, and not the head.
-        schedule = self.lr_scheduler_type
+        # Trainer knows neither our schedule nor Muon, and would compile the head along with the body.
+        schedule, muon = self.lr_scheduler_type, self.optim == OurChoice.MUON
+        self.optim = OptimizerNames.ADAMW_TORCH if muon else self.optim
         compiling = (self.torch_compile, self.torch_compile_backend, self.torch_compile_mode)
         self.torch_compile, self.torch_compile_backend, self.torch_compile_mode = False, None, None
         if schedule == OurChoice.ONECYCLE:
@@ -124,11 +134,12 @@ class ClmTrainingArguments(TrainingArguments):
             raise UserError(" ".join(str(error).split())) from error
         if schedule == OurChoice.ONECYCLE:
             self.lr_scheduler_type = OurChoice.ONECYCLE
+        self.optim = OurChoice.MUON if muon else self.optim
         self.compile_wanted: bool | None = True if any(compiling) else compiling[0]
         self.compile_options = {"backend": compiling[1] or "inductor", "mode": compiling[2]}
-        launch.check(self.world_size)
+        self.processes = launch.joined(self.world_size)
         self.idle_gpus = internals.use_one_gpu(self)
-        if self.fsdp and self.use_cpu:
+        if self.fsdp and self.use_cpu and "LOCAL_RANK" in os.environ:
             internals.allow_fsdp_on_cpu()
 
     def _default(self, **defaults: Any) -> None:
@@ -157,7 +168,9 @@ class ClmTrainingArguments(TrainingArguments):
         onecycle = self.lr_scheduler_type == OurChoice.ONECYCLE
         self.warmup_given = self.warmup_steps is not None
         self._default(
-            cycle_beta1=onecycle and self.adam_beta1 is None and "adamw" in str(self.optim).lower(),
+            cycle_beta1=onecycle
+            and self.adam_beta1 is None
+            and ("adamw" in str(self.optim).lower() or self.optim == "muon"),
             warmup_steps=0,
             weight_decay=0.01 if ours else 0.0,
             adam_beta1=0.9,
@@ -175,20 +188,19 @@ class ClmTrainingArguments(TrainingArguments):
 
     def _settle_events(self) -> None:
         self._default(do_train=not self.do_eval)
-        self.eval_declined = self.eval_strategy == "no" or (
-            self.do_eval is False and self.eval_strategy is None and not self.eval_steps
-        )
-        # Decided later, when it is known whether there is data to evaluate on.
+        scheduled = self.eval_strategy not in (None, "no") or (self.eval_strategy is None and bool(self.eval_steps))
+        self.eval_asked = bool(scheduled or self.do_eval or self.eval_on_start or self.load_best_model_at_end)
+        self.eval_declined = not self.eval_asked and (self.eval_strategy == "no" or self.do_eval is False)
         self.eval_each_epoch = self.eval_strategy is None and not self.eval_steps and not self.eval_declined
         needs_scores = self.load_best_model_at_end or self.save_strategy == "best"
         needs_scores = needs_scores or self.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy")
         if self.eval_each_epoch and needs_scores:
-            self.eval_each_epoch = False
+            self.eval_each_epoch, self.eval_asked = False, True
             self.eval_strategy = "steps" if self.save_steps or self.save_strategy == "steps" else "epoch"
             self.eval_steps = (self.save_steps or 500) if self.eval_strategy == "steps" else None
         self._default(eval_strategy="steps" if self.eval_steps else "no", do_eval=False)
 
-        self.own_checkpoints = self.save_strategy != "no"
+        self.own_checkpoints = self.save_strategy != "no" and not self.save_only_model
         self._default(
             save_strategy="steps" if self.save_steps else self.eval_strategy if self.load_best_model_at_end else "no"
         )
@@ -204,7 +216,7 @@ class ClmTrainingArguments(TrainingArguments):
 
     @property
     def global_batch(self) -> int:
-        return self.per_device_train_batch_size * self.gradient_accumulation_steps * self.world_size
+        return self.per_device_train_batch_size * self.gradient_accumulation_steps * self.processes
 
     @property
     def backend(self) -> str:
@@ -223,8 +235,21 @@ class ClmTrainingArguments(TrainingArguments):
             return getattr(torch, name)
         return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.mixed_precision)
 
-    def set_passes(self, pass_size: int) -> None:
+    @property
+    def eval_dtype(self) -> torch.dtype | None:
+        return torch.bfloat16 if self.bf16_full_eval else torch.float16 if self.fp16_full_eval else self.compute_dtype
+
+    def total_steps(self, steps_per_epoch: int, tokens_per_sample: float) -> int:
+        if self.max_tokens:
+            limit = math.ceil(self.max_tokens / (self.global_batch * tokens_per_sample))
+        else:
+            limit = self.max_steps
+        by_epochs = math.ceil(self.num_train_epochs * steps_per_epoch)
+        return by_epochs if limit <= 0 else min(limit, by_epochs) if self.max_steps_caps_epochs else limit
+
+    def set_passes(self, pass_size: int, recompute: bool = False) -> None:
         """Cut each step into passes of this many samples. The global batch stays as it is."""
+        self.activation_checkpointing = self.activation_checkpointing or recompute
         share = self.per_device_train_batch_size * self.gradient_accumulation_steps
         self.per_device_train_batch_size, self.gradient_accumulation_steps = pass_size, share // pass_size
         if self.deepspeed_plugin is not None:

@@ -15,7 +15,14 @@ from .option import Option
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "t": True, "y": True}
 _TRUTH |= {"false": False, "no": False, "off": False, "0": False, "f": False, "n": False}
-_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", list: "a list", dict: "a mapping"}
+_NAMES = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    list: "a list",
+    dict: "a mapping",
+}
 _NO_FIT = object()
 
 

@@ -89,14 +89,23 @@ class Encoder:
         keep = ~(bad | empty | idle)
         if not keep.all():
             kept = np.repeat(keep, lengths)
-            ids, labels, lengths, numbers = ids[kept], None if labels is None else labels[kept], lengths[keep], numbers[keep]
+            ids, labels, lengths, numbers = (
+                ids[kept],
+                None if labels is None else labels[kept],
+                lengths[keep],
+                numbers[keep],
+            )
 
         continues = np.full(len(lengths), bool(fragment and fragment.continues))
         skipped = Counter({"bad_row": len(rows.bad), "empty": int(empty.sum()), "nothing_to_predict": int(idle.sum())})
         tally = Tally(int((~continues).sum()), len(ids), +skipped)
         tally.first_bad = [f"{rows.unit} {number}: {reason}" for number, reason in sorted(rows.bad)[:20]]
         for values in (ids, labels):
-            if values is not None and len(values) and (largest := int(values[at := values.argmax()])) > tally.largest_id:
+            if (
+                values is not None
+                and len(values)
+                and (largest := int(values[at := values.argmax()])) > tally.largest_id
+            ):
                 row = np.searchsorted(np.cumsum(lengths), at, "right")
                 tally.largest_id, tally.largest_id_at = largest, f"{rows.unit} {numbers[row]}"
         self.check(tally, label)
@@ -152,5 +161,7 @@ def _end_rows(ids: np.ndarray, labels: Any, lengths: np.ndarray, token: int) -> 
     ends = np.cumsum(lengths)
     missing = (lengths > 0) & (ids[ends - 1] != token)
     if labels is not None:  # the end is learned only where the token before it is
-        labels = np.insert(labels.astype(int), ends[missing], np.where(labels[ends[missing] - 1] == IGNORED, IGNORED, token))
+        labels = np.insert(
+            labels.astype(int), ends[missing], np.where(labels[ends[missing] - 1] == IGNORED, IGNORED, token)
+        )
     return np.insert(ids.astype(int), ends[missing], token), labels, lengths + missing

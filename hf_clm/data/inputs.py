@@ -23,6 +23,9 @@ class Input(Protocol):
     def fingerprint(self, known: dict[str, str]) -> str:
         """A digest of the content. `known` remembers digests from one run to the next."""
 
+    def glance(self) -> str:
+        """A digest that reads little, for data that is streamed."""
+
 
 class FileInput:
     def __init__(self, path: Path) -> None:
@@ -43,6 +46,10 @@ class FileInput:
         if settled:
             known[stamp] = digest
         return f"{self.format}-{digest}"
+
+    def glance(self) -> str:
+        with readable(self.path):
+            return disk.sampled_digest(self.path, 16 << 20)
 
 
 class DatasetInput:
@@ -88,6 +95,10 @@ class DatasetInput:
             return f"dataset-{Hasher.hash(self.dataset)}"
         except Exception:  # an object that does not pickle is read afresh each time
             return f"dataset-{time.time_ns()}"
+
+    def glance(self) -> str:
+        size = len(self.dataset) if hasattr(self.dataset, "__len__") else None
+        return disk.digest_of([self.label, size, list(itertools.islice(self.dataset, 64))])
 
 
 def settle_kind(inputs: Sequence[Input], reading: Reading) -> Reading:

@@ -13,7 +13,9 @@ def permutation(size: int, seed: int | None, epoch: int, source: int = 0) -> np.
 
 
 class StepOrder:
-    def __init__(self, dataset: Any, global_batch: int, seed: int, strategy: str = "random", drop_last: bool = True) -> None:
+    def __init__(
+        self, dataset: Any, global_batch: int, seed: int, strategy: str = "random", drop_last: bool = True
+    ) -> None:
         self.dataset, self.global_batch, self.strategy = dataset, global_batch, strategy
         self.seed = None if strategy == "sequential" else seed
         self.samples = len(dataset) - len(dataset) % global_batch if drop_last else len(dataset)

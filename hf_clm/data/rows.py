@@ -70,7 +70,9 @@ class IdTable:
 
     @classmethod
     def of(cls, rows: list[tuple[np.ndarray, np.ndarray | None, np.ndarray | None]]) -> "IdTable":
-        table = cls(np.concatenate([np.empty(0, int), *(row[0] for row in rows)]), np.array([len(r[0]) for r in rows], int))
+        table = cls(
+            np.concatenate([np.empty(0, int), *(row[0] for row in rows)]), np.array([len(r[0]) for r in rows], int)
+        )
         if any(labels is not None for _, labels, _ in rows):
             table.labels = np.concatenate([ids if labels is None else labels for ids, labels, _ in rows])
         if any(mask is not None for _, _, mask in rows):

@@ -1,5 +1,6 @@
 """A corpus cut into samples, and several such sources mixed by their shares of tokens."""
 
+import itertools
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -9,6 +10,7 @@ from torch.utils.data import Dataset
 
 from .corpus import Corpus
 from .order import permutation
+from .rows import IGNORED
 
 Sample = dict[str, np.ndarray]
 
@@ -26,7 +28,9 @@ def sample(ids: np.ndarray, labels: np.ndarray | None, starts: np.ndarray | None
 class Samples(Dataset):
     """Packed, the corpus is cut every `block_size` tokens. Otherwise each document is, on its own."""
 
-    def __init__(self, corpus: Corpus, block_size: int, packed: bool, isolate: bool = False, limit: int | None = None) -> None:
+    def __init__(
+        self, corpus: Corpus, block_size: int, packed: bool, isolate: bool = False, limit: int | None = None
+    ) -> None:
         self.corpus, self.block_size, self.packed, self.isolate = corpus, block_size, packed, isolate and packed
         if packed:
             starts = np.arange(0, corpus.tokens, block_size)
@@ -96,3 +100,30 @@ class Mixture(Dataset):
             times.append((np.cumsum(lengths) - lengths / 2) / lengths.sum())
             indices.append(drawn + self.firsts[number])
         return np.concatenate(indices)[np.argsort(np.concatenate(times), kind="stable")]
+
+
+class Windows(Dataset):
+    """Overlapping samples that advance by `stride`. Each scores only the tokens that the one before did not reach."""
+
+    def __init__(
+        self, corpus: Corpus, block_size: int, stride: int, across_documents: bool, limit: int | None = None
+    ) -> None:
+        self.corpus = corpus
+        self.windows: list[tuple[int, int, int]] = []  # start, first scored token, end
+        bounds = [0, corpus.tokens] if across_documents else corpus.bounds.tolist()
+        for first, last in itertools.pairwise(bounds):
+            reached, start = first, first
+            while reached < last:
+                self.windows.append((start, reached, min(start + block_size, last)))
+                reached, start = self.windows[-1][2], start + stride
+        self.windows = self.windows[:limit]
+
+    def __len__(self) -> int:
+        return len(self.windows)
+
+    def __getitem__(self, index: int) -> Sample:
+        start, scored, end = self.windows[index]
+        ids, labels = self.corpus.read(start, end)
+        labels = (ids if labels is None else labels).astype(np.int32)
+        labels[: scored - start] = IGNORED
+        return sample(ids, labels)

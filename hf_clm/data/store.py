@@ -49,14 +49,18 @@ class TokenStore:
         self.root = cache / f"tokens-v{FORMAT_VERSION}"
         self.folder = self.root / disk.digest_of(self.recipe)
 
-    def load(self, inputs: Sequence[Input], overwrite: bool = False, quiet: bool = False) -> tuple[list[Documents], Tally]:
+    def load(
+        self, inputs: Sequence[Input], overwrite: bool = False, quiet: bool = False
+    ) -> tuple[list[Documents], Tally]:
         """The inputs' documents, memory-mapped, after tokenizing whatever the store lacks."""
         try:
             chains = self._prepared(inputs, overwrite, quiet)
         except (PermissionError, NotADirectoryError, FileExistsError) as error:
             raise UserError(f"cannot write the token store {self.root}: {error.strerror}. Set cache_dir.") from error
         except OSError as error:
-            raise RunError(f"cannot write the token store {self.root}: {error}. Free space, or set cache_dir.") from error
+            raise RunError(
+                f"cannot write the token store {self.root}: {error}. Free space, or set cache_dir."
+            ) from error
         total = Tally()
         spans: list[list[Any]] = []
         for source, chain in zip(inputs, chains, strict=True):

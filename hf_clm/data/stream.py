@@ -5,6 +5,7 @@ Every rank reads the whole stream and keeps its share, so the steps are the same
 """
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,32 +40,39 @@ class StreamedSource:
         begins = True
         while True:
             skip, count, fresh = place["skip"], place["count"], place["skip"] == 0 and place["cursor"] is None
-            tokens_before = tally.tokens
+            barren = fresh and place["input"] == 0
             for (number, cursor), documents, found in self.encoder.encode_all(self._chunks(place)):
                 here = {**place, "input": number, "cursor": cursor, "tally": tally.to_json()}
-                tally.add(found, self.inputs[number].label)
+                if place["round"] == 0:
+                    tally.add(found, self.inputs[number].label)
                 here["read"] = tally.to_json()
                 if not len(documents.ids):
                     continue
+                barren = False
                 new_first = np.zeros(len(documents.ids) + 1, bool)
                 new_first[np.cumsum(documents.lengths)[~documents.continues]] = True
                 new_first[0], begins = begins, bool(new_first[-1])
                 origin, new = skip - len(ids), slice(skip, len(documents.ids))
                 ids, first = np.concatenate([ids, documents.ids[new]]), np.concatenate([first, new_first[new]])
-                labels = np.concatenate([labels, (documents.ids if documents.labels is None else documents.labels)[new]])
+                labels = np.concatenate(
+                    [labels, (documents.ids if documents.labels is None else documents.labels)[new]]
+                )
                 skip, start = max(0, skip - len(documents.ids)), 0
                 for end in self._cuts(first, begins):
                     if self.limit is not None and count >= self.limit:
                         break
                     starts = np.flatnonzero(first[start:end]) if self.isolate and self.packed else None
                     count += 1
-                    yield sample(ids[start:end], labels[start:end], starts), {**here, "skip": origin + end, "count": count}
+                    yield (
+                        sample(ids[start:end], labels[start:end], starts),
+                        {**here, "skip": origin + end, "count": count},
+                    )
                     start = end
                 ids, labels, first = ids[start:], labels[start:], first[start:]
                 if self.limit is not None and count >= self.limit:
                     ids, labels, first, begins = ids[:0], labels[:0], first[:0], True
                     break
-            if fresh and place["input"] == 0 and tally.tokens == tokens_before:
+            if barren:
                 raise UserError(f"{self.inputs[0].label}: the data set is empty, or all its rows were skipped.")
             place = {**place, "round": place["round"] + 1, "input": 0, "cursor": None, "skip": 0, "count": 0}
 
@@ -77,7 +85,11 @@ class StreamedSource:
 
     def _cuts(self, first: np.ndarray, closed: bool) -> Iterator[int]:
         """Where samples end among the pending tokens. `closed` says that the last document is whole."""
-        ends = [] if self.packed else [*(np.flatnonzero(first[1:]) + 1).tolist(), *[len(first)] * (closed and len(first) > 0)]
+        ends = (
+            []
+            if self.packed
+            else [*(np.flatnonzero(first[1:]) + 1).tolist(), *[len(first)] * (closed and len(first) > 0)]
+        )
         start = 0
         for end in ends:
             yield from range(start + self.block_size, end, self.block_size)
@@ -87,46 +99,69 @@ class StreamedSource:
 
 
 class Stream(IterableDataset):
-    def __init__(self, sources: Sequence[StreamedSource], weights: Sequence[float], window: int, seed: int | None) -> None:
+    def __init__(
+        self, sources: Sequence[StreamedSource], weights: Sequence[float], window: int, seed: int | None
+    ) -> None:
         self.sources, self.window, self.seed = sources, window, seed
+        self.typical_length = float(max(source.block_size for source in sources))
         self.shares = np.array(weights, float) / sum(weights)
-        self.marks: dict[int, dict[str, Any]] = {0: {"places": [None] * len(sources), "given": [0] * len(sources)}}
+        self.marks: list[Place] = [
+            {"samples": 0, "window": 0, "places": [None] * len(sources), "given": [0] * len(sources)}
+        ]
 
-    def position(self, samples_done: int) -> dict[str, Any]:
+    def position(self, samples_done: int) -> Place:
         """What `restore` needs, to go on after so many samples without reading them again."""
-        window = max(number for number in self.marks if number <= samples_done // self.window)
-        return {"window": window, **self.marks[window]}
+        passed = [mark for mark in self.marks if mark["samples"] <= samples_done]
+        return passed[-1] if passed else Stream(self.sources, self.shares.tolist(), 1, None).marks[0]
 
-    def restore(self, position: dict[str, Any]) -> None:
-        self.marks[position["window"]] = {key: position[key] for key in ("places", "given")}
+    def restore(self, position: Place) -> None:
+        self.marks = [position]
 
     def tallies(self) -> list[Tally]:
-        """The account of what has been read so far."""
-        places = self.marks[max(self.marks)]["places"]
-        return [Tally.from_json(place["read"]) if place else Tally() for place in places]
+        """The account of what has been read so far, each row counted once."""
+        return [Tally.from_json(place["read"]) if place else Tally() for place in self.marks[-1]["places"]]
 
     def __iter__(self) -> Iterator[Sample]:
         return self.starting_at(0)
 
     def starting_at(self, samples_done: int) -> Iterator[Sample]:
-        position = self.position(samples_done)
-        window, places, given = position["window"], list(position["places"]), list(position["given"])
+        self.marks = [self.position(samples_done)]
+        windows = self._windows(self.marks[0])
+        reader = ThreadPoolExecutor(1, "hf-clm-stream")
+        try:
+            coming = reader.submit(next, windows)
+            while True:
+                samples, mark = coming.result()
+                coming = reader.submit(next, windows)
+                skip = max(0, samples_done - self.marks[-1]["samples"])
+                self.marks = [*self.marks[-1:], mark]
+                yield from samples[skip:]
+        finally:
+            reader.shutdown(wait=False, cancel_futures=True)
+
+    def _windows(self, mark: Place) -> Iterator[tuple[list[Sample], Place]]:
+        places, given = list(mark["places"]), list(mark["given"])
         readers = [source.samples(place) for source, place in zip(self.sources, places, strict=True)]
+        waiting = None
         while True:
             held: list[list[Sample]] = [[] for _ in readers]
-            turns = []
-            for _ in range(self.window):
+            turns: list[int] = []
+            while len(turns) < self.window:
                 turn = int(np.argmin(given / self.shares)) if len(readers) > 1 else 0
-                drawn, places[turn] = next(readers[turn])
-                given[turn] += len(drawn["input_ids"])
+                (drawn, place), waiting = waiting or next(readers[turn]), None
+                # A lone source is read through before any of it repeats.
+                if len(readers) == 1 and turns and place["round"] != places[0]["round"]:
+                    waiting = drawn, place
+                    break
+                places[turn], given[turn] = place, given[turn] + len(drawn["input_ids"])
                 held[turn].append(drawn)
                 turns.append(turn)
-            self.marks[window + 1] = {"places": list(places), "given": list(given)}
-            self.marks.pop(window - 4096 if window > 4096 else -1, None)
             # Each source is shuffled within its own turns, which keeps the shares even.
-            orders = [iter(permutation(len(own), self.seed, window, turn)) for turn, own in enumerate(held)]
-            for count, turn in enumerate(turns, window * self.window):
-                drawn = held[turn][next(orders[turn])]
-                if count >= samples_done:
-                    yield drawn
-            window += 1
+            orders = [iter(permutation(len(own), self.seed, mark["window"], turn)) for turn, own in enumerate(held)]
+            mark = {
+                "samples": mark["samples"] + len(turns),
+                "window": mark["window"] + 1,
+                "places": list(places),
+                "given": list(given),
+            }
+            yield [held[turn][next(orders[turn])] for turn in turns], mark

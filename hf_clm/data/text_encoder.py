@@ -62,7 +62,9 @@ class TextEncoder:
     def _long(self, fragments: list[Fragment]) -> list[list[int]]:
         """Encode in pieces. Each is preceded by a little context, whose own tokens are then taken off."""
         plans = [_pieces(fragment) for fragment in fragments]
-        encoded = iter(self._encode([text for plan in plans for before, piece in plan for text in (before, before + piece)]))
+        encoded = iter(
+            self._encode([text for plan in plans for before, piece in plan for text in (before, before + piece)])
+        )
         results = []
         for fragment, plan in zip(fragments, plans, strict=True):
             pairs = [(next(encoded), next(encoded)) for _ in plan]

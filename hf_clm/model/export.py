@@ -16,7 +16,9 @@ def has_adapters(model: Any) -> bool:
     return language_model(model) is not model
 
 
-def whole_weights(model: Any, keep: bool, dtype: torch.dtype | None = None, adapters_only: bool = False) -> dict[str, Tensor]:
+def whole_weights(
+    model: Any, keep: bool, dtype: torch.dtype | None = None, adapters_only: bool = False
+) -> dict[str, Tensor]:
     """Every rank must call this. Those that do not `keep` the result only help to gather it."""
     weights: dict[str, Tensor] = {}
     parameters = dict(model.named_parameters(remove_duplicate=False))
@@ -39,11 +41,15 @@ def whole_weights(model: Any, keep: bool, dtype: torch.dtype | None = None, adap
     return weights
 
 
-def write_model(folder: Path, model: Any, weights: dict[str, Tensor], tokenizer: Any, merge: bool = False, **options: Any) -> None:
+def write_model(
+    folder: Path, model: Any, weights: dict[str, Tensor], tokenizer: Any, merge: bool = False, **options: Any
+) -> None:
     """With adapters, this writes them alone, unless asked to `merge`."""
     base = language_model(model)
     if has_adapters(model) and not merge:
-        model.save_pretrained(folder, state_dict=weights, save_embedding_layers=getattr(base, "embeddings_grown", False))
+        model.save_pretrained(
+            folder, state_dict=weights, save_embedding_layers=getattr(base, "embeddings_grown", False)
+        )
     else:
         weights = lora.merged_weights(model, weights) if has_adapters(model) else dict(weights)
         dtype = next(value.dtype for value in weights.values() if value.is_floating_point())

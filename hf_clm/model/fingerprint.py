@@ -10,7 +10,7 @@ from .. import disk, internals
 from ..config.arguments import ModelArguments
 
 _INCIDENTAL = ("transformers_version", "_name_or_path", "architectures", "use_cache", "dtype")
-_WHOLE_BYTES = 1 << 30
+_WHOLE_BYTES = 1 << 30  # a larger file is sampled, which is enough since training changes weights everywhere
 
 
 def config_settings(config: Any) -> dict[str, Any]:
@@ -30,17 +30,6 @@ def weights_digest(options: ModelArguments, config: Any, model: Any = None) -> s
         commit = None if options.config_name else internals.hub_commit(config)
         return f"{options.model_name_or_path}@{commit or options.model_revision or 'main'}"
     patterns = ["flax_model*.msgpack"] if options.from_flax else ["model*.safetensors", "pytorch_model*.bin"]
-    return disk.digest_of([_file_digest(file) for pattern in patterns for file in sorted(folder.glob(pattern))])
-
-
-def _file_digest(path: Path) -> str:
-    """A large file is sampled: training changes weights everywhere, and reading it all would delay every start."""
-    size = path.stat().st_size
-    if size <= _WHOLE_BYTES:
-        return disk.file_digest(path)
-    digest = xxhash.xxh3_128(str(size).encode())
-    with open(path, "rb") as file:
-        for offset in range(0, size, size // 4096):
-            file.seek(offset)
-            digest.update(file.read(4096))
-    return digest.hexdigest()
+    return disk.digest_of(
+        [disk.sampled_digest(file, _WHOLE_BYTES) for pattern in patterns for file in sorted(folder.glob(pattern))]
+    )

@@ -66,7 +66,9 @@ def load_into(model: Any, name: str, hub: dict[str, Any]) -> None:
                     parameter.copy_(value)
             filled.add(id(parameter))
     if missing := [key for key, parameter in parameters.items() if id(parameter) not in filled]:
-        raise UserError(f"from_flax: {name} lacks {len(missing)} weights, such as {missing[0]}. Is it a whole language model?")
+        raise UserError(
+            f"from_flax: {name} lacks {len(missing)} weights, such as {missing[0]}. Is it a whole language model?"
+        )
 
 
 def _read(file: Path) -> dict[str, Any]:
@@ -74,7 +76,9 @@ def _read(file: Path) -> dict[str, Any]:
         tree = msgpack.unpackb(file.read_bytes(), ext_hook=_array, strict_map_key=False)
         return dict(tree["params"] if list(tree) == ["params"] else tree)
     except (ValueError, TypeError, RuntimeError, AttributeError) as error:
-        raise UserError(f"{file} is not a Flax checkpoint ({first_line(error)}). Is it cut off, or a Git LFS pointer?") from error
+        raise UserError(
+            f"{file} is not a Flax checkpoint ({first_line(error)}). Is it cut off, or a Git LFS pointer?"
+        ) from error
 
 
 def _array(code: int, data: bytes) -> torch.Tensor:

@@ -41,10 +41,16 @@ def _literal(text: str) -> Any:
 
 
 def load_config(options: ModelArguments) -> Any:
-    key, name = ("config_name", options.config_name) if options.config_name else ("model_name_or_path", options.model_name_or_path)
+    key, name = (
+        ("config_name", options.config_name)
+        if options.config_name
+        else ("model_name_or_path", options.model_name_or_path)
+    )
     if name:
         try:
-            config = AutoConfig.from_pretrained(expanded(name), trust_remote_code=options.trust_remote_code, **hub_options(options, name))
+            config = AutoConfig.from_pretrained(
+                expanded(name), trust_remote_code=options.trust_remote_code, **hub_options(options, name)
+            )
         except Exception as error:  # the hub's client has many kinds
             raise UserError(_not_found(key, name, error)) from error
     elif options.model_type in CONFIG_MAPPING:
@@ -54,10 +60,15 @@ def load_config(options: ModelArguments) -> Any:
         raise UserError(f"model_type {options.model_type!r} is not known to transformers.{hint}")
     if options.model_type not in (None, config.model_type):
         console.note(f"model_type {options.model_type} has no effect: {name} is a {config.model_type} model.")
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and "AutoModelForCausalLM" not in getattr(config, "auto_map", {}):
-        raise UserError(f"{name or options.model_type} is a {config.model_type} model, not a causal language model. Choose another.")
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and "AutoModelForCausalLM" not in getattr(
+        config, "auto_map", {}
+    ):
+        raise UserError(
+            f"{name or options.model_type} is a {config.model_type} model, not a causal language model. Choose another."
+        )
     if options.from_flax:
         flax.check_architecture(config)
+    check_weights_exist(options)
     return _overridden(config, overrides(options), from_defaults=not name)
 
 
@@ -65,8 +76,6 @@ def _not_found(key: str, name: str, error: Exception) -> str:
     path = Path(name).expanduser()
     if "trust_remote_code" in str(error):
         return f"{key}: {name} ships its own code. Read it, and then set trust_remote_code: true."
-    if (path / "adapter_config.json").exists():
-        return f"{key}: {name} holds a LoRA adapter alone. Give the merged model in its run folder."
     if path.is_dir() and not (path / "config.json").exists():
         return f"{key}: {name} has no config.json. Give a folder that save_pretrained wrote."
     if path.exists():
@@ -82,7 +91,15 @@ def _overridden(config: Any, changes: dict[str, Any], from_defaults: bool) -> An
     if not changes:
         return config
     stated = config.to_dict()
-    known = [*stated, *config.attribute_map, "rope_theta", "rope_scaling", "tie_word_embeddings", "head_dim", *_TOKEN_KEYS]
+    known = [
+        *stated,
+        *config.attribute_map,
+        "rope_theta",
+        "rope_scaling",
+        "tie_word_embeddings",
+        "head_dim",
+        *_TOKEN_KEYS,
+    ]
     problems = []
     for key, value in changes.items():
         before = getattr(config, key, None)
@@ -100,7 +117,9 @@ def _overridden(config: Any, changes: dict[str, Any], from_defaults: bool) -> An
         base.pop("layer_types", None)
     if {"hidden_size", "num_attention_heads"} & changes.keys() and "head_dim" in base:
         if base["head_dim"] == config.hidden_size // config.num_attention_heads:
-            base["head_dim"] = changes.get("hidden_size", config.hidden_size) // changes.get("num_attention_heads", config.num_attention_heads)
+            base["head_dim"] = changes.get("hidden_size", config.hidden_size) // changes.get(
+                "num_attention_heads", config.num_attention_heads
+            )
     if "rope_theta" in changes and isinstance(base.get("rope_parameters"), dict):
         base["rope_parameters"] = {**base["rope_parameters"], "rope_theta": changes.pop("rope_theta")}
     try:
@@ -119,7 +138,9 @@ def fit_to_tokenizer(config: Any, tokenizer: Any, options: ModelArguments) -> No
     own_size = "vocab_size" in stated or (options.config_name and not options.train_tokenizer_vocab_size)
     if own_size and text.vocab_size < len(tokenizer):
         console.note(f"the vocabulary grows from {text.vocab_size:,} to the tokenizer's {len(tokenizer):,}.")
-    text.vocab_size = max(text.vocab_size, len(tokenizer)) if own_size else options.train_tokenizer_vocab_size or len(tokenizer)
+    text.vocab_size = (
+        max(text.vocab_size, len(tokenizer)) if own_size else options.train_tokenizer_vocab_size or len(tokenizer)
+    )
     for key in _TOKEN_KEYS:
         if key not in stated:
             value = getattr(tokenizer, key)
@@ -131,6 +152,23 @@ def weight_type(options: ModelArguments, config: Any) -> torch.dtype:
     if options.dtype == "auto":
         return config.dtype or torch.float32
     return getattr(torch, options.dtype or "float32")
+
+
+def check_weights_exist(options: ModelArguments) -> None:
+    """For a folder. A hub model's weights are not fetched just to see that they are there."""
+    folder = Path(options.model_name_or_path or "").expanduser()
+    if not options.model_name_or_path or not folder.is_dir():
+        return
+    if options.from_flax:
+        flax.weight_files(str(folder), {})
+    elif not any(folder.glob("*.safetensors")) and not any(folder.glob("pytorch_model*.bin")):
+        flax_only = any(folder.glob("flax_model*"))
+        fix = (
+            "It has Flax weights: set from_flax: true."
+            if flax_only
+            else "To start from scratch, give it as config_name."
+        )
+        raise UserError(f"model_name_or_path: {folder} has no PyTorch weights. {fix}")
 
 
 def load_model(options: ModelArguments, config: Any, seed: int) -> Any:
@@ -153,11 +191,13 @@ def load_model(options: ModelArguments, config: Any, seed: int) -> Any:
     except (MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # safetensors, pickle and the hub each have their own
-        if name and not options.from_flax and any(Path(name).glob("flax_model*")):
-            raise UserError(f"{name} holds Flax weights only. Set from_flax: true.") from error
         if "ignore_mismatched_sizes" in str(error):
-            raise UserError(f"the weights of {name} do not fit the config. Remove config_overrides or config_name.") from error
-        raise UserError(f"cannot load {name or config.model_type}: {first_line(error)}. Check its files and the model options.") from error
+            raise UserError(
+                f"the weights of {name} do not fit the config. Remove config_overrides or config_name."
+            ) from error
+        raise UserError(
+            f"cannot load {name or config.model_type}: {first_line(error)}. Check its files and the model options."
+        ) from error
     for key, meaning in (("missing_keys", "start at random"), ("unexpected_keys", "are not used")):
         if names := sorted(n for n in found[key] if not n.endswith((".attn.bias", ".masked_bias"))):
             console.warn(f"{console.plural(len(names), 'weight')} of {name} {meaning}, such as {names[0]}.")

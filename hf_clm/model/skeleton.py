@@ -26,7 +26,7 @@ def _build(config: Any, dtype: torch.dtype, kind: Any, trust_remote_code: bool =
 
 def stand_in(model: nn.Module, device: torch.device, sharded: bool) -> nn.Module:
     """The model itself, on the device. For one that only fits in shards, a fresh one with a layer of each kind."""
-    if not sharded or (parameter_count(model) < _PROBED_WHOLE and not internals.partitions_on_load()):
+    if not sharded or (parameter_count(model) < _PROBED_WHOLE and not internals.is_partitioned(model)):
         return model if hasattr(model, "hf_device_map") else model.to(device)
     real = language_model(model)
     config = copy.deepcopy(real.config)

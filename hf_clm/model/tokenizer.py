@@ -36,7 +36,10 @@ def load_tokenizer(options: ModelArguments, needed: bool) -> Any:
                 **hub_options(options, name),
             )
             # Without its files, transformers builds a tokenizer that knows only the special tokens.
-            if len(tokenizer) > len(tokenizer.get_added_vocab()) + 2 or set(tokenizer.get_vocab()) - {"▁", *tokenizer.get_added_vocab()}:
+            if len(tokenizer) > len(tokenizer.get_added_vocab()) + 2 or set(tokenizer.get_vocab()) - {
+                "▁",
+                *tokenizer.get_added_vocab(),
+            }:
                 return tokenizer
             reason = f"{name} has no tokenizer files"
         except Exception as error:  # each backend has its own
@@ -75,7 +78,9 @@ def train_bpe(texts: Iterable[str], vocab_size: int) -> str:
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=vocab_size, special_tokens=[END_OF_TEXT], initial_alphabet=alphabet, show_progress=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size, special_tokens=[END_OF_TEXT], initial_alphabet=alphabet, show_progress=False
+    )
     tokenizer.train_from_iterator(texts, trainer)
     return tokenizer.to_str()
 
@@ -83,4 +88,6 @@ def train_bpe(texts: Iterable[str], vocab_size: int) -> str:
 def from_bpe(rules: str) -> Any:
     from tokenizers import Tokenizer
 
-    return PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(rules), bos_token=END_OF_TEXT, eos_token=END_OF_TEXT)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(rules), bos_token=END_OF_TEXT, eos_token=END_OF_TEXT
+    )

@@ -39,7 +39,9 @@ def causal_attention(
     return output.transpose(1, 2).contiguous(), None
 
 
-def _one_by_one(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: dict) -> Tensor:
+def _one_by_one(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: dict
+) -> Tensor:
     if torch.compiler.is_compiling():  # the lengths change with every pass
         return torch.compiler.disable(_one_by_one)(module, query, key, value, segments, options)
     pieces = zip(*(tensor.split(segments.lengths, 2) for tensor in (query, key, value)), strict=True)

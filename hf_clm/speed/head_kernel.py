@@ -47,7 +47,9 @@ def _kernel(  # type: ignore[no-untyped-def]
             tl.store(logits + columns, gradient.to(logits.dtype.element_ty), mask=columns < WIDTH)
 
 
-def cross_entropy(logits: Tensor, targets: Tensor, vocabulary: int, scale: float, cap: float | None, gradient: bool) -> Tensor:
+def cross_entropy(
+    logits: Tensor, targets: Tensor, vocabulary: int, scale: float, cap: float | None, gradient: bool
+) -> Tensor:
     """`logits` is contiguous, and its columns past `vocabulary` are padding."""
     losses = logits.new_empty(len(logits), dtype=torch.float32)
     width = logits.shape[1]

@@ -37,7 +37,9 @@ def head_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tens
 
 
 @torch.no_grad()
-def head_scores(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: Head) -> tuple[Tensor, Tensor]:
+def head_scores(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: Head
+) -> tuple[Tensor, Tensor]:
     """Each token's negative log-likelihood, and the likeliest id."""
     losses, best = hidden.new_empty(len(hidden), dtype=torch.float32), torch.empty_like(targets)
     with torch.autocast(hidden.device.type, enabled=False):
@@ -55,7 +57,9 @@ class _Chunks:
         self.hidden, self.size = hidden.contiguous(), head.rows(len(weight))
         self.onednn = head.onednn and dtype == torch.float32
         padding = -len(weight) % _VOCABULARY_MULTIPLE if head.kernel else 0
-        self.weight = weight.to(dtype) if not padding else weight.new_empty(len(weight) + padding, weight.shape[1], dtype=dtype)
+        self.weight = (
+            weight.to(dtype) if not padding else weight.new_empty(len(weight) + padding, weight.shape[1], dtype=dtype)
+        )
         if padding:  # cast and pad in one pass over the weight
             self.weight[: len(weight)], self.weight[len(weight) :] = weight, 0
         self.bias = None if bias is None else F.pad(bias.to(dtype), (0, padding))
@@ -95,7 +99,9 @@ class _HeadLoss(torch.autograd.Function):
             loss = hidden.new_zeros((), dtype=wide)
             for_hidden, for_weight, for_bias = (
                 hidden.new_zeros(shape, dtype=wide) if needed else None
-                for shape, needed in zip((hidden.shape, chunks.weight.shape, len(chunks.weight)), ctx.needs_input_grad, strict=False)
+                for shape, needed in zip(
+                    (hidden.shape, chunks.weight.shape, len(chunks.weight)), ctx.needs_input_grad, strict=False
+                )
             )
             for rows, states, logits in chunks:
                 loss += _cross_entropy(logits, targets[rows], len(weight), head, gradient=True).sum()
@@ -116,7 +122,11 @@ class _HeadLoss(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None  # scaled in place, so backward runs once
         factor = upstream * ctx.scale
-        return *(None if g is None else g.mul_(factor).to(t) for g, t in zip(gradients, ctx.types, strict=True)), None, None
+        return (
+            *(None if g is None else g.mul_(factor).to(t) for g, t in zip(gradients, ctx.types, strict=True)),
+            None,
+            None,
+        )
 
 
 def _cross_entropy(logits: Tensor, targets: Tensor, vocabulary: int, head: Head, gradient: bool) -> Tensor:

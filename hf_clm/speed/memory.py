@@ -49,9 +49,11 @@ def capacity(device: torch.device, processes_here: int = 1) -> float | None:
     return min(psutil.virtual_memory().total, int(allowed) if allowed.isdigit() else 2**62) / processes_here
 
 
-def state_memory(model: nn.Module, args: ClmTrainingArguments, backend: str | None = None) -> Memory:
+def state_memory(
+    model: nn.Module, args: ClmTrainingArguments, backend: str | None = None, ranks: int | None = None
+) -> Memory:
     """What does not depend on the batch."""
-    backend, ranks = backend or args.backend, args.processes
+    backend, ranks = backend or args.backend, ranks or args.processes
     total, trained = parameter_count(model), parameter_count(model, trainable=True)
     size = next(model.parameters()).element_size()
     state = next((n for fragment, n in _STATE_BYTES if fragment in str(args.optim).lower()), 2 * size)
@@ -74,7 +76,14 @@ def state_memory(model: nn.Module, args: ClmTrainingArguments, backend: str | No
     return Memory(weights, gradients, optimizer, 0, runtime)
 
 
-def activation_memory(objective: Objective, args: ClmTrainingArguments, rows: int, length: int, recompute: bool) -> float:
+def estimate(objective: Objective, args: ClmTrainingArguments, rows: int, length: int, recompute: bool) -> Memory:
+    activations = activation_memory(objective, args, rows, length, recompute)
+    return dataclasses.replace(state_memory(objective.model, args), activations=activations)
+
+
+def activation_memory(
+    objective: Objective, args: ClmTrainingArguments, rows: int, length: int, recompute: bool
+) -> float:
     """The peak of one forward and backward, above the weights and their gradients."""
     try:
         return _traced(objective, args, rows, length, recompute)
@@ -82,7 +91,9 @@ def activation_memory(objective: Objective, args: ClmTrainingArguments, rows: in
         return rough_activation_memory(objective, args, rows, length, recompute)
 
 
-def rough_activation_memory(objective: Objective, args: ClmTrainingArguments, rows: int, length: int, recompute: bool) -> float:
+def rough_activation_memory(
+    objective: Objective, args: ClmTrainingArguments, rows: int, length: int, recompute: bool
+) -> float:
     """A formula that errs on the high side."""
     config = language_model(objective.model).config.get_text_config()
     vocabulary, width = config.vocab_size, config.hidden_size
@@ -109,7 +120,15 @@ def _traced(objective: Objective, args: ClmTrainingArguments, rows: int, length:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         head = objective.head
         # Triton cannot run on fake tensors. Without it a chunk is also held in float32, so a third of the rows.
-        traced = Objective(model, head and (Head(dtype=head.dtype, chunk=8192 // (3 if head.dtype else 1)) if head.kernel else dataclasses.replace(head, onednn=False)))
+        traced = Objective(
+            model,
+            head
+            and (
+                Head(dtype=head.dtype, chunk=8192 // (3 if head.dtype else 1))
+                if head.kernel
+                else dataclasses.replace(head, onednn=False)
+            ),
+        )
         ids = torch.zeros(rows, length, dtype=torch.long, device=device)
         batch = Pass({"input_ids": ids}, ids.flatten(), None, objective.layout.maskless, 0, 0, 0)
         accumulates = args.gradient_accumulation_steps * args.per_device_train_batch_size > rows

@@ -19,7 +19,13 @@ def divisors(number: int) -> list[int]:
 
 
 def choose(
-    micro_batch: int, share: int, length: int, room: float, needed: Callable[[int, bool], float], merge: bool, recompute: bool
+    micro_batch: int,
+    share: int,
+    length: int,
+    room: float,
+    needed: Callable[[int, bool], float],
+    merge: bool,
+    recompute: bool,
 ) -> Passes:
     """The largest pass that fits in `room` bytes. `needed(rows, recompute)` gives a pass's bytes."""
     needed = cache(needed)
@@ -29,7 +35,9 @@ def choose(
                 if needed(size, recomputing) <= room:
                     return Passes(size, recomputing)
         return Passes(1, True)
-    larger = [size for size in divisors(share) if size % micro_batch == 0 and micro_batch < size <= _ENOUGH_TOKENS // length]
+    larger = [
+        size for size in divisors(share) if size % micro_batch == 0 and micro_batch < size <= _ENOUGH_TOKENS // length
+    ]
     if not merge or not larger:
         return Passes(micro_batch, recompute)
     base = needed(micro_batch, recompute)

@@ -81,7 +81,9 @@ class Probe:
         if logits.shape == raw.shape:
             scale, top = float(logits[0, 0, 0] / raw[0, 0, 0]), float(logits.max())
             cap = top if top < 0.99 * scale * float(raw.max()) else None
-            if scale > 0 and torch.allclose(logits, cap * torch.tanh(raw * scale / cap) if cap else raw * scale, rtol=1e-4):
+            if scale > 0 and torch.allclose(
+                logits, cap * torch.tanh(raw * scale / cap) if cap else raw * scale, rtol=1e-4
+            ):
                 return scale, cap
         raise Disagreement("the model changes its logits by more than a scale and a cap")
 
@@ -100,13 +102,26 @@ class Probe:
             self._references[dtype, auxiliary] = self._outcome(loss, dtype, training=False)
         return self._references[dtype, auxiliary]
 
-    def run(self, objective: Objective, batch: dict[str, Tensor], dtype: torch.dtype | None, training: bool = False) -> Outcome:
+    def reached_every_weight(self) -> bool:
+        """Whether every weight had a gradient, in a model where that does not depend on the data or on chance."""
+        settings = language_model(self.model).config.get_text_config().to_dict()
+        routed = any(value and ("expert" in key or "layerdrop" in key) for key, value in settings.items())
+        trained = sum(parameter.requires_grad for parameter in self.model.parameters())
+        return not routed and any(len(outcome.gradients) == trained for outcome in self._references.values())
+
+    def run(
+        self, objective: Objective, batch: dict[str, Tensor], dtype: torch.dtype | None, training: bool = False
+    ) -> Outcome:
         arranged = objective.layout.arrange(batch, self.device)
         with objective.active(arranged.maskless, training):
             return self._outcome(lambda: objective.loss(self.model, arranged) / arranged.predicted, dtype, training)
 
     def check(self, objective: Objective, dtype: torch.dtype | None, packed: bool = False) -> None:
-        compare(self.run(objective, self.batch(packed), dtype), self.reference(dtype, objective.auxiliary), self.tolerance(dtype))
+        compare(
+            self.run(objective, self.batch(packed), dtype),
+            self.reference(dtype, objective.auxiliary),
+            self.tolerance(dtype),
+        )
 
     def check_no_leak(self, objective: Objective, dtype: torch.dtype | None) -> None:
         """Another first document must leave the second one's loss as it is. This holds at any precision."""

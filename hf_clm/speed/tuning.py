@@ -12,6 +12,7 @@ from .. import console, internals, ranks
 from ..config.training import ClmTrainingArguments
 from ..data.collator import ClmCollator
 from ..data.samples import sample
+from ..data.workload import Workload
 from ..errors import UserError, first_line
 from ..model import anatomy
 from ..model.skeleton import stand_in
@@ -22,43 +23,33 @@ from .objective import Objective
 from .probe import Probe, compare
 
 
-@dataclass(frozen=True)
-class Workload:
-    length: int  # of the longest sample
-    ragged: bool = True
-    isolated: bool = False
-    steps: int = 0  # still to be trained; none for evaluation alone
-
-
 @dataclass
 class Tuning:
     objective: Objective
     passes: passes.Passes
     parts: list[str] = field(default_factory=list)  # those that are on, in words
+    uses_every_weight: bool = False  # so DDP need not search each pass for unused ones
 
 
 def tune(model: nn.Module, args: ClmTrainingArguments, work: Workload, stored: passes.Passes | None = None) -> Tuning:
     """Call this before a backend wraps the model. `stored` is how an earlier start of the run cut its steps."""
-    parts = []
     if args.fast and args.device.type == "cpu":
         cpu.share_cores()
         cpu.keep_freed_memory()
     subject = stand_in(model, args.device, args.shards_weights)
     probe = Probe(subject, args.device)
     objective = _checked_objective(probe, args, work)
-    parts += ["head loss in chunks"] * bool(objective.head) + ["no attention mask"] * objective.layout.maskless
-    parts += ["no padding"] * (objective.layout.flatten and work.ragged) + ["oneDNN matmuls"] * bool(objective.forwards)
+    parts = describe(objective, work)
     objective = dataclasses.replace(objective, label_smoothing=args.label_smoothing_factor)
-    ours = dataclasses.replace(objective, model=model, forwards=dict(cpu.onednn_forwards(model)) if objective.forwards else {})
+    ours = dataclasses.replace(
+        objective, model=model, forwards=dict(cpu.onednn_forwards(model)) if objective.forwards else {}
+    )
     if not work.steps:
         return Tuning(ours, passes.Passes(args.per_device_train_batch_size), parts)
 
     cut = stored or choose_passes(ours, args, work)
     cut = passes.Passes(min(ranks.gather(cut.size)), any(ranks.gather(cut.recompute)))
-    if cut.size != args.per_device_train_batch_size:
-        parts.append(f"passes of {cut.size} for micro-batches of {args.per_device_train_batch_size}")
-    if cut.recompute and not args.activation_checkpointing:
-        parts.append("activation checkpointing, to fit")
+    parts += describe_passes(cut, args)
     if args.fp8:
         layers = fp8.convert(model, args.fp8 == "emulate")
         parts.append(f"fp8 in {layers} layers")
@@ -75,7 +66,27 @@ def tune(model: nn.Module, args: ClmTrainingArguments, work: Workload, stored: p
             forwards = compiled.training_forwards if subject is model else compilation.forwards(model)
             ours = dataclasses.replace(ours, layout=layout, graphs=compilation.graphs, training_forwards=forwards)
             parts.append(str(compilation))
-    return Tuning(ours, cut, parts)
+    return Tuning(ours, cut, parts, all(ranks.gather(args.fast and probe.reached_every_weight())))
+
+
+def describe(objective: Objective, work: Workload) -> list[str]:
+    parts = {
+        "head loss in chunks": objective.head,
+        "no attention mask": objective.layout.maskless,
+        "no padding": objective.layout.flatten and work.ragged,
+        "oneDNN matmuls": objective.forwards,
+    }
+    return [part for part, on in parts.items() if on]
+
+
+def describe_passes(cut: passes.Passes, args: ClmTrainingArguments) -> list[str]:
+    micro = args.per_device_train_batch_size
+    parts = {
+        f"micro-batches of {micro} {'merged' if cut.size > micro else 'split'} into passes of {cut.size}": cut.size
+        != micro,
+        "activation checkpointing, to fit": cut.recompute and not args.activation_checkpointing,
+    }
+    return [part for part, on in parts.items() if on]
 
 
 def _holds(part: str | None, check: Callable[[], object]) -> bool:
@@ -110,7 +121,9 @@ def _checked_objective(probe: Probe, args: ClmTrainingArguments, work: Workload)
     wanted, dtype = expected_objective(probe.model, args, work), args.compute_dtype
     plain = Objective(probe.model, auxiliary=wanted.auxiliary)
     if args.fast and args.fused_loss and wanted.head is None:
-        console.note(f"the head loss is off: {'label smoothing' if args.label_smoothing_factor else 'Liger'} needs the logits.")
+        console.note(
+            f"the head loss is off: {'label smoothing' if args.label_smoothing_factor else 'Liger'} needs the logits."
+        )
 
     def fit_head() -> None:
         assert wanted.head is not None
@@ -143,7 +156,8 @@ def _checked_objective(probe: Probe, args: ClmTrainingArguments, work: Workload)
             "head": [("the head's kernel", head)] * bool(head and (head.kernel or head.onednn))
             + [("the head loss", head and dataclasses.replace(head, kernel=False, onednn=False))] * bool(head),
             "layout": [("flex attention", layout)] * layout.flex
-            + [("flattening rows", dataclasses.replace(layout, flex=False))] * (layout.flatten and (work.isolated or not layout.flex))
+            + [("flattening rows", dataclasses.replace(layout, flex=False))]
+            * (layout.flatten and (work.isolated or not layout.flex))
             + [("attention without a mask", dataclasses.replace(layout, flatten=False, flex=False))] * layout.maskless,
             "forwards": [("oneDNN", wanted.forwards)] * bool(wanted.forwards),
         }
@@ -167,18 +181,27 @@ def _check_own_isolation(probe: Probe, args: ClmTrainingArguments) -> None:
 
     if not _holds(None, check):
         kind = anatomy.language_model(probe.model).config.model_type
-        raise UserError(f"isolate_documents cannot work with {kind}, which carries state from one document to the next. Remove it, or set packing: false.")
-    if args.device.type == "cuda" and internals.attention_of(anatomy.language_model(probe.model).config) in ("sdpa", "eager"):
+        raise UserError(
+            f"isolate_documents cannot work with {kind}, which carries state from one document to the next. Remove it, or set packing: false."
+        )
+    if args.device.type == "cuda" and internals.attention_of(anatomy.language_model(probe.model).config) in (
+        "sdpa",
+        "eager",
+    ):
         console.note("documents are isolated by a dense mask here. attn_implementation: flex_attention avoids that.")
 
 
-def choose_passes(objective: Objective, args: ClmTrainingArguments, work: Workload, capacity: float | None = None) -> passes.Passes:
+def choose_passes(
+    objective: Objective, args: ClmTrainingArguments, work: Workload, capacity: float | None = None
+) -> passes.Passes:
     micro, recompute = args.per_device_train_batch_size, bool(args.activation_checkpointing)
     share = micro * args.gradient_accumulation_steps
     if args.fast and args.merge_micro_batches != "auto":
         merged = max(n for n in passes.divisors(args.gradient_accumulation_steps) if n <= int(args.merge_micro_batches))
         if merged != args.merge_micro_batches:
-            console.note(f"merging {merged} micro-batches, not {args.merge_micro_batches}, since a step has {share // micro}.")
+            console.note(
+                f"merging {merged} micro-batches, not {args.merge_micro_batches}, since a step has {share // micro}."
+            )
         return passes.Passes(micro * merged, recompute)
     capacity = capacity or memory.capacity(args.device, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     # An auxiliary loss is a statistic of the whole micro-batch, so another cut would change it.
@@ -195,7 +218,9 @@ def choose_passes(objective: Objective, args: ClmTrainingArguments, work: Worklo
     return passes.choose(micro, share, work.length, room, needed, merge, recompute)
 
 
-def choose_compilation(model: nn.Module, args: ClmTrainingArguments, work: Workload, cut: passes.Passes) -> compiling.Compilation | None:
+def choose_compilation(
+    model: nn.Module, args: ClmTrainingArguments, work: Workload, cut: passes.Passes
+) -> compiling.Compilation | None:
     peak, share = compiling.peak_flops(args.device), args.global_batch // args.processes
     per_sample = anatomy.flops_per_token(model, work.length) * work.length
     on_gpu = args.device.type == "cuda"
@@ -208,12 +233,16 @@ def choose_compilation(model: nn.Module, args: ClmTrainingArguments, work: Workl
         return None
     whole = args.processes == 1 and args.backend == "DDP" and not cut.recompute
     graphs = on_gpu and whole and cut.size == share and not work.ragged and not work.isolated
-    graphs = graphs and compiling.launch_bound(per_sample * cut.size, peak) and args.compile_options["backend"] == "inductor"
+    graphs = (
+        graphs and compiling.launch_bound(per_sample * cut.size, peak) and args.compile_options["backend"] == "inductor"
+    )
     mode = args.compile_options["mode"] or ("reduce-overhead" if graphs else None)
     return compiling.Compilation(whole, work.ragged, str(args.compile_options["backend"]), mode)
 
 
-def _check_compiled(probe: Probe, compiled: Objective, args: ClmTrainingArguments, work: Workload, cut: passes.Passes) -> None:
+def _check_compiled(
+    probe: Probe, compiled: Objective, args: ClmTrainingArguments, work: Workload, cut: passes.Passes
+) -> None:
     """At the run's own shape and in training mode, so that this is the only compilation."""
     rows = 1 if cut.recompute or args.shards_weights else cut.size  # such a pass fits only once it is set up
     starts = torch.tensor([work.length // 2]).numpy() if work.isolated else None

@@ -18,7 +18,11 @@ BATCH_ROWS = 1024
 
 
 def read_parquet(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
-    with readable(path), open_bytes(path) as stream, pq.ParquetFile(stream if stream.seekable() else _held(stream)) as file:
+    with (
+        readable(path),
+        open_bytes(path) as stream,
+        pq.ParquetFile(stream if stream.seekable() else _held(stream)) as file,
+    ):
         columns = needed_columns(str(path), file.schema_arrow.names, reading)
         start, group = 0, 0
         while group < file.num_row_groups and start + file.metadata.row_group(group).num_rows <= (cursor or 0):

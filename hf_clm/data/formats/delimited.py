@@ -89,7 +89,9 @@ def _header(path: Path, reading: Reading) -> tuple[list[str], str, Cursor]:
 def _record(header: list[str], cells: list[str], reading: Reading) -> dict[str, Any]:
     record: dict[str, Any] = dict(zip(header, cells, strict=True))
     if reading.kind != TEXT:
-        for name in filter(None, (find_column(header, n) for n in ("input_ids", "labels", "attention_mask", "messages"))):
+        for name in filter(
+            None, (find_column(header, n) for n in ("input_ids", "labels", "attention_mask", "messages"))
+        ):
             with contextlib.suppress(ValueError, RecursionError):  # left as text, it is reported as the wrong type
                 record[name] = json.loads(record[name] or "null")
     return record

@@ -40,7 +40,9 @@ def _parse(block: bytes | None, first_line: int, reading: Reading) -> Rows:
             continue
         try:
             text = line.decode().removeprefix("\ufeff")  # joined files keep each one's mark
-            record = json.loads(text, object_pairs_hook=json_array.unique_keys) if line.count(key) > 1 else json.loads(text)
+            record = (
+                json.loads(text, object_pairs_hook=json_array.unique_keys) if line.count(key) > 1 else json.loads(text)
+            )
             json_array.check_depth(record)
         except UnicodeDecodeError:
             rows.bad.append((number, NOT_UTF8))

@@ -1,0 +1,51 @@
+"""The training progress bar."""
+
+import math
+import sys
+from typing import Any
+
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from .. import console
+from ..disk import finite_or_null
+from .eval_logging import number
+
+
+class ProgressBarCallback(TrainerCallback):
+    """A bar with the epoch and the loss. Where no terminal shows it, each log is also a line."""
+
+    bar: Any = None
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self.bar = console.progress(
+            "Training", state.max_steps, disable=args.disable_tqdm, initial=state.global_step, unit="step"
+        )
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        if state.num_train_epochs > 1:
+            self.bar.set_description(f"Epoch {math.ceil(state.epoch)}/{state.num_train_epochs}", refresh=False)
+        self.bar.update()
+
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        logs = finite_or_null(kwargs["logs"])
+        if "loss" not in logs or self.bar is None:
+            return
+        text = f"loss {number(logs['loss'])}"
+        if speed := logs.get("tokens_per_second"):
+            text += f", {console.count(speed)} tokens/s"
+        self.bar.set_postfix_str(text, refresh=False)
+        if args.disable_tqdm or not sys.stderr.isatty():
+            console.say(
+                f"step {state.global_step:,}/{state.max_steps:,}: {text}, learning rate {logs['learning_rate']:.3g}"
+            )
+
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self.bar is not None:
+            self.bar.close()

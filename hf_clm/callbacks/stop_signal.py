@@ -1,0 +1,74 @@
+"""Stopping cleanly, on a signal or ahead of a time limit."""
+
+import os
+import signal
+import threading
+import time
+from typing import Any
+
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from .. import console, ranks
+from ..checkpoints.state import finished_epoch, stopped_by
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+EXIT_STATUS = {"SIGINT": 130, "SIGTERM": 143, "SIGUSR1": 143, "max_minutes": 0}
+
+
+class StopSignalCallback(TrainerCallback):
+    """When any rank gets SIGTERM, SIGINT or SIGUSR1, or `max_minutes` are about to pass, all finish the step and save.
+
+    `state.stopped_by` then names the cause. A second Ctrl-C exits at once. `started` is a `time.time()`.
+    """
+
+    def __init__(self, max_minutes: float | None = None, started: float | None = None, save: bool = True) -> None:
+        self.deadline = None if max_minutes is None else (started or time.time()) + 60 * max_minutes
+        self.save, self.received = save, 0
+        self.handlers: dict[int, Any] = {}
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self.received, self.step_ended = 0, time.time()
+        if threading.current_thread() is threading.main_thread():
+            self.handlers = self.handlers or {number: signal.signal(number, self._receive) for number in _SIGNALS}
+
+    def _receive(self, number: int, frame: Any) -> None:
+        # torchrun answers a second Ctrl-C with SIGTERM.
+        if self.received == signal.SIGINT and number != signal.SIGUSR1:
+            os._exit(EXIT_STATUS["SIGINT"])
+        if not self.received and number == signal.SIGINT and console.is_speaker():
+            os.write(2, b"\nStopping after this step. Press Ctrl-C again to exit at once, without saving.\n")
+        self.received = self.received or number
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        now = time.time()
+        late = self.deadline is not None and 2 * now - self.step_ended >= self.deadline  # another step would overrun
+        self.step_ended = now
+        number, any_late = ranks.largest(self.received, int(late and state.global_step < state.max_steps))
+        if number or any_late:
+            state.stopped_by = signal.Signals(number).name if number else "max_minutes"
+            state.save_is_ours = not control.should_save
+            control.should_training_stop = True
+            control.should_save |= self.save
+            # Time is short, and a resume makes the evaluation up. Not so one that picks the best model.
+            control.should_evaluate &= args.metric_for_best_model is not None
+
+    def on_epoch_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if stopped_by(state):
+            whole = finished_epoch(state) is not None
+            control.should_log &= whole
+            control.should_save &= whole
+            control.should_evaluate &= whole and args.metric_for_best_model is not None
+
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self.close()
+
+    def close(self) -> None:
+        for number, handler in self.handlers.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+        self.handlers = {}

@@ -1,0 +1,58 @@
+"""Tokens seen, tokens per second and MFU, added to each training log."""
+
+import time
+from typing import Any
+
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from ..checkpoints.state import remembered
+from ..model.anatomy import flops_per_token
+from ..speed.compiling import peak_flops
+
+
+class ThroughputCallback(TrainerCallback):
+    """Time spent on evaluating and saving is left out. Put it ahead of the callbacks that should see its figures."""
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if "tokens" not in remembered(state) and args.include_num_input_tokens_seen == "no":
+            args.include_num_input_tokens_seen = "non_padding"  # a stock Trainer counts only when asked
+        self.tokens, self.step, self.seconds, self.since = _tokens(state), state.global_step, 0.0, time.perf_counter()
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        self._count_time()
+        if state.global_step >= state.max_steps and args.logging_strategy != "no":
+            control.should_log = True  # so that the last steps, or all of a short run, are logged too
+
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        logs = kwargs["logs"]
+        if "loss" not in logs:
+            return
+        if args.device.type != "cpu":  # the device may only now have finished the steps
+            self._count_time()
+        tokens, steps = _tokens(state) - self.tokens, state.global_step - self.step
+        figures = {"tokens": _tokens(state), "tokens_per_second": round(tokens / max(self.seconds, 1e-9), 1)}
+        if peak := peak_flops(args.device):
+            length = tokens // max(
+                1, steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+            )
+            figures["mfu"] = (
+                figures["tokens_per_second"] * flops_per_token(kwargs["model"], length) / peak / args.world_size
+            )
+        logs.update(figures)
+        state.log_history[-1].update(figures)
+        self.tokens, self.step, self.seconds, self.since = _tokens(state), state.global_step, 0.0, time.perf_counter()
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        self.since = time.perf_counter()
+
+    on_evaluate = on_epoch_begin = on_save
+
+    def _count_time(self) -> None:
+        now = time.perf_counter()
+        self.seconds, self.since = self.seconds + now - self.since, now
+
+
+def _tokens(state: TrainerState) -> int:
+    return remembered(state).get("tokens", state.num_input_tokens_seen)

@@ -1,0 +1,55 @@
+"""What makes two starts the same run: every setting that affects the weights."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from .. import disk
+from ..config import args_file
+from ..config.settings import Settings
+from ..config.training import ClmTrainingArguments
+
+STEPS, RATE = "steps", "learning_rate"
+_SETTLED = (
+    *(RATE, "seed", "data_seed", "optim_args", "optim_target_modules", "weight_decay", "weight_decay_scope"),
+    *("adam_beta1", "adam_beta2", "adam_epsilon", "cycle_beta1", "max_grad_norm", "lr_scheduler_type", "warmup_steps"),
+    *("lr_scheduler_kwargs", "label_smoothing_factor", "neftune_noise_alpha", "dataloader_drop_last", "fp16", "fp8"),
+    *("train_sampling_strategy", "average_tokens_across_devices", "warmup_given"),
+)
+_MODEL = ("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules")
+_DIGESTS = ("base model", "tokenizer")
+
+
+def of_settings(settings: Settings, args: ClmTrainingArguments) -> dict[str, Any]:
+    identity = {name: getattr(args, name) for name in _SETTLED} | {name: settings.get(name) for name in _MODEL}
+    identity["warmup_steps"] = identity["warmup_steps"] if identity.pop("warmup_given") else None
+    # The default precision follows the hardware, and a run may move.
+    identity |= {"bf16": settings.get("bf16"), "dtype": settings.get("dtype") or "float32"}
+    identity |= {"global batch": args.global_batch, "optim": args_file.plain(args.optim).removesuffix("_fused")}
+    for block in ("optimizer", "scheduler"):
+        stated = dict((args.deepspeed or {}).get(block, {}))
+        # The rate and the length are compared on their own.
+        parameters = {
+            k: v for k, v in stated.get("params", {}).items() if k not in ("lr", "warmup_max_lr", "total_num_steps")
+        }
+        identity[f"deepspeed {block}"] = {**stated, "params": parameters} if stated else None
+    return identity
+
+
+def as_json(identity: dict[str, Any]) -> dict[str, Any]:
+    """As it will be when read back, so that it compares equal."""
+    return json.loads(disk.to_json(args_file.plain(identity)))
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
+    """Each difference in words. What only one side knows, as after an upgrade, is none."""
+    found = {}
+    for key in (key for key in now if key in before and before[key] != now[key]):
+        if isinstance(before[key], dict) and isinstance(now[key], dict):
+            if inner := differences(before[key], now[key]):
+                found[key] = f"{key}: {'; '.join(list(inner.values())[:4])}"
+        elif key in _DIGESTS:
+            found[key] = f"the {key} is another"
+        else:
+            found[key] = f"{key} was {json.dumps(before[key])} and is now {json.dumps(now[key])}"
+    return found

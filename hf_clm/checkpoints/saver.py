@@ -1,0 +1,122 @@
+"""Writing checkpoints in Trainer's layout: atomically, and in the background where one rank holds all the state."""
+
+import dataclasses
+import json
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.trainer_callback import ExportableState
+from transformers.training_args import ParallelMode
+
+from .. import ranks
+from ..model.export import has_adapters, whole_weights, write_model
+from . import atomic, catalog
+from .snapshot import Snapshot, random_state
+from .state import remembered
+
+
+class Saver:
+    def __init__(self, identity: dict[str, Any]) -> None:
+        self.identity = identity
+        self._snapshot = Snapshot()
+        self._thread = ThreadPoolExecutor(1, "hf-clm-checkpoint")
+        self._writing: Future | None = None
+        self._last: tuple[int, int, str] | None = None
+
+    def failed(self) -> bool:
+        return self._writing is not None and self._writing.done() and self._writing.exception() is not None
+
+    def wait(self) -> None:
+        """Finish any write, and raise its error on every rank. Every rank must call this."""
+        ranks.together(self.wait_here)
+
+    def wait_here(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing is not None:
+            writing.result()
+
+    def release(self) -> None:
+        self._snapshot, self._last = Snapshot(), None
+
+    def save(self, trainer: Any, kind: str, background: bool) -> None:
+        """Every rank must call this."""
+        args, state = trainer.args, trainer.state
+        if self._last and self._last[0] == state.global_step:
+            kind = catalog.REQUESTED if catalog.REQUESTED in (kind, self._last[2]) else kind
+        if self._last == (state.global_step, len(state.log_history), kind):
+            return
+        self._last = state.global_step, len(state.log_history), kind
+        self.wait()
+        run = Path(args.output_dir)
+        final = run / f"checkpoint-{state.global_step}"
+        best = run / f"checkpoint-{state.best_global_step}"
+        if state.best_global_step and (best == final or best.is_dir()):
+            state.best_model_checkpoint = str(best)
+
+        on_one_rank = args.backend == "DDP"
+        contents = {
+            "weights": whole_weights(trainer.model, args.should_save, trainer.export_dtype, has_adapters(trainer.model))
+        }
+        if not args.save_only_model:
+            contents |= self._resumable(trainer, on_one_rank)
+            if not on_one_rank:
+                ranks.together(lambda: self._write_shards(trainer, final))
+        facts = {"step": state.global_step, "kind": kind, "resumable": not args.save_only_model}
+        facts |= {"backend": args.backend, "processes": args.processes, "identity": self.identity}
+        if args.should_save:
+            trainer_state = _trainer_state(trainer)
+            background = background and self._snapshot.fits(contents)
+            contents = self._snapshot.of(contents) if background and on_one_rank else contents
+            self._writing = self._thread.submit(self._write, trainer, final, contents, trainer_state, facts)
+        if ranks.largest(int(not background))[0] or not on_one_rank or args.push_to_hub:
+            self.wait()
+        if args.push_to_hub:
+            trainer.push_checkpoint(final)
+
+    @staticmethod
+    def _resumable(trainer: Any, on_one_rank: bool) -> dict[str, Any]:
+        states = ranks.gather(random_state(trainer.args.parallel_mode == ParallelMode.DISTRIBUTED))
+        files = {"rng_state.pth" if len(states) == 1 else f"rng_state_{n}.pth": state for n, state in enumerate(states)}
+        if on_one_rank:
+            files |= {"optimizer.pt": trainer.optimizer.state_dict(), "scheduler.pt": trainer.lr_scheduler.state_dict()}
+        if (scaler := trainer.accelerator.scaler) is not None:
+            files["scaler.pt"] = scaler.state_dict()
+        return files
+
+    @staticmethod
+    def _write_shards(trainer: Any, final: Path) -> None:
+        with atomic.writing(final) as folder:
+            trainer.save_backend_state(folder)
+            atomic.sync_all(folder)
+
+    @staticmethod
+    def _write(
+        trainer: Any, final: Path, contents: dict[str, Any], state: dict[str, Any], facts: dict[str, Any]
+    ) -> None:
+        with atomic.writing(final) as folder:
+            # Under the module's own names, since Trainer loads these without converting them.
+            write_model(
+                folder, trainer.model, contents.pop("weights"), trainer.processing_class, save_original_format=False
+            )
+            for name, value in contents.items():
+                torch.save(value, folder / name)
+            (folder / "trainer_state.json").write_text(json.dumps(state, sort_keys=True) + "\n", encoding="utf-8")
+            sequence = 1 + max((checkpoint.sequence for checkpoint in catalog.checkpoints(final.parent)), default=0)
+            atomic.publish(final, {**facts, "sequence": sequence})
+            catalog.prune(final.parent, trainer.args.save_total_limit, state["best_model_checkpoint"])
+
+
+def _trainer_state(trainer: Any) -> dict[str, Any]:
+    state = trainer.state
+    saved: dict[str, list] = {}
+    for callback in (*trainer.callback_handler.callbacks, trainer.control):
+        if isinstance(callback, ExportableState):
+            saved.setdefault(type(callback).__name__, []).append(callback.state())
+    # A restored control must not end the next start at once.
+    saved["TrainerControl"] = [type(trainer.control)().state()]
+    callbacks = {name: states[0] if len(states) == 1 else states for name, states in saved.items()}
+    fields = {field.name: getattr(state, field.name) for field in dataclasses.fields(state)}
+    own = json.loads(json.dumps(remembered(state)))
+    return {**fields, "log_history": list(state.log_history), "stateful_callbacks": {**callbacks, "hf_clm": own}}

@@ -1,0 +1,43 @@
+"""What a run remembers beside Trainer's own state."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from transformers import TrainerState
+
+
+def remembered(state: TrainerState) -> dict[str, Any]:
+    """A mapping for JSON values that every Trainer saves with a checkpoint and restores on resume."""
+    return state.stateful_callbacks.setdefault("hf_clm", {})
+
+
+def stopped_by(state: TrainerState) -> str | None:
+    """The signal's name, or "max_minutes", once this start of the run is to end before its last step."""
+    return getattr(state, "stopped_by", None)
+
+
+def finished_epoch(state: TrainerState) -> int | None:
+    """The epoch's number, if the step just done was its last."""
+    return int(state.epoch) if state.epoch and float(state.epoch).is_integer() else None
+
+
+def evaluations(state: TrainerState) -> list[dict[str, Any]]:
+    return [entry for entry in state.log_history if any(key.startswith("eval_") for key in entry)]
+
+
+def evaluated_now(state: TrainerState) -> bool:
+    return any(entry["step"] == state.global_step for entry in evaluations(state)[-1:])
+
+
+@dataclass
+class RunFacts:
+    """What the run folder knows, and a trainer on its own does without."""
+
+    identity: dict[str, Any] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)  # as in args.json
+    ledger: dict[str, Any] = field(default_factory=dict)
+    tracker_id: str | None = None
+    passes: Any = None  # how an earlier start cut its steps
+    passed_over: list[int] = field(default_factory=list)
+    started: float = field(default_factory=time.time)

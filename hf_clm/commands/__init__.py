@@ -1,0 +1,1 @@
+"""The commands besides `train`. Each has `command(argv)`, which returns the exit status."""

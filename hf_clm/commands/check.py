@@ -1,0 +1,127 @@
+"""hf-clm check: a dry run that validates everything and prints the plan. It loads no weights."""
+
+import dataclasses
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from .. import console, plan
+from ..checkpoints import resume
+from ..checkpoints.run_folder import RunFolder
+from ..config import launch
+from ..config.args_file import plain
+from ..config.registry import SECRETS, all_options
+from ..config.settings import Settings, from_command_line
+from ..job import Job
+from ..model.anatomy import parameter_count
+from ..speed import memory, passes, tuning
+from ..speed.objective import Objective
+from .flags import Parser, positive
+
+
+def command(argv: Sequence[str]) -> int:
+    parser = Parser("check", "[FILE] [--key value ...]", f"{__doc__} It takes every key of `hf-clm train` too.")
+    parser.add_argument(
+        "--world_size", "--world-size", type=positive, default=1, metavar="N", help="plan for this many processes"
+    )
+    parser.add_argument(
+        "--device_memory", type=float, metavar="GIB", help="each device's memory; default: this machine's"
+    )
+    own, rest = parser.parse_known_args(argv)
+    with launch.planning_for(own.world_size):
+        job = Job(from_command_line(rest))
+    args, model = job.args, job.skeleton
+    console.table("Settings that differ from the defaults", _settings(job.settings))
+    objective = tuning.expected_objective(model, args, job.work)
+    speed_ups = [*tuning.describe(objective, job.work)]
+    if not args.do_train:
+        console.table("Plan", plan.plan_rows(job, model, speed_ups))
+        return 0
+
+    start = resume.choose(
+        RunFolder(job.folder),
+        job.identity,
+        args.resume_from_checkpoint,
+        args.overwrite_output_dir,
+        args.backend,
+        args.processes,
+    )
+    for line in (*start.warnings, *start.notes, *["this run is already finished."] * start.finished):
+        console.note(line)
+    capacity = own.device_memory * 2**30 if own.device_memory else memory.capacity(args.device, own.world_size)
+    cut = tuning.choose_passes(objective, args, job.work, capacity)
+    speed_ups += [
+        *tuning.describe_passes(cut, args),
+        *filter(None, [tuning.choose_compilation(model, args, job.work, cut)]),
+    ]
+    console.table(
+        "Plan", plan.plan_rows(job, model, list(map(str, speed_ups)), start.checkpoint.step if start.checkpoint else 0)
+    )
+    needs = plan.disk_needs(job, model)
+    rows = [(f"{kind}s" if n > 1 else kind, f"{n} × {console.size(size)}") for kind, (n, size) in needs.items() if n]
+    console.table("Disk, at most", [*rows, ("total", console.size(sum(n * size for n, size in needs.values())))])
+
+    estimate = memory.estimate(objective, args, cut.size, job.work.length, cut.recompute)
+    rows = [(part, console.size(size)) for part, size in dataclasses.asdict(estimate).items()]
+    rows.append(("total", console.size(estimate.total) + (f" of {console.size(capacity)}" if capacity else "")))
+    console.table(f"Memory per device ({args.device.type}), estimated", rows)
+    if capacity and estimate.total > capacity:
+        remedies = list(_remedies(job, objective, cut, capacity))
+        console.say(
+            "It will not fit. "
+            + (
+                "Each of these would make it fit:\n  " + "\n  ".join(remedies)
+                if remedies
+                else "Use more devices with --fsdp, or a smaller model."
+            )
+        )
+    else:
+        console.say("The run is ready to start.")
+    return 0
+
+
+def _settings(settings: Settings) -> Iterator[tuple[str, str]]:
+    for name, value in settings.given.items():
+        if value != all_options()[name].default:
+            shown = "(hidden)" if name in SECRETS else json.dumps(plain(value), ensure_ascii=False)
+            yield name, f"{shown}  ({settings.origins[name]})"
+
+
+def _remedies(job: Job, objective: Objective, cut: passes.Passes, capacity: float) -> Iterator[str]:
+    args, length = job.args, job.work.length
+    share = args.global_batch // args.processes
+
+    def activations(size: int, recompute: bool) -> float:
+        return memory.activation_memory(objective, args, size, length, recompute)
+
+    def smallest_change(state: Any) -> str | None:
+        """The batch flags, perhaps none, with which `state` fits."""
+        for recompute in dict.fromkeys((bool(args.activation_checkpointing), True)):
+            if state.total + activations(1, recompute) > capacity:
+                continue
+            sizes = [size for size in reversed(passes.divisors(share)) if size <= args.per_device_train_batch_size]
+            size = next(size for size in sizes if state.total + activations(size, recompute) <= capacity)
+            batch = f" --per_device_train_batch_size {size} --gradient_accumulation_steps {share // size}"
+            return batch * (
+                size != cut.size or size != args.per_device_train_batch_size
+            ) + " --activation_checkpointing" * (recompute and not args.activation_checkpointing)
+        return None
+
+    state = memory.state_memory(objective.model, args)
+    options = {"": state}
+    if not args.shards_weights and not args.deepspeed:
+        for count in (
+            2**power for power in range(1, 11) if 2**power >= args.processes and args.global_batch % 2**power == 0
+        ):
+            sharded = memory.state_memory(objective.model, args, "FSDP2", count)
+            if sharded.total + activations(1, True) <= capacity:
+                launcher = f"(on {count} processes) " * (count != args.processes)
+                yield f"{launcher}--fsdp --activation_checkpointing --per_device_train_batch_size 1 --gradient_accumulation_steps {args.global_batch // count}"
+                break
+    if job.options.model_name_or_path and parameter_count(objective.model, True) == parameter_count(objective.model):
+        options["--lora_r 16"] = dataclasses.replace(
+            state, gradients=state.gradients / 50, optimizer=state.optimizer / 50
+        )
+    for flags, needed in options.items():
+        if (batch := smallest_change(needed)) is not None and flags + batch:
+            yield (flags + batch).strip()

@@ -1,0 +1,46 @@
+"""hf-clm prepare: fill the token store ahead of the job."""
+
+from collections.abc import Sequence
+
+from .. import console, disk, ranks
+from ..checkpoints.run_folder import RunFolder
+from ..config import launch
+from ..config.settings import from_command_line
+from ..data import ledger
+from ..data.preparation import cache_folder
+from ..errors import UserError
+from ..job import Job
+
+_SHOWN_TOKENS = 96
+
+
+def command(argv: Sequence[str]) -> int:
+    with launch.planning_for(launch.world_size()):
+        settings = from_command_line(argv)
+        if settings.get("streaming"):
+            raise UserError(
+                "streaming reads the data as it trains, so there is nothing to prepare. Pass --streaming false."
+            )
+        # The machine that prepares need not be one that could train.
+        for key in ("tf32", "fp8"):
+            settings.given.pop(key, None)
+        job = Job(settings)
+    data, folder = job.data, RunFolder(job.folder)
+    rows = [
+        (name, ledger.describe(data.ledger[split]) or "none")
+        for name, split in (("Training", "train"), ("Evaluation", "eval"))
+    ]
+    ids = (data.train if data.train is not None else next(iter(data.evaluation.values())))[0]["input_ids"][
+        :_SHOWN_TOKENS
+    ].tolist()
+    decodable = job.tokenizer is not None and max(ids) < len(job.tokenizer)
+    rows += [("First block", job.tokenizer.decode(ids) if decodable else " ".join(map(str, ids)))]
+    rows += [("Token store", str(cache_folder(job.options.cache_dir)))]
+    if folder.read():
+        rows += [("Ledger", f"not written, since {folder.path} holds a run and its ledger")]
+    elif ranks.is_main():
+        folder.path.mkdir(parents=True, exist_ok=True)
+        disk.write_json(folder.path / "ledger.json", data.ledger)
+        rows += [("Ledger", str(folder.path / "ledger.json"))]
+    console.table("Prepared", rows)
+    return 0

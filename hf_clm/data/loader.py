@@ -1,0 +1,115 @@
+"""The batches of one rank, step by step, from any step on."""
+
+import itertools
+import os
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from .order import StepOrder
+from .rows import IGNORED
+
+# Stands in where a rank has no sample, since every rank must run every pass.
+FILLER = {"input_ids": np.zeros(2, int), "labels": np.full(2, IGNORED)}
+
+
+@dataclass
+class StepLoader:
+    """Has the length and `set_epoch` that Trainer expects. Without an `order`, the data set is read as one epoch."""
+
+    dataset: Any
+    order: StepOrder | None
+    collate: Callable
+    pass_size: int
+    passes: int  # in a whole step
+    rank: int = 0
+    ranks: int = 1
+    total_steps: int = 0
+    by_length: bool = False  # put samples of like length into the same pass
+    passed_over: Collection[int] = ()  # steps, counted from 1, that get no data
+    options: dict[str, Any] = field(default_factory=dict)  # for the DataLoader
+    epoch: int = 0
+    done: int = 0  # steps of this epoch
+
+    @property
+    def global_batch(self) -> int:
+        return self.pass_size * self.passes * self.ranks
+
+    def __len__(self) -> int:
+        samples = self.order.samples if self.order else self.total_steps * self.global_batch
+        return -(-samples // (self.pass_size * self.ranks))
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.order is None:
+            return map(self.collate, self._streamed())
+        # With a generator of its own, starting an epoch leaves the model's random state alone.
+        rows, generator = WithFiller(self.dataset), torch.Generator().manual_seed(self.epoch)
+        return iter(
+            DataLoader(
+                rows,
+                batch_sampler=self._indices(self.order),
+                collate_fn=self.collate,
+                generator=generator,
+                worker_init_fn=_leave_process_group,
+                **self.options,
+            )
+        )
+
+    def _indices(self, order: StepOrder) -> Iterator[list[int]]:
+        lengths = getattr(self.dataset, "lengths", None) if self.by_length else None
+        first = self.epoch * order.steps_per_epoch
+        for step in range(first + self.done, first + order.steps_per_epoch):
+            samples = order.step(step)
+            for own in self._deal(len(samples), None if lengths is None else lengths[samples], step):
+                yield samples[own].tolist() or [-1]
+
+    def _streamed(self) -> Iterator[list[Any]]:
+        start = self.done * self.global_batch
+        if hasattr(self.dataset, "starting_at"):
+            source = self.dataset.starting_at(start)
+        else:
+            source = itertools.islice(_endless(self.dataset), start, None)
+        for step in range(self.done, self.total_steps):
+            samples = list(itertools.islice(source, self.global_batch))
+            lengths = np.array([len(row["input_ids"]) for row in samples]) if self.by_length else None
+            for own in self._deal(len(samples), lengths, step):
+                yield [samples[index] for index in own] or [FILLER]
+
+    def _deal(self, count: int, lengths: np.ndarray | None, step: int) -> Iterator[Sequence[int]]:
+        """This rank's places within a step's samples, pass by pass."""
+        ragged = lengths is not None and lengths.min() != lengths.max()
+        places = np.argsort(-lengths, kind="stable") if lengths is not None and ragged else np.arange(count)
+        for start in range(0, count, self.pass_size * self.ranks):
+            group = places[start : start + self.pass_size * self.ranks]
+            own = group[self.rank :: self.ranks] if ragged else group[self.rank * self.pass_size :][: self.pass_size]
+            yield [] if step + 1 in self.passed_over else own.tolist()
+
+
+class WithFiller(Dataset):
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    def __getitem__(self, index: int) -> Any:
+        return FILLER if index < 0 else self.dataset[index]
+
+
+def _endless(dataset: Any) -> Iterator[Any]:
+    while True:
+        rows = iter(dataset)
+        first = next(rows, None)
+        if first is None:
+            raise ValueError("the training data set is empty, or can be iterated only once")
+        yield first
+        yield from rows
+
+
+def _leave_process_group(worker: int) -> None:
+    """Launchers signal a rank's whole group, and the workers must last until its step is done."""
+    os.setpgrp()

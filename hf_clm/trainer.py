@@ -1,0 +1,258 @@
+"""All that differs from a stock Trainer. The loop is Trainer's own."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PrinterCallback, ProgressCallback, Trainer, TrainingArguments
+from transformers.integrations import WandbCallback
+
+from . import metrics, schedule
+from .callbacks.epoch_export import current_card
+from .callbacks.standard import standard_callbacks
+from .checkpoints import catalog
+from .checkpoints.exports import export
+from .checkpoints.saver import Saver
+from .checkpoints.state import RunFacts, evaluations, remembered, stopped_by
+from .config.training import ClmTrainingArguments, OurChoice
+from .data.collator import ClmCollator
+from .data.loader import StepLoader
+from .data.stream import Stream
+from .data.workload import survey
+from .errors import UserError
+from .evaluation import Evaluator
+from .internals import TrainerInternals
+from .loss_meter import LossMeter
+from .model.anatomy import flops_per_token, language_model
+from .model.muon import MuonWithAdamW
+from .speed import clipping
+from .speed.tuning import tune
+
+
+class ClmTrainer(TrainerInternals, Trainer):
+    """Takes Trainer's arguments, with data sets whose rows hold `input_ids`."""
+
+    args: ClmTrainingArguments
+
+    def __init__(
+        self, model: nn.Module, args: TrainingArguments | None = None, data_collator: Any = None, train_dataset: Any = None,
+        eval_dataset: Any = None, processing_class: Any = None, *, callbacks: list[Any] | None = None,
+        facts: RunFacts | None = None, **options: Any,
+    ) -> None:  # fmt: skip
+        if unsupported := [name for name in ("compute_loss_func", "model_init") if options.get(name)]:
+            raise UserError(
+                f"ClmTrainer does not take {unsupported[0]}. Use our callbacks on a stock Trainer for that."
+            )
+        args, self.facts = ClmTrainingArguments.of(args), facts or RunFacts()
+        shown = next(iter(eval_dataset.values())) if isinstance(eval_dataset, Mapping) else eval_dataset
+        self.work = survey(shown if train_dataset is None else train_dataset, args, trains=train_dataset is not None)
+        self.export_dtype = next(model.parameters()).dtype
+        language_model(model).cached_before_training = getattr(model.config, "use_cache", True)
+        self.tuning = tune(model, args, self.work, self.facts.passes)
+        args.set_passes(self.tuning.passes.size, self.tuning.passes.recompute)
+        if args.ddp_find_unused_parameters is None and self.tuning.uses_every_weight:
+            args.ddp_find_unused_parameters = False
+        self.saver = Saver(self.facts.identity)
+        evaluates = eval_dataset is not None and not args.eval_declined
+        callbacks = standard_callbacks(
+            args, self.facts, self.work, self.saver, self.export_dtype, evaluates, callbacks or []
+        )
+        collator = data_collator or ClmCollator()
+        super().__init__(
+            model, args, collator, train_dataset, eval_dataset, processing_class, callbacks=callbacks, **options
+        )
+        for stock in (ProgressCallback, PrinterCallback, WandbCallback):
+            self.remove_callback(stock)
+        self.loss_is_scaled_for_ga = True
+        self.meter, self.rate = LossMeter({}, args.device), args.learning_rate
+        self.flops_per_token = flops_per_token(model, self.work.length)
+        modules = metrics.load_modules(args.eval_metrics or []) if evaluates else {}
+        self.evaluator = Evaluator(
+            self.tuning.objective, collator, args.per_device_eval_batch_size, args.device, args.eval_dtype, processing_class,
+            modules, args.disable_tqdm,
+        )  # fmt: skip
+
+    # The recipe
+
+    def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
+        if self.args.weight_decay_scope == "all":
+            return [name for name, _ in model.named_parameters()]
+        return super().get_decay_parameter_names(model)
+
+    def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
+        args, model = self.args, model or self.model
+        if self.optimizer is None and args.optim == OurChoice.MUON:  # type: ignore[has-type]
+            adamw = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+            decayed = self.get_decay_parameter_names(model)
+            self.optimizer = MuonWithAdamW(model, decayed, args.weight_decay or 0, args.learning_rate, **adamw)
+        return super().create_optimizer(model)
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        args = self.args
+        if self.lr_scheduler is None and args.lr_scheduler_type == OurChoice.ONECYCLE:
+            # A user's own optimizer brings its rates, which may differ by group.
+            self.own_scheduler(
+                schedule.OneCycleLinear(
+                    clipping.innermost(optimizer or self.optimizer),
+                    num_training_steps,
+                    warmup_steps=args.get_warmup_steps(num_training_steps) if args.warmup_given else None,
+                    cycle_beta1=bool(args.cycle_beta1),
+                    **(args.lr_scheduler_kwargs or {}),
+                )
+            )
+        return super().create_scheduler(num_training_steps, optimizer)
+
+    def clip_in_step(self) -> Tensor | None:
+        optimizer, args = clipping.innermost(self.optimizer), self.args
+        if args.fast and args.backend == "DDP" and not args.fp16 and clipping.is_fused_adam(optimizer):
+            return clipping.clip_in_step(optimizer, args.max_grad_norm)
+        return None
+
+    # The order of samples
+
+    def get_train_dataloader(self) -> StepLoader:
+        args = self.args
+        options = {"num_workers": args.dataloader_num_workers, "prefetch_factor": args.dataloader_prefetch_factor}
+        options["multiprocessing_context"] = args.dataloader_multiprocessing_context
+        by_length = args.train_sampling_strategy == "batch_rebalance" or (
+            args.fast and not self.tuning.objective.auxiliary
+        )
+        return StepLoader(
+            self.train_dataset, self.work.order, self.data_collator, args.per_device_train_batch_size,
+            args.gradient_accumulation_steps, args.process_index, args.world_size, self.work.steps, by_length,
+            self.facts.passed_over, options,
+        )  # fmt: skip
+
+    def get_resumed_dataloader(self, dataloader: StepLoader, num_batches: int) -> StepLoader:
+        return dataclasses.replace(dataloader, done=num_batches // dataloader.passes)
+
+    def set_initial_training_values(self, args: TrainingArguments, dataloader: StepLoader) -> tuple[int, ...]:
+        steps, per_epoch = self.work.steps, -(-len(dataloader) // dataloader.passes)
+        # Trainer would take one step more from a checkpoint at the last one.
+        epochs = 0 if self.resumed_at >= steps else -(-steps // per_epoch)
+        batch = dataloader.global_batch
+        return epochs, per_epoch, per_epoch * batch, steps * batch, batch, len(dataloader), steps
+
+    # The loss: a sum over tokens, divided once by the step's count
+
+    def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, int]:
+        schedule.align(self.lr_scheduler, self.state.global_step)
+        self.rate = float(clipping.innermost(self.optimizer).param_groups[0]["lr"])
+        layout = self.tuning.objective.layout
+        passes = [layout.arrange(batch, device) for batch in itertools.islice(epoch_iterator, num_batches)]
+        own = sum(batch.predicted for batch in passes)
+        predicted = self.meter.count(sum(batch.tokens for batch in passes), own)
+        if self.args.include_num_input_tokens_seen != "no":
+            self.state.num_input_tokens_seen = self.meter.memory["tokens"]
+        return [
+            {"pass": batch} for batch in passes
+        ], predicted if self.args.average_tokens_across_devices else own * self.args.world_size
+
+    def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
+        with self.tuning.objective.active("pass" in inputs and inputs["pass"].maskless):
+            return super().training_step(model, inputs, num_items_in_batch)
+
+    def compute_loss(
+        self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        if "pass" not in inputs:  # predict(), or a direct call
+            output = model(**inputs)
+            return (output["loss"], output) if return_outputs else output["loss"]
+        loss = self.tuning.objective.loss(model, inputs["pass"])
+        self.meter.add(loss)
+        return loss * (self.args.world_size / max(1, num_items_in_batch))  # backends average over the ranks
+
+    def floating_point_ops(self, inputs: dict[str, Any]) -> float:
+        return self.flops_per_token * inputs["pass"].tokens
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs:
+            logs.update(loss=self.meter.take_mean(), learning_rate=self.rate)
+        super().log(logs, start_time)
+
+    def evaluate(
+        self, eval_dataset: Any = None, ignore_keys: list[str] | None = None, metric_key_prefix: str = "eval"
+    ) -> dict[str, float]:
+        dataset = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
+        dataset = self.eval_dataset if dataset is None else dataset
+        if dataset is None:
+            raise UserError("there is nothing to evaluate on. Pass an eval_dataset.")
+        if callable(getattr(self.optimizer, "eval", None)):  # schedule-free optimizers keep two sets of weights
+            self.optimizer.eval()
+        results = self.evaluator(dataset, metric_key_prefix)
+        if self.compute_metrics is not None and not isinstance(dataset, Mapping):
+            theirs = self.predict(dataset, ignore_keys, metric_key_prefix).metrics
+            results = {**theirs, **results}
+        self.log(results)
+        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, results)
+        return results
+
+    # Starting, saving and ending
+
+    def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
+        if resume_from_checkpoint is True:
+            whole = catalog.newest_whole(Path(self.args.output_dir))
+            resume_from_checkpoint = whole.path if whole else True  # with none, Trainer raises its own error
+        named = isinstance(resume_from_checkpoint, str | Path)
+        self.resumed_at = catalog.Checkpoint.at(Path(resume_from_checkpoint)).step if named else 0
+        try:
+            return super().train(
+                str(resume_from_checkpoint) if named else resume_from_checkpoint, *arguments, **options
+            )
+        finally:
+            self.close()
+
+    def before_first_step(self) -> None:
+        self.state.compute_steps(self.args, self.work.steps)  # a checkpoint brings the intervals of its own start
+        self.meter = LossMeter(remembered(self.state), self.args.device)
+        if self.state.global_step:
+            schedule.restart(self.lr_scheduler, self.args.learning_rate)
+        if isinstance(self.train_dataset, Stream) and (position := remembered(self.state).get("stream")):
+            self.train_dataset.restore(position)
+
+    def save_checkpoint(self) -> None:
+        self.meter.settle()
+        self.store_flos()
+        if isinstance(self.train_dataset, Stream):
+            remembered(self.state)["stream"] = self.train_dataset.position(
+                self.state.global_step * self.args.global_batch
+            )
+        kind = catalog.AUTOMATIC if getattr(self.state, "save_is_ours", False) else catalog.REQUESTED
+        self.saver.save(self, kind, background=not self.control.should_training_stop)
+
+    def after_last_step(self) -> None:
+        self.saver.wait()
+        if stopped_by(self.state):  # or Trainer would load the best model, and may delete the checkpoint to resume from
+            self.state.best_model_checkpoint = None
+
+    def final_scores(self) -> dict[str, float]:
+        """The evaluation of the model as it stands, if there is one."""
+        best = self.args.load_best_model_at_end and self.state.best_model_checkpoint
+        step = self.state.best_global_step if best else self.state.global_step
+        return next((entry for entry in reversed(evaluations(self.state)) if entry["step"] == step), {})
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        card = current_card(self.model, self.args, self.state, self.facts.ledger, False, self.final_scores())
+        export(
+            Path(output_dir or self.args.output_dir), self.model, self.processing_class, here=self.args.should_save, card=card,
+            facts={"step": self.state.global_step}, dtype=self.export_dtype, final=True,
+        )  # fmt: skip
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub()
+
+    def create_model_card(self, *_: Any, **__: Any) -> None:
+        """save_model writes it."""
+
+    def close(self) -> None:
+        """Finish the checkpoint in flight, end the trackers' runs, and give the model back its cache setting."""
+        try:
+            self.saver.wait_here()
+        finally:
+            self.saver.release()
+            self.model.config.use_cache = language_model(self.model).cached_before_training
+            for callback in self.callback_handler.callbacks:
+                getattr(callback, "close", lambda: None)()
