@@ -1,12 +1,13 @@
 """Everything a user sees on the terminal: one copy per node, and no library noise."""
 
+import contextlib
 import logging
 import os
 import re
 import sys
 import warnings
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
@@ -28,8 +29,12 @@ def printable(text: str) -> str:
 
 def say(text: str = "") -> None:
     if is_speaker():
-        tqdm.write(printable(text), file=sys.stdout)
-        sys.stdout.flush()
+        _write(text, sys.stdout)
+
+
+def _write(text: str, file: TextIO) -> None:
+    with tqdm.external_write_mode(file) if sys.stderr.isatty() else contextlib.nullcontext():
+        print(printable(text), file=file, flush=True)
 
 
 def note(text: str) -> None:
@@ -45,7 +50,7 @@ def forget_notes() -> None:
 
 def warn(text: str) -> None:
     if is_speaker():
-        tqdm.write(printable(f"warning: {text}"), file=sys.stderr)
+        _write(f"warning: {text}", sys.stderr)
 
 
 def table(title: str, rows: Iterable[tuple[str, str]]) -> None:
@@ -56,8 +61,9 @@ def table(title: str, rows: Iterable[tuple[str, str]]) -> None:
 
 
 def progress(description: str, total: int | None, *, disable: bool = False, **options: Any) -> tqdm:
-    # A log file gets a line now and then, not ten a second.
     interval = 0.1 if sys.stderr.isatty() else 60
+    if not sys.stderr.isatty():
+        options["file"] = _WholeLines()
     return tqdm(
         desc=description,
         total=total,
@@ -67,6 +73,22 @@ def progress(description: str, total: int | None, *, disable: bool = False, **op
         dynamic_ncols=True,
         **options,
     )
+
+
+class _WholeLines:
+    """A log file gets a bar as a line now and then, without the codes that redraw it."""
+
+    def __init__(self) -> None:
+        self.last = ""
+
+    def write(self, text: str) -> None:
+        line = text.replace("\x1b[A", "").strip()
+        if line and line != self.last:
+            self.last = line
+            print(line, file=sys.stderr, flush=True)
+
+    def flush(self) -> None:
+        pass
 
 
 def count(number: float) -> str:

@@ -16,7 +16,7 @@ STEP = "optimizer_step"
 
 def public_names(logs: Mapping[str, Any], step: int) -> dict[str, Any]:
     """Trainer's log under wandb's names. Its closing summary gives nothing, since that is not a step's."""
-    if "train_runtime" in logs:
+    if "train_loss" in logs:
         return {}
     sets = sorted((key[5:-5] for key in logs if re.fullmatch(r"eval_.+_loss", key)), key=len, reverse=True)
     record: dict[str, Any] = {STEP: step}
@@ -24,7 +24,7 @@ def public_names(logs: Mapping[str, Any], step: int) -> dict[str, Any]:
         if key.startswith("eval_"):
             name = next((name for name in sets if key.startswith(f"eval_{name}_")), None)
             record[f"eval/{name}/{key[len(name) + 6 :]}" if name else f"eval/{key[5:]}"] = value
-        elif key != "step":
+        elif key not in ("step", "train_runtime"):
             record[f"train/{key.removeprefix('train_')}"] = value
     return finite_or_null(record)
 

@@ -49,7 +49,7 @@ def plan_rows(job: Job, model: Any, speed_ups: list[str], resumed_at: int = 0) -
             ),
         )
         epochs = (
-            f", {work.steps / work.order.steps_per_epoch:.3g} epochs of {work.order.steps_per_epoch:,}"
+            f" ({work.steps / work.order.steps_per_epoch:.3g} × the {work.order.steps_per_epoch:,} of an epoch)"
             if work.order
             else ""
         )

@@ -191,6 +191,10 @@ class ClmTrainer(TrainerInternals, Trainer):
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, results)
         return results
 
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        with self.args.keeping_every_row():
+            return super().get_test_dataloader(test_dataset)
+
     # Starting, saving and ending
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:

@@ -6,6 +6,8 @@ A default that depends on whether the user gave the key is declared as None and 
 import dataclasses
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, Literal
@@ -256,6 +258,15 @@ class ClmTrainingArguments(TrainingArguments):
             self.deepspeed_plugin.deepspeed_config.update(
                 train_micro_batch_size_per_gpu=pass_size, gradient_accumulation_steps=share // pass_size
             )
+
+    @contextmanager
+    def keeping_every_row(self) -> Iterator[None]:
+        """Trainer applies dataloader_drop_last to evaluation too."""
+        before, self.dataloader_drop_last = self.dataloader_drop_last, False
+        try:
+            yield
+        finally:
+            self.dataloader_drop_last = before
 
     def __getstate__(self) -> dict[str, Any]:
         # Trainer pickles its arguments into what it uploads.

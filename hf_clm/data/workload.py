@@ -57,6 +57,8 @@ def survey(dataset: Any, args: ClmTrainingArguments, trains: bool = True) -> Wor
                 raise UserError("ClmTrainer needs rows with input_ids. For text, use hf_clm.train, which tokenizes it.")
             lengths = np.array([len(row["input_ids"]) for row in rows])
         typical, longest = float(lengths.mean()), int(lengths.max())
+        if len(lengths) > 1 and (lengths[:-1] == longest).all():  # packed, with a short last block
+            typical = longest
         isolated = any(getattr(part, "isolate", False) for part in getattr(dataset, "sources", [dataset]))
         isolated = isolated or any("position_ids" in row for row in rows)
     if not trains:

@@ -1,0 +1,72 @@
+import os
+import sys
+from pathlib import Path
+
+# Before any library reads them. Child processes inherit these.
+os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1")
+os.environ["WANDB_BASE_URL"] = "http://127.0.0.1:9"
+os.environ["PATH"] = str(Path(sys.executable).parent) + os.pathsep + os.environ["PATH"]
+for name in ("WANDB_API_KEY", "WANDB_MODE", "WANDB_PROJECT", "WANDB_DIR", "HF_TOKEN"):
+    os.environ.pop(name, None)
+
+import tempfile  # noqa: E402
+
+_HOME = tempfile.TemporaryDirectory(prefix="hf-clm-tests-")
+os.environ.update(HF_HOME=_HOME.name, NETRC=f"{_HOME.name}/netrc", WANDB_CACHE_DIR=_HOME.name, WANDB_DATA_DIR=_HOME.name, WANDB_CONFIG_DIR=_HOME.name)
+
+import hypothesis  # noqa: E402
+import pytest  # noqa: E402
+import torch  # noqa: E402
+
+from tests import support  # noqa: E402
+
+hypothesis.settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
+hypothesis.settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return support.tiny_tokenizer()
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    """A tiny Llama without a tokenizer, as a folder."""
+    folder = tmp_path_factory.mktemp("base")
+    support.tiny_model("llama").save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
+def text_base(tmp_path_factory, tokenizer):
+    """A tiny Llama with a tokenizer."""
+    folder = tmp_path_factory.mktemp("text-base")
+    support.tiny_model("llama", vocab_size=len(tokenizer), eos_token_id=0, bos_token_id=0).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def settings(base, tmp_path):
+    """A run of 2 epochs of 6 steps, on rows of unequal length."""
+    return support.standard_settings(base, tmp_path)
+
+
+@pytest.fixture
+def text_settings(text_base, tmp_path):
+    train = support.write_jsonl(tmp_path / "texts.jsonl", [{"text": text} for text in support.texts(40)])
+    held = support.write_jsonl(tmp_path / "held.jsonl", [{"text": text} for text in support.texts(6, seed=1)])
+    return {
+        "model_name_or_path": text_base, "train_file": train, "validation_file": held, "output_dir": str(tmp_path / "out"),
+        "block_size": 32, "per_device_train_batch_size": 8, "num_train_epochs": 1, "learning_rate": 3e-3, "use_cpu": True,
+    }  # fmt: skip
