@@ -1,0 +1,80 @@
+import os
+import signal
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from transformers import TrainerCallback
+
+import hf_clm
+from tests import support
+from tests.support import distance, logged
+
+
+class Send(TrainerCallback):
+    def __init__(self, step, number):
+        self.step, self.number = step, number
+
+    def on_step_begin(self, args, state, control, **_):
+        if state.global_step + 1 == self.step:
+            os.kill(os.getpid(), self.number)
+
+
+@pytest.mark.parametrize(
+    ("number", "status", "step", "given"),
+    [
+        (signal.SIGTERM, 143, 4, {}), (signal.SIGINT, 130, 6, {}), (signal.SIGUSR1, 143, 12, {}),
+        (signal.SIGTERM, 143, 4, {"eval_strategy": "epoch", "save_strategy": "epoch", "logging_strategy": "epoch"}),
+        (signal.SIGTERM, 143, 9, {"eval_steps": 4, "load_best_model_at_end": True, "save_total_limit": 1}),
+    ],
+    ids=str,
+)  # fmt: skip
+def test_a_signal_saves_and_the_resume_makes_up_the_rest(number, status, step, given, settings):
+    hf_clm.train(settings, **given, output_dir="whole")
+    handler = signal.getsignal(number)
+    with pytest.raises(SystemExit) as stop:
+        hf_clm.train(settings, **given, callbacks=[Send(step, number)])
+    assert stop.value.code == status and signal.getsignal(number) == handler
+    assert Path(f"out/checkpoint-{step}").is_dir() and not Path("out/model.safetensors").exists()
+    assert Path("out/epoch-1").exists() == (step > 6)
+    hf_clm.train(settings, **given)
+    for name in ("", "epoch-1", "epoch-2"):
+        assert distance(f"out/{name}", f"whole/{name}") == 0
+    for metric in ("optimizer_step", "train/loss", "eval/loss"):
+        assert logged("out", metric) == logged("whole", metric)
+
+
+def test_max_minutes(settings):
+    assert [hf_clm.train(settings, max_minutes=1e-6).state.global_step for _ in range(2)] == [1, 2]
+    assert hf_clm.train(settings, max_minutes=60).state.global_step == 12
+
+
+def wait_for_training(process):
+    while not (Path("out/metrics.jsonl").exists() and Path("out/metrics.jsonl").stat().st_size):
+        assert process.poll() is None, process.stdout.read()
+        time.sleep(0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "number"), [("launcher", signal.SIGTERM), ("rank", signal.SIGUSR1)])
+def test_all_ranks_stop_together(target, number, settings):
+    settings |= {"num_train_epochs": 1000, "dataloader_num_workers": 1, "disable_tqdm": True}
+    with support.started(support.command(settings, 2)) as process:
+        wait_for_training(process)
+        launcher = psutil.Process(process.pid)
+        (launcher if target == "launcher" else launcher.children()[-1]).send_signal(number)
+        output = process.communicate(timeout=90)[0]
+    assert output.count(f"Stopped by {number.name}") == 1
+    assert Path(f"out/checkpoint-{logged('out', 'optimizer_step')[-1]}/rng_state_1.pth").exists()
+    assert target == "launcher" or "exitcode  : 143" in output
+
+
+@pytest.mark.slow
+def test_a_second_ctrl_c_exits_at_once(settings):
+    source = """
+from tests.callbacks.test_stop_signal import Send
+hf_clm.train(settings, callbacks=[Send(2, signal.SIGINT), Send(2, signal.SIGINT)])
+"""
+    assert "Ctrl-C again" in support.finish(support.command(settings, 0, support.script(source)), status=130)
+    assert not list(Path("out").glob("checkpoint-*"))

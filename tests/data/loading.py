@@ -1,0 +1,33 @@
+import itertools
+from pathlib import Path
+
+from hf_clm.data import files
+from hf_clm.data.corpus import Corpus
+from hf_clm.data.encoder import Encoder
+from hf_clm.data.inputs import FileInput, settle_kind
+from hf_clm.data.rows import Reading
+from hf_clm.data.store import TokenStore
+from hf_clm.data.text_encoder import TextEncoder
+from tests import support
+
+
+def opened(path, tokenizer=None, skip_bad_rows=False, vocabulary=1000, end_ids_with=None, **reading):
+    tokenizer = tokenizer or support.tiny_tokenizer()
+    inputs = [FileInput(file) for file in files.select((str(path),), ("train",)).files]
+    reading = settle_kind(inputs, Reading(**reading))
+    text = None if reading.kind == "input_ids" else TextEncoder(tokenizer, tokenizer.eos_token_id)
+    return inputs, Encoder(reading, vocabulary, text, end_ids_with, skip_bad_rows=skip_bad_rows)
+
+
+def load(path, overwrite=False, **options):
+    inputs, encoder = opened(path, **options)
+    batches, tally = TokenStore(Path("cache"), encoder).load(inputs, overwrite, quiet=True)
+    return Corpus.of(batches), tally
+
+
+def documents_of(corpus):
+    return [corpus.read(start, end)[0].tolist() for start, end in itertools.pairwise(corpus.bounds.tolist())]
+
+
+def documents(path, **options):
+    return documents_of(load(path, **options)[0])

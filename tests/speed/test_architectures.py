@@ -1,0 +1,129 @@
+"""The tuned path against each model's own loss and gradients."""
+
+import pytest
+import torch
+
+import hf_clm
+from hf_clm.data.samples import sample
+from hf_clm.data.workload import Workload
+from hf_clm.speed import cpu, head_loss, objective
+from hf_clm.speed.tuning import tune
+from tests import support
+
+EXPERTS = {"num_experts_per_tok": 2, "output_router_logits": True, "router_aux_loss_coef": 0.5}
+ARCHITECTURES = {
+    "llama": {}, "llama-tied": {"tie_word_embeddings": True}, "gpt2": {}, "gptj": {}, "gpt_neox": {}, "phi": {},
+    "phi3": {}, "qwen2": {}, "qwen3": {}, "gemma": {}, "olmo2": {}, "starcoder2": {}, "falcon": {}, "bloom": {},
+    "mistral": {"sliding_window": 6},
+    "gemma2": {"sliding_window": 6, "final_logit_softcapping": 3.0},
+    "gemma3_text": {"sliding_window": 6},
+    "cohere": {"logit_scale": 0.25},
+    "granite": {"logits_scaling": 4.0},
+    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 16, "dropout": 0.0, "pad_token_id": 0},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 6},
+    "mixtral": {**EXPERTS, "num_local_experts": 4},
+    "qwen3_moe": {**EXPERTS, "num_experts": 4, "moe_intermediate_size": 16},
+    "mamba": {"state_size": 4},
+}  # fmt: skip
+ROWS = support.id_rows(4, 5, 20)
+
+
+def tuned(name, isolated=False, device="cpu", **given):
+    model = support.tiny_model(name.partition("-")[0], **ARCHITECTURES[name])
+    with torch.no_grad():  # trained logits are large, and a cap or a bias shows only on those
+        for parameter in model.get_output_embeddings().parameters():
+            parameter.normal_(std=0.5)
+    args = hf_clm.ClmTrainingArguments("out", use_cpu=device == "cpu", per_device_train_batch_size=4, **given)
+    return model, tune(model, args, Workload(64 if isolated else 20, 12, isolated, steps=1))
+
+
+def gradients(model, loss):
+    model.zero_grad()
+    loss.backward()
+    return loss.item(), {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+
+
+def ours(model, tuning, rows):
+    batch = tuning.objective.layout.arrange(hf_clm.ClmCollator()(rows), model.device)
+    with tuning.objective.active(batch.maskless):
+        return gradients(model, tuning.objective.loss(model.train(), batch) / batch.predicted)
+
+
+def own(model, rows):
+    batch = hf_clm.ClmCollator()([{"input_ids": row} for row in rows])
+    return gradients(model, model.train()(**{name: value.to(model.device) for name, value in batch.items()}).loss)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_loss_and_gradients_are_the_models_own(name):
+    model, tuning = tuned(name)
+    assert tuning.objective.head is not None
+    for rows in (ROWS, [row[:5] for row in ROWS], support.id_rows(2, 20, 20)):
+        torch.testing.assert_close(ours(model, tuning, [{"input_ids": row} for row in rows]), own(model, rows), rtol=1e-4, atol=1e-5)
+    batch = tuning.objective.layout.arrange(hf_clm.ClmCollator()([{"input_ids": row} for row in ROWS]), model.device)
+    assert tuning.objective.scores(batch)[0].sum().item() / batch.predicted == pytest.approx(support.mean_loss(model, ROWS), rel=1e-5)
+
+
+@pytest.mark.parametrize("fast", [True, False])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "gptj", "gpt_neox", "qwen3", "mistral", "gemma2"])
+def test_isolated_loss_is_that_of_each_document_alone(name, fast):
+    model, tuning = tuned(name, isolated=True, fast=fast)
+    blocks = [sample(torch.tensor(a + b).numpy(), None, torch.tensor([len(a)]).numpy()) for a, b in (ROWS[:2], ROWS[2:])]
+    torch.testing.assert_close(ours(model, tuning, blocks), own(model, ROWS), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["mamba", "bloom"])
+def test_isolation_is_refused_where_it_cannot_hold(name):
+    with pytest.raises(hf_clm.UserError, match=f"isolate_documents cannot work with {name}"):
+        tuned(name, isolated=True)
+
+
+def test_rows_of_unequal_length_are_not_padded():
+    model, tuning = tuned("llama")
+    batch = tuning.objective.layout.arrange(hf_clm.ClmCollator()([{"input_ids": row} for row in ROWS]), model.device)
+    assert batch.inputs["input_ids"].shape == (1, sum(len(row) - 1 for row in ROWS))
+
+
+def test_a_mixture_of_experts_keeps_its_micro_batches_and_its_loss_out_of_evaluation(settings):
+    model = support.tiny_model("mixtral", **ARCHITECTURES["mixtral"])
+    model.save_pretrained("experts")
+    hf_clm.train(settings, model_name_or_path="experts", validation_file=settings["train_file"], learning_rate=0, num_train_epochs=1)
+    plain = support.mean_loss(model, support.id_rows(50))
+    assert support.logged("out", "eval/loss") == pytest.approx([plain], abs=1e-5)
+    assert min(support.logged("out", "train/loss")) > plain + 0.5
+    assert support.mean_loss("out/checkpoint-6", ROWS) == pytest.approx(support.mean_loss(model, ROWS))
+
+
+def test_onednn(monkeypatch):
+    monkeypatch.setattr(cpu, "onednn_is_faster", lambda: True)
+    monkeypatch.setattr(cpu, "_SMALL_LAYER", 0)
+    model, tuning = tuned("gptj")
+    assert "oneDNN matmuls" in tuning.parts and tuning.objective.head.onednn
+    torch.testing.assert_close(ours(model, tuning, [{"input_ids": row} for row in ROWS]), own(model, ROWS), rtol=1e-4, atol=1e-5)
+
+
+def test_logits_that_change_in_another_way_turn_the_head_off(capsys):
+    model = support.tiny_model("llama")
+    model.lm_head.register_forward_hook(lambda module, inputs, logits: logits)
+    model.register_forward_hook(lambda module, inputs, output: setattr(output, "logits", output.logits.clamp(-50, 50)))
+    tuning = tune(model, hf_clm.ClmTrainingArguments("out", use_cpu=True), Workload(20, 20, steps=1))
+    assert tuning.objective.head is None and tuning.objective.layout.maskless
+    assert "the head loss is off" in capsys.readouterr().out
+
+
+def test_a_wrong_gradient_is_caught_and_the_random_state_is_left_alone(monkeypatch, capsys):
+    hf_clm.console.forget_notes()
+    monkeypatch.setattr(objective, "head_loss", lambda hidden, weight, *rest: head_loss.head_loss(hidden, weight.detach(), *rest))
+    model = support.tiny_model("gpt2", resid_pdrop=0.1)
+    args, before = hf_clm.ClmTrainingArguments("out", use_cpu=True), torch.get_rng_state()
+    assert tune(model, args, Workload(20, 20, steps=1)).objective.head is None
+    assert capsys.readouterr().out.count("is off: its gradient for transformer.wte.weight differs") == 1
+    assert torch.equal(torch.get_rng_state(), before) and all(p.grad is None for p in model.parameters())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_on_a_gpu(name):
+    model, tuning = tuned(name, device="cuda", bf16=False)
+    assert tuning.objective.head.kernel
+    torch.testing.assert_close(ours(model, tuning, [{"input_ids": row} for row in ROWS]), own(model, ROWS), rtol=1e-3, atol=1e-4)

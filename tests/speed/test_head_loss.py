@@ -1,0 +1,90 @@
+import importlib.util
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from hf_clm.speed.head_loss import Head, head_loss, head_scores
+from tests import support
+
+HEADS = [Head(chunk=7), Head(0.3, chunk=64), Head(2.0, 5.0, chunk=7)]
+
+
+def check(head, device="cpu", spread=1.0, tolerance=1e-5):
+    torch.manual_seed(0)
+    hidden, weight, bias = (torch.randn(shape, device=device).mul_(spread).requires_grad_() for shape in ((20, 16), (131, 16), 131))
+    targets = torch.randint(131, (20,), device=device).masked_fill(torch.arange(20, device=device) % 5 == 0, -100)
+    logits = F.linear(hidden, weight, bias).double() * head.scale
+    logits = head.cap * torch.tanh(logits / head.cap) if head.cap else logits
+    wanted = F.cross_entropy(logits, targets, reduction="none")
+    found = head_loss(hidden, weight, bias, targets, head)
+    assert found.item() == pytest.approx(wanted.sum().item(), rel=tolerance)
+    for ours, theirs in zip(*(torch.autograd.grad(3 * loss, (hidden, weight, bias)) for loss in (found, wanted.sum())), strict=True):
+        assert (ours - theirs).norm() <= 10 * tolerance * theirs.norm()
+    losses, best = head_scores(hidden, weight, bias, targets, head)
+    assert (losses - wanted).norm() <= tolerance * wanted.norm()
+    assert head.dtype or torch.equal(best, F.linear(hidden, weight, bias).argmax(1))
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_it_equals_cross_entropy(head):
+    check(head)
+
+
+def test_a_target_whose_probability_underflows():
+    check(Head(), spread=10.0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision(dtype):
+    check(Head(dtype=dtype, chunk=8), spread=0.5, tolerance=torch.finfo(dtype).eps / 2)
+
+
+def test_float16_gradients_survive_a_loss_scale():
+    hidden, weight = torch.randn(64, 16, requires_grad=True), torch.randn(131, 16, requires_grad=True)
+    (head_loss(hidden, weight, None, torch.zeros(64, dtype=torch.long), Head(dtype=torch.float16)) * 65536).backward()
+    assert weight.grad.isfinite().all() and weight.grad.abs().max() > 65504
+
+
+def check_kernel(device):
+    for head in HEADS:
+        check(Head(head.scale, head.cap, kernel=True, chunk=head.chunk), device)
+    check(Head(kernel=True), device, spread=10.0)
+    check(Head(kernel=True, dtype=torch.float16), device, spread=0.5, tolerance=1e-3)
+    from hf_clm.speed.head_kernel import cross_entropy
+
+    logits, targets = torch.randn(3, 20096, device=device), torch.tensor([0, 9000, 19999], device=device)
+    wanted = F.cross_entropy(logits[:, :20000], targets, reduction="none")
+    torch.testing.assert_close(cross_entropy(logits, targets, 20000, 1.0, None, True), wanted)
+    assert logits.sum(1).abs().max() < 1e-5 and not logits[:, 20000:].any()
+
+
+needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs triton")
+
+
+@needs_triton
+@pytest.mark.slow
+def test_the_kernel_in_tritons_interpreter():
+    support.finish([sys.executable, "-c", "from tests.speed.test_head_loss import *; check_kernel('cpu')"], TRITON_INTERPRET="1")
+
+
+@needs_triton
+@pytest.mark.parametrize("capped", [False, True])
+def test_the_kernel_compiles_for_hopper(capped, monkeypatch, tmp_path):
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    from hf_clm.speed.head_kernel import _kernel
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    constants = {"VOCABULARY": 50257, "WIDTH": 50304, "CAPPED": capped, "GRADIENT": True, "BLOCK": 8192}
+    types = {"logits": "*bf16", "targets": "*i64", "losses": "*fp32", "scale": "fp32", "cap": "fp32"}
+    source = ASTSource(_kernel, {**types, **dict.fromkeys(constants, "constexpr")}, constants)
+    assert triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": 16}).asm["cubin"]
+
+
+@pytest.mark.gpu
+def test_the_kernel_on_a_gpu():
+    check_kernel("cuda")

@@ -1,0 +1,69 @@
+"""Fails when something private that hf_clm/internals.py relies on has moved."""
+
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import Trainer, TrainingArguments
+
+import hf_clm
+from hf_clm import internals
+from tests import support
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [
+        ("_save_checkpoint", ["model", "trial"]), ("_clip_grad_norm", ["model"]), ("_get_grad_norm", ["model", "grad_norm"]),
+        ("_track_num_input_tokens", ["inputs"]), ("_save_optimizer_and_scheduler", ["output_dir"]),
+        ("_push_from_checkpoint", ["checkpoint_folder"]), ("_finalize_training", ["trial", "num_train_samples", "start_time"]),
+        ("_prepare_for_training", ["max_steps", "train_dataloader", "resume_from_checkpoint"]),
+    ],
+)  # fmt: skip
+def test_trainers_private_steps(name, parameters):
+    assert list(inspect.signature(getattr(Trainer, name)).parameters)[1:] == parameters
+    assert f"self.{name}(" in inspect.getsource(Trainer)
+
+
+def test_private_attributes():
+    from accelerate import PartialState
+    from transformers.integrations import deepspeed
+
+    args, model = TrainingArguments("out", use_cpu=True), support.tiny_model("llama")
+    assert args._n_gpu == args.n_gpu and "distributed_type" in PartialState._shared_state
+    assert Trainer(model, args)._created_lr_scheduler is False
+    assert "_hf_deepspeed_config_weak_ref" in inspect.getsource(deepspeed.is_deepspeed_zero3_enabled)
+    assert "_commit_hash" in inspect.getsource(type(model.config).__mro__[1])
+    with internals.attention_set_to(model.config, "eager"), internals.loss_function_set_to(model, print):
+        assert internals.attention_of(model.config) == "eager" and model.loss_function is print
+    assert internals.attention_of(model.config) == "sdpa" and model.loss_function is not print
+    with internals.fake_tensors():
+        assert torch.empty(2**50).numel() == 2**50
+
+
+@pytest.mark.parametrize(
+    ("file", "names"),
+    [
+        ("utils/tensor_fragment.py", ["_hp_mapping", "_z3_optimizer", "ds_id"]),
+        ("runtime/zero/stage_1_and_2.py", ["self.check_grad_overflow"]),
+        ("runtime/zero/partition_parameters.py", ["ds_numel"]),
+        ("comm/torch.py", ["__compatible_ops__"]),
+        ("ops/op_builder/cpu/comm.py", ["deepspeed_shm_comm"]),
+    ],
+)
+def test_deepspeeds(file, names):
+    import importlib.util
+
+    source = Path(importlib.util.find_spec("deepspeed").origin).parent.joinpath(file).read_text()
+    assert [name for name in names if name not in source] == []
+
+
+def test_nothing_private_is_used_elsewhere():
+    package = Path(hf_clm.__file__).parent
+    sources = {path: path.read_text() for path in package.rglob("*.py")}
+    ours = set(re.findall(r"(?:def |self\.)(_\w+)(?=\(self|\(\w|\(\n|:| =|,)", "".join(text for path, text in sources.items() if path.name != "internals.py")))
+    for path, text in sources.items():
+        if path.name != "internals.py":
+            assert set(re.findall(r"(?<!self)[\w)]\.(_[a-z]\w*)", text)) - ours - {"_exit"} == set(), path
