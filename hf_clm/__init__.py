@@ -3,7 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from . import import_noise
+
 __version__ = "0.1.0"
+import_noise.silence()
 
 # Names load on first use, so that `hf-clm --help` does not wait for torch.
 _HOMES = {

@@ -1,9 +1,11 @@
 """The hf-clm command. Nothing heavy is imported until a command needs it."""
 
+import gc
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 from . import __version__
 from .errors import UserError, suggestion
@@ -59,4 +61,16 @@ def _dispatch(name: str, arguments: list[str]) -> int:
         return 0
     if name == "quickstart":
         arguments = [str(Path(__file__).with_name("quickstart.json")), *arguments]
-    return import_module(f".{_COMMANDS[name][0]}", __package__).command(arguments)
+    return _load(_COMMANDS[name][0]).command(arguments)
+
+
+def _load(module: str) -> ModuleType:
+    """The libraries create millions of lasting objects, and searching them for garbage takes seconds."""
+    first = "torch" not in sys.modules
+    gc.disable()
+    try:
+        return import_module(f".{module}", __package__)
+    finally:
+        if first:
+            gc.freeze()
+        gc.enable()

@@ -1,13 +1,21 @@
 """The job on one page: settings → data → model → trainer → train."""
 
+if __name__ == "__main__":  # first, so that the command decides how and when the slow imports below happen
+    import sys
+
+    from .cli import main
+
+    sys.exit(main(["train", *sys.argv[1:]]))
+
 import contextlib
 import gc
-import sys
+import signal
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from . import console, plan, ranks, recovery
@@ -136,18 +144,8 @@ def exit_status_of(trainer: ClmTrainer | None) -> int:
 
 
 def command(argv: Sequence[str]) -> int:
-    import signal
-
-    import psutil
-
     status = exit_status_of(run(Job(configuration.from_command_line(argv)), psutil.Process().create_time()))
     if status:  # the launcher signals the other ranks as soon as the first has exited
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     ranks.leave()
     return status
-
-
-if __name__ == "__main__":
-    from .cli import main
-
-    sys.exit(main(["train", *sys.argv[1:]]))

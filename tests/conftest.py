@@ -12,7 +12,13 @@ for name in ("WANDB_API_KEY", "WANDB_MODE", "WANDB_PROJECT", "WANDB_DIR", "HF_TO
 import tempfile  # noqa: E402
 
 _HOME = tempfile.TemporaryDirectory(prefix="hf-clm-tests-")
-os.environ.update(HF_HOME=_HOME.name, NETRC=f"{_HOME.name}/netrc", WANDB_CACHE_DIR=_HOME.name, WANDB_DATA_DIR=_HOME.name, WANDB_CONFIG_DIR=_HOME.name)
+os.environ.update(
+    HF_HOME=_HOME.name,
+    NETRC=f"{_HOME.name}/netrc",
+    WANDB_CACHE_DIR=_HOME.name,
+    WANDB_DATA_DIR=_HOME.name,
+    WANDB_CONFIG_DIR=_HOME.name,
+)
 
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402

@@ -12,7 +12,9 @@ def serving(answer):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            status, value = answer(self.path, gzip.decompress(body) if self.headers.get("Content-Encoding") == "gzip" else body)
+            status, value = answer(
+                self.path, gzip.decompress(body) if self.headers.get("Content-Encoding") == "gzip" else body
+            )
             with contextlib.suppress(OSError):
                 self.send_response(status)
                 self.send_header("Content-Type", "application/json")

@@ -106,7 +106,10 @@ def contents(folder):
 
 def summed_loss(model, rows):
     """Each row on its own, so with no padding at all."""
-    return sum(F.cross_entropy(model(torch.tensor([row])).logits[0, :-1], torch.tensor(row[1:]), reduction="sum") for row in rows)
+    return sum(
+        F.cross_entropy(model(torch.tensor([row])).logits[0, :-1], torch.tensor(row[1:]), reduction="sum")
+        for row in rows
+    )
 
 
 def mean_loss(model, rows):
@@ -119,7 +122,9 @@ def plain_loop(model, rows, batch, accumulation, epochs, rate):
     """The legacy recipe on rows of one length, in order. Returns each step's (loss, rate, beta1)."""
     steps = len(rows) // (batch * accumulation)
     optimizer = torch.optim.AdamW(model.parameters(), lr=rate, betas=(0.9, 0.98), eps=1e-8, weight_decay=0.01)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, rate, steps * epochs, pct_start=0.01, anneal_strategy="linear", div_factor=25, final_div_factor=10)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
+        optimizer, rate, steps * epochs, pct_start=0.01, anneal_strategy="linear", div_factor=25, final_div_factor=10
+    )
     batches = torch.tensor(rows[: steps * batch * accumulation]).view(steps, accumulation, batch, -1)
     history = []
     for step in batches.repeat(epochs, 1, 1, 1):
@@ -127,7 +132,13 @@ def plain_loop(model, rows, batch, accumulation, epochs, rate):
         for loss in losses:
             loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        history.append((sum(loss.item() for loss in losses), optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["betas"][0]))
+        history.append(
+            (
+                sum(loss.item() for loss in losses),
+                optimizer.param_groups[0]["lr"],
+                optimizer.param_groups[0]["betas"][0],
+            )
+        )
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
@@ -141,7 +152,17 @@ def free_port():
 
 
 def torchrun(processes):
-    return [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node", str(processes), "--master_addr", "127.0.0.1", "--master_port", str(free_port())]
+    return [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc_per_node",
+        str(processes),
+        "--master_addr",
+        "127.0.0.1",
+        "--master_port",
+        str(free_port()),
+    ]
 
 
 def command(settings, processes=0, target=("-m", "hf_clm.run")):
@@ -154,7 +175,9 @@ def command(settings, processes=0, target=("-m", "hf_clm.run")):
 @contextlib.contextmanager
 def started(arguments, **environment):
     environment = {**os.environ, "PYTHONPATH": str(ROOT), **environment}
-    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment) as process:
+    with subprocess.Popen(
+        arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment
+    ) as process:
         try:
             yield process
         finally:

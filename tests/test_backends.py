@@ -48,7 +48,14 @@ def test_two_processes_match_one_and_resume_exactly(backend, settings, tokenizer
 
     assert min(logged("one", "train/grad_norm")) > settings["max_grad_norm"]
     assert distance("uninterrupted", "one") < 1e-5
-    for metric in ("train/loss", "eval/loss", "train/grad_norm", "train/learning_rate", "train/tokens", "eval/accuracy"):
+    for metric in (
+        "train/loss",
+        "eval/loss",
+        "train/grad_norm",
+        "train/learning_rate",
+        "train/tokens",
+        "eval/accuracy",
+    ):
         assert logged("out", metric) == pytest.approx(logged("one", metric), abs=1e-5), metric
     for epoch, loss in enumerate(logged("out", "eval/loss"), 1):
         assert support.mean_loss(f"out/epoch-{epoch}", support.id_rows(7, seed=1)) == pytest.approx(loss, abs=1e-5)
@@ -99,7 +106,13 @@ def test_our_schedule_drives_an_optimizer_block_and_the_deepspeed_launcher_works
     hf_clm.train(settings, output_dir="one")
     file = {**zero(1), "optimizer": {"type": "AdamW", "params": {"torch_adam": True}}}
     config = support.command({**settings, "deepspeed": file})[-1]
-    launcher = [str(Path(sys.executable).with_name("deepspeed")), "--num_gpus", "1", "--master_port", str(support.free_port())]
+    launcher = [
+        str(Path(sys.executable).with_name("deepspeed")),
+        "--num_gpus",
+        "1",
+        "--master_port",
+        str(support.free_port()),
+    ]
     support.finish([*launcher, "--module", "hf_clm.run", config], DS_ACCELERATOR="cpu")
     assert logged("out", "train/learning_rate") == pytest.approx(logged("one", "train/learning_rate"))
     assert distance("out", "one") < 1e-5
@@ -107,7 +120,17 @@ def test_our_schedule_drives_an_optimizer_block_and_the_deepspeed_launcher_works
 
 def test_accelerate_launch(settings):
     config = support.command({**settings, "max_steps": 2})[-1]
-    support.finish([str(Path(sys.executable).with_name("accelerate")), "launch", "--num_processes", "1", "-m", "hf_clm.run", config])
+    support.finish(
+        [
+            str(Path(sys.executable).with_name("accelerate")),
+            "launch",
+            "--num_processes",
+            "1",
+            "-m",
+            "hf_clm.run",
+            config,
+        ]
+    )
     assert logged("out", "optimizer_step")[-1] == 2
 
 
@@ -129,6 +152,7 @@ assert trainer.tuning.objective.head
 
 
 def test_two_nodes_with_their_own_caches_outwait_the_collective_timeout(settings):
+    """The second node takes 6 s for each of the two data sets."""
     hf_clm.train(settings, output_dir="one")
     source = """
 import time

@@ -63,7 +63,12 @@ def test_deepspeeds(file, names):
 def test_nothing_private_is_used_elsewhere():
     package = Path(hf_clm.__file__).parent
     sources = {path: path.read_text() for path in package.rglob("*.py")}
-    ours = set(re.findall(r"(?:def |self\.)(_\w+)(?=\(self|\(\w|\(\n|:| =|,)", "".join(text for path, text in sources.items() if path.name != "internals.py")))
+    ours = set(
+        re.findall(
+            r"(?:def |self\.)(_\w+)(?=\(self|\(\w|\(\n|:| =|,)",
+            "".join(text for path, text in sources.items() if path.name != "internals.py"),
+        )
+    )
     for path, text in sources.items():
         if path.name != "internals.py":
             assert set(re.findall(r"(?<!self)[\w)]\.(_[a-z]\w*)", text)) - ours - {"_exit"} == set(), path

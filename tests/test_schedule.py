@@ -28,12 +28,19 @@ def test_it_is_sound_at_every_length():
 @pytest.mark.filterwarnings("ignore:Detected call")
 @pytest.mark.parametrize("steps", [101, 150, 200, 777, 1000])
 def test_it_equals_torchs_above_100_steps(steps):
-    theirs = course(steps, lambda o: torch.optim.lr_scheduler.OneCycleLR(o, 1e-3, steps, pct_start=0.01, anneal_strategy="linear", final_div_factor=10))
+    theirs = course(
+        steps,
+        lambda o: torch.optim.lr_scheduler.OneCycleLR(
+            o, 1e-3, steps, pct_start=0.01, anneal_strategy="linear", final_div_factor=10
+        ),
+    )
     torch.testing.assert_close(course(steps, lambda o: OneCycleLinear(o, steps)), theirs, rtol=1e-12, atol=0)
 
 
 @pytest.mark.parametrize("warmup", [0, 1, 5, 20, 50])
 def test_warmup_steps_set_the_rise(warmup):
-    rates, betas = zip(*course(20, lambda o: OneCycleLinear(o, 20, warmup_steps=warmup, cycle_beta1=False)), strict=True)
+    rates, betas = zip(
+        *course(20, lambda o: OneCycleLinear(o, 20, warmup_steps=warmup, cycle_beta1=False)), strict=True
+    )
     assert rates.index(max(rates)) == {0: 0, 1: 1, 5: 4, 20: 19, 50: 19}[warmup]
     assert set(betas) == {0.9} and min(rates) > 0

@@ -68,7 +68,9 @@ def test_how_a_step_is_cut_changes_nothing(change, settings):
 def test_the_logged_loss_is_weighted_by_tokens(settings, base):
     hf_clm.train(settings, learning_rate=0, logging_steps=3, train_sampling_strategy="sequential", num_train_epochs=1)
     rows = id_rows(50)
-    assert logged("out", "train/loss") == pytest.approx([support.mean_loss(base, rows[at : at + 24]) for at in (0, 24)], abs=1e-5)
+    assert logged("out", "train/loss") == pytest.approx(
+        [support.mean_loss(base, rows[at : at + 24]) for at in (0, 24)], abs=1e-5
+    )
     assert logged("out", "train/tokens")[-1] == sum(map(len, rows[:48]))
 
 
@@ -81,14 +83,20 @@ def test_each_export_reproduces_its_evaluation(settings, capsys):
         assert f"{loss:.4f}" in Path(folder, "README.md").read_text()
     assert not Path("out/epoch-3").exists()
     model = AutoModelForCausalLM.from_pretrained("out")
-    right = sum(int((model(torch.tensor([row])).logits[0, :-1].argmax(1) == torch.tensor(row[1:])).sum()) for row in held)
+    right = sum(
+        int((model(torch.tensor([row])).logits[0, :-1].argmax(1) == torch.tensor(row[1:])).sum()) for row in held
+    )
     assert logged("out", "eval/accuracy")[-1] == right / sum(len(row) - 1 for row in held)
-    printed = [float(line.split()[1]) for line in capsys.readouterr().out.splitlines() if line.startswith("Eval_mean_loss")]
+    printed = [
+        float(line.split()[1]) for line in capsys.readouterr().out.splitlines() if line.startswith("Eval_mean_loss")
+    ]
     assert printed == losses
     assert support.read("out", "all_results.json")["eval_loss"] == losses[-1]
 
 
-@pytest.mark.parametrize("given", [{}, {"weight_decay": 0.1, "adam_beta1": 0.8, "run_name": "named"}, {"recipe": "trainer"}], ids=str)
+@pytest.mark.parametrize(
+    "given", [{}, {"weight_decay": 0.1, "adam_beta1": 0.8, "run_name": "named"}, {"recipe": "trainer"}], ids=str
+)
 def test_args_json_repeats_the_run(given, settings):
     hf_clm.train(settings, **given)
     name = given.get("run_name", "")
@@ -98,7 +106,12 @@ def test_args_json_repeats_the_run(given, settings):
 
 @pytest.mark.parametrize(
     "given",
-    [{}, {"lr_scheduler_type": "cosine", "warmup_steps": 0.25, "weight_decay": 0.1}, {"optim": "sgd", "label_smoothing_factor": 0.1, "gradient_accumulation_steps": 1}, {"optim": "adafactor"}],
+    [
+        {},
+        {"lr_scheduler_type": "cosine", "warmup_steps": 0.25, "weight_decay": 0.1},
+        {"optim": "sgd", "label_smoothing_factor": 0.1, "gradient_accumulation_steps": 1},
+        {"optim": "adafactor"},
+    ],
     ids=str,
 )
 def test_recipe_trainer_ends_on_a_stock_trainers_weights(given, base):
@@ -108,7 +121,9 @@ def test_recipe_trainer_ends_on_a_stock_trainers_weights(given, base):
         "train_sampling_strategy": "sequential", "use_cpu": True, **given,
     }  # fmt: skip
     model = AutoModelForCausalLM.from_pretrained(base)
-    Trainer(model, TrainingArguments("stock", **shared), train_dataset=[{"input_ids": row, "labels": row} for row in rows]).train()
+    Trainer(
+        model, TrainingArguments("stock", **shared), train_dataset=[{"input_ids": row, "labels": row} for row in rows]
+    ).train()
     hf_clm.train(shared, model=base, train_file=write_jsonl("rows.jsonl", rows), recipe="trainer", run_name="flat")
     assert distance("trainer_output", model.state_dict()) < 1e-5
 
@@ -122,7 +137,16 @@ def test_our_parts_on_a_stock_trainer(base, tokenizer):
         hf_clm.ProgressBarCallback(), hf_clm.SampleCallback(["the"], 3), hf_clm.SpikeGuardCallback(), hf_clm.StopSignalCallback(),
     ]  # fmt: skip
     args = TrainingArguments("out", num_train_epochs=2, eval_strategy="epoch", logging_steps=1, use_cpu=True)
-    Trainer(model, args, hf_clm.ClmCollator(), rows, rows, tokenizer, callbacks=callbacks, optimizers=(optimizer, hf_clm.OneCycleLinear(optimizer, 4))).train()
+    Trainer(
+        model,
+        args,
+        hf_clm.ClmCollator(),
+        rows,
+        rows,
+        tokenizer,
+        callbacks=callbacks,
+        optimizers=(optimizer, hf_clm.OneCycleLinear(optimizer, 4)),
+    ).train()
     assert logged("out", "train/learning_rate")[:2] == pytest.approx([4e-5, 1e-3])
     assert logged("out", "train/tokens")[-1] == 2 * sum(len(row["input_ids"]) for row in rows)
     assert distance("out/epoch-2", model.state_dict()) == 0
@@ -132,10 +156,21 @@ def test_our_parts_on_a_stock_trainer(base, tokenizer):
 def test_clm_trainer_on_its_own(settings, base):
     hf_clm.train(settings)
     rows, held = (datasets.Dataset.from_dict({"input_ids": ids}) for ids in (id_rows(50), id_rows(7, seed=1)))
-    args = hf_clm.ClmTrainingArguments(**{**without(settings, "model_name_or_path", "train_file", "validation_file"), "output_dir": "alone"})
-    trainer = hf_clm.ClmTrainer(AutoModelForCausalLM.from_pretrained(base), args, train_dataset=rows, eval_dataset=held, compute_metrics=lambda p: {"rows": len(p.label_ids)})
+    args = hf_clm.ClmTrainingArguments(
+        **{**without(settings, "model_name_or_path", "train_file", "validation_file"), "output_dir": "alone"}
+    )
+    trainer = hf_clm.ClmTrainer(
+        AutoModelForCausalLM.from_pretrained(base),
+        args,
+        train_dataset=rows,
+        eval_dataset=held,
+        compute_metrics=lambda p: {"rows": len(p.label_ids)},
+    )
     before = trainer.evaluate()
-    assert before["eval_loss"] == pytest.approx(support.mean_loss(base, id_rows(7, seed=1)), abs=1e-5) and before["eval_rows"] == 7
+    assert (
+        before["eval_loss"] == pytest.approx(support.mean_loss(base, id_rows(7, seed=1)), abs=1e-5)
+        and before["eval_rows"] == 7
+    )
     trainer.train()
     trainer.save_model("saved")
     assert distance("saved", "out") < 1e-5
@@ -146,7 +181,14 @@ def test_objects_from_python_and_twice_in_one_process(text_settings, text_base, 
     model = AutoModelForCausalLM.from_pretrained(text_base)
     sets = [datasets.Dataset.from_dict({"text": texts}) for texts in (support.texts(40), support.texts(6, seed=1))]
     rest = without(text_settings, "model_name_or_path", "train_file", "validation_file")
-    by_object = hf_clm.train(rest, model=model, tokenizer=tokenizer, train_dataset=sets[0], eval_dataset={"held": sets[1]}, output_dir="objects")
+    by_object = hf_clm.train(
+        rest,
+        model=model,
+        tokenizer=tokenizer,
+        train_dataset=sets[0],
+        eval_dataset={"held": sets[1]},
+        output_dir="objects",
+    )
     assert by_object.model is model and model.config.use_cache
     assert distance("out", model.state_dict()) == 0
     assert by_object.evaluate()["eval_held_loss"] == by_name.evaluate()["eval_loss"]
@@ -186,17 +228,23 @@ def test_weight_decay_scope(settings):
 def test_the_best_model_is_loaded_at_the_end(settings):
     unlike = [row[::-1] for row in id_rows(7, seed=1)]
     given = {"validation_file": write_jsonl("unlike.jsonl", unlike), "learning_rate": 3e-2, "num_train_epochs": 9}
-    trainer = hf_clm.train(settings, **given, load_best_model_at_end=True, save_total_limit=1, callbacks=[EarlyStoppingCallback(2)])
+    trainer = hf_clm.train(
+        settings, **given, load_best_model_at_end=True, save_total_limit=1, callbacks=[EarlyStoppingCallback(2)]
+    )
     losses = logged("out", "eval/loss")
     assert trainer.state.global_step < 54 and min(losses) < losses[-1]
     assert support.mean_loss("out", unlike) == pytest.approx(min(losses), abs=1e-5)
     assert support.read("out", "all_results.json")["eval_loss"] == min(losses)
-    assert [path.name for path in Path("out").glob("checkpoint-*")] == [f"checkpoint-{6 * (losses.index(min(losses)) + 1)}"]
+    assert [path.name for path in Path("out").glob("checkpoint-*")] == [
+        f"checkpoint-{6 * (losses.index(min(losses)) + 1)}"
+    ]
 
 
 def test_evaluation_alone(settings, base):
     hf_clm.train(settings, do_eval=True, deepspeed=support.zero(2))
-    assert support.read("out", "eval_results.json")["eval_loss"] == pytest.approx(support.mean_loss(base, id_rows(7, seed=1)), abs=1e-5)
+    assert support.read("out", "eval_results.json")["eval_loss"] == pytest.approx(
+        support.mean_loss(base, id_rows(7, seed=1)), abs=1e-5
+    )
     assert not Path("out/model.safetensors").exists()
     hf_clm.train(settings)
     before = support.contents("out")
@@ -252,7 +300,16 @@ def test_tensorboard(settings):
 def test_the_plan_and_the_summary(settings, capsys):
     hf_clm.train(settings, validation_file={"near": settings["validation_file"]}, eval_on_start=True)
     output = capsys.readouterr().out
-    for part in ("llama", "parameters", "8 samples", "float32 on cpu", "head loss in chunks", "leaves over 2 of 50", "adam_beta2 0.98", "Best epoch"):
+    for part in (
+        "llama",
+        "parameters",
+        "8 samples",
+        "float32 on cpu",
+        "head loss in chunks",
+        "leaves over 2 of 50",
+        "adam_beta2 0.98",
+        "Best epoch",
+    ):
         assert part in output
     first, *_, last = logged("out", "eval/near/loss")
     assert f"{first:.4f} before → {last:.4f}" in output

@@ -18,4 +18,5 @@ def seam(text: str, start: int) -> int | None:
 
 def last_seam(text: str) -> int:
     """A cut near the end of a text that goes on. Where there is no seam, any cut keeps every character."""
-    return seam(text, max(1, len(text) - _REACH)) or seam(text, max(1, len(text) // 2)) or max(1, len(text) - 1)
+    middle = max(1, len(text) // 2)
+    return seam(text, max(middle, len(text) - _REACH)) or seam(text, middle) or max(1, len(text) - 1)

@@ -11,7 +11,7 @@ from .. import disk
 from ..errors import UserError
 from .formats import READERS, columnar, format_of
 from .opening import readable
-from .rows import TEXT, Chunk, Cursor, Reading, Rows, ready
+from .rows import Chunk, Cursor, Reading, Rows, ready
 
 
 class Input(Protocol):
@@ -115,6 +115,5 @@ def settle_kind(inputs: Sequence[Input], reading: Reading) -> Reading:
                 first_problem = first_problem or f"{source.label}, {rows.unit} {rows.bad[0][0]}: {rows.bad[0][1]}"
                 if len(rows.bad) > 10:
                     break
-    if first_problem:
-        raise UserError(first_problem)
-    return dataclasses.replace(reading, kind=TEXT)
+    others = f" and {len(inputs) - 1} more" if len(inputs) > 1 else ""
+    raise UserError(first_problem or f"{inputs[0].label}{others}: the data set is empty: it has no rows. Check the files.")

@@ -43,7 +43,8 @@ def load_tokenizer(options: ModelArguments, needed: bool) -> Any:
                 return tokenizer
             reason = f"{name} has no tokenizer files"
         except Exception as error:  # each backend has its own
-            reason = f"none loads from {name} ({first_line(error)[:160]})"
+            bare = os.path.isdir(expanded(name)) and not any(Path(expanded(name)).glob("*token*"))
+            reason = f"{name} has no tokenizer files" if bare else f"none loads from {name} ({first_line(error)[:160]})"
     if needed or options.tokenizer_name:
         other = "" if options.model_name_or_path else ", or train_tokenizer_vocab_size to train one"
         raise UserError(f"this run needs a tokenizer, and {reason}. Set tokenizer_name{other}.")

@@ -33,7 +33,13 @@ def state(step):
 
 @pytest.mark.parametrize(
     ("given", "factor"),
-    [({}, math.nan), ({}, math.inf), ({"fast": False}, math.nan), ({"max_grad_norm": 0}, math.inf), ({"spike_guard": "skip"}, 1e3)],
+    [
+        ({}, math.nan),
+        ({}, math.inf),
+        ({"fast": False}, math.nan),
+        ({"max_grad_norm": 0}, math.inf),
+        ({"spike_guard": "skip"}, 1e3),
+    ],
     ids=str,
 )
 def test_a_bad_step_reaches_neither_weights_nor_optimizer(given, factor, settings):
@@ -69,7 +75,9 @@ def test_rollbacks_are_bounded(settings):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", [{"deepspeed": support.zero(2)}, {"deepspeed": support.zero(3)}, {"fsdp": True}], ids=str)
+@pytest.mark.parametrize(
+    "backend", [{"deepspeed": support.zero(2)}, {"deepspeed": support.zero(3)}, {"fsdp": True}], ids=str
+)
 def test_on_sharded_backends(backend, settings):
     hf_clm.train(settings, output_dir="one", callbacks=[Poison({8})])
     source = """

@@ -33,19 +33,36 @@ def records(file):
 def offline_runs():
     for file in sorted(Path("out").rglob("offline-run-*/*.wandb")):
         found = list(records(file))
-        history = [{item.key or item.nested_key[0]: json.loads(item.value_json) for item in r.history.item} for r in found if r.HasField("history")]
+        history = [
+            {item.key or item.nested_key[0]: json.loads(item.value_json) for item in r.history.item}
+            for r in found
+            if r.HasField("history")
+        ]
         yield next(record.run for record in found if record.HasField("run")), history
 
 
 def test_an_offline_run_holds_the_metrics_and_goes_on_after_a_resume(text_settings, capsys):
-    given = {**text_settings, "project": "pets", "run_name": "first", "logging_steps": 1, "sample_prompts": ["the"], "hub_token": "hf_secret"}
+    given = {
+        **text_settings,
+        "project": "pets",
+        "run_name": "first",
+        "logging_steps": 1,
+        "sample_prompts": ["the"],
+        "hub_token": "hf_secret",
+    }
     with pytest.raises(SystemExit):
         hf_clm.train(given, callbacks=[Send(2, signal.SIGTERM)])
     hf_clm.train(given)
     runs, histories = zip(*offline_runs(), strict=True)
-    assert len(runs) == 2 and {(run.run_id, run.project, run.display_name) for run in runs} == {(runs[0].run_id, "pets", "first")}
+    assert len(runs) == 2 and {(run.run_id, run.project, run.display_name) for run in runs} == {
+        (runs[0].run_id, "pets", "first")
+    }
     assert {item.key: json.loads(item.value_json) for item in runs[0].config.update}["learning_rate"] == 3e-3
-    sent = [{key: value for key, value in row.items() if not key.startswith("_")} for history in histories for row in history]
+    sent = [
+        {key: value for key, value in row.items() if not key.startswith("_")}
+        for history in histories
+        for row in history
+    ]
     assert [row for row in sent if "samples" not in row] == support.lines("out/first")
     assert "the" in next(Path("out").rglob("*.table.json")).read_text()
     output = capsys.readouterr()
@@ -69,7 +86,9 @@ def test_a_bad_server_means_offline(trouble, settings):
         output = support.launch({**settings, "project": "pets"}, WANDB_BASE_URL=address, WANDB_API_KEY=KEY)
         over.set()
     assert "wandb logs offline" in output
-    assert [row["train/loss"] for _, history in offline_runs() for row in history if "train/loss" in row] == support.logged("out", "train/loss")
+    assert [
+        row["train/loss"] for _, history in offline_runs() for row in history if "train/loss" in row
+    ] == support.logged("out", "train/loss")
 
 
 @pytest.mark.slow
@@ -80,8 +99,20 @@ def test_a_server_that_fails_later_does_not_stop_the_run(settings):
         project = {"id": "p", "name": "pets", "entity": {"id": "e", "name": "team"}}
         if b"upsertBucket" in body:
             name = json.loads(body)["variables"]["name"]
-            return 200, {"data": {"upsertBucket": {"bucket": {"id": "r", "name": name, "displayName": "out", "project": project}, "inserted": True}}}
-        return 200, {"data": {"viewer": {"id": "u", "entity": "team", "username": "team", "flags": "{}", "teams": {"edges": []}}, "model": None}}
+            return 200, {
+                "data": {
+                    "upsertBucket": {
+                        "bucket": {"id": "r", "name": name, "displayName": "out", "project": project},
+                        "inserted": True,
+                    }
+                }
+            }
+        return 200, {
+            "data": {
+                "viewer": {"id": "u", "entity": "team", "username": "team", "flags": "{}", "teams": {"edges": []}},
+                "model": None,
+            }
+        }
 
     with serving(answer) as address:
         output = support.launch({**settings, "project": "pets"}, WANDB_BASE_URL=address, WANDB_API_KEY=KEY)

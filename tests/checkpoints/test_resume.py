@@ -39,7 +39,10 @@ def kept(folder="out"):
 
 
 def history(folder):
-    return [{key: value for key, value in line.items() if not key.endswith(("second", "runtime"))} for line in support.lines(folder)]
+    return [
+        {key: value for key, value in line.items() if not key.endswith(("second", "runtime"))}
+        for line in support.lines(folder)
+    ]
 
 
 @pytest.fixture
@@ -97,7 +100,12 @@ def flip(path):
 
 @pytest.mark.parametrize(
     ("name", "harm"),
-    [("optimizer.pt", Path.unlink), ("model.safetensors", flip), ("rng_state.pth", lambda p: p.write_bytes(b"")), ("manifest.json", lambda p: p.write_text("{"))],
+    [
+        ("optimizer.pt", Path.unlink),
+        ("model.safetensors", flip),
+        ("rng_state.pth", lambda p: p.write_bytes(b"")),
+        ("manifest.json", lambda p: p.write_text("{")),
+    ],
 )
 def test_a_damaged_checkpoint_is_passed_over(name, harm, settings, capsys):
     hf_clm.train(settings, output_dir="whole")
@@ -150,7 +158,9 @@ def test_changed_settings_are_named(settings):
 
 
 @pytest.mark.parametrize("schedule", ["onecycle", "cosine"])
-@pytest.mark.parametrize("change", [{"num_train_epochs": 3}, {"learning_rate": 5e-3, "resume_from_checkpoint": True}], ids=str)
+@pytest.mark.parametrize(
+    "change", [{"num_train_epochs": 3}, {"learning_rate": 5e-3, "resume_from_checkpoint": True}], ids=str
+)
 def test_a_longer_run_or_another_rate_continues_on_the_new_schedule(schedule, change, settings, capsys):
     settings |= {"lr_scheduler_type": schedule, "logging_steps": 1}
     hf_clm.train(settings, **change, output_dir="new")
@@ -179,7 +189,12 @@ def test_a_named_checkpoint_given_again_goes_on_from_where_it_got_to(settings, c
 
 def test_a_stock_trainers_folder_is_refused_unless_its_checkpoint_is_named(settings, base):
     rows = [{"input_ids": row} for row in support.id_rows(50)]
-    Trainer(AutoModelForCausalLM.from_pretrained(base), TrainingArguments("out", max_steps=2, use_cpu=True), hf_clm.ClmCollator(), rows).train()
+    Trainer(
+        AutoModelForCausalLM.from_pretrained(base),
+        TrainingArguments("out", max_steps=2, use_cpu=True),
+        hf_clm.ClmCollator(),
+        rows,
+    ).train()
     settings |= {"model_name_or_path": base, "recipe": "trainer"}
     with pytest.raises(UserError, match="holds a different run"):
         hf_clm.train(settings)
@@ -209,7 +224,9 @@ def test_a_full_disk_leaves_the_earlier_checkpoints_whole(settings, monkeypatch)
     hf_clm.train(settings, output_dir="whole")
     save = torch.save
     with monkeypatch.context() as patch:
-        patch.setattr(torch, "save", lambda value, path: save(value, "/dev/full" if "checkpoint-4" in str(path) else path))
+        patch.setattr(
+            torch, "save", lambda value, path: save(value, "/dev/full" if "checkpoint-4" in str(path) else path)
+        )
         with pytest.raises(RunError, match=r"cannot write .*checkpoint-4.*make space"):
             hf_clm.train(settings, save_steps=2, save_total_limit=1)
     assert kept() == [2] and not list(Path("out").glob("_*"))
@@ -237,7 +254,9 @@ def test_a_background_write_holds_the_state_of_its_own_step(settings, monkeypatc
     monkeypatch.setattr(Saver, "_write", staticmethod(lambda *parts: write(*parts) if moved_on.wait(30) else 1 / 0))
     hf_clm.train(settings, save_steps=4, callbacks=[Signal()])
     assert distance("out/checkpoint-4", "whole/checkpoint-4") == 0
-    torch.testing.assert_close(*(torch.load(f"{run}/checkpoint-4/optimizer.pt")["state"] for run in ("out", "whole")), rtol=0, atol=0)
+    torch.testing.assert_close(
+        *(torch.load(f"{run}/checkpoint-4/optimizer.pt")["state"] for run in ("out", "whole")), rtol=0, atol=0
+    )
 
 
 class OutOfMemory(TrainerCallback):
@@ -254,10 +273,18 @@ class OutOfMemory(TrainerCallback):
 def test_out_of_memory_goes_on_with_smaller_passes(settings, base):
     settings["model_name_or_path"] = base
     hf_clm.train(settings, output_dir="whole")
-    assert hf_clm.train(settings, merge_micro_batches=4, callbacks=[OutOfMemory(2)]).args.per_device_train_batch_size == 2
+    assert (
+        hf_clm.train(settings, merge_micro_batches=4, callbacks=[OutOfMemory(2)]).args.per_device_train_batch_size == 2
+    )
     assert distance("out", "whole") < 1e-5 and logged("out", "optimizer_step") == logged("whole", "optimizer_step")
     model = AutoModelForCausalLM.from_pretrained(base)
-    hf_clm.train(support.without(settings, "model_name_or_path"), model=model, output_dir="object", save_strategy="no", callbacks=[OutOfMemory(1)])
+    hf_clm.train(
+        support.without(settings, "model_name_or_path"),
+        model=model,
+        output_dir="object",
+        save_strategy="no",
+        callbacks=[OutOfMemory(1)],
+    )
     assert distance("object", "whole") < 1e-5
     with pytest.raises(RunError, match=r"--per_device_train_batch_size.*--activation_checkpointing"):
         hf_clm.train(settings, output_dir="never", callbacks=[OutOfMemory(0)])

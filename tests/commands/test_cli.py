@@ -30,7 +30,10 @@ def test_bad_input_is_one_message_and_touches_nothing(settings, capsys):
         ("--seed x --max_steps 1.5 --train_file no", "3 problems"),
         ("--train_file empty.jsonl", "the data set is empty"),
         ("--global_batch_size 64", "fewer than one global batch of 64"),
-        ("--config_overrides vocab_size=50", r"rows.jsonl, line \d+: token id \d+ is outside the model's vocabulary of 50"),
+        (
+            "--config_overrides vocab_size=50",
+            r"rows.jsonl, line \d+: token id \d+ is outside the model's vocabulary of 50",
+        ),
         ("--block_size 65", "longer than the model's context of 64"),
         ("--model_name_or_path nobody/nothing", "cannot find 'nobody/nothing'"),
         ("--seed 1", "holds a different run"),
@@ -65,14 +68,25 @@ def test_check_loads_no_weights_and_writes_nothing(settings, capsys, monkeypatch
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", None)
     assert command("check", settings, "--world_size", "4", "--seed", "7", "--hub_token", "hf_secret") == 0
     output = capsys.readouterr().out
-    for part in ("7  (--seed)", "(run.json, line 1)", "2 per device × 1 accumulated × 4 processes", "checkpoints", "activations", "ready"):
+    for part in (
+        "7  (--seed)",
+        "(run.json, line 1)",
+        "2 per device × 1 accumulated × 4 processes",
+        "checkpoints",
+        "activations",
+        "ready",
+    ):
         assert part in output
     assert "hf_secret" not in output and not Path("out").exists()
     assert command("check", settings, "--world_size", "3") == 2
 
 
 def test_check_names_flags_that_make_a_run_fit(settings, capsys):
-    large = {**support.without(settings, "model_name_or_path"), "model_type": "llama", "config_overrides": "num_hidden_layers=4"}
+    large = {
+        **support.without(settings, "model_name_or_path"),
+        "model_type": "llama",
+        "config_overrides": "num_hidden_layers=4",
+    }
     limits = "--world_size", "8", "--device_memory", "12"
     assert command("check", support.without(large, "global_batch_size"), *limits) == 0
     remedy = capsys.readouterr().out.partition("would make it fit:\n")[2].splitlines()[0].split()
@@ -99,7 +113,9 @@ def test_eval_with_a_stride(stride, text_base, tokenizer, capsys):
             total, count = total + model(window, labels=labels).loss.item() * scored, count + scored
         reached = start + 16
     found = scores(capsys, text_base, "--validation_file", "a.txt", "--block_size", "16", "--stride", str(stride))
-    assert found["eval/tokens"] == count and found["eval/perplexity"] == pytest.approx(math.exp(total / count), rel=1e-5)
+    assert found["eval/tokens"] == count and found["eval/perplexity"] == pytest.approx(
+        math.exp(total / count), rel=1e-5
+    )
     assert not Path("runs").exists()
 
 
@@ -107,14 +123,17 @@ def test_eval_with_a_stride(stride, text_base, tokenizer, capsys):
 def test_eval_compares_the_epochs_of_a_run(given, settings, capsys):
     hf_clm.train(settings, **given)
     found = scores(capsys, "out")
-    assert [found["models"][f"epoch-{n}"]["eval/loss"] for n in (1, 2)] == pytest.approx(logged("out", "eval/loss"), abs=1e-5)
+    assert [found["models"][f"epoch-{n}"]["eval/loss"] for n in (1, 2)] == pytest.approx(
+        logged("out", "eval/loss"), abs=1e-5
+    )
     assert found["eval/loss"] == found["models"]["final"]["eval/loss"] and found["best"] in ("epoch-2", "final")
 
 
 def test_further_metrics(settings):
     Path("hits").mkdir()
     Path("hits/hits.py").write_text("""
-import datasets, evaluate
+import datasets
+import evaluate
 class Hits(evaluate.Metric):
     def _info(self):
         ids = datasets.Value("int32")
@@ -123,7 +142,9 @@ class Hits(evaluate.Metric):
         return {"hits": sum(p == r for p, r in zip(predictions, references)) / len(references), "seen": len(references)}
 """)
     hf_clm.train(settings, eval_metrics=["hits"], learning_rate=0.02)
-    assert logged("out", "eval/hits") == logged("out", "eval/accuracy") and logged("out", "eval/seen") == logged("out", "eval/tokens")
+    assert logged("out", "eval/hits") == logged("out", "eval/accuracy") and logged("out", "eval/seen") == logged(
+        "out", "eval/tokens"
+    )
 
 
 def test_samples_leave_the_random_state_alone(text_settings):
@@ -142,13 +163,20 @@ def test_the_report_keeps_text_as_text_and_shows_what_differs(text_settings):
         file.write('{"optimizer_step": 99, "train/loss": null}\n{"optimizer_st')
     assert main(["report", "out/<img src=x>", "out/b"]) == 0
     for page in (Path("report.html").read_text(), Path("out/<img src=x>/report.html").read_text()):
-        assert "&lt;script&gt;" in page and not re.search(r"<script|<img|src=\"|href=\"http", page) and page.count("<svg") == 5
+        assert (
+            "&lt;script&gt;" in page
+            and not re.search(r"<script|<img|src=\"|href=\"http", page)
+            and page.count("<svg") == 5
+        )
     differing = Path("report.html").read_text().partition("Settings that differ")[2]
     assert "0.0123" in differing and "block_size" not in differing
     assert main(["report", "out"]) == 2
 
 
 def test_the_report_of_a_long_run_is_small():
-    support.write_jsonl("long/metrics.jsonl", ({"optimizer_step": n, "train/loss": 5 + math.sin(n), "eval/loss": 1 / (n + 1)} for n in range(50_000)))
+    support.write_jsonl(
+        "long/metrics.jsonl",
+        ({"optimizer_step": n, "train/loss": 5 + math.sin(n), "eval/loss": 1 / (n + 1)} for n in range(50_000)),
+    )
     assert main(["report", "long"]) == 0
     assert Path("long/report.html").stat().st_size < 200_000

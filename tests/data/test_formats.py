@@ -18,14 +18,25 @@ from hf_clm.data import files, opening
 from hf_clm.data.formats import json_array, lines
 from tests.data.loading import documents, load
 
-TEXTS = ["the cat sat.", "2024-01-05", "007", "null", 'say "café", 東京; ok\tthen', "two\nlines", "line\u2028separator", "NaN"]
+TEXTS = [
+    "the cat sat.",
+    "2024-01-05",
+    "007",
+    "null",
+    'say "café", 東京; ok\tthen',
+    "two\nlines",
+    "line\u2028separator",
+    "NaN",
+]
 ROWS = [{"text": text, "id": number} for number, text in enumerate(TEXTS)]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 
 def table(delimiter=",", header=("id", "text"), ending="\n"):
     out = io.StringIO()
-    csv.writer(out, delimiter=delimiter, lineterminator=ending).writerows([header, *([row["id"], row["text"]][-len(header) :] for row in ROWS)])
+    csv.writer(out, delimiter=delimiter, lineterminator=ending).writerows(
+        [header, *([row["id"], row["text"]][-len(header) :] for row in ROWS)]
+    )
     return out.getvalue()
 
 
@@ -67,7 +78,11 @@ def test_every_way_of_saving(name, tokenizer):
 
 @pytest.mark.parametrize(
     ("split", "wanted"),
-    [("file", ["\nthe cat\nsat café\n \n\n東京 dog"]), ("paragraph", ["the cat\nsat café", "東京 dog"]), ("line", ["the cat", "sat café", "東京 dog"])],
+    [
+        ("file", ["\nthe cat\nsat café\n \n\n東京 dog"]),
+        ("paragraph", ["the cat\nsat café", "東京 dog"]),
+        ("line", ["the cat", "sat café", "東京 dog"]),
+    ],
 )
 def test_plain_text(split, wanted, tokenizer):
     for saving, encode in SAVINGS.items():
@@ -77,7 +92,10 @@ def test_plain_text(split, wanted, tokenizer):
             assert [tokenizer.decode(ids[:-1]) for ids in found] == wanted, (saving, chunk)
 
 
-@pytest.mark.parametrize(("name", "writer"), [("a.parquet", pq.ParquetWriter), ("stream.arrow", pa.ipc.new_stream), ("file.ARROW", pa.ipc.new_file)])
+@pytest.mark.parametrize(
+    ("name", "writer"),
+    [("a.parquet", pq.ParquetWriter), ("stream.arrow", pa.ipc.new_stream), ("file.ARROW", pa.ipc.new_file)],
+)
 def test_columnar(name, writer, tokenizer):
     Path(name).write_bytes(arrow(writer))
     Path(name + ".gz").write_bytes(gzip.compress(arrow(writer)))
@@ -96,11 +114,22 @@ def test_saved_datasets(tokenizer):
 
 def test_a_folder_with_other_things_in_it(tokenizer):
     Path("data/sub").mkdir(parents=True)
-    for name, text in {"b.jsonl": '{"text": "dog", "id": "x"}', "a.jsonl": '{"id": [1], "text": "cat"}', "sub/c.txt": "bird", "README.md": "no", ".hidden.jsonl": "{", "logo.png": "\0", "empty.jsonl": ""}.items():
+    for name, text in {
+        "b.jsonl": '{"text": "dog", "id": "x"}',
+        "a.jsonl": '{"id": [1], "text": "cat"}',
+        "sub/c.txt": "bird",
+        "README.md": "no",
+        ".hidden.jsonl": "{",
+        "logo.png": "\0",
+        "empty.jsonl": "",
+    }.items():
         Path("data", name).write_text(text)
     assert documents("data") == expected(tokenizer, ["cat", "dog", "bird"])
     assert documents("data/*.jsonl") == expected(tokenizer, ["cat", "dog"])
-    assert files.select(("data",), ("train",)).left_out == {"data/README.md": "not data", "data/logo.png": "not a known format"}
+    assert files.select(("data",), ("train",)).left_out == {
+        "data/README.md": "not data",
+        "data/logo.png": "not a known format",
+    }
 
 
 @pytest.mark.parametrize(
@@ -131,7 +160,9 @@ def test_padded_rows_keep_their_real_tokens(suffix):
     if suffix == "parquet":
         pq.write_table(pa.Table.from_pylist(rows), "a.parquet")
     elif suffix == "csv":
-        Path("a.csv").write_text("input_ids;labels;attention_mask\n" + "".join(";".join(map(str, row.values())) + "\n" for row in rows))
+        Path("a.csv").write_text(
+            "input_ids;labels;attention_mask\n" + "".join(";".join(map(str, row.values())) + "\n" for row in rows)
+        )
     else:
         Path(f"a.{suffix}").write_text(json.dumps(rows) if suffix == "json" else "\n\n".join(map(json.dumps, rows)))
     corpus, tally = load(f"a.{suffix}")

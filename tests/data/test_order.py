@@ -34,36 +34,61 @@ def numbered(lengths, first=1):
 
 def corpus_of(documents):
     groups = [documents[at : at + 4] for at in range(0, len(documents), 4)]
-    return Corpus.of([Documents(np.concatenate(g), np.array([*map(len, g)]), np.zeros(len(g), bool)).with_checksums() for g in groups])
+    return Corpus.of(
+        [
+            Documents(np.concatenate(g), np.array([*map(len, g)]), np.zeros(len(g), bool)).with_checksums()
+            for g in groups
+        ]
+    )
 
 
 @given(LENGTHS, st.integers(2, 20), st.booleans())
 def test_blocks_put_back_together_give_the_documents(lengths, block, packed):
     documents = numbered(lengths)
     samples = list(Samples(corpus_of(documents), block, packed, isolate=True))
-    assert [token for row in samples for token in row["input_ids"]] == [token for document in documents for token in document]
+    assert [token for row in samples for token in row["input_ids"]] == [
+        token for document in documents for token in document
+    ]
     assert max(len(row["input_ids"]) for row in samples) <= block
     firsts = {document[0] for document in documents}
     if packed:
         assert all(len(row["input_ids"]) == block for row in samples[:-1])
-        assert all((p == 0) == (n == 0 or t in firsts) for row in samples for n, (t, p) in enumerate(zip(*row.values(), strict=True)))
+        assert all(
+            (p == 0) == (n == 0 or t in firsts)
+            for row in samples
+            for n, (t, p) in enumerate(zip(*row.values(), strict=True))
+        )
     else:
         assert not firsts & {token for row in samples for token in row["input_ids"][1:]}
 
 
 def steps_of(dataset, order, size, passes, ranks, epoch=0, **more):
     """Each step's samples, by their first tokens."""
-    loaders = [StepLoader(dataset, order, list, size, passes, rank, ranks, epoch=epoch, **more) for rank in range(ranks)]
+    loaders = [
+        StepLoader(dataset, order, list, size, passes, rank, ranks, epoch=epoch, **more) for rank in range(ranks)
+    ]
     batches = [list(loader) for loader in loaders]
     assert {len(own) for own in batches} == {len(loaders[0]) - more.get("done", 0) * passes}
     return [
-        sorted(first for own in batches for rows in own[at : at + passes] for row in rows if (first := row["input_ids"][0]))
+        sorted(
+            first for own in batches for rows in own[at : at + passes] for row in rows if (first := row["input_ids"][0])
+        )
         for at in range(0, len(batches[0]), passes)
     ]
 
 
-@given(LENGTHS, st.booleans(), SMALL, SMALL, SMALL, st.booleans(), st.sampled_from(["random", "sequential", "group_by_length"]))
-def test_steps_are_the_same_for_any_split_and_the_rest_is_in_the_ledger(lengths, packed, size, passes, ranks, drop, strategy):
+@given(
+    LENGTHS,
+    st.booleans(),
+    SMALL,
+    SMALL,
+    SMALL,
+    st.booleans(),
+    st.sampled_from(["random", "sequential", "group_by_length"]),
+)
+def test_steps_are_the_same_for_any_split_and_the_rest_is_in_the_ledger(
+    lengths, packed, size, passes, ranks, drop, strategy
+):
     samples, batch = Samples(corpus_of(numbered(lengths * 9)), 5, packed), size * passes * ranks
     order = StepOrder(samples, batch, 7, strategy, drop)
     if not order.steps_per_epoch:
@@ -77,7 +102,10 @@ def test_steps_are_the_same_for_any_split_and_the_rest_is_in_the_ledger(lengths,
         seen = Counter(first for step in steps for first in step)
         left = [len(row["input_ids"]) for row in samples if row["input_ids"][0] not in seen]
         assert max(seen.values()) == 1
-        assert (len(left), sum(left)) == (account["train"]["left_over_samples_per_epoch"], account["train"]["left_over_tokens_by_epoch"][epoch])
+        assert (len(left), sum(left)) == (
+            account["train"]["left_over_samples_per_epoch"],
+            account["train"]["left_over_tokens_by_epoch"][epoch],
+        )
 
 
 def test_each_epoch_and_seed_has_its_own_order():
@@ -88,7 +116,10 @@ def test_each_epoch_and_seed_has_its_own_order():
 @pytest.mark.parametrize("packed", [True, False])
 def test_a_mixture_holds_its_shares_over_any_1000_blocks(packed):
     sizes, weights = (3000, 100, 900), np.array([0.2, 0.5, 0.3])
-    parts = [Samples(corpus_of([[n] * (3 + (k + n) % (5 + 9 * n)) for k in range(size)]), 8, packed) for n, size in enumerate(sizes)]
+    parts = [
+        Samples(corpus_of([[n] * (3 + (k + n) % (5 + 9 * n)) for k in range(size)]), 8, packed)
+        for n, size in enumerate(sizes)
+    ]
     mixture = Mixture(parts, 10 * weights)
     order = np.concatenate([mixture.epoch_order(0, epoch) for epoch in (0, 1)])
     tokens = np.array([np.bincount(mixture[index]["input_ids"], minlength=3) for index in order]).cumsum(0)
@@ -117,7 +148,10 @@ def stream(path, block, packed, window, seed, chunk=60):
 
 
 def plain(samples, count):
-    return [(row["input_ids"].tolist(), row.get("position_ids", np.array([])).tolist()) for row in itertools.islice(samples, count)]
+    return [
+        (row["input_ids"].tolist(), row.get("position_ids", np.array([])).tolist())
+        for row in itertools.islice(samples, count)
+    ]
 
 
 @in_one_folder
@@ -152,4 +186,8 @@ def test_the_collator_masks_by_length_and_never_by_id():
     even = ClmCollator(2)([{"input_ids": [5, 2]}, {"input_ids": [2, 2]}])
     assert even.keys() == {"input_ids", "labels"} and even["labels"].tolist() == [[5, 2], [2, 2]]
     ragged = ClmCollator(2)([{"input_ids": [5, 6, 2]}, {"input_ids": [0, 7, 2], "attention_mask": [0, 1, 1]}])
-    assert {name: value[1].tolist() for name, value in ragged.items()} == {"input_ids": [7, 2, 2], "labels": [7, 2, -100], "attention_mask": [1, 1, 0]}
+    assert {name: value[1].tolist() for name, value in ragged.items()} == {
+        "input_ids": [7, 2, 2],
+        "labels": [7, 2, -100],
+        "attention_mask": [1, 1, 0],
+    }

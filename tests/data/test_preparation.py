@@ -15,7 +15,10 @@ from hf_clm.cli import main
 from tests import support
 from tests.support import distance, logged, read, without, write_jsonl
 
-CHATS = [{"messages": [{"role": "user", "content": a}, {"role": "assistant", "content": b}]} for a, b in [("the cat", "sat"), ("a dog", "ran")] * 8]
+CHATS = [
+    {"messages": [{"role": "user", "content": a}, {"role": "assistant", "content": b}]}
+    for a, b in [("the cat", "sat"), ("a dog", "ran")] * 8
+]
 
 
 def test_packed_text_is_all_counted_and_all_scored(text_settings, tokenizer):
@@ -26,22 +29,31 @@ def test_packed_text_is_all_counted_and_all_scored(text_settings, tokenizer):
     loss = support.mean_loss("out", blocks)
     assert logged("out", "eval/loss") == pytest.approx([loss], abs=1e-5)
     spelled = sum(len(tokenizer.convert_ids_to_tokens(token)) for block in blocks for token in block[1:] if token)
-    assert logged("out", "eval/bits_per_byte") == pytest.approx([loss * (len(held) - len(blocks)) / math.log(2) / spelled], rel=1e-5)
+    assert logged("out", "eval/bits_per_byte") == pytest.approx(
+        [loss * (len(held) - len(blocks)) / math.log(2) / spelled], rel=1e-5
+    )
     account = read("out", "ledger.json")
     assert account["eval"]["tokens"] == len(held)
-    assert account["train"]["tokens"] == logged("out", "train/tokens")[-1] + account["train"]["left_over_tokens_by_epoch"][0]
+    assert (
+        account["train"]["tokens"]
+        == logged("out", "train/tokens")[-1] + account["train"]["left_over_tokens_by_epoch"][0]
+    )
     assert AutoTokenizer.from_pretrained("out/epoch-1").get_vocab() == tokenizer.get_vocab()
 
 
 def test_another_block_size_or_packing_tokenizes_nothing_again(text_settings):
-    for number, change in enumerate([{}, {"block_size": 16}, {"packing": False}, {"packing": True, "isolate_documents": True}]):
+    for number, change in enumerate(
+        [{}, {"block_size": 16}, {"packing": False}, {"packing": True, "isolate_documents": True}]
+    ):
         hf_clm.train(text_settings, **change, cache_dir="cache", max_steps=1, run_name=str(number))
         assert len(list(Path("cache").rglob("*.arrow"))) == 2
 
 
 def test_isolated_evaluation_is_that_of_each_document_alone(settings):
     hf_clm.train(settings, packing=True, isolate_documents=True, block_size=64, global_batch_size=2, max_eval_samples=1)
-    flat = [(number, token) for number, row in enumerate(support.id_rows(7, seed=1)) for token in row + [2] * (row[-1] != 2)][:64]
+    flat = [
+        (number, token) for number, row in enumerate(support.id_rows(7, seed=1)) for token in row + [2] * (row[-1] != 2)
+    ][:64]
     alone = [row for number in range(7) if len(row := [token for n, token in flat if n == number]) > 1]
     assert logged("out", "eval/loss")[-1] == pytest.approx(support.mean_loss("out", alone), abs=1e-5)
 
@@ -53,18 +65,33 @@ def test_a_long_row_is_split_and_not_cut_short(settings):
 
 def test_mixing_named_sets_and_overlap(text_settings, capsys):
     small = write_jsonl("small.jsonl", [{"text": text} for text in support.texts(4, seed=1)])
-    mix = [{"path": text_settings["train_file"], "weight": 1, "name": "web"}, {"path": small, "weight": 1, "name": "own"}]
+    mix = [
+        {"path": text_settings["train_file"], "weight": 1, "name": "web"},
+        {"path": small, "weight": 1, "name": "own"},
+    ]
     hf_clm.train(text_settings, train_file=mix, validation_file={"a": small, "a_b": text_settings["validation_file"]})
     output = capsys.readouterr()
     assert "50.0% of the tokens; read" in output.out and "4 of the 6 evaluation documents" in output.err
     last = support.lines("out")[-1]
-    assert last["eval/loss"] == pytest.approx(sum(last[f"eval/{n}/loss"] * last[f"eval/{n}/tokens"] for n in ("a", "a_b")) / last["eval/tokens"])
+    assert last["eval/loss"] == pytest.approx(
+        sum(last[f"eval/{n}/loss"] * last[f"eval/{n}/tokens"] for n in ("a", "a_b")) / last["eval/tokens"]
+    )
 
 
 def test_five_percent_is_held_out_only_when_evaluation_is_asked_for(text_settings):
-    for seed, (given, held) in enumerate([({}, 0), ({"eval_steps": 5}, 2), ({"do_train": True, "do_eval": True}, 2), ({"validation_split_percentage": 25}, 10)]):
+    for seed, (given, held) in enumerate(
+        [
+            ({}, 0),
+            ({"eval_steps": 5}, 2),
+            ({"do_train": True, "do_eval": True}, 2),
+            ({"validation_split_percentage": 25}, 10),
+        ]
+    ):
         hf_clm.train(without(text_settings, "validation_file"), **given, run_name=str(seed), seed=seed, max_steps=1)
-        assert [read(f"out/{seed}", "ledger.json")[split]["documents"] for split in ("train", "eval")] == [40 - held, held]
+        assert [read(f"out/{seed}", "ledger.json")[split]["documents"] for split in ("train", "eval")] == [
+            40 - held,
+            held,
+        ]
     assert read("out/1", "ledger.json")["eval"] == read("out/2", "ledger.json")["eval"]
 
 
@@ -74,7 +101,11 @@ def test_dataset_name(streaming, text_settings):
         datasets.Dataset.from_json(text_settings[key]).to_parquet(f"set/{split}.parquet")
     given = {"streaming": streaming, "max_steps": 9, "shuffle_buffer": 20, "save_steps": 4}
     hf_clm.train(text_settings, output_dir="files", **given)
-    named = {**without(text_settings, "train_file", "validation_file"), "dataset_name": str(Path("set").absolute()), **given}
+    named = {
+        **without(text_settings, "train_file", "validation_file"),
+        "dataset_name": str(Path("set").absolute()),
+        **given,
+    }
     hf_clm.train(named)
     hf_clm.train(named, output_dir="resumed", resume_from_checkpoint="out/checkpoint-8")
     assert distance("out", "files") == distance("resumed", "files") == 0
@@ -105,13 +136,20 @@ def test_assistant_only_loss(text_settings, tokenizer):
     for chat in CHATS:
         prompt = saved.apply_chat_template(chat["messages"][:1], add_generation_prompt=True)["input_ids"]
         answer = [*tokenizer(chat["messages"][1]["content"])["input_ids"], 0]
-        total += model(torch.tensor([prompt + answer]), labels=torch.tensor([[-100] * len(prompt) + answer])).loss.item() * len(answer)
+        total += model(
+            torch.tensor([prompt + answer]), labels=torch.tensor([[-100] * len(prompt) + answer])
+        ).loss.item() * len(answer)
         count += len(answer)
     assert logged("out", "eval/loss") == pytest.approx([total / count], abs=1e-5)
 
 
 def test_a_tokenizer_trained_on_the_corpus(text_settings):
-    scratch = {**without(text_settings, "model_name_or_path"), "model_type": "gpt2", "train_tokenizer_vocab_size": 280, "config_overrides": "n_layer=1,n_embd=16,n_head=2"}
+    scratch = {
+        **without(text_settings, "model_name_or_path"),
+        "model_type": "gpt2",
+        "train_tokenizer_vocab_size": 280,
+        "config_overrides": "n_layer=1,n_embd=16,n_head=2",
+    }
     hf_clm.train(scratch, cache_dir="one")
     hf_clm.train(scratch, cache_dir="another", output_dir="again")
     saved, config = AutoTokenizer.from_pretrained("out"), read("out", "config.json")

@@ -60,7 +60,9 @@ def test_an_interrupted_preparation_continues(name, monkeypatch):
         Path(name).write_text("\n\n".join(texts))
         options["text_split"] = Path(name).stem
     else:
-        {"a.jsonl": rows.to_json, "a.csv": rows.to_csv, "a.parquet": rows.to_parquet}.get(name, lambda n: Path(n).write_text(json.dumps(texts)))(name)
+        {"a.jsonl": rows.to_json, "a.csv": rows.to_csv, "a.parquet": rows.to_parquet}.get(
+            name, lambda n: Path(n).write_text(json.dumps(texts))
+        )(name)
     monkeypatch.setattr(store, "_PART_TOKENS", 0)
     encode, calls, limit = Encoder.encode, [], 10
 
@@ -99,7 +101,9 @@ def test_datasets_opens_the_store(vocabulary, kind):
 def sentencepiece_like(template):
     backend = Tokenizer(models.BPE(unk_token="<unk>"))
     backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    backend.train_from_iterator(support.WORDS, trainers.BpeTrainer(vocab_size=80, special_tokens=["<unk>", "<s>", "</s>"], show_progress=False))
+    backend.train_from_iterator(
+        support.WORDS, trainers.BpeTrainer(vocab_size=80, special_tokens=["<unk>", "<s>", "</s>"], show_progress=False)
+    )
     backend.post_processor = processors.TemplateProcessing(template, special_tokens=[("<s>", 1), ("</s>", 2)])
     backend.enable_truncation(5)
     return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
@@ -107,7 +111,10 @@ def sentencepiece_like(template):
 
 @pytest.mark.parametrize("template", ["$A", "<s> $A", "<s> $A </s>"])
 def test_special_tokens_are_never_doubled(template):
-    found = documents(write_jsonl("a.jsonl", [{"text": "the cat"}, {"text": "the cat</s>"}, {"text": " \n"}]), tokenizer=sentencepiece_like(template))
+    found = documents(
+        write_jsonl("a.jsonl", [{"text": "the cat"}, {"text": "the cat</s>"}, {"text": " \n"}]),
+        tokenizer=sentencepiece_like(template),
+    )
     assert found[0] == found[1] and len(found) == 2
     assert found[0].count(2) == 1 and found[0][-1] == 2 and found[0].count(1) == ("<s>" in template)
 

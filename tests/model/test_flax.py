@@ -15,7 +15,14 @@ SAVED = Path(__file__).with_name("flax")
 
 def run(model, **more):
     rows = support.write_jsonl("rows.jsonl", [[1, 2, 3]] * 8)
-    return hf_clm.train(model_name=str(model), data_dir=rows, output_dir="out", max_steps=1, learning_rate=0, **{"from_flax": True, **more})
+    return hf_clm.train(
+        model_name=str(model),
+        data_dir=rows,
+        output_dir="out",
+        max_steps=1,
+        learning_rate=0,
+        **{"from_flax": True, **more},
+    )
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "gptj", "gpt_neo", "llama"])

@@ -59,16 +59,22 @@ def test_loss_and_gradients_are_the_models_own(name):
     model, tuning = tuned(name)
     assert tuning.objective.head is not None
     for rows in (ROWS, [row[:5] for row in ROWS], support.id_rows(2, 20, 20)):
-        torch.testing.assert_close(ours(model, tuning, [{"input_ids": row} for row in rows]), own(model, rows), rtol=1e-4, atol=1e-5)
+        torch.testing.assert_close(
+            ours(model, tuning, [{"input_ids": row} for row in rows]), own(model, rows), rtol=1e-4, atol=1e-5
+        )
     batch = tuning.objective.layout.arrange(hf_clm.ClmCollator()([{"input_ids": row} for row in ROWS]), model.device)
-    assert tuning.objective.scores(batch)[0].sum().item() / batch.predicted == pytest.approx(support.mean_loss(model, ROWS), rel=1e-5)
+    assert tuning.objective.scores(batch)[0].sum().item() / batch.predicted == pytest.approx(
+        support.mean_loss(model, ROWS), rel=1e-5
+    )
 
 
 @pytest.mark.parametrize("fast", [True, False])
 @pytest.mark.parametrize("name", ["llama", "gpt2", "gptj", "gpt_neox", "qwen3", "mistral", "gemma2"])
 def test_isolated_loss_is_that_of_each_document_alone(name, fast):
     model, tuning = tuned(name, isolated=True, fast=fast)
-    blocks = [sample(torch.tensor(a + b).numpy(), None, torch.tensor([len(a)]).numpy()) for a, b in (ROWS[:2], ROWS[2:])]
+    blocks = [
+        sample(torch.tensor(a + b).numpy(), None, torch.tensor([len(a)]).numpy()) for a, b in (ROWS[:2], ROWS[2:])
+    ]
     torch.testing.assert_close(ours(model, tuning, blocks), own(model, ROWS), rtol=1e-4, atol=1e-5)
 
 
@@ -87,7 +93,13 @@ def test_rows_of_unequal_length_are_not_padded():
 def test_a_mixture_of_experts_keeps_its_micro_batches_and_its_loss_out_of_evaluation(settings):
     model = support.tiny_model("mixtral", **ARCHITECTURES["mixtral"])
     model.save_pretrained("experts")
-    hf_clm.train(settings, model_name_or_path="experts", validation_file=settings["train_file"], learning_rate=0, num_train_epochs=1)
+    hf_clm.train(
+        settings,
+        model_name_or_path="experts",
+        validation_file=settings["train_file"],
+        learning_rate=0,
+        num_train_epochs=1,
+    )
     plain = support.mean_loss(model, support.id_rows(50))
     assert support.logged("out", "eval/loss") == pytest.approx([plain], abs=1e-5)
     assert min(support.logged("out", "train/loss")) > plain + 0.5
@@ -99,7 +111,9 @@ def test_onednn(monkeypatch):
     monkeypatch.setattr(cpu, "_SMALL_LAYER", 0)
     model, tuning = tuned("gptj")
     assert "oneDNN matmuls" in tuning.parts and tuning.objective.head.onednn
-    torch.testing.assert_close(ours(model, tuning, [{"input_ids": row} for row in ROWS]), own(model, ROWS), rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(
+        ours(model, tuning, [{"input_ids": row} for row in ROWS]), own(model, ROWS), rtol=1e-4, atol=1e-5
+    )
 
 
 def test_logits_that_change_in_another_way_turn_the_head_off(capsys):
@@ -113,7 +127,9 @@ def test_logits_that_change_in_another_way_turn_the_head_off(capsys):
 
 def test_a_wrong_gradient_is_caught_and_the_random_state_is_left_alone(monkeypatch, capsys):
     hf_clm.console.forget_notes()
-    monkeypatch.setattr(objective, "head_loss", lambda hidden, weight, *rest: head_loss.head_loss(hidden, weight.detach(), *rest))
+    monkeypatch.setattr(
+        objective, "head_loss", lambda hidden, weight, *rest: head_loss.head_loss(hidden, weight.detach(), *rest)
+    )
     model = support.tiny_model("gpt2", resid_pdrop=0.1)
     args, before = hf_clm.ClmTrainingArguments("out", use_cpu=True), torch.get_rng_state()
     assert tune(model, args, Workload(20, 20, steps=1)).objective.head is None
@@ -126,4 +142,6 @@ def test_a_wrong_gradient_is_caught_and_the_random_state_is_left_alone(monkeypat
 def test_on_a_gpu(name):
     model, tuning = tuned(name, device="cuda", bf16=False)
     assert tuning.objective.head.kernel
-    torch.testing.assert_close(ours(model, tuning, [{"input_ids": row} for row in ROWS]), own(model, ROWS), rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(
+        ours(model, tuning, [{"input_ids": row} for row in ROWS]), own(model, ROWS), rtol=1e-3, atol=1e-4
+    )

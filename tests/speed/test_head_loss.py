@@ -13,14 +13,18 @@ HEADS = [Head(chunk=7), Head(0.3, chunk=64), Head(2.0, 5.0, chunk=7)]
 
 def check(head, device="cpu", spread=1.0, tolerance=1e-5):
     torch.manual_seed(0)
-    hidden, weight, bias = (torch.randn(shape, device=device).mul_(spread).requires_grad_() for shape in ((20, 16), (131, 16), 131))
+    hidden, weight, bias = (
+        torch.randn(shape, device=device).mul_(spread).requires_grad_() for shape in ((20, 16), (131, 16), 131)
+    )
     targets = torch.randint(131, (20,), device=device).masked_fill(torch.arange(20, device=device) % 5 == 0, -100)
     logits = F.linear(hidden, weight, bias).double() * head.scale
     logits = head.cap * torch.tanh(logits / head.cap) if head.cap else logits
     wanted = F.cross_entropy(logits, targets, reduction="none")
     found = head_loss(hidden, weight, bias, targets, head)
     assert found.item() == pytest.approx(wanted.sum().item(), rel=tolerance)
-    for ours, theirs in zip(*(torch.autograd.grad(3 * loss, (hidden, weight, bias)) for loss in (found, wanted.sum())), strict=True):
+    for ours, theirs in zip(
+        *(torch.autograd.grad(3 * loss, (hidden, weight, bias)) for loss in (found, wanted.sum())), strict=True
+    ):
         assert (ours - theirs).norm() <= 10 * tolerance * theirs.norm()
     losses, best = head_scores(hidden, weight, bias, targets, head)
     assert (losses - wanted).norm() <= tolerance * wanted.norm()
@@ -66,7 +70,9 @@ needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, re
 @needs_triton
 @pytest.mark.slow
 def test_the_kernel_in_tritons_interpreter():
-    support.finish([sys.executable, "-c", "from tests.speed.test_head_loss import *; check_kernel('cpu')"], TRITON_INTERPRET="1")
+    support.finish(
+        [sys.executable, "-c", "from tests.speed.test_head_loss import *; check_kernel('cpu')"], TRITON_INTERPRET="1"
+    )
 
 
 @needs_triton

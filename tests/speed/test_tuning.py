@@ -38,7 +38,10 @@ def test_a_micro_batch_that_does_not_fit_is_split_and_then_recomputed(settings, 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 @pytest.mark.parametrize("recompute", [False, True])
 def test_the_traced_memory_is_that_of_a_real_pass(kind, recompute):
-    model, args = support.tiny_model(kind), hf_clm.ClmTrainingArguments("out", use_cpu=True, gradient_accumulation_steps=2)
+    model, args = (
+        support.tiny_model(kind),
+        hf_clm.ClmTrainingArguments("out", use_cpu=True, gradient_accumulation_steps=2),
+    )
     objective = tuning.expected_objective(model, args, Workload(64, 64))
     estimate = memory._traced(objective, args, 8, 64, recompute)
     if recompute:
@@ -48,7 +51,9 @@ def test_the_traced_memory_is_that_of_a_real_pass(kind, recompute):
         objective.loss(model.train(), batch).backward()
         with torch.profiler.profile(profile_memory=True) as profiler:
             objective.loss(model, batch).backward()
-    changes = sorted((e.start_ns(), e.nbytes()) for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]")
+    changes = sorted(
+        (e.start_ns(), e.nbytes()) for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"
+    )
     assert estimate == pytest.approx(int(torch.tensor([size for _, size in changes]).cumsum(0).max()), rel=0.1)
     assert memory.rough_activation_memory(objective, args, 8, 64, recompute) > estimate
 
@@ -75,9 +80,13 @@ def test_the_flex_layout_gives_each_documents_own_scores(monkeypatch):
     monkeypatch.setattr(attention, "_compiled_flex", lambda: flex_attention)
     model, rows = support.tiny_model("llama"), support.id_rows(9, 5, 40)
     objective = tuning.expected_objective(model, hf_clm.ClmTrainingArguments("out", use_cpu=True), Workload(40, 20))
-    batch = dataclasses.replace(objective.layout, flex=True).arrange(hf_clm.ClmCollator()([{"input_ids": r} for r in rows]), model.device)
+    batch = dataclasses.replace(objective.layout, flex=True).arrange(
+        hf_clm.ClmCollator()([{"input_ids": r} for r in rows]), model.device
+    )
     assert batch.inputs["input_ids"].shape[1] % 128 == 0
-    assert objective.scores(batch)[0].sum().item() / batch.predicted == pytest.approx(support.mean_loss(model, rows), rel=1e-5)
+    assert objective.scores(batch)[0].sum().item() / batch.predicted == pytest.approx(
+        support.mean_loss(model, rows), rel=1e-5
+    )
 
 
 def test_compilation_is_chosen_by_the_length_of_the_run():
@@ -132,14 +141,26 @@ def test_fp8_emulated(settings):
 def test_profile_steps(settings, capsys):
     hf_clm.train(settings, profile_steps=2)
     output = capsys.readouterr().out
-    assert all(part in output for part in ("over 2 steps", "data", "forward and backward", "optimizer", "communication"))
-    assert any("AdamW.step" in event.get("name", "") for event in support.read("out/profile", "trace-rank0.json")["traceEvents"])
+    assert all(
+        part in output for part in ("over 2 steps", "data", "forward and backward", "optimizer", "communication")
+    )
+    assert any(
+        "AdamW.step" in event.get("name", "")
+        for event in support.read("out/profile", "trace-rank0.json")["traceEvents"]
+    )
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "given",
-    [{}, {"fp16": True}, {"torch_compile": True}, {"isolate_documents": True}, {"packing": False}, {"deepspeed": support.zero(2)}],
+    [
+        {},
+        {"fp16": True},
+        {"torch_compile": True},
+        {"isolate_documents": True},
+        {"packing": False},
+        {"deepspeed": support.zero(2)},
+    ],
     ids=str,
 )
 def test_300_steps_of_real_text_on_a_gpu_end_where_the_plain_path_does(given):

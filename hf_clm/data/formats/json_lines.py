@@ -66,7 +66,8 @@ def _parse_ids(block: bytes, first_line: int, rows: Rows) -> bool:
     except (ValueError, RecursionError):
         return False
     data = np.frombuffer(block, np.uint8)
-    lines = int(np.count_nonzero(data == ord("\n"))) + (not block.endswith(b"\n"))
+    ends = np.flatnonzero(data == ord("\n"))
+    lines = len(ends) + (not block.endswith(b"\n"))
     brackets = np.count_nonzero(data | 0x20 == ord("{"))  # [ and { differ in that one bit
     if not isinstance(first, dict) or brackets > 5 * lines + MAX_NESTING:
         return False
@@ -81,7 +82,7 @@ def _parse_ids(block: bytes, first_line: int, rows: Rows) -> bool:
     except pa.ArrowException:
         return False
     numbers: Any = range(first_line, first_line + lines)
-    if len(table) != lines:
+    if len(table) != lines or (np.diff(ends, prepend=-1) < len('{"input_ids":[]}')).any():  # blank lines
         numbers = [number for number, line in enumerate(block.split(b"\n"), first_line) if line.strip()]
     if len(table) != len(numbers) or (ids := id_table(table, schema.names[0])) is None:
         return False

@@ -10,8 +10,20 @@ import transformers as t
 IDS = [[3, 1, 4, 1, 5, 9, 2, 6]]
 SMALL = {"vocab_size": 24, "bos_token_id": 0, "eos_token_id": 0}
 GPT = {**SMALL, "n_embd": 8, "n_layer": 2, "n_head": 2, "n_positions": 16}
-LLAMA = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
-NEO = {"hidden_size": 8, "num_layers": 2, "num_heads": 2, "attention_types": [[["global", "local"], 1]], "window_size": 4}
+LLAMA = {
+    "hidden_size": 8,
+    "intermediate_size": 12,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+}
+NEO = {
+    "hidden_size": 8,
+    "num_layers": 2,
+    "num_heads": 2,
+    "attention_types": [[["global", "local"], 1]],
+    "window_size": 4,
+}
 CONFIGS = {
     "gpt2": t.GPT2Config(**GPT),
     "gptj": t.GPTJConfig(**GPT, rotary_dim=2),
@@ -28,4 +40,6 @@ for name, config in CONFIGS.items():
     folder = Path(__file__).parent / name
     model.save_pretrained(folder, max_shard_size="5KB" if name == "gptj" else "1GB")
     logits = model(np.array(IDS), params=model.to_fp32(model.params)).logits
-    (folder / "expected.json").write_text(json.dumps({"ids": IDS, "logits": np.asarray(logits, float).round(6).tolist()}))
+    (folder / "expected.json").write_text(
+        json.dumps({"ids": IDS, "logits": np.asarray(logits, float).round(6).tolist()})
+    )
