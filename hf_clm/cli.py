@@ -1,5 +1,6 @@
 """The hf-clm command. Nothing heavy is imported until a command needs it."""
 
+import atexit
 import gc
 import sys
 from collections.abc import Sequence
@@ -73,4 +74,5 @@ def _load(module: str) -> ModuleType:
     finally:
         if first:
             gc.freeze()
+            atexit.register(gc.unfreeze)  # extension modules report frozen objects as leaks
         gc.enable()

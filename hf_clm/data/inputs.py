@@ -116,4 +116,6 @@ def settle_kind(inputs: Sequence[Input], reading: Reading) -> Reading:
                 if len(rows.bad) > 10:
                     break
     others = f" and {len(inputs) - 1} more" if len(inputs) > 1 else ""
-    raise UserError(first_problem or f"{inputs[0].label}{others}: the data set is empty: it has no rows. Check the files.")
+    raise UserError(
+        first_problem or f"{inputs[0].label}{others}: the data set is empty: it has no rows. Check the files."
+    )

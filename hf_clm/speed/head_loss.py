@@ -4,7 +4,7 @@ The gradients are computed in the forward pass, while a chunk's logits are at ha
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -26,6 +26,16 @@ class Head:
     kernel: bool = False  # use Triton
     onednn: bool = False
     chunk: int | None = None
+    # On a CPU the logits' buffer is kept, since the system would have to map and clear it again for every pass.
+    kept: dict[torch.dtype, Tensor] = field(default_factory=dict, init=False, compare=False, repr=False)
+
+    def buffer(self, like: Tensor, rows: int, width: int) -> Tensor:
+        if like.device.type != "cpu":
+            return like.new_empty(rows, width)
+        if like.dtype not in self.kept or len(self.kept[like.dtype]) < rows * width:
+            self.kept.clear()
+            self.kept[like.dtype] = like.new_empty(rows * width)
+        return self.kept[like.dtype][: rows * width].view(rows, width)
 
     def rows(self, vocabulary: int) -> int:
         return self.chunk or (8192 if self.kernel else max(256, min(1024, 2**26 // vocabulary // 64 * 64)))
@@ -50,12 +60,12 @@ def head_scores(
 
 
 class _Chunks:
-    """Yields (rows, their hidden states, their raw logits). The logits share one buffer."""
+    """Yields (rows, their hidden states, their raw logits). The logits share one buffer, which may have spare columns."""
 
     def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head) -> None:
         dtype = head.dtype or weight.dtype
         self.hidden, self.size = hidden.contiguous(), head.rows(len(weight))
-        self.onednn = head.onednn and dtype == torch.float32
+        self.head, self.onednn = head, head.onednn and dtype == torch.float32
         padding = -len(weight) % _VOCABULARY_MULTIPLE if head.kernel else 0
         self.weight = (
             weight.to(dtype) if not padding else weight.new_empty(len(weight) + padding, weight.shape[1], dtype=dtype)
@@ -65,16 +75,21 @@ class _Chunks:
         self.bias = None if bias is None else F.pad(bias.to(dtype), (0, padding))
 
     def __iter__(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        buffer = self.weight.new_empty(0 if self.onednn else min(self.size, len(self.hidden)), len(self.weight))
+        width = len(self.weight)
+        # Rows that lie a multiple of a large power of two apart compete for the same cache lines.
+        spare = (16 - width) % 32 if self.hidden.device.type == "cpu" and not self.head.kernel else 0
+        buffer = self.head.buffer(self.weight, 0 if self.onednn else min(self.size, len(self.hidden)), width + spare)
         for start in range(0, len(self.hidden), self.size):
             rows = slice(start, start + self.size)
             hidden = self.hidden[rows].to(self.weight.dtype)
+            logits = buffer[: len(hidden)]
             if self.onednn:
-                yield rows, hidden, cpu.onednn_linear(hidden, self.weight, self.bias)
+                logits = cpu.onednn_linear(hidden, self.weight, self.bias)
             elif self.bias is None:
-                yield rows, hidden, torch.mm(hidden, self.weight.t(), out=buffer[: len(hidden)])
+                torch.mm(hidden, self.weight.t(), out=logits[:, :width])
             else:
-                yield rows, hidden, torch.addmm(self.bias, hidden, self.weight.t(), out=buffer[: len(hidden)])
+                torch.addmm(self.bias, hidden, self.weight.t(), out=logits[:, :width])
+            yield rows, hidden, logits
 
     def input_gradient(self, hidden: Tensor, gradient: Tensor) -> Tensor:
         return cpu.onednn_input_gradient(hidden, self.weight, gradient) if self.onednn else gradient @ self.weight
@@ -106,6 +121,7 @@ class _HeadLoss(torch.autograd.Function):
             for rows, states, logits in chunks:
                 loss += _cross_entropy(logits, targets[rows], len(weight), head, gradient=True).sum()
                 # The logits are now their own gradient. Rows without a target are dropped on the narrow side.
+                logits = logits[:, : len(chunks.weight)]
                 counted = (targets[rows] >= 0).to(logits.dtype)[:, None]
                 if for_hidden is not None:
                     for_hidden[rows] = chunks.input_gradient(states, logits) * counted
@@ -143,6 +159,7 @@ def _cross_entropy(logits: Tensor, targets: Tensor, vocabulary: int, head: Head,
         values.mul_(head.cap)
     elif head.scale != 1:
         values.mul_(head.scale)
+    values[:, vocabulary:] = -torch.inf
     # Softmax in place forgets the logits. The loss is recovered from one whose probability cannot underflow.
     index = targets.clamp(min=0)[:, None]
     target, largest = values.gather(1, index)[:, 0], values.amax(1)
