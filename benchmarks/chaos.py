@@ -101,15 +101,15 @@ def _start(folder: Path, setup: str, phase: str | None = None, draw: random.Rand
         )
     while draw and process.poll() is None:
         present = set(folder.glob(pattern))
-        if fresh := {path for path in present - stale if not path.name.endswith(".partial")}:
-            if phase in ("preparing", "finishing") or draw.random() < 0.6:  # not always the first occasion
-                family = [*psutil.Process(process.pid).children(recursive=True), psutil.Process(process.pid)]
-                time.sleep(draw.uniform(0, delay))
-                for member in family:
-                    with contextlib.suppress(psutil.NoSuchProcess):
-                        member.kill()
-                process.wait()
-                return True
+        fresh = {path for path in present - stale if not path.name.endswith(".partial")}
+        if fresh and (phase in ("preparing", "finishing") or draw.random() < 0.6):  # not always the first occasion
+            family = [*psutil.Process(process.pid).children(recursive=True), psutil.Process(process.pid)]
+            time.sleep(draw.uniform(0, delay))
+            for member in family:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    member.kill()
+            process.wait()
+            return True
         stale = (stale & present) | fresh
         time.sleep(0.002)
     if process.wait():

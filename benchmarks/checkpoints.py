@@ -80,11 +80,13 @@ def main() -> None:
     for name, pauses in (("stock Trainer", stock), ("hf-clm", ours)):
         print(f"pauses of {name}: {', '.join(f'{seconds:.2f}' for seconds in pauses)} s")
     print(
-        f"hf-clm ÷ stock: {statistics.median(ours) / statistics.median(stock):.2f} by the median, {ours[0] / stock[0]:.2f} for the first"
+        f"hf-clm ÷ stock: {statistics.median(ours) / statistics.median(stock):.2f} by the median, "
+        f"{ours[0] / stock[0]:.2f} for the first"
     )
     for step in (10, 100_000):
         print(
-            f"from train() to the step after {step:,}: {harness.measure('checkpoints', 'resume', step=step)['seconds']:.2f} s",
+            f"from train() to the step after {step:,}: "
+            f"{harness.measure('checkpoints', 'resume', step=step)['seconds']:.2f} s",
             flush=True,
         )
 

@@ -148,7 +148,8 @@ def main() -> None:
                 )
             result = measure("ours", name=name)
             print(
-                f"{name}: {result['seconds']:.1f} s, peak heap {result['heap'] / 2**20:.0f} MiB ({result['added_heap'] / 2**20:.0f} above the start)",
+                f"{name}: {result['seconds']:.1f} s, peak heap {result['heap'] / 2**20:.0f} MiB "
+                f"({result['added_heap'] / 2**20:.0f} above the start)",
                 flush=True,
             )
             return result
@@ -162,7 +163,8 @@ def main() -> None:
                 measure("tokenizer_alone", megabytes=100)["seconds"],
             )
             print(
-                f"  {peer / seconds:.2f} × datasets.map ({peer:.1f} s), {floor / seconds:.2f} × the tokenizer alone ({floor:.1f} s)",
+                f"  {peer / seconds:.2f} × datasets.map ({peer:.1f} s), {floor / seconds:.2f} × the tokenizer alone "
+                f"({floor:.1f} s)",
                 flush=True,
             )
         if "scale" in parts:
@@ -175,7 +177,8 @@ def main() -> None:
                 measure("with_datasets", name="ids.jsonl", tokenize=False)["seconds"],
             )
             print(
-                f"50M ids: {own['seconds']:.2f} s, {peer / own['seconds']:.2f} × load_dataset ({peer:.2f} s), {own['bytes'] / own['tokens']:.2f} bytes a token",
+                f"50M ids: {own['seconds']:.2f} s, {peer / own['seconds']:.2f} × load_dataset ({peer:.2f} s), "
+                f"{own['bytes'] / own['tokens']:.2f} bytes a token",
                 flush=True,
             )
         if "open" in parts:
@@ -183,7 +186,8 @@ def main() -> None:
             measure("ours", name="billion.jsonl")
             own = measure("ours", name="billion.jsonl", feed=True)
             print(
-                f"1B tokens: open and seek in {own['seconds']:.2f} s, feed {own['fed_per_second'] / 1e6:.0f}M tokens a second in batches of 8"
+                f"1B tokens: open and seek in {own['seconds']:.2f} s, feed {own['fed_per_second'] / 1e6:.0f}M tokens a "
+                "second in batches of 8"
             )
 
 

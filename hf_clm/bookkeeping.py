@@ -11,9 +11,9 @@ from . import console, disk, plan, ranks, recovery
 from .callbacks.metrics_file import MetricsFileCallback
 from .callbacks.samples import SampleCallback
 from .callbacks.spike_guard import Spike
-from .checkpoints import atomic, catalog, resume
+from .checkpoints import atomic, catalog, hub, resume
 from .checkpoints.run_folder import RunFolder
-from .checkpoints.state import RunFacts, remembered
+from .checkpoints.state import RunFacts, final_scores, remembered
 from .config import args_file
 from .data import ledger
 from .data.stream import Stream
@@ -69,7 +69,8 @@ class Books:
         start = ranks.together(choose, here=ranks.is_main())
         if start.checkpoint and not all(ranks.gather((start.checkpoint.path / "trainer_state.json").exists())):
             raise UserError(
-                f"some nodes cannot see {start.checkpoint.path}. Copy it to each, and for later checkpoints put output_dir "
+                f"some nodes cannot see {start.checkpoint.path}. "
+                "Copy it to each, and for later checkpoints put output_dir "
                 "on a shared disk or set save_on_each_node."
             )
         for warning in start.warnings:
@@ -81,7 +82,7 @@ class Books:
     def facts(self, start: resume.Start, started: float) -> RunFacts:
         job = self.job
         fresh_id = uuid.uuid4().hex[:12]
-        record = ranks.together(
+        record: dict[str, Any] = ranks.together(
             lambda: {"tracker_id": fresh_id, **({} if start.fresh else self.folder.read())}, here=ranks.is_main()
         )
         passes = None if start.fresh else recovery.stored_passes(self.folder, job.args)
@@ -157,7 +158,7 @@ class Books:
 
     def finish(self, trainer: ClmTrainer, train_results: dict[str, float]) -> None:
         trainer.save_model(_internal_call=True)
-        scores = {key: value for key, value in trainer.final_scores().items() if key != "step"}
+        scores = {key: value for key, value in final_scores(trainer.args, trainer.state).items() if key != "step"}
 
         def write() -> None:
             self._write_results(
@@ -168,12 +169,13 @@ class Books:
             self._write_report()
 
         self._write(write)
-        if trainer.args.push_to_hub:
+        if trainer.args.push_to_hub and ranks.is_main():
             try:
-                trainer.push_to_hub()
+                hub.push(self.folder.path, trainer.hub_model_id, trainer.args, "End of training")
             except Exception as error:  # the hub's client has many kinds
                 raise RunError(
-                    f"the model is saved, but pushing it failed: {first_line(error)}. Run the same command to try again."
+                    f"the model is saved, but pushing it failed: {first_line(error)}. "
+                    "Run the same command to try again."
                 ) from error
         self._write(lambda: self.folder.update(status="finished"))
 

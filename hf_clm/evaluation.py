@@ -41,7 +41,8 @@ class Evaluator:
 
     def __call__(self, datasets: Any, prefix: str = "eval") -> dict[str, float]:
         """Metrics under Trainer's names. Of several named sets, each gets its own, and all together the plain ones."""
-        started, results, totals = time.monotonic(), {}, np.zeros(5)
+        started, totals = time.monotonic(), np.zeros(5)
+        results: dict[str, float] = {}
         with undisturbed(self.objective.model, self.device), autocast(self.device, self.dtype):
             for name, dataset in (datasets if isinstance(datasets, Mapping) else {"": datasets}).items():
                 sums, further = self._sums(dataset, name)
@@ -56,8 +57,8 @@ class Evaluator:
         }
         results["samples_per_second"] = round(totals[4] / seconds, 3)
         for module in self.objective.model.modules():
-            if hasattr(module, "reshard"):  # without a backward, FSDP leaves the outermost weights gathered
-                module.reshard()
+            if reshard := getattr(module, "reshard", None):  # without a backward, FSDP leaves weights gathered
+                reshard()
         return {f"{prefix}_{key}": float(value) for key, value in results.items()}
 
     def _metrics(self, sums: np.ndarray) -> dict[str, float]:

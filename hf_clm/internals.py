@@ -149,6 +149,3 @@ class TrainerInternals:
     def save_backend_state(self: Any, folder: Path) -> None:
         """DeepSpeed's or FSDP's shards. Every rank must call this."""
         self._save_optimizer_and_scheduler(str(folder))
-
-    def push_checkpoint(self: Any, folder: Path) -> None:
-        self._push_from_checkpoint(str(folder))

@@ -164,14 +164,15 @@ class Job:
         wanted = str(args.metric_for_best_model or "loss").removeprefix("eval_")
         if wanted not in names and not args.eval_metrics:
             raise UserError(
-                f"metric_for_best_model {args.metric_for_best_model!r} is never computed. Choose from {', '.join(names)}."
+                f"metric_for_best_model {args.metric_for_best_model!r} is never computed. "
+                f"Choose from {', '.join(names)}."
             )
 
     @cached_property
     def identity(self) -> dict[str, Any]:
         weights = fingerprint.weights_digest(self.options, self.config, self.objects.model)
         if self.adapter:
-            weights = f"{weights}+{disk.digest_of([disk.file_digest(f) for f in sorted(Path(self.adapter).glob('adapter_*'))])}"
+            weights = disk.digest_of([weights, *map(disk.file_digest, sorted(Path(self.adapter).glob("adapter_*")))])
         model = {"base model": weights, "model config": fingerprint.config_settings(self.config)}
         settings = identity.of_settings(self.settings, self.args)
         return identity.as_json({**model, **self.data.identity, **settings, identity.STEPS: self.work.steps})

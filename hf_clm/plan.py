@@ -44,7 +44,8 @@ def plan_rows(job: Job, model: Any, speed_ups: list[str], resumed_at: int = 0) -
         yield (
             "Global batch",
             (
-                f"{plural(args.global_batch, 'sample')}, {count(tokens)} tokens: {args.per_device_train_batch_size} per device × "
+                f"{plural(args.global_batch, 'sample')}, {count(tokens)} tokens: "
+                f"{args.per_device_train_batch_size} per device × "
                 f"{args.gradient_accumulation_steps} accumulated × {plural(args.processes, 'process')}"
             ),
         )
@@ -109,7 +110,8 @@ def disk_needs(job: Job, model: Any) -> dict[str, tuple[int, float]]:
     exported = trained if job.options.lora_r else whole
     checkpoint = exported + (0 if args.save_only_model else trained * (2 if args.backend == "DDP" else 4))
     epochs = work.steps // work.order.steps_per_epoch if work.order else 0
-    every = args.save_steps * (work.steps if args.save_steps < 1 else 1)
+    every = args.save_steps or 1
+    every *= work.steps if every < 1 else 1
     asked = {"no": 0, "steps": -(-work.steps // max(1, int(every)))}.get(plain(args.save_strategy), epochs + 1)
     # One more is being written while those kept still stand.
     kept = min(asked, (args.save_total_limit or asked) + 1) + 3 * args.own_checkpoints
@@ -125,7 +127,8 @@ def summary_rows(state: TrainerState, folder: Path, seconds: float, passed_over:
     losses = [public_names(entry, 0)["train/loss"] for entry in state.log_history if "loss" in entry]
     yield (
         "Trained",
-        f"{plural(state.global_step, 'step')}, {count(memory.get('tokens', 0))} tokens; this start took {_duration(seconds)}",
+        f"{plural(state.global_step, 'step')}, {count(memory.get('tokens', 0))} tokens; this start took "
+        f"{_duration(seconds)}",
     )
     if losses:
         yield "Training loss", " → ".join(map(number, dict.fromkeys([losses[0], losses[-1]])))

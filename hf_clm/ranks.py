@@ -94,7 +94,7 @@ def together(work: Callable[[], T], *, here: bool = True) -> T:
     if all(worked for worked, _ in reports):
         return result
     first = [worked for worked, _ in reports].index(True)
-    shared = gather(result if dist.get_rank() == first else None)[first]
+    shared: Any = gather(result if dist.get_rank() == first else None)[first]
     return result if here else shared
 
 

@@ -52,18 +52,22 @@ def after_out_of_memory(folder: RunFolder, args: ClmTrainingArguments, cut: pass
     smaller = passes.smaller(cut, micro * args.gradient_accumulation_steps, may_split, micro)
     if smaller is None:
         raise RunError(
-            f"out of memory with passes of {console.plural(cut.size, 'sample')}. These help: a lower --per_device_train_batch_size with "
+            f"out of memory with passes of {console.plural(cut.size, 'sample')}. These help: "
+            "a lower --per_device_train_batch_size with "
             "a higher --gradient_accumulation_steps, --activation_checkpointing, a lower --block_size or "
-            "--per_device_eval_batch_size, --lora_r, or sharding with --fsdp or --deepspeed. `hf-clm check` estimates each."
+            "--per_device_eval_batch_size, --lora_r, or sharding with --fsdp or --deepspeed. "
+            "`hf-clm check` estimates each."
         )
     store_passes(folder, args, smaller)
     change = f"passes of {smaller.size}" + " with activation checkpointing" * smaller.recompute
     if args.processes > 1 or args.backend != "DDP":  # the other ranks are inside a collective, and cannot be told
         raise RunError(
-            f"out of memory with passes of {cut.size}. Run the same command again: it continues with {change} and the same global batch."
+            f"out of memory with passes of {cut.size}. Run the same command again: "
+            f"it continues with {change} and the same global batch."
         )
     console.warn(
-        f"out of memory with passes of {cut.size}. Going on from the last checkpoint with {change} and the same global batch."
+        f"out of memory with passes of {cut.size}. Going on from the last checkpoint with {change} and the same global "
+        "batch."
     )
 
 

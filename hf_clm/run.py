@@ -22,7 +22,7 @@ from . import console, plan, ranks, recovery
 from .bookkeeping import Books
 from .callbacks.spike_guard import Spike
 from .callbacks.stop_signal import EXIT_STATUS
-from .checkpoints.state import RunFacts, stopped_by
+from .checkpoints.state import RunFacts, final_scores, stopped_by
 from .config import settings as configuration
 from .errors import UserError
 from .job import Job, Objects
@@ -54,7 +54,8 @@ def train(
     names = {key: value for key, value in passed.items() if isinstance(value, str | Path)}
     if twice := [key for key, value in passed.items() if value is not None and key in settings]:
         raise UserError(f"{twice[0]} is given twice, once as an object or under its short name. Keep one of them.")
-    objects = Objects(*(None if key in names else value for key, value in passed.items()), callbacks)  # type: ignore[call-arg]
+    given: list[Any] = [None if key in names else value for key, value in passed.items()]
+    objects = Objects(given[0], given[1], given[2], given[3], callbacks)
     started = time.time()
     job = Job(configuration.from_python(config, {**names, **settings}, objects.stand_for()), objects)
     trainer = run(job, started) or _with_final_model(job)
@@ -96,7 +97,9 @@ def run(job: Job, started: float) -> ClmTrainer | None:
         if cause := stopped_by(trainer.state):
             books.pause(trainer, cause)
             return trainer
-        if trainer.eval_dataset is not None and not trainer.final_scores():  # a callback ended the run early
+        if trainer.eval_dataset is not None and not final_scores(
+            trainer.args, trainer.state
+        ):  # a callback ended the run early
             with contextlib.closing(trainer):
                 trainer.evaluate()
         books.finish(trainer, output.metrics)

@@ -14,10 +14,10 @@ from transformers.integrations import WandbCallback
 from . import metrics, schedule
 from .callbacks.epoch_export import current_card
 from .callbacks.standard import standard_callbacks
-from .checkpoints import catalog
+from .checkpoints import catalog, hub
 from .checkpoints.exports import export
 from .checkpoints.saver import Saver
-from .checkpoints.state import RunFacts, evaluations, remembered, stopped_by
+from .checkpoints.state import RunFacts, final_scores, remembered, stopped_by
 from .config.training import ClmTrainingArguments, OurChoice
 from .data.collator import ClmCollator
 from .data.loader import StepLoader
@@ -39,7 +39,8 @@ class ClmTrainer(TrainerInternals, Trainer):
     args: ClmTrainingArguments
 
     def __init__(
-        self, model: nn.Module, args: TrainingArguments | None = None, data_collator: Any = None, train_dataset: Any = None,
+        self, model: nn.Module, args: TrainingArguments | None = None, data_collator: Any = None,
+        train_dataset: Any = None,
         eval_dataset: Any = None, processing_class: Any = None, *, callbacks: list[Any] | None = None,
         facts: RunFacts | None = None, **options: Any,
     ) -> None:  # fmt: skip
@@ -72,7 +73,8 @@ class ClmTrainer(TrainerInternals, Trainer):
         self.flops_per_token = flops_per_token(model, self.work.length)
         modules = metrics.load_modules(args.eval_metrics or []) if evaluates else {}
         self.evaluator = Evaluator(
-            self.tuning.objective, collator, args.per_device_eval_batch_size, args.device, args.eval_dtype, processing_class,
+            self.tuning.objective, collator, args.per_device_eval_batch_size, args.device, args.eval_dtype,
+            processing_class,
             modules, args.disable_tqdm,
         )  # fmt: skip
 
@@ -85,7 +87,7 @@ class ClmTrainer(TrainerInternals, Trainer):
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
         args, model = self.args, model or self.model
-        if self.optimizer is None and args.optim == OurChoice.MUON:  # type: ignore[has-type]
+        if self.optimizer is None and args.optim == OurChoice.MUON:
             adamw = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
             decayed = self.get_decay_parameter_names(model)
             self.optimizer = MuonWithAdamW(model, decayed, args.weight_decay or 0, args.learning_rate, **adamw)
@@ -181,8 +183,8 @@ class ClmTrainer(TrainerInternals, Trainer):
         dataset = self.eval_dataset if dataset is None else dataset
         if dataset is None:
             raise UserError("there is nothing to evaluate on. Pass an eval_dataset.")
-        if callable(getattr(self.optimizer, "eval", None)):  # schedule-free optimizers keep two sets of weights
-            self.optimizer.eval()
+        if use_averaged_weights := getattr(self.optimizer, "eval", None):  # of a schedule-free optimizer
+            use_averaged_weights()
         results = self.evaluator(dataset, metric_key_prefix)
         if self.compute_metrics is not None and not isinstance(dataset, Mapping):
             theirs = self.predict(dataset, ignore_keys, metric_key_prefix).metrics
@@ -199,7 +201,7 @@ class ClmTrainer(TrainerInternals, Trainer):
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
         if resume_from_checkpoint is True:
-            whole = catalog.newest_whole(Path(self.args.output_dir))
+            whole = catalog.newest_whole(Path(str(self.args.output_dir)))
             resume_from_checkpoint = whole.path if whole else True  # with none, Trainer raises its own error
         named = isinstance(resume_from_checkpoint, str | Path)
         self.resumed_at = catalog.Checkpoint.at(Path(resume_from_checkpoint)).step if named else 0
@@ -225,31 +227,40 @@ class ClmTrainer(TrainerInternals, Trainer):
             remembered(self.state)["stream"] = self.train_dataset.position(
                 self.state.global_step * self.args.global_batch
             )
-        kind = catalog.AUTOMATIC if getattr(self.state, "save_is_ours", False) else catalog.REQUESTED
-        self.saver.save(self, kind, background=not self.control.should_training_stop)
+        self.saver.save(self)
 
     def after_last_step(self) -> None:
         self.saver.wait()
         if stopped_by(self.state):  # or Trainer would load the best model, and may delete the checkpoint to resume from
             self.state.best_model_checkpoint = None
 
-    def final_scores(self) -> dict[str, float]:
-        """The evaluation of the model as it stands, if there is one."""
-        best = self.args.load_best_model_at_end and self.state.best_model_checkpoint
-        step = self.state.best_global_step if best else self.state.global_step
-        return next((entry for entry in reversed(evaluations(self.state)) if entry["step"] == step), {})
-
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        card = current_card(self.model, self.args, self.state, self.facts.ledger, False, self.final_scores())
+        card = current_card(
+            self.model, self.args, self.state, self.facts.ledger, False, final_scores(self.args, self.state)
+        )
         export(
-            Path(output_dir or self.args.output_dir), self.model, self.processing_class, here=self.args.should_save, card=card,
+            Path(output_dir or str(self.args.output_dir)), self.model, self.processing_class,
+            here=self.args.should_save, card=card,
             facts={"step": self.state.global_step}, dtype=self.export_dtype, final=True,
         )  # fmt: skip
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub()
 
-    def create_model_card(self, *_: Any, **__: Any) -> None:
-        """save_model writes it."""
+    def push_to_hub(self, commit_message: str = "End of training", blocking: bool = True, **options: Any) -> Any:
+        if self.hub_model_id is None:
+            self.init_hf_repo(options.get("token"), options.get("private"))
+        self.save_model(_internal_call=True)
+        if not self.is_world_process_zero():
+            return None
+        options = {key: options[key] for key in ("token", "revision") if options.get(key)}
+        return hub.push(
+            Path(str(self.args.output_dir)),
+            self.hub_model_id,
+            self.args,
+            commit_message,
+            run_as_future=not blocking,
+            **options,
+        )
 
     def close(self) -> None:
         """Finish the checkpoint in flight, end the trackers' runs, and give the model back its cache setting."""

@@ -73,6 +73,8 @@ def text_settings(text_base, tmp_path):
     train = support.write_jsonl(tmp_path / "texts.jsonl", [{"text": text} for text in support.texts(40)])
     held = support.write_jsonl(tmp_path / "held.jsonl", [{"text": text} for text in support.texts(6, seed=1)])
     return {
-        "model_name_or_path": text_base, "train_file": train, "validation_file": held, "output_dir": str(tmp_path / "out"),
-        "block_size": 32, "per_device_train_batch_size": 8, "num_train_epochs": 1, "learning_rate": 3e-3, "use_cpu": True,
+        "model_name_or_path": text_base, "train_file": train, "validation_file": held,
+        "output_dir": str(tmp_path / "out"),
+        "block_size": 32, "per_device_train_batch_size": 8, "num_train_epochs": 1, "learning_rate": 3e-3,
+        "use_cpu": True,
     }  # fmt: skip

@@ -20,7 +20,8 @@ ROOT = Path(__file__).parent.parent
 VOCABULARY = 97
 WORDS = "the a cat dog bird sat ran flew on under over mat log tree and then café 東京 quietly".split()  # noqa: SIM905
 _COMMON = {
-    "vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4,
+    "vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2,
+    "num_attention_heads": 4,
     "num_key_value_heads": 2, "max_position_embeddings": 64, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None,
 }  # fmt: skip
 _NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
@@ -69,7 +70,8 @@ def standard_settings(base, folder):
     return {
         "model_name_or_path": base, "train_file": write_jsonl(folder / "rows.jsonl", id_rows(50)),
         "validation_file": write_jsonl(folder / "held.jsonl", id_rows(7, seed=1)), "output_dir": str(folder / "out"),
-        "per_device_train_batch_size": 2, "global_batch_size": 8, "per_device_eval_batch_size": 2, "num_train_epochs": 2,
+        "per_device_train_batch_size": 2, "global_batch_size": 8, "per_device_eval_batch_size": 2,
+        "num_train_epochs": 2,
         "learning_rate": 1e-3, "max_grad_norm": 0.3, "adam_epsilon": 1e-6, "logging_steps": 1, "use_cpu": True,
     }  # fmt: skip
 

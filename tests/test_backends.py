@@ -14,12 +14,13 @@ from tests import support
 from tests.support import distance, launch, logged, zero
 
 pytestmark = pytest.mark.slow
+HOST, NOTHING_TO_BUILD = {"device": "cpu"}, {"zero_force_ds_cpu_optimizer": False}
 BACKENDS = {
     "ddp": {},
     "zero1": {"deepspeed": zero(1)},
     "zero2": {"deepspeed": zero(2), "merge_micro_batches": 2},
     "zero3": {"deepspeed": zero(3), "activation_checkpointing": True},
-    "offload": {"deepspeed": zero(3, offload_optimizer={"device": "cpu"}, offload_param={"device": "cpu"})},
+    "offload": {"deepspeed": {**zero(3, offload_optimizer=HOST, offload_param=HOST), **NOTHING_TO_BUILD}},
     "fsdp": {"fsdp": True},
 }
 # Trains, removes the end of the run as a kill would have, and trains again.
@@ -84,7 +85,9 @@ def test_a_deepspeed_file_brings_its_own_optimizer_schedule_and_precision(settin
     file = {
         **zero(2), "bf16": {"enabled": True}, "train_micro_batch_size_per_gpu": "auto",
         "optimizer": {"type": "AdamW", "params": {"lr": "auto", "betas": "auto", "torch_adam": True}},
-        "scheduler": {"type": "WarmupDecayLR", "params": {"warmup_min_lr": 0, "warmup_max_lr": "auto", "warmup_num_steps": 4, "warmup_type": "linear", "total_num_steps": "auto"}},
+        "scheduler": {"type": "WarmupDecayLR",
+         "params": {"warmup_min_lr": 0, "warmup_max_lr": "auto", "warmup_num_steps": 4, "warmup_type": "linear",
+          "total_num_steps": "auto"}},
     }  # fmt: skip
     Path("ds.json").write_text(before := json.dumps(file))
     output = launch({**settings, "deepspeed": "ds.json"}, 2)

@@ -41,5 +41,5 @@ def test_push_to_hub(settings):
         output = support.launch(given, HF_ENDPOINT=address, HF_HUB_OFFLINE="0", HF_HUB_DISABLE_XET="1")
     assert support.distance(load(uploaded["model.safetensors"]), "out") == 0
     assert b"trained with hf-clm" in uploaded["README.md"]
-    assert not [name for name in uploaded if "/" in name or name.startswith(".")]
+    assert not [name for name in uploaded if "/" in name or name.endswith((".pt", "_lock"))]
     assert "hf_secret" not in output and not any(b"hf_secret" in data for data in uploaded.values())

@@ -16,9 +16,10 @@ from tests import support
 @pytest.mark.parametrize(
     ("name", "parameters"),
     [
-        ("_save_checkpoint", ["model", "trial"]), ("_clip_grad_norm", ["model"]), ("_get_grad_norm", ["model", "grad_norm"]),
+        ("_save_checkpoint", ["model", "trial"]), ("_clip_grad_norm", ["model"]),
+        ("_get_grad_norm", ["model", "grad_norm"]),
         ("_track_num_input_tokens", ["inputs"]), ("_save_optimizer_and_scheduler", ["output_dir"]),
-        ("_push_from_checkpoint", ["checkpoint_folder"]), ("_finalize_training", ["trial", "num_train_samples", "start_time"]),
+        ("_finalize_training", ["trial", "num_train_samples", "start_time"]),
         ("_prepare_for_training", ["max_steps", "train_dataloader", "resume_from_checkpoint"]),
     ],
 )  # fmt: skip

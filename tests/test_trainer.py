@@ -29,8 +29,10 @@ def test_the_recipe_matches_a_plain_loop(kind, fast, tolerance):
     model.save_pretrained("base")
     history = support.plain_loop(model, rows, batch=2, accumulation=2, epochs=3, rate=1e-3)
     hf_clm.train(
-        model="base", train_dataset=write_jsonl("rows.jsonl", rows), output_dir="out", batch_size=2, accumulate_grad_batches=2, num_epochs=3,
-        learning_rate=1e-3, train_sampling_strategy="sequential", logging_steps=1, fast=fast, use_cpu=True, callbacks=[betas],
+        model="base", train_dataset=write_jsonl("rows.jsonl", rows), output_dir="out", batch_size=2,
+        accumulate_grad_batches=2, num_epochs=3,
+        learning_rate=1e-3, train_sampling_strategy="sequential", logging_steps=1, fast=fast, use_cpu=True,
+        callbacks=[betas],
     )  # fmt: skip
     losses, rates, beta1s = map(list, zip(*history, strict=True))
     assert len(history) == 210
@@ -117,7 +119,8 @@ def test_args_json_repeats_the_run(given, settings):
 def test_recipe_trainer_ends_on_a_stock_trainers_weights(given, base):
     rows = id_rows(27, 10, 10)
     shared = {
-        "per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "num_train_epochs": 2, "learning_rate": 1e-3,
+        "per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "num_train_epochs": 2,
+        "learning_rate": 1e-3,
         "train_sampling_strategy": "sequential", "use_cpu": True, **given,
     }  # fmt: skip
     model = AutoModelForCausalLM.from_pretrained(base)
@@ -133,8 +136,10 @@ def test_our_parts_on_a_stock_trainer(base, tokenizer):
     model = support.tiny_model("llama", vocab_size=len(tokenizer))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     callbacks = [
-        hf_clm.ThroughputCallback(), hf_clm.EpochExportCallback(), hf_clm.EvalLoggingCallback(), hf_clm.MetricsFileCallback(),
-        hf_clm.ProgressBarCallback(), hf_clm.SampleCallback(["the"], 3), hf_clm.SpikeGuardCallback(), hf_clm.StopSignalCallback(),
+        hf_clm.ThroughputCallback(), hf_clm.EpochExportCallback(), hf_clm.EvalLoggingCallback(),
+        hf_clm.MetricsFileCallback(),
+        hf_clm.ProgressBarCallback(), hf_clm.SampleCallback(["the"], 3), hf_clm.SpikeGuardCallback(),
+        hf_clm.StopSignalCallback(),
     ]  # fmt: skip
     args = TrainingArguments("out", num_train_epochs=2, eval_strategy="epoch", logging_steps=1, use_cpu=True)
     Trainer(

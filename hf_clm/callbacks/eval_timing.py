@@ -8,7 +8,7 @@ from ..checkpoints.state import evaluated_now, finished_epoch
 
 
 class EvalTimingCallback(TrainerCallback):
-    """Evaluates at the end and, with `each_epoch`, after each whole epoch. A resumed run makes up one that it missed."""
+    """Evaluates at the end and, with `each_epoch`, after each whole epoch. A resume makes up a missed one."""
 
     def __init__(self, each_epoch: bool) -> None:
         self.each_epoch = each_epoch

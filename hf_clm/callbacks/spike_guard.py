@@ -99,7 +99,8 @@ class SpikeGuardCallback(TrainerCallback):
             first = step - run + 1
             samples = f" Step {first} held {self.samples_of(first)}." if self.samples_of else ""
             raise RunError(
-                f"the gradient has not been finite since step {first}, for {run} steps, none of which changed the weights."
+                f"the gradient has not been finite since step {first}, for {run} steps, none of which changed the "
+                "weights."
                 f"{samples} Lower learning_rate, check that data, or try spike_guard: rollback."
             )
         if not scaling:

@@ -25,7 +25,8 @@ from .wandb_logging import WandbLoggingCallback
 
 
 def standard_callbacks(
-    args: ClmTrainingArguments, facts: RunFacts, work: Workload, saver: Saver, export_dtype: torch.dtype, evaluates: bool,
+    args: ClmTrainingArguments, facts: RunFacts, work: Workload, saver: Saver, export_dtype: torch.dtype,
+    evaluates: bool,
     theirs: Sequence[Any],
 ) -> list[Any]:  # fmt: skip
     """In order: those that decide what a step is followed by, those that add to a log, those that write it, the user's.

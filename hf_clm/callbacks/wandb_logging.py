@@ -94,10 +94,11 @@ class WandbLoggingCallback(TrainerCallback):
         os.makedirs(args.output_dir, exist_ok=True)
         ambient = wandb.setup().settings
 
-        def start(mode: str) -> Any:
+        def start(mode: Any) -> Any:
             # Without metadata, since that holds the command line and so any token on it.
             settings = wandb.Settings(
-                silent=True, console="off", x_disable_meta=True, init_timeout=_START_SECONDS if mode == "online" else 90,
+                silent=True, console="off", x_disable_meta=True,
+                init_timeout=_START_SECONDS if mode == "online" else 90,
                 finish_timeout=_FINISH_SECONDS, finish_timeout_raises=True,
             )  # fmt: skip
             return wandb.init(

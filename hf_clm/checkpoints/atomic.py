@@ -29,7 +29,8 @@ def writing(final: Path) -> Iterator[Path]:
         free = shutil.disk_usage(final.parent).free if final.parent.is_dir() else 0
         shutil.rmtree(staging(final), ignore_errors=True)
         raise RunError(
-            f"cannot write {final}: {first_line(error)}. The disk has {free / 2**20:,.0f} MiB free; if it is full, make "
+            f"cannot write {final}: {first_line(error)}. The disk has {free / 2**20:,.0f} MiB free; if it is full, "
+            "make "
             "space. Earlier checkpoints are whole, and the same command continues from them."
         ) from error
 

@@ -103,7 +103,8 @@ def _newest_whole(checkpoints: list[Checkpoint], start: Start) -> Checkpoint | N
 def _named(path: Path, start: Start) -> Checkpoint:
     if not (path / "trainer_state.json").exists() and not (path / "optimizer.pt").exists():
         raise UserError(
-            f"resume_from_checkpoint: {path} is not a checkpoint. Give a checkpoint-N folder; for a model alone, use model_name_or_path."
+            f"resume_from_checkpoint: {path} is not a checkpoint. "
+            "Give a checkpoint-N folder; for a model alone, use model_name_or_path."
         )
     checkpoint = Checkpoint.at(path)
     if (path / "training_args.bin").exists() and not checkpoint.manifest:
@@ -112,14 +113,16 @@ def _named(path: Path, start: Start) -> Checkpoint:
         )
         if not has_optimizer or not (path / "trainer_state.json").exists():
             raise UserError(
-                f"resume_from_checkpoint: {path} lacks its optimizer's state. To use its weights alone, give it as model_name_or_path."
+                f"resume_from_checkpoint: {path} lacks its optimizer's state. "
+                "To use its weights alone, give it as model_name_or_path."
             )
         start.warnings.append(
             f"{path} is a stock Trainer's: its settings cannot be checked, and shuffled data goes on in our order."
         )
     elif problem := _problem(checkpoint):
         raise UserError(
-            f"resume_from_checkpoint: {path} is damaged: {problem}. Name another, or leave the key out to take the newest whole one."
+            f"resume_from_checkpoint: {path} is damaged: {problem}. "
+            "Name another, or leave the key out to take the newest whole one."
         )
     return checkpoint
 
@@ -136,7 +139,8 @@ def _check_settings(where: Path, before: dict[str, Any], now: dict[str, Any], ex
     if changed:
         rate = " To go on at the new rate, pass `--resume_from_checkpoint true`." if list(changed) == [RATE] else ""
         raise UserError(
-            f"{where} holds a different run: {'; '.join(changed.values())}.{rate} Otherwise restore the settings, choose "
+            f"{where} holds a different run: {'; '.join(changed.values())}.{rate} Otherwise restore the settings, "
+            "choose "
             f"another output_dir or run_name (model_name_or_path can start from this run's weights), or {_START_OVER}."
         )
     return notes
@@ -146,7 +150,8 @@ def _check_backend(checkpoint: Checkpoint, backend: str, processes: int) -> None
     before, count = checkpoint.manifest.get("backend", backend), checkpoint.manifest.get("processes", processes)
     if before != backend or (backend.startswith("ZeRO") and count != processes):
         raise UserError(
-            f"{checkpoint.path} holds {before}'s optimizer state for {count} processes, which {backend} on {processes} cannot "
+            f"{checkpoint.path} holds {before}'s optimizer state for {count} processes, which {backend} on {processes} "
+            "cannot "
             f"read. Continue with {before} on {count} processes, or start a new run from its weights: "
             f"--model_name_or_path {checkpoint.path} with another run_name."
         )

@@ -15,7 +15,7 @@ from ..errors import UserError
 from . import atomic
 
 FORMAT_VERSION = 1
-_LOCK = ".lock"
+_LOCK = "_lock"
 _RECORDS = ("run.json", "passes.json", "args.json", "ledger.json", "metrics.jsonl", "samples.jsonl", "report.html")
 _RESULTS = ("all_results.json", "train_results.json", "eval_results.json", "trainer_state.json")
 _NUMBERED = re.compile(r"(checkpoint|epoch)-\d+")
@@ -89,7 +89,8 @@ class RunFolder:
                     return console.warn(f"{self.path} cannot be locked here. Take care that no other run uses it.")
                 if time.monotonic() > deadline:
                     raise UserError(
-                        f"{self.path} is in use by another run that is still running. Stop that one, or choose another run_name."
+                        f"{self.path} is in use by another run that is still running. "
+                        "Stop that one, or choose another run_name."
                     ) from None
                 time.sleep(0.1)
 

@@ -12,7 +12,7 @@ from transformers.training_args import ParallelMode
 
 from .. import ranks
 from ..model.export import has_adapters, whole_weights, write_model
-from . import atomic, catalog
+from . import atomic, catalog, hub
 from .snapshot import Snapshot, random_state
 from .state import remembered
 
@@ -40,9 +40,11 @@ class Saver:
     def release(self) -> None:
         self._snapshot, self._last = Snapshot(), None
 
-    def save(self, trainer: Any, kind: str, background: bool) -> None:
+    def save(self, trainer: Any) -> None:
         """Every rank must call this."""
         args, state = trainer.args, trainer.state
+        kind = catalog.AUTOMATIC if getattr(state, "save_is_ours", False) else catalog.REQUESTED
+        background = not trainer.control.should_training_stop
         if self._last and self._last[0] == state.global_step:
             kind = catalog.REQUESTED if catalog.REQUESTED in (kind, self._last[2]) else kind
         if self._last == (state.global_step, len(state.log_history), kind):
@@ -70,10 +72,8 @@ class Saver:
             background = background and self._snapshot.fits(contents)
             contents = self._snapshot.of(contents) if background and on_one_rank else contents
             self._writing = self._thread.submit(self._write, trainer, final, contents, trainer_state, facts)
-        if ranks.largest(int(not background))[0] or not on_one_rank or args.push_to_hub:
+        if ranks.largest(int(not background))[0] or not on_one_rank:
             self.wait()
-        if args.push_to_hub:
-            trainer.push_checkpoint(final)
 
     @staticmethod
     def _resumable(trainer: Any, on_one_rank: bool) -> dict[str, Any]:
@@ -106,6 +106,8 @@ class Saver:
             sequence = 1 + max((checkpoint.sequence for checkpoint in catalog.checkpoints(final.parent)), default=0)
             atomic.publish(final, {**facts, "sequence": sequence})
             catalog.prune(final.parent, trainer.args.save_total_limit, state["best_model_checkpoint"])
+        if trainer.args.push_to_hub and trainer.args.process_index == 0:
+            hub.push_checkpoint(final, trainer.hub_model_id, trainer.args)
 
 
 def _trainer_state(trainer: Any) -> dict[str, Any]:

@@ -30,6 +30,12 @@ def evaluated_now(state: TrainerState) -> bool:
     return any(entry["step"] == state.global_step for entry in evaluations(state)[-1:])
 
 
+def final_scores(args: Any, state: TrainerState) -> dict[str, Any]:
+    """The evaluation of the model as training leaves it, if there is one."""
+    step = state.best_global_step if args.load_best_model_at_end and state.best_model_checkpoint else state.global_step
+    return next((entry for entry in reversed(evaluations(state)) if entry["step"] == step), {})
+
+
 @dataclass
 class RunFacts:
     """What the run folder knows, and a trainer on its own does without."""

@@ -14,7 +14,7 @@ from ..config.registry import SECRETS, all_options
 from ..config.settings import Settings, from_command_line
 from ..job import Job
 from ..model.anatomy import parameter_count
-from ..speed import memory, passes, tuning
+from ..speed import memory, passes, selection, tuning
 from ..speed.objective import Objective
 from .flags import Parser, positive
 
@@ -32,7 +32,7 @@ def command(argv: Sequence[str]) -> int:
         job = Job(from_command_line(rest))
     args, model = job.args, job.skeleton
     console.table("Settings that differ from the defaults", _settings(job.settings))
-    objective = tuning.expected_objective(model, args, job.work)
+    objective = selection.expected_objective(model, args, job.work)
     speed_ups = [*tuning.describe(objective, job.work)]
     if not args.do_train:
         console.table("Plan", plan.plan_rows(job, model, speed_ups))
@@ -52,11 +52,9 @@ def command(argv: Sequence[str]) -> int:
     cut = tuning.choose_passes(objective, args, job.work, capacity)
     speed_ups += [
         *tuning.describe_passes(cut, args),
-        *filter(None, [tuning.choose_compilation(model, args, job.work, cut)]),
+        *map(str, filter(None, [tuning.choose_compilation(model, args, job.work, cut)])),
     ]
-    console.table(
-        "Plan", plan.plan_rows(job, model, list(map(str, speed_ups)), start.checkpoint.step if start.checkpoint else 0)
-    )
+    console.table("Plan", plan.plan_rows(job, model, speed_ups, start.checkpoint.step if start.checkpoint else 0))
     needs = plan.disk_needs(job, model)
     rows = [(f"{kind}s" if n > 1 else kind, f"{n} × {console.size(size)}") for kind, (n, size) in needs.items() if n]
     console.table("Disk, at most", [*rows, ("total", console.size(sum(n * size for n, size in needs.values())))])
@@ -116,12 +114,13 @@ def _remedies(job: Job, objective: Objective, cut: passes.Passes, capacity: floa
             sharded = memory.state_memory(objective.model, args, "FSDP2", count)
             if sharded.total + activations(1, True) <= capacity:
                 launcher = f"(on {count} processes) " * (count != args.processes)
-                yield f"{launcher}--fsdp --activation_checkpointing --per_device_train_batch_size 1 --gradient_accumulation_steps {args.global_batch // count}"
+                batch = f"--per_device_train_batch_size 1 --gradient_accumulation_steps {args.global_batch // count}"
+                yield f"{launcher}--fsdp --activation_checkpointing {batch}"
                 break
     if job.options.model_name_or_path and parameter_count(objective.model, True) == parameter_count(objective.model):
         options["--lora_r 16"] = dataclasses.replace(
             state, gradients=state.gradients / 50, optimizer=state.optimizer / 50
         )
     for flags, needed in options.items():
-        if (batch := smallest_change(needed)) is not None and flags + batch:
-            yield (flags + batch).strip()
+        if (change := smallest_change(needed)) is not None and flags + change:
+            yield (flags + change).strip()

@@ -105,6 +105,6 @@ def _parse_yaml(text: str, path: Path, overrides: Mapping[str, Any]) -> dict[str
         where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{path}{where}: malformed YAML ({error.problem}). Fix that line.") from None
     except (yaml.YAMLError, OmegaConfBaseException) as error:
-        key = getattr(error, "full_key", None)
-        raise UserError(f"{path}{f', key {key}' if key else ''}: {first_line(error)}. Fix or remove it.") from None
+        where = f", key {full_key}" if (full_key := getattr(error, "full_key", None)) else ""
+        raise UserError(f"{path}{where}: {first_line(error)}. Fix or remove it.") from None
     return {str(key): resolved[key] for key in keys}

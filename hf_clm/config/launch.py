@@ -14,7 +14,6 @@ import torch
 from .. import internals
 from ..errors import UserError
 
-
 _planned: ContextVar[int | None] = ContextVar("planned", default=None)
 
 

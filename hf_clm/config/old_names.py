@@ -23,7 +23,7 @@ LEGACY_DEFAULTS: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class Renamed:
-    """`new` may be `key.inner`, for an entry of a mapping. `translate` returns None where the value asks for nothing."""
+    """`new` may be `key.inner`, for an entry of a mapping. `translate` gives None if the value asks for nothing."""
 
     new: str
     type: Any = None
@@ -106,6 +106,7 @@ REPLACED = {
     "length_column_name": "lengths come from the token store",
     "logging_nan_inf_filter": "a non-finite loss is logged as null",
     "enable_jit_checkpoint": "SIGTERM always saves a checkpoint",
+    "hub_always_push": "a checkpoint always waits for the push of the one before",
     "do_predict": "there is no test set to predict on",
     "use_cache": "training keeps no key-value cache, and exports keep the model's own setting",
 }

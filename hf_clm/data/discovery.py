@@ -62,7 +62,8 @@ def discover(
         if eval_set is None and not options.validation_file:
             if options.validation_split not in (None, *train_set):
                 raise UserError(
-                    f"{label} has no {options.validation_split} split, only {', '.join(train_set)}. Change validation_split."
+                    f"{label} has no {options.validation_split} split, only {', '.join(train_set)}. "
+                    "Change validation_split."
                 )
             eval_set = next((train_set[split] for split in splits[:-1] if split in train_set), None)
         train_set = train_set.get("train")

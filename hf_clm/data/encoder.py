@@ -54,7 +54,7 @@ class Encoder:
 
     def encode_all(self, chunks: Iterable[tuple[Tag, str, Chunk]]) -> Iterator[tuple[Tag, Documents, Tally]]:
         """Encode (tag, label, chunk) on several threads, in order, with only a few chunks in memory."""
-        waiting: deque[tuple[Tag, Future]] = deque()
+        waiting: deque[tuple[Tag, Future[tuple[Documents, Tally]]]] = deque()
         pool = ThreadPoolExecutor(self.threads, "hf-clm-encode")
         try:
             for tag, label, chunk in chunks:

@@ -127,20 +127,22 @@ def _lines(split: Mapping[str, Any]) -> Iterator[str]:
         if source["skipped"]:
             yield f"  {plural(source['skipped'], 'row')} skipped: {reasons(source['skipped_by_reason'])}"
         if "tokens_past_max_samples" in source:
-            yield f"  {source['tokens_past_max_samples']:,} tokens lie past the limit of {plural(source['samples'], 'sample')}"
+            yield f"  {source['tokens_past_max_samples']:,} tokens lie past the first {source['samples']:,} samples"
         for reason in dict.fromkeys(source["left_out"].values()):
             names = [path for path, why in source["left_out"].items() if why == reason]
             more = f" and {len(names) - 3} more" if len(names) > 3 else ""
             yield f"  left out, {reason}: {', '.join(names[:3])}{more}"
     if left := split.get("left_over_samples_per_epoch"):
-        yield f"each epoch leaves over {left:,} of {plural(left + split['samples_per_epoch'], 'sample')}, to keep global batches whole"
+        samples = left + split["samples_per_epoch"]
+        yield f"each epoch leaves over {left:,} of {samples:,} samples, to keep global batches whole"
 
 
 def warnings(ledger: Mapping[str, Any]) -> Iterator[str]:
     for source in ledger["eval"]["sources"]:
         if shared := source.get("also_in_train"):
             yield (
-                f"{shared:,} of the {plural(source['documents'], 'evaluation document')} ({source['path']}) also occur in "
+                f"{shared:,} of the {plural(source['documents'], 'evaluation document')} ({source['path']}) also occur "
+                "in "
                 "the training data, so the evaluation loss will look better than it is."
             )
     for split in ("train", "eval"):

@@ -47,7 +47,8 @@ def check_block_size(block_size: int | None, config: Any) -> None:
     context = context_length(config)
     if block_size and context and block_size > context:
         raise UserError(
-            f"block_size {block_size} is longer than the model's context of {context}. Set block_size to {context} or less."
+            f"block_size {block_size} is longer than the model's context of {context}. "
+            f"Set block_size to {context} or less."
         )
 
 

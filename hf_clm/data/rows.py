@@ -1,7 +1,7 @@
 """What every format hands on: chunks of rows, each row with its number, reduced to the column that we train on."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,7 +69,7 @@ class IdTable:
     mask: np.ndarray | None = None
 
     @classmethod
-    def of(cls, rows: list[tuple[np.ndarray, np.ndarray | None, np.ndarray | None]]) -> "IdTable":
+    def of(cls, rows: Sequence[tuple[np.ndarray, Any, Any]]) -> "IdTable":
         table = cls(
             np.concatenate([np.empty(0, int), *(row[0] for row in rows)]), np.array([len(r[0]) for r in rows], int)
         )

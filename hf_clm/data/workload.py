@@ -70,7 +70,8 @@ def survey(dataset: Any, args: ClmTrainingArguments, trains: bool = True) -> Wor
         )
         if not order.steps_per_epoch:
             raise UserError(
-                f"the training data makes {plural(len(dataset), 'sample')}, fewer than one global batch of {args.global_batch} "
+                f"the training data makes {plural(len(dataset), 'sample')}, fewer than one global batch of "
+                f"{args.global_batch} "
                 f"({args.per_device_train_batch_size} per device × {args.gradient_accumulation_steps} accumulated × "
                 f"{plural(args.processes, 'process')}). Add data, or lower per_device_train_batch_size, "
                 "gradient_accumulation_steps or block_size."

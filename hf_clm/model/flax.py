@@ -58,7 +58,8 @@ def load_into(model: Any, name: str, hub: dict[str, Any]) -> None:
             with internals.gathered(parameter), torch.no_grad():
                 if value.shape != parameter.shape:
                     raise UserError(
-                        f"{file}: {key} has the shape {list(value.shape)}, and the config gives {list(parameter.shape)}. "
+                        f"{file}: {key} has the shape {list(value.shape)}, and the config gives "
+                        f"{list(parameter.shape)}. "
                         "Does the config belong to it?"
                     )
                 # Of tied weights the embedding counts, as in Flax.

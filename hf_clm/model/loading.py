@@ -81,7 +81,8 @@ def _not_found(key: str, name: str, error: Exception) -> str:
     if path.exists():
         return f"{key}: cannot read {name}: {first_line(error)}."
     return (
-        f"{key}: cannot find {name!r}. It is not a folder here, and the hub gave no such model ({first_line(error)[:120]}). "
+        f"{key}: cannot find {name!r}. It is not a folder here, and the hub gave no such model "
+        f"({first_line(error)[:120]}). "
         "Check the name, the revision and the connection; a private model needs `hf auth login`."
     )
 
@@ -115,11 +116,9 @@ def _overridden(config: Any, changes: dict[str, Any], from_defaults: bool) -> An
     base = {} if from_defaults else stated
     if "num_hidden_layers" in changes:
         base.pop("layer_types", None)
-    if {"hidden_size", "num_attention_heads"} & changes.keys() and "head_dim" in base:
-        if base["head_dim"] == config.hidden_size // config.num_attention_heads:
-            base["head_dim"] = changes.get("hidden_size", config.hidden_size) // changes.get(
-                "num_attention_heads", config.num_attention_heads
-            )
+    if base.get("head_dim") and base["head_dim"] == config.hidden_size // config.num_attention_heads:
+        width, heads = (changes.get(key, getattr(config, key)) for key in ("hidden_size", "num_attention_heads"))
+        base["head_dim"] = width // max(1, heads)
     if "rope_theta" in changes and isinstance(base.get("rope_parameters"), dict):
         base["rope_parameters"] = {**base["rope_parameters"], "rope_theta": changes.pop("rope_theta")}
     try:
@@ -131,7 +130,7 @@ def _overridden(config: Any, changes: dict[str, Any], from_defaults: bool) -> An
 
 
 def fit_to_tokenizer(config: Any, tokenizer: Any, options: ModelArguments) -> None:
-    """A model from scratch takes its special tokens, and with no config of its own its vocabulary, from the tokenizer."""
+    """A model from scratch takes the tokenizer's special tokens and, unless a config states one, its vocabulary size."""
     if options.model_name_or_path or tokenizer is None:
         return
     text, stated = config.get_text_config(), overrides(options)

@@ -18,14 +18,17 @@ _HEAD = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <style>
-body { font: 15px/1.45 system-ui, sans-serif; color: #1c2430; background: #fff; max-width: 1180px; margin: 1.5em auto; padding: 0 1em }
+body { font: 15px/1.45 system-ui, sans-serif; color: #1c2430; background: #fff;
+  max-width: 1180px; margin: 1.5em auto; padding: 0 1em }
 h1 { font-size: 1.5em; overflow-wrap: anywhere } h2 { font-size: 1.15em; margin-top: 1.8em } h3 { font-size: 1em }
-.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(340px, 100%), 1fr)); gap: 1em; margin-top: 1.5em }
+.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(340px, 100%), 1fr));
+  gap: 1em; margin-top: 1.5em }
 figure { margin: 0 } figcaption { font-weight: 600; overflow-wrap: anywhere } svg { width: 100%; height: auto }
 .table { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .3em 1.2em .3em 0; border-bottom: 1px solid #dde2e8; text-align: left; vertical-align: top }
 td { max-width: 40em; overflow-wrap: break-word } .best td { font-weight: 700 }
-pre { white-space: pre-wrap; overflow-wrap: anywhere; background: #f4f6f8; padding: .7em; margin: .3em 0 1em; font-size: 13px }
+pre { white-space: pre-wrap; overflow-wrap: anywhere; background: #f4f6f8; padding: .7em;
+  margin: .3em 0 1em; font-size: 13px }
 </style>"""
 
 
@@ -103,7 +106,8 @@ def _charts(runs: list[Run]) -> Iterator[str]:
         if curves := [
             Curve(*run.series[key], colour) for run, colour in zip(runs, colours, strict=True) if key in run.series
         ]:
-            yield f"<figure><figcaption>{_text(title)}</figcaption>{chart(curves, from_zero='loss' not in key)}</figure>"
+            svg = chart(curves, from_zero="loss" not in key)
+            yield f"<figure><figcaption>{_text(title)}</figcaption>{svg}</figure>"
     yield "</div>"
 
 
@@ -131,7 +135,8 @@ def _samples(run: Run) -> str:
     steps = sorted({record[STEP] for record in run.samples})
     shown = {steps[n] for n in _spread(len(steps), _MOST_SAMPLE_STEPS)}
     return "".join(
-        f"<div>Step {record[STEP]:,}</div><pre><b>{_text(record.get('prompt', ''))}</b>{_text(str(record.get('text', ''))[:4000])}</pre>"
+        f"<div>Step {record[STEP]:,}</div>"
+        f"<pre><b>{_text(record.get('prompt', ''))}</b>{_text(str(record.get('text', ''))[:4000])}</pre>"
         for record in run.samples
         if record[STEP] in shown
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -52,8 +53,8 @@ class Compilation:
         units = [language_model(model).get_decoder()] if self.whole else blocks(model)
         if not units or units[0] is language_model(model):
             raise ValueError("the model's body was not found")
-        options = {"backend": self.backend, "mode": self.mode, "dynamic": self.dynamic}
-        return {unit: torch.compile(unit.forward, **options) for unit in units}  # type: ignore[call-overload]
+        options: dict[str, Any] = {"backend": self.backend, "mode": self.mode, "dynamic": self.dynamic}
+        return {unit: torch.compile(unit.forward, **options) for unit in units}
 
     def __str__(self) -> str:
         return ("compiled whole" if self.whole else "compiled per block") + (" with CUDA graphs" if self.graphs else "")

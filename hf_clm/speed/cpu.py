@@ -11,6 +11,7 @@ import psutil
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.grad import conv2d_input, conv2d_weight
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _SMALL_LAYER = 1 << 16  # weights; below this the call costs more than the matmul
@@ -72,11 +73,11 @@ def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) ->
 
 
 def onednn_input_gradient(inputs: Tensor, weight: Tensor, gradient: Tensor) -> Tensor:
-    return _rows(torch.nn.grad.conv2d_input(_image(inputs).shape, weight[:, :, None, None], _image(gradient)))
+    return _rows(conv2d_input(_image(inputs).shape, weight[:, :, None, None], _image(gradient)))
 
 
 def onednn_weight_gradient(inputs: Tensor, weight: Tensor, gradient: Tensor) -> Tensor:
-    return torch.nn.grad.conv2d_weight(_image(inputs), (*weight.shape, 1, 1), _image(gradient)).reshape(weight.shape)
+    return conv2d_weight(_image(inputs), (*weight.shape, 1, 1), _image(gradient)).reshape(weight.shape)
 
 
 def onednn_forwards(model: nn.Module) -> Iterator[tuple[nn.Module, Callable[..., Tensor]]]:

@@ -60,7 +60,7 @@ def head_scores(
 
 
 class _Chunks:
-    """Yields (rows, their hidden states, their raw logits). The logits share one buffer, which may have spare columns."""
+    """Yields (rows, their hidden states, their raw logits). The logits reuse a buffer with spare columns."""
 
     def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head) -> None:
         dtype = head.dtype or weight.dtype
@@ -115,7 +115,7 @@ class _HeadLoss(torch.autograd.Function):
             for_hidden, for_weight, for_bias = (
                 hidden.new_zeros(shape, dtype=wide) if needed else None
                 for shape, needed in zip(
-                    (hidden.shape, chunks.weight.shape, len(chunks.weight)), ctx.needs_input_grad, strict=False
+                    (hidden.shape, chunks.weight.shape, chunks.weight.shape[:1]), ctx.needs_input_grad, strict=False
                 )
             )
             for rows, states, logits in chunks:

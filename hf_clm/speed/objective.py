@@ -68,7 +68,7 @@ class Objective:
 
     @torch.no_grad()
     def scores(self, batch: Pass) -> tuple[Tensor, Tensor, Tensor]:
-        """Each position's negative log-likelihood, likeliest id and target. Those without a target may be among them."""
+        """Each position's negative log-likelihood, likeliest id and target. Some targets may be IGNORED."""
         with self.active(batch.maskless, training=False):
             if self.head is None:
                 logits = self.model(**batch.inputs, use_cache=False)["logits"].flatten(0, 1)
@@ -76,7 +76,8 @@ class Objective:
                 return losses, logits.argmax(1), batch.targets
             with self._head_replaced(head_scores, batch) as results:
                 self.model(**batch.inputs, use_cache=False)
-        return *results[0], batch.targets if batch.counted is None else batch.targets[batch.counted]
+        losses, best = results[0]
+        return losses, best, batch.targets if batch.counted is None else batch.targets[batch.counted]
 
     @contextmanager
     def _head_replaced(self, compute: Callable, batch: Pass) -> Iterator[list[Any]]:

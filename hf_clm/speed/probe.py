@@ -132,7 +132,7 @@ class Probe:
             with undisturbed(self.model, self.device), autocast(self.device, dtype):
                 scores, _, targets = objective.scores(objective.layout.arrange(batch, self.device))
             losses.append(scores[targets != IGNORED][split - 1 :])
-        if not torch.allclose(*losses, rtol=0, atol=self.tolerance(dtype) / 100):
+        if not torch.allclose(losses[0], losses[1], rtol=0, atol=self.tolerance(dtype) / 100):
             raise Disagreement("one document's tokens reach the next")
 
     def tolerance(self, dtype: torch.dtype | None) -> float:

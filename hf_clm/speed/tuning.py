@@ -1,26 +1,23 @@
-"""Choosing the parts of the tuned path. Each is checked against the model, and every rank makes the same choice."""
+"""Setting up the tuned path: the objective, the size of a pass, and compilation."""
 
 import dataclasses
 import os
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
 from torch import nn
 
-from .. import console, internals, ranks
+from .. import console, ranks
 from ..config.training import ClmTrainingArguments
 from ..data.collator import ClmCollator
 from ..data.samples import sample
 from ..data.workload import Workload
-from ..errors import UserError, first_line
 from ..model import anatomy
 from ..model.skeleton import stand_in
 from . import compiling, cpu, fp8, memory, passes
-from .head_loss import Head
-from .layout import Layout
 from .objective import Objective
 from .probe import Probe, compare
+from .selection import checked_objective, holds
 
 
 @dataclass
@@ -38,7 +35,7 @@ def tune(model: nn.Module, args: ClmTrainingArguments, work: Workload, stored: p
         cpu.keep_freed_memory()
     subject = stand_in(model, args.device, args.shards_weights)
     probe = Probe(subject, args.device)
-    objective = _checked_objective(probe, args, work)
+    objective = checked_objective(probe, args, work)
     parts = describe(objective, work)
     objective = dataclasses.replace(objective, label_smoothing=args.label_smoothing_factor)
     ours = dataclasses.replace(
@@ -62,7 +59,7 @@ def tune(model: nn.Module, args: ClmTrainingArguments, work: Workload, stored: p
             _check_compiled(probe, compiled, args, work, cut)
 
         console.say("Compiling the model. The result is cached for later runs.")
-        if _holds("compilation", check):
+        if holds("compilation", check):
             forwards = compiled.training_forwards if subject is model else compilation.forwards(model)
             ours = dataclasses.replace(ours, layout=layout, graphs=compilation.graphs, training_forwards=forwards)
             parts.append(str(compilation))
@@ -87,108 +84,6 @@ def describe_passes(cut: passes.Passes, args: ClmTrainingArguments) -> list[str]
         "activation checkpointing, to fit": cut.recompute and not args.activation_checkpointing,
     }
     return [part for part, on in parts.items() if on]
-
-
-def _holds(part: str | None, check: Callable[[], object]) -> bool:
-    """Whether `check` passes on every rank. If not, one line says why `part` is off."""
-    reason = None
-    try:
-        check()
-    except Exception as error:  # a kernel can fail to build in any way
-        reason = first_line(error)
-    reason = next(filter(None, ranks.gather(reason)), None)
-    if reason and part:
-        console.note(f"{part} is off: {reason}.")
-    return reason is None
-
-
-def expected_objective(model: nn.Module, args: ClmTrainingArguments, work: Workload) -> Objective:
-    """The tuned path that we try for, before any check."""
-    config = anatomy.language_model(model).config
-    on_gpu, auxiliary = args.device.type == "cuda", anatomy.has_auxiliary_loss(config)
-    objective = Objective(model, auxiliary=auxiliary)
-    if args.fast and args.fused_loss and not args.label_smoothing_factor and not args.use_liger_kernel:
-        objective.head = Head(dtype=args.compute_dtype, kernel=on_gpu)
-    # The auxiliary loss reads the mask, to leave padding out.
-    if args.fast and internals.attention_of(config) == "sdpa" and not auxiliary:
-        flex = on_gpu and not anatomy.has_attention_dropout(config)
-        flatten = work.isolated or (work.ragged and (flex or not on_gpu))
-        objective.layout = Layout(True, flatten, flex and flatten, anatomy.attention_window(config))
-    return objective
-
-
-def _checked_objective(probe: Probe, args: ClmTrainingArguments, work: Workload) -> Objective:
-    wanted, dtype = expected_objective(probe.model, args, work), args.compute_dtype
-    plain = Objective(probe.model, auxiliary=wanted.auxiliary)
-    if args.fast and args.fused_loss and wanted.head is None:
-        console.note(
-            f"the head loss is off: {'label smoothing' if args.label_smoothing_factor else 'Liger'} needs the logits."
-        )
-
-    def fit_head() -> None:
-        assert wanted.head is not None
-        scale, cap = probe.logit_shape()
-        wanted.head = dataclasses.replace(wanted.head, scale=scale, cap=cap)
-
-    if wanted.head and not _holds("the head loss", fit_head):
-        wanted.head = None
-    if all(ranks.gather(args.fast and args.device.type == "cpu" and dtype is None and cpu.onednn_is_faster())):
-        wanted.forwards = dict(cpu.onednn_forwards(probe.model))
-        wanted.head = wanted.head and dataclasses.replace(wanted.head, onednn=True)
-
-    def passes_with(part: str | None, **changes: object) -> bool:
-        trial = dataclasses.replace(plain, **changes)  # type: ignore[arg-type]
-
-        def check() -> None:
-            probe.check(trial, dtype)
-            if trial.layout.flatten:
-                probe.check_no_leak(trial, dtype)
-
-        return _holds(part, check)
-
-    # All at once first, since that nearly always holds. Then each part, with what can stand in for it.
-    everything = {"head": wanted.head, "layout": wanted.layout, "forwards": wanted.forwards}
-    if wanted != plain and passes_with(None, **everything):
-        plain = wanted
-    elif wanted != plain:
-        head, layout = wanted.head, wanted.layout
-        choices = {
-            "head": [("the head's kernel", head)] * bool(head and (head.kernel or head.onednn))
-            + [("the head loss", head and dataclasses.replace(head, kernel=False, onednn=False))] * bool(head),
-            "layout": [("flex attention", layout)] * layout.flex
-            + [("flattening rows", dataclasses.replace(layout, flex=False))]
-            * (layout.flatten and (work.isolated or not layout.flex))
-            + [("attention without a mask", dataclasses.replace(layout, flatten=False, flex=False))] * layout.maskless,
-            "forwards": [("oneDNN", wanted.forwards)] * bool(wanted.forwards),
-        }
-        for name, options in choices.items():
-            for part, value in options:
-                if passes_with(part, **{name: value}):
-                    setattr(plain, name, value)
-                    break
-    if work.isolated and not (plain.layout.flatten and work.length <= (plain.layout.window or work.length)):
-        _check_own_isolation(probe, args)
-    return plain
-
-
-def _check_own_isolation(probe: Probe, args: ClmTrainingArguments) -> None:
-    """transformers' own way, by masks that it derives from the positions."""
-    own = Objective(probe.model)
-
-    def check() -> None:
-        probe.check_no_leak(own, args.compute_dtype)
-        probe.check(own, args.compute_dtype, packed=True)
-
-    if not _holds(None, check):
-        kind = anatomy.language_model(probe.model).config.model_type
-        raise UserError(
-            f"isolate_documents cannot work with {kind}, which carries state from one document to the next. Remove it, or set packing: false."
-        )
-    if args.device.type == "cuda" and internals.attention_of(anatomy.language_model(probe.model).config) in (
-        "sdpa",
-        "eager",
-    ):
-        console.note("documents are isolated by a dense mask here. attn_implementation: flex_attention avoids that.")
 
 
 def choose_passes(

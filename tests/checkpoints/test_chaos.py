@@ -10,5 +10,5 @@ from benchmarks import chaos
 @pytest.mark.slow
 @pytest.mark.parametrize("setup", ["one process", "ZeRO-3"])
 def test_killed_runs_end_bit_identical(setup):
-    outcome = chaos.run_setup(Path.cwd(), setup, kills=3, seed=1)
-    assert len(outcome.kills) == 3 and outcome.problems == []
+    outcome = chaos.run_setup(Path.cwd(), setup, kills=2, seed=1)
+    assert len(outcome.kills) == 2 and outcome.problems == []

@@ -54,7 +54,8 @@ def settings(settings):
 @pytest.mark.parametrize(
     ("given", "step"),
     [
-        ({}, 3), ({}, 8), ({"save_steps": 4}, 5), ({"save_steps": 3, "eval_strategy": "epoch", "eval_on_start": True}, 7),
+        ({}, 3), ({}, 8), ({"save_steps": 4}, 5),
+        ({"save_steps": 3, "eval_strategy": "epoch", "eval_on_start": True}, 7),
         ({"save_minutes": 1e-9, "dataloader_drop_last": False}, 10), ({"save_steps": 4, "recipe": "trainer"}, 9),
         ({"save_steps": 4, "lora_r": 2, "lora_dropout": 0.1}, 9), ({"save_steps": 4, "optim": "muon"}, 9),
         ({"save_steps": 4, "streaming": True, "max_steps": 14, "shuffle_buffer": 11}, 9),
@@ -144,7 +145,8 @@ def test_changed_settings_are_named(settings):
     support.tiny_model("gpt2", seed=1, resid_pdrop=0.2, attn_pdrop=0.2).save_pretrained("other")
     for given, message in [
         ({"seed": 1}, "seed was 42 and is now 1"), ({"global_batch_size": 4}, "global batch was 8"),
-        ({"learning_rate": 0.1}, "learning_rate was.*--resume_from_checkpoint true"), ({"adam_beta2": 0.9}, "adam_beta2"),
+        ({"learning_rate": 0.1}, "learning_rate was.*--resume_from_checkpoint true"),
+        ({"adam_beta2": 0.9}, "adam_beta2"),
         ({"num_train_epochs": 1.5}, "steps was 12 and is now 9"), ({"model_name_or_path": "other"}, "base model"),
         ({"config_overrides": "resid_pdrop=0.3"}, "resid_pdrop was 0.2"), ({"block_size": 10}, "block_size"),
         ({"train_file": support.write_jsonl("b.jsonl", support.id_rows(50)[::-1])}, "training data"),

@@ -60,7 +60,8 @@ def test_help_puts_the_common_keys_first(capsys):
 
 
 def test_help_and_version_import_nothing_heavy():
-    source = "import sys; from hf_clm.cli import main; main(['--help']); main(['--version']); assert 'torch' not in sys.modules"
+    source = "import sys; from hf_clm.cli import main; main(['--help']); main(['--version'])"
+    source += "; assert 'torch' not in sys.modules"
     assert f"hf-clm {hf_clm.__version__}" in support.finish([sys.executable, "-c", source])
 
 

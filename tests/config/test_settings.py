@@ -42,8 +42,10 @@ devices: [0, 1]
 def test_a_legacy_file():
     found = given(file=LEGACY, name="a.yaml", needed=[])
     assert found == {
-        "model_name_or_path": "m", "train_file": ".", "run_name": "m-4", "per_device_train_batch_size": 4, "gradient_accumulation_steps": 2,
-        "learning_rate": 6e-4, "num_train_epochs": 2, "max_steps": 100_000, "report_to": ["wandb"], "max_steps_caps_epochs": True,
+        "model_name_or_path": "m", "train_file": ".", "run_name": "m-4", "per_device_train_batch_size": 4,
+        "gradient_accumulation_steps": 2,
+        "learning_rate": 6e-4, "num_train_epochs": 2, "max_steps": 100_000, "report_to": ["wandb"],
+        "max_steps_caps_epochs": True,
     }  # fmt: skip
     settings = from_command_line(["a.yaml", "--per_device_train_batch_size", "1", "--num_train_epochs=3"])
     assert [
@@ -74,7 +76,8 @@ def test_every_way_to_name_the_file():
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
 def test_files_as_people_save_them(encoding):
-    text = '{\r\n// why\r\n"learning_rate": "1e-4", /* so */ "bf16": "true",\r\n"run_name": "a//b, ]",\r\n"max_tokens": 2e9,\r\n}'
+    text = '{\r\n// why\r\n"learning_rate": "1e-4", /* so */ "bf16": "true",\r\n'
+    text += '"run_name": "a//b, ]",\r\n"max_tokens": 2e9,\r\n}'
     found = given(file=text.encode(encoding))
     assert [found[key] for key in ("learning_rate", "bf16", "run_name", "max_tokens")] == [
         1e-4,
@@ -96,7 +99,8 @@ def test_transformers_4_names():
     }
     found = given(file=json.dumps(old))
     assert support.without(found, "model_name_or_path", "train_file") == {
-        "eval_strategy": "steps", "warmup_steps": 0.1, "use_cpu": True, "activation_checkpointing": True, "dtype": "auto", "optim": "adamw_torch",
+        "eval_strategy": "steps", "warmup_steps": 0.1, "use_cpu": True, "activation_checkpointing": True,
+        "dtype": "auto", "optim": "adamw_torch",
     }  # fmt: skip
     assert len(from_command_line(["config.json", *NEEDED]).notices) == len(old)
 

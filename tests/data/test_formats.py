@@ -49,8 +49,10 @@ def arrow(writer):
 
 
 TEXTUAL = {
-    "a.jsonl": LINES, "lines.json": LINES, "A.JSONL": LINES.replace('"text"', '"TEXT"'), "blank.jsonl": "\n" + LINES.replace("}\n", "}\n \n"),
-    "array.json": json.dumps(ROWS), "indented.jsonl": json.dumps(ROWS, indent=2, ensure_ascii=False), "strings.json": json.dumps(TEXTS),
+    "a.jsonl": LINES, "lines.json": LINES, "A.JSONL": LINES.replace('"text"', '"TEXT"'),
+    "blank.jsonl": "\n" + LINES.replace("}\n", "}\n \n"),
+    "array.json": json.dumps(ROWS), "indented.jsonl": json.dumps(ROWS, indent=2, ensure_ascii=False),
+    "strings.json": json.dumps(TEXTS),
     "objects.json": "".join(json.dumps(row, indent=1) + "\n" for row in ROWS), "no-suffix": LINES,
     "a.csv": table(), "semicolons.csv": table(";"), "a.tsv": table("\t"), "UPPER.CSV": table(header=("Id", "Text")),
     "excel.csv": "sep=;\n" + table(";"), "single.csv": table(header=("text",)),
@@ -135,7 +137,8 @@ def test_a_folder_with_other_things_in_it(tokenizer):
 @pytest.mark.parametrize(
     "names",
     [
-        ["a.jsonl", "b.jsonl", "contest.jsonl"], ["train.jsonl", "test.jsonl", "other.jsonl"], ["train/a.jsonl", "test/train.jsonl"],
+        ["a.jsonl", "b.jsonl", "contest.jsonl"], ["train.jsonl", "test.jsonl", "other.jsonl"],
+        ["train/a.jsonl", "test/train.jsonl"],
         ["x-train-0.jsonl", "x_val.jsonl"], ["data/train-00000-of-00001.jsonl", "data/test-00000-of-00001.jsonl"],
         ["training1.jsonl", "pretrain.jsonl", "dev.jsonl"], ["my_train/a.jsonl", "my_train/b/c.jsonl", "eval.jsonl"],
     ],
@@ -175,14 +178,19 @@ def test_padded_rows_keep_their_real_tokens(suffix):
     [
         *((b'{"text": "cat"}', bad, message) for bad, message in [
             (b'{"text": "ca', "invalid JSON"), (b'{"text": "\xff"}', "UTF-8"), (b'{"text": "\\ud800"}', "UTF-8"),
-            (b'{"text": 5}', "must be a string"), (b'{"text": null}', "must be a string"), (b"[1]", "must be an object"),
+            (b'{"text": 5}', "must be a string"), (b'{"text": null}', "must be a string"),
+            (b"[1]", "must be an object"),
             (b'{"body": "x"}', "Columns found: 'body'"), (b'{"text": "a", "text": "b"}', "twice"),
-            (b'{"text": "a", "x": ' + b"[" * 300 + b"]" * 300 + b"}", "nested deeper"), (b"[" * 100_000, "nested deeper"),
+            (b'{"text": "a", "x": ' + b"[" * 300 + b"]" * 300 + b"}", "nested deeper"),
+            (b"[" * 100_000, "nested deeper"),
         ]),
         *((b'{"input_ids": [1, 2]}', b'{"input_ids": %s}' % bad, message) for bad, message in [
-            (b"[1, -2]", "negative"), (b"[1, 2.5]", "whole numbers"), (b'[1, "2"]', "whole numbers"), (b"[true, 1]", "whole numbers"),
-            (b"[1, null]", "whole numbers"), (b"[[1, 2]]", "whole numbers"), (b"null", "must be a list"), (b"[1, 1e30]", "too large"),
-            (b'[1, 2], "labels": [1]', "must be as long"), (b'[1, 2], "labels": [1, -1]', "negative"), (b'[1]} {"input_ids": [1]', "invalid JSON"),
+            (b"[1, -2]", "negative"), (b"[1, 2.5]", "whole numbers"), (b'[1, "2"]', "whole numbers"),
+            (b"[true, 1]", "whole numbers"),
+            (b"[1, null]", "whole numbers"), (b"[[1, 2]]", "whole numbers"), (b"null", "must be a list"),
+            (b"[1, 1e30]", "too large"),
+            (b'[1, 2], "labels": [1]', "must be as long"), (b'[1, 2], "labels": [1, -1]', "negative"),
+            (b'[1]} {"input_ids": [1]', "invalid JSON"),
             (b'[1, 2], "x": ' + b"[" * 300 + b"]" * 300, "nested deeper"),
         ]),
     ],

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import hf_clm
 from hf_clm.data.workload import Workload
-from hf_clm.speed import attention, compiling, memory, passes, tuning
+from hf_clm.speed import attention, compiling, memory, passes, selection
 from tests import support
 from tests.support import distance, logged
 
@@ -42,7 +42,7 @@ def test_the_traced_memory_is_that_of_a_real_pass(kind, recompute):
         support.tiny_model(kind),
         hf_clm.ClmTrainingArguments("out", use_cpu=True, gradient_accumulation_steps=2),
     )
-    objective = tuning.expected_objective(model, args, Workload(64, 64))
+    objective = selection.expected_objective(model, args, Workload(64, 64))
     estimate = memory._traced(objective, args, 8, 64, recompute)
     if recompute:
         model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -79,7 +79,7 @@ def test_the_flex_layout_gives_each_documents_own_scores(monkeypatch):
 
     monkeypatch.setattr(attention, "_compiled_flex", lambda: flex_attention)
     model, rows = support.tiny_model("llama"), support.id_rows(9, 5, 40)
-    objective = tuning.expected_objective(model, hf_clm.ClmTrainingArguments("out", use_cpu=True), Workload(40, 20))
+    objective = selection.expected_objective(model, hf_clm.ClmTrainingArguments("out", use_cpu=True), Workload(40, 20))
     batch = dataclasses.replace(objective.layout, flex=True).arrange(
         hf_clm.ClmCollator()([{"input_ids": r} for r in rows]), model.device
     )

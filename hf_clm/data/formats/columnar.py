@@ -85,7 +85,8 @@ def _parse(batch: Any, first_row: int, reading: Reading) -> Rows:
 
 def id_table(table: Any, column: str) -> IdTable | None:
     """The ids of a table with no nulls and no odd types, without a Python loop. Otherwise None."""
-    arrays, lengths = [], None
+    arrays: list[Any] = []
+    lengths: Any = None
     for name in (column, *(find_column(table.schema.names, name) for name in _COMPANIONS[IDS])):
         if name is None or (name != column and table[name].null_count == len(table)):
             arrays.append(None)
@@ -100,4 +101,4 @@ def id_table(table: Any, column: str) -> IdTable | None:
             return None
         lengths = own
         arrays.append(values.to_numpy())
-    return IdTable(arrays[0], lengths.astype(int), arrays[1], arrays[2])  # type: ignore[arg-type, union-attr]
+    return IdTable(arrays[0], lengths.astype(int), arrays[1], arrays[2])

@@ -1,4 +1,4 @@
-"""Writes the checkpoints and logits beside this file. Needs transformers 4 with Flax: pip install 'transformers==4.57.6' flax"""
+"""Writes the checkpoints and logits beside this file. Needs transformers 4.57 and Flax."""
 
 import json
 from pathlib import Path
