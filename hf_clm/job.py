@@ -67,6 +67,8 @@ class Job:
             console.note(
                 f"using one of {args.idle_gpus + 1} GPUs. For all: torchrun --nproc_per_node gpu -m hf_clm.run …"
             )
+        if args.fp16_unavailable:
+            console.note("fp16 has no effect on a CPU, so the run computes in float32.")
         if args.fp8:
             fp8.check_device(args.device, args.fp8 == "emulate")
 

@@ -74,7 +74,7 @@ def test_the_wheel_runs_the_quickstart_outside_the_checkout():
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation"]
     support.finish([*pip, "--target", "site", str(support.ROOT)])
     assert Path("site/hf_clm/py.typed").exists()
-    flags = ["--max_steps", "30", "--warmup_steps", "3", "--logging_steps", "5", "--max_eval_samples", "16"]
+    flags = ["--max_steps", "50", "--warmup_steps", "3", "--logging_steps", "5", "--max_eval_samples", "16"]
     source = "import sys, hf_clm.cli; assert '/site/' in hf_clm.__file__; sys.exit(hf_clm.cli.main())"
     output = support.finish(
         [sys.executable, "-c", source, "quickstart", *flags], PYTHONPATH=str(Path("site").absolute())

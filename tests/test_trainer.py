@@ -294,6 +294,23 @@ def test_bf16_on_the_cpu_keeps_the_tuned_path(settings):
     assert logged("out", "train/loss") != logged("exact", "train/loss")
 
 
+def test_fp16_with_loss_scaling_on_the_tuned_path(settings, base, monkeypatch):
+    """accelerate scales the loss only on a GPU, so the CPU is given torch's own scaler."""
+    hf_clm.train(settings, output_dir="exact")
+    monkeypatch.setattr(hf_clm.ClmTrainingArguments, "fp16_unavailable", False)
+    rest = {**without(settings, "model_name_or_path", "train_file", "validation_file"), "fp16": True}
+    for scale, overflows in ((2.0**10, False), (2.0**24, True)):
+        rows = [{"input_ids": row} for row in id_rows(50)]
+        args = hf_clm.ClmTrainingArguments(**rest)
+        trainer = hf_clm.ClmTrainer(AutoModelForCausalLM.from_pretrained(base), args, train_dataset=rows)
+        trainer.accelerator.native_amp, trainer.accelerator.scaler = True, torch.amp.GradScaler("cpu", scale)
+        trainer.train()
+        assert trainer.tuning.objective.head.dtype == torch.float16
+        assert bool(logged("out", "train/skipped_steps")) == overflows == (trainer.accelerator.scaler.get_scale() < scale)
+        assert logged("out", "train/learning_rate") == logged("exact", "train/learning_rate")
+        assert logged("out", "train/loss") == pytest.approx(logged("exact", "train/loss"), abs=0.2 if overflows else 1e-3)
+
+
 def test_tensorboard(settings):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

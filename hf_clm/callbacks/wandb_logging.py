@@ -116,6 +116,7 @@ class WandbLoggingCallback(TrainerCallback):
                 if mode != "online":
                     raise
                 reason = first_line(error)
+                wandb.teardown()  # its service still holds the run's id
         if reason is not None:
             console.note(f"wandb logs offline: {reason}.")
             self.run = start("offline")

@@ -235,7 +235,14 @@ class ClmTrainingArguments(TrainingArguments):
         """The autocast type, or None where the weights' own type is used."""
         if self.deepspeed and (name := deepspeed_file.autocast_dtype(self.deepspeed)):
             return getattr(torch, name)
+        if self.fp16_unavailable:
+            return None
         return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.mixed_precision)
+
+    @property
+    def fp16_unavailable(self) -> bool:
+        """accelerate neither autocasts to float16 nor scales the loss on a CPU."""
+        return bool(self.fp16 and self.use_cpu and not self.deepspeed)
 
     @property
     def eval_dtype(self) -> torch.dtype | None:

@@ -130,7 +130,7 @@ def _overridden(config: Any, changes: dict[str, Any], from_defaults: bool) -> An
 
 
 def fit_to_tokenizer(config: Any, tokenizer: Any, options: ModelArguments) -> None:
-    """A model from scratch takes the tokenizer's special tokens and, unless a config states one, its vocabulary size."""
+    """A model from scratch takes the tokenizer's special tokens and, unless a config states one, its size."""
     if options.model_name_or_path or tokenizer is None:
         return
     text, stated = config.get_text_config(), overrides(options)
