@@ -36,12 +36,21 @@ _COMMANDS = {
 
 def usage() -> str:
     lines = [f"  {name + ' ' + arguments:<36}{purpose}" for name, (_, arguments, purpose) in _COMMANDS.items()]
-    return "\n".join([
-        "usage: hf-clm COMMAND ...", "", "Trains causal language models on the Hugging Face Trainer.", "", *lines, "",
-        "For example:", "  hf-clm train --model_name_or_path distilbert/distilgpt2 --train_file notes.txt",
-        "  torchrun --nproc_per_node 2 -m hf_clm.run config.yaml --learning_rate 3e-4", "",
-        "`hf-clm COMMAND --help` lists a command's options, and `hf-clm --version` prints the version.",
-    ])  # fmt: skip
+    return "\n".join(
+        [
+            "usage: hf-clm COMMAND ...",
+            "",
+            "Trains causal language models on the Hugging Face Trainer.",
+            "",
+            *lines,
+            "",
+            "For example:",
+            "  hf-clm train --model_name_or_path distilbert/distilgpt2 --train_file notes.txt",
+            "  torchrun --nproc_per_node 2 -m hf_clm.run config.yaml --learning_rate 3e-4",
+            "",
+            "`hf-clm COMMAND --help` lists a command's options, and `hf-clm --version` prints the version.",
+        ]
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -26,6 +26,7 @@ from .model.anatomy import language_model, parameter_count
 from .model.skeleton import empty_model
 from .speed import fp8
 
+_LOADING_KEYS = ("config_overrides", "dtype", "attn_implementation", "from_flax", "train_tokenizer_vocab_size")
 _TOKENIZER_SAMPLE = 500_000_000  # characters
 _LOADED_WHOLE = 1e9  # parameters; under ZeRO-3 a larger model is partitioned as it loads
 
@@ -56,6 +57,8 @@ class Job:
         console.quiet_libraries(settings.get("log_level"))
         for notice in settings.notices:
             console.note(notice)
+        if self.objects.model is not None and (loaded := [key for key in _LOADING_KEYS if key in settings.given]):
+            raise UserError(f"{loaded[0]} applies when a model is loaded, and this one is an object. Remove it.")
         self.options = settings.model
         self.adapter = None
         if base := lora.base_of(self.options.model_name_or_path):
@@ -80,6 +83,7 @@ class Job:
         for warning in ledger.warnings(self.data.ledger):
             console.warn(warning)
         self._check_metrics()
+        self._note_idle_keys(sources)
         self.work = survey(
             self.data.train if args.do_train else next(iter(self.data.evaluation.values())), args, bool(args.do_train)
         )
@@ -155,6 +159,17 @@ class Job:
         preparation = Preparation(options, self.tokenizer, self.config, vocabulary, cache, overwrite, args.disable_tqdm)
         seed = None if args.train_sampling_strategy == "sequential" else data_seed(args)
         return preparation.prepare(sources, bool(args.do_train), args.eval_asked, args.eval_declined, seed)
+
+    def _note_idle_keys(self, sources: Sources) -> None:
+        inputs = [file for source in (*sources.train, *sources.evaluation) for file in source.inputs]
+        name = self.options.model_name_or_path or self.options.config_name or self.options.tokenizer_name or "."
+        for key, idle, why in (
+            ("text_split", all(getattr(file, "format", "") != "text" for file in inputs), "no file is plain text"),
+            ("max_eval_samples", not self.data.evaluation, "nothing is evaluated"),
+            ("model_revision", Path(name).expanduser().exists(), "the model is not from the hub"),
+        ):
+            if idle and key in self.settings.given:
+                console.note(f"{key} has no effect: {why}.")
 
     def _check_metrics(self) -> None:
         args = self.args

@@ -97,9 +97,8 @@ def run(job: Job, started: float) -> ClmTrainer | None:
         if cause := stopped_by(trainer.state):
             books.pause(trainer, cause)
             return trainer
-        if trainer.eval_dataset is not None and not final_scores(
-            trainer.args, trainer.state
-        ):  # a callback ended the run early
+        # A callback may have ended the run before its last evaluation was due.
+        if trainer.eval_dataset is not None and not final_scores(trainer.args, trainer.state):
             with contextlib.closing(trainer):
                 trainer.evaluate()
         books.finish(trainer, output.metrics)

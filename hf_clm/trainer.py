@@ -1,31 +1,27 @@
-"""All that differs from a stock Trainer. The loop is Trainer's own."""
+"""All that differs from a stock Trainer. The loop is Trainer's own, and saving is in lifecycle.py."""
 
 import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PrinterCallback, ProgressCallback, Trainer, TrainingArguments
+from transformers import PrinterCallback, ProgressCallback, TrainingArguments
 from transformers.integrations import WandbCallback
 
 from . import metrics, schedule
-from .callbacks.epoch_export import current_card
 from .callbacks.standard import standard_callbacks
-from .checkpoints import catalog, hub
-from .checkpoints.exports import export
 from .checkpoints.saver import Saver
-from .checkpoints.state import RunFacts, final_scores, remembered, stopped_by
+from .checkpoints.state import RunFacts
 from .config.training import ClmTrainingArguments, OurChoice
 from .data.collator import ClmCollator
 from .data.loader import StepLoader
-from .data.stream import Stream
 from .data.workload import survey
 from .errors import UserError
 from .evaluation import Evaluator
 from .internals import TrainerInternals
+from .lifecycle import Lifecycle
 from .loss_meter import LossMeter
 from .model.anatomy import flops_per_token, language_model
 from .model.muon import MuonWithAdamW
@@ -33,17 +29,24 @@ from .speed import clipping
 from .speed.tuning import tune
 
 
-class ClmTrainer(TrainerInternals, Trainer):
+class ClmTrainer(TrainerInternals, Lifecycle):
     """Takes Trainer's arguments, with data sets whose rows hold `input_ids`."""
 
     args: ClmTrainingArguments
 
     def __init__(
-        self, model: nn.Module, args: TrainingArguments | None = None, data_collator: Any = None,
+        self,
+        model: nn.Module,
+        args: TrainingArguments | None = None,
+        data_collator: Any = None,
         train_dataset: Any = None,
-        eval_dataset: Any = None, processing_class: Any = None, *, callbacks: list[Any] | None = None,
-        facts: RunFacts | None = None, **options: Any,
-    ) -> None:  # fmt: skip
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        *,
+        callbacks: list[Any] | None = None,
+        facts: RunFacts | None = None,
+        **options: Any,
+    ) -> None:
         if unsupported := [name for name in ("compute_loss_func", "model_init") if options.get(name)]:
             raise UserError(
                 f"ClmTrainer does not take {unsupported[0]}. Use our callbacks on a stock Trainer for that."
@@ -51,7 +54,7 @@ class ClmTrainer(TrainerInternals, Trainer):
         args, self.facts = ClmTrainingArguments.of(args), facts or RunFacts()
         shown = next(iter(eval_dataset.values())) if isinstance(eval_dataset, Mapping) else eval_dataset
         self.work = survey(shown if train_dataset is None else train_dataset, args, trains=train_dataset is not None)
-        self.export_dtype = next(model.parameters()).dtype
+        self.export_dtype = next(model.parameters()).dtype if args.deepspeed else None  # it may cast the model
         language_model(model).cached_before_training = getattr(model.config, "use_cache", True)
         self.tuning = tune(model, args, self.work, self.facts.passes)
         args.set_passes(self.tuning.passes.size, self.tuning.passes.recompute)
@@ -73,10 +76,15 @@ class ClmTrainer(TrainerInternals, Trainer):
         self.flops_per_token = flops_per_token(model, self.work.length)
         modules = metrics.load_modules(args.eval_metrics or []) if evaluates else {}
         self.evaluator = Evaluator(
-            self.tuning.objective, collator, args.per_device_eval_batch_size, args.device, args.eval_dtype,
+            self.tuning.objective,
+            collator,
+            args.per_device_eval_batch_size,
+            args.device,
+            args.eval_dtype,
             processing_class,
-            modules, args.disable_tqdm,
-        )  # fmt: skip
+            modules,
+            args.disable_tqdm,
+        )
 
     # The recipe
 
@@ -120,14 +128,21 @@ class ClmTrainer(TrainerInternals, Trainer):
         args = self.args
         options = {"num_workers": args.dataloader_num_workers, "prefetch_factor": args.dataloader_prefetch_factor}
         options["multiprocessing_context"] = args.dataloader_multiprocessing_context
-        by_length = args.train_sampling_strategy == "batch_rebalance" or (
-            args.fast and not self.tuning.objective.auxiliary
-        )
+        by_length = args.fast and not self.tuning.objective.auxiliary
+        by_length |= args.train_sampling_strategy == "batch_rebalance"
         return StepLoader(
-            self.train_dataset, self.work.order, self.data_collator, args.per_device_train_batch_size,
-            args.gradient_accumulation_steps, args.process_index, args.world_size, self.work.steps, by_length,
-            self.facts.passed_over, options,
-        )  # fmt: skip
+            self.train_dataset,
+            self.work.order,
+            self.data_collator,
+            args.per_device_train_batch_size,
+            args.gradient_accumulation_steps,
+            args.process_index,
+            args.world_size,
+            self.work.steps,
+            by_length,
+            self.facts.passed_over,
+            options,
+        )
 
     def get_resumed_dataloader(self, dataloader: StepLoader, num_batches: int) -> StepLoader:
         return dataclasses.replace(dataloader, done=num_batches // dataloader.passes)
@@ -150,9 +165,8 @@ class ClmTrainer(TrainerInternals, Trainer):
         predicted = self.meter.count(sum(batch.tokens for batch in passes), own)
         if self.args.include_num_input_tokens_seen != "no":
             self.state.num_input_tokens_seen = self.meter.memory["tokens"]
-        return [
-            {"pass": batch} for batch in passes
-        ], predicted if self.args.average_tokens_across_devices else own * self.args.world_size
+        count = predicted if self.args.average_tokens_across_devices else own * self.args.world_size
+        return [{"pass": batch} for batch in passes], count
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         with self.tuning.objective.active("pass" in inputs and inputs["pass"].maskless):
@@ -196,78 +210,3 @@ class ClmTrainer(TrainerInternals, Trainer):
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         with self.args.keeping_every_row():
             return super().get_test_dataloader(test_dataset)
-
-    # Starting, saving and ending
-
-    def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
-        if resume_from_checkpoint is True:
-            whole = catalog.newest_whole(Path(str(self.args.output_dir)))
-            resume_from_checkpoint = whole.path if whole else True  # with none, Trainer raises its own error
-        named = isinstance(resume_from_checkpoint, str | Path)
-        self.resumed_at = catalog.Checkpoint.at(Path(resume_from_checkpoint)).step if named else 0
-        try:
-            return super().train(
-                str(resume_from_checkpoint) if named else resume_from_checkpoint, *arguments, **options
-            )
-        finally:
-            self.close()
-
-    def before_first_step(self) -> None:
-        self.state.compute_steps(self.args, self.work.steps)  # a checkpoint brings the intervals of its own start
-        self.meter = LossMeter(remembered(self.state), self.args.device)
-        if self.state.global_step:
-            schedule.restart(self.lr_scheduler, self.args.learning_rate)
-        if isinstance(self.train_dataset, Stream) and (position := remembered(self.state).get("stream")):
-            self.train_dataset.restore(position)
-
-    def save_checkpoint(self) -> None:
-        self.meter.settle()
-        self.store_flos()
-        if isinstance(self.train_dataset, Stream):
-            remembered(self.state)["stream"] = self.train_dataset.position(
-                self.state.global_step * self.args.global_batch
-            )
-        self.saver.save(self)
-
-    def after_last_step(self) -> None:
-        self.saver.wait()
-        if stopped_by(self.state):  # or Trainer would load the best model, and may delete the checkpoint to resume from
-            self.state.best_model_checkpoint = None
-
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        card = current_card(
-            self.model, self.args, self.state, self.facts.ledger, False, final_scores(self.args, self.state)
-        )
-        export(
-            Path(output_dir or str(self.args.output_dir)), self.model, self.processing_class,
-            here=self.args.should_save, card=card,
-            facts={"step": self.state.global_step}, dtype=self.export_dtype, final=True,
-        )  # fmt: skip
-        if self.args.push_to_hub and not _internal_call:
-            self.push_to_hub()
-
-    def push_to_hub(self, commit_message: str = "End of training", blocking: bool = True, **options: Any) -> Any:
-        if self.hub_model_id is None:
-            self.init_hf_repo(options.get("token"), options.get("private"))
-        self.save_model(_internal_call=True)
-        if not self.is_world_process_zero():
-            return None
-        options = {key: options[key] for key in ("token", "revision") if options.get(key)}
-        return hub.push(
-            Path(str(self.args.output_dir)),
-            self.hub_model_id,
-            self.args,
-            commit_message,
-            run_as_future=not blocking,
-            **options,
-        )
-
-    def close(self) -> None:
-        """Finish the checkpoint in flight, end the trackers' runs, and give the model back its cache setting."""
-        try:
-            self.saver.wait_here()
-        finally:
-            self.saver.release()
-            self.model.config.use_cache = language_model(self.model).cached_before_training
-            for callback in self.callback_handler.callbacks:
-                getattr(callback, "close", lambda: None)()

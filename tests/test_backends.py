@@ -81,6 +81,13 @@ def test_another_number_of_processes_continues(backend, before, after, settings)
     assert distance("out", ".") < 1e-5
 
 
+def test_three_processes_resume_bit_for_bit(settings):
+    """With more than two, the order in which DDP sums the ranks shows in the last bit."""
+    settings |= {"per_device_train_batch_size": 1, "global_batch_size": 3, "max_train_samples": 18}
+    output = support.finish(support.command(settings, 3, support.script(TWICE)))
+    assert "resuming after step 6" in output and distance("out", "uninterrupted") == 0
+
+
 def test_a_deepspeed_file_brings_its_own_optimizer_schedule_and_precision(settings):
     file = {
         **zero(2), "bf16": {"enabled": True}, "train_micro_batch_size_per_gpu": "auto",
@@ -163,7 +170,8 @@ from hf_clm.data.store import TokenStore
 if os.environ["RANK"] == "1":
     load = TokenStore.load
     TokenStore.load = lambda *a, **k: (time.sleep(6), load(*a, **k))[1]
-hf_clm.train(settings, cache_dir="cache-" + os.environ["RANK"], ddp_timeout=10)
+hf_clm.train(settings, cache_dir="cache-" + os.environ["RANK"], ddp_timeout=10, save_on_each_node=True,
+             output_dir=["out", "second"][int(os.environ["RANK"])])
 """
     *launcher, target, config = support.command(settings, 1, support.script(source))
     commands = [[*launcher, "--nnodes", "2", "--node_rank", str(node), target, config] for node in range(2)]
@@ -171,6 +179,7 @@ hf_clm.train(settings, cache_dir="cache-" + os.environ["RANK"], ddp_timeout=10)
         support.finish(commands[0])
         assert second.wait(60) == 0
     assert distance("out", "one") < 1e-5
+    assert distance("second", "out") == distance("second/checkpoint-6", "out/checkpoint-6") == 0
     assert all(list(Path(f"cache-{node}").rglob("*.arrow")) for node in range(2))
 
 

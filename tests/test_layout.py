@@ -7,7 +7,7 @@ import hf_clm
 LEVELS = [
     {"__main__", "cli", "commands", "run"},
     {"bookkeeping", "recovery", "plan", "job", "report"},
-    {"trainer"},
+    {"trainer", "lifecycle"},
     {"callbacks", "evaluation", "loss_meter"},
     {"checkpoints"},
     {"speed"},

@@ -306,9 +306,13 @@ def test_fp16_with_loss_scaling_on_the_tuned_path(settings, base, monkeypatch):
         trainer.accelerator.native_amp, trainer.accelerator.scaler = True, torch.amp.GradScaler("cpu", scale)
         trainer.train()
         assert trainer.tuning.objective.head.dtype == torch.float16
-        assert bool(logged("out", "train/skipped_steps")) == overflows == (trainer.accelerator.scaler.get_scale() < scale)
+        assert (
+            bool(logged("out", "train/skipped_steps")) == overflows == (trainer.accelerator.scaler.get_scale() < scale)
+        )
         assert logged("out", "train/learning_rate") == logged("exact", "train/learning_rate")
-        assert logged("out", "train/loss") == pytest.approx(logged("exact", "train/loss"), abs=0.2 if overflows else 1e-3)
+        assert logged("out", "train/loss") == pytest.approx(
+            logged("exact", "train/loss"), abs=0.2 if overflows else 1e-3
+        )
 
 
 def test_tensorboard(settings):

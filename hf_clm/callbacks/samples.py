@@ -61,10 +61,16 @@ class SampleCallback(TrainerCallback):
             torch.cuda.manual_seed(0)
         try:
             output = model.generate(
-                input_ids=inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=new, do_sample=True, top_k=40,
-                temperature=0.7, use_cache=True, synced_gpus=args.world_size > 1,
+                input_ids=inputs,
+                attention_mask=torch.ones_like(inputs),
+                max_new_tokens=new,
+                do_sample=True,
+                top_k=40,
+                temperature=0.7,
+                use_cache=True,
+                synced_gpus=args.world_size > 1,
                 pad_token_id=tokenizer.eos_token_id or 0,
-            )  # fmt: skip
+            )
         except RuntimeError as error:
             if "probability tensor" not in str(error):
                 raise

@@ -25,10 +25,14 @@ from .wandb_logging import WandbLoggingCallback
 
 
 def standard_callbacks(
-    args: ClmTrainingArguments, facts: RunFacts, work: Workload, saver: Saver, export_dtype: torch.dtype,
+    args: ClmTrainingArguments,
+    facts: RunFacts,
+    work: Workload,
+    saver: Saver,
+    export_dtype: torch.dtype | None,
     evaluates: bool,
     theirs: Sequence[Any],
-) -> list[Any]:  # fmt: skip
+) -> list[Any]:
     """In order: those that decide what a step is followed by, those that add to a log, those that write it, the user's.
 
     A user's callback of one of our classes takes the place of ours.

@@ -23,7 +23,7 @@ class StopSignalCallback(TrainerCallback):
 
     def __init__(self, max_minutes: float | None = None, started: float | None = None, save: bool = True) -> None:
         self.deadline = None if max_minutes is None else (started or time.time()) + 60 * max_minutes
-        self.save, self.received = save, 0
+        self.save, self.received, self.saved_at = save, 0, 0
         self.handlers: dict[int, Any] = {}
 
     def on_train_begin(
@@ -54,13 +54,16 @@ class StopSignalCallback(TrainerCallback):
             # Time is short, and a resume makes the evaluation up. Not so one that picks the best model.
             control.should_evaluate &= args.metric_for_best_model is not None
 
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        self.saved_at = state.global_step
+
     def on_epoch_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         if stopped_by(state):
             whole = finished_epoch(state) is not None
             control.should_log &= whole
-            control.should_save &= whole
+            control.should_save = self.save and (whole or self.saved_at != state.global_step)
             control.should_evaluate &= whole and args.metric_for_best_model is not None
 
     def on_train_end(

@@ -97,15 +97,24 @@ class WandbLoggingCallback(TrainerCallback):
         def start(mode: Any) -> Any:
             # Without metadata, since that holds the command line and so any token on it.
             settings = wandb.Settings(
-                silent=True, console="off", x_disable_meta=True,
+                silent=True,
+                console="off",
+                x_disable_meta=True,
                 init_timeout=_START_SECONDS if mode == "online" else 90,
-                finish_timeout=_FINISH_SECONDS, finish_timeout_raises=True,
-            )  # fmt: skip
+                finish_timeout=_FINISH_SECONDS,
+                finish_timeout_raises=True,
+            )
             return wandb.init(
-                project=args.project, name=args.run_name or os.path.basename(os.path.abspath(args.output_dir)),
-                id=self.run_id, resume="allow" if mode == "online" else None, config=dict(config), mode=mode,
-                dir=os.environ.get("WANDB_DIR", args.output_dir), settings=settings, reinit="create_new",
-            )  # fmt: skip
+                project=args.project,
+                name=args.run_name or os.path.basename(os.path.abspath(args.output_dir)),
+                id=self.run_id,
+                resume="allow" if mode == "online" else None,
+                config=dict(config),
+                mode=mode,
+                dir=os.environ.get("WANDB_DIR", args.output_dir),
+                settings=settings,
+                reinit="create_new",
+            )
 
         mode = {"dryrun": "offline", "run": "online"}.get(ambient.mode, ambient.mode)
         reason = (_missing_key(ambient) or _unresponsive(ambient.base_url)) if mode == "online" else None

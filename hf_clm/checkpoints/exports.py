@@ -11,9 +11,16 @@ from . import atomic
 
 
 def export(
-    folder: Path, model: Any, tokenizer: Any, *, here: bool, card: str, facts: dict[str, Any],
-    dtype: torch.dtype | None = None, final: bool = False,
-) -> None:  # fmt: skip
+    folder: Path,
+    model: Any,
+    tokenizer: Any,
+    *,
+    here: bool,
+    card: str,
+    facts: dict[str, Any],
+    dtype: torch.dtype | None = None,
+    final: bool = False,
+) -> None:
     """Every rank must call this, and it writes where `here` holds.
 
     The `final` model joins what the folder already holds, and has any adapters merged into it.

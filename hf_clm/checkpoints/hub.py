@@ -20,9 +20,13 @@ def push(
 
     options = {"token": args.hub_token, "revision": args.hub_revision, **options}
     return HfApi().upload_folder(
-        repo_id=repository, folder_path=folder, path_in_repo=path_in_repo, commit_message=message,
-        ignore_patterns=None if path_in_repo else _NOT_THE_MODEL, **options,
-    )  # fmt: skip
+        repo_id=repository,
+        folder_path=folder,
+        path_in_repo=path_in_repo,
+        commit_message=message,
+        ignore_patterns=None if path_in_repo else _NOT_THE_MODEL,
+        **options,
+    )
 
 
 def push_checkpoint(folder: Path, repository: str, args: Any) -> None:

@@ -11,6 +11,12 @@ from .registry import all_options
 
 _Given = dict[str, Any]
 ONECYCLE_KEYS = ("pct_start", "div_factor", "final_div_factor", "base_momentum", "max_momentum")
+_DEPENDS_ON = {
+    "shuffle_buffer": "streaming",
+    "spike_factor": "spike_guard",
+    "max_rollbacks": "spike_guard",
+    "sample_max_new_tokens": "sample_prompts",
+}
 _TRACKERS = {
     **{name: name for name in ("wandb", "tensorboard", "mlflow", "comet_ml", "clearml", "codecarbon", "dagshub")},
     **{name: name for name in ("dvclive", "swanlab", "trackio", "neptune")},
@@ -53,6 +59,15 @@ def problems(given: _Given, origins: dict[str, str], covered: set[str]) -> list[
         except UserError as error:
             found.append(str(error))
     return found
+
+
+def idle_keys(given: _Given) -> list[str]:
+    """Notices for keys that only matter beside another."""
+    return [
+        f"{key} has no effect without {other}."
+        for key, other in _DEPENDS_ON.items()
+        if key in given and given.get(other) in (None, False, "off")
+    ]
 
 
 def fit_batch(given: _Given) -> _Given:

@@ -86,7 +86,7 @@ def load(
         name = settings.given.get("hub_model_id") or Path(settings.given.get("output_dir", "model")).name
         settings.given["hub_model_id"] = f"{organization}/{name.split('/')[-1]}"
         settings.origins["hub_model_id"] = old_names.ORGANIZATION
-    settings.notices = list(dict.fromkeys([*bottom.notices(), *top.notices()]))
+    settings.notices = list(dict.fromkeys([*bottom.notices(), *top.notices(), *rules.idle_keys(settings.given)]))
     unsound = {*objects, *top.rejected, *bottom.rejected}
     found = [*problems, *bottom.problems, *top.problems]
     raise_all([*found, *rules.problems(settings.given, settings.origins, unsound)])

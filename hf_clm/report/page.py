@@ -144,12 +144,17 @@ def _samples(run: Run) -> str:
 
 def _ledger(run: Run) -> str:
     rows = [
-        [use, source.get("path"), *map(source.get, ("documents", "tokens", "samples", "skipped")),
-         ", ".join(f"{n:,} {why.replace('_', ' ')}" for why, n in source.get("skipped_by_reason", {}).items()) or None,
-         len(source.get("left_out", {}))]
+        [
+            use,
+            source.get("path"),
+            *map(source.get, ("documents", "tokens", "samples", "skipped")),
+            ", ".join(f"{n:,} {why.replace('_', ' ')}" for why, n in source.get("skipped_by_reason", {}).items())
+            or None,
+            len(source.get("left_out", {})),
+        ]
         for use, split in (("training", "train"), ("evaluation", "eval"))
         for source in run.ledger.get(split, {}).get("sources", [])
-    ]  # fmt: skip
+    ]
     left = run.ledger.get("train", {}).get("left_over_samples_per_epoch")
     header = ["use", "source", "documents", "tokens", "samples", "rows skipped", "why", "files left out"]
     return (

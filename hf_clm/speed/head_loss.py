@@ -55,7 +55,7 @@ def head_scores(
     with torch.autocast(hidden.device.type, enabled=False):
         for rows, _, logits in _Chunks(hidden, weight, bias, head):
             best[rows] = logits[:, : len(weight)].argmax(1)
-            losses[rows] = _cross_entropy(logits, targets[rows], len(weight), head, gradient=False)
+            losses[rows] = cross_entropy(logits, targets[rows], len(weight), head, gradient=False)
     return losses, best
 
 
@@ -119,7 +119,7 @@ class _HeadLoss(torch.autograd.Function):
                 )
             )
             for rows, states, logits in chunks:
-                loss += _cross_entropy(logits, targets[rows], len(weight), head, gradient=True).sum()
+                loss += cross_entropy(logits, targets[rows], len(weight), head, gradient=True).sum()
                 # The logits are now their own gradient. Rows without a target are dropped on the narrow side.
                 logits = logits[:, : len(chunks.weight)]
                 counted = (targets[rows] >= 0).to(logits.dtype)[:, None]
@@ -145,12 +145,12 @@ class _HeadLoss(torch.autograd.Function):
         )
 
 
-def _cross_entropy(logits: Tensor, targets: Tensor, vocabulary: int, head: Head, gradient: bool) -> Tensor:
+def cross_entropy(logits: Tensor, targets: Tensor, vocabulary: int, head: Head, gradient: bool) -> Tensor:
     """Each row's loss. With `gradient`, `logits` becomes the loss's gradient, but for the factor `head.scale`."""
     if head.kernel:
-        from .head_kernel import cross_entropy
+        from . import head_kernel
 
-        return cross_entropy(logits, targets, vocabulary, head.scale, head.cap, gradient)
+        return head_kernel.cross_entropy(logits, targets, vocabulary, head.scale, head.cap, gradient)
     values = logits.to(torch.promote_types(logits.dtype, torch.float32))
     slope = None
     if head.cap is not None:

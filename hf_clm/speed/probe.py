@@ -102,12 +102,15 @@ class Probe:
             self._references[dtype, auxiliary] = self._outcome(loss, dtype, training=False)
         return self._references[dtype, auxiliary]
 
-    def reached_every_weight(self) -> bool:
-        """Whether every weight had a gradient, in a model where that does not depend on the data or on chance."""
+    def check_every_weight_is_used(self, objective: Objective, dtype: torch.dtype | None) -> None:
         settings = language_model(self.model).config.get_text_config().to_dict()
-        routed = any(value and ("expert" in key or "layerdrop" in key) for key, value in settings.items())
+        # Experts in a list may sit a pass out. Those in one tensor always get a gradient.
+        listed = any("experts.0." in name for name, _ in self.model.named_parameters())
+        if listed or any(value and "layerdrop" in key for key, value in settings.items()):
+            raise Disagreement("which weights are used depends on the data or on chance")
         trained = sum(parameter.requires_grad for parameter in self.model.parameters())
-        return not routed and any(len(outcome.gradients) == trained for outcome in self._references.values())
+        if len(self.reference(dtype, objective.auxiliary).gradients) < trained:
+            raise Disagreement("some weights get no gradient")
 
     def run(
         self, objective: Objective, batch: dict[str, Tensor], dtype: torch.dtype | None, training: bool = False

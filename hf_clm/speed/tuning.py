@@ -12,6 +12,7 @@ from ..config.training import ClmTrainingArguments
 from ..data.collator import ClmCollator
 from ..data.samples import sample
 from ..data.workload import Workload
+from ..errors import UserError
 from ..model import anatomy
 from ..model.skeleton import stand_in
 from . import compiling, cpu, fp8, memory, passes
@@ -33,7 +34,14 @@ def tune(model: nn.Module, args: ClmTrainingArguments, work: Workload, stored: p
     if args.fast and args.device.type == "cpu":
         cpu.share_cores()
         cpu.keep_freed_memory()
-    subject = stand_in(model, args.device, args.shards_weights)
+    subjects: list[nn.Module] = []
+    if not holds("the tuned path", lambda: subjects.append(stand_in(model, args.device, args.backend != "DDP"))):
+        if work.isolated:
+            raise UserError("isolate_documents cannot be checked on this model. Remove it, or set packing: false.")
+        auxiliary = anatomy.has_auxiliary_loss(anatomy.language_model(model).config)
+        plain = Objective(model, auxiliary=auxiliary, label_smoothing=args.label_smoothing_factor)
+        return Tuning(plain, stored or passes.Passes(args.per_device_train_batch_size))
+    subject = subjects[0]
     probe = Probe(subject, args.device)
     objective = checked_objective(probe, args, work)
     parts = describe(objective, work)
@@ -63,7 +71,12 @@ def tune(model: nn.Module, args: ClmTrainingArguments, work: Workload, stored: p
             forwards = compiled.training_forwards if subject is model else compilation.forwards(model)
             ours = dataclasses.replace(ours, layout=layout, graphs=compilation.graphs, training_forwards=forwards)
             parts.append(str(compilation))
-    return Tuning(ours, cut, parts, all(ranks.gather(args.fast and probe.reached_every_weight())))
+    return Tuning(
+        ours,
+        cut,
+        parts,
+        args.processes > 1 and holds(None, lambda: probe.check_every_weight_is_used(objective, args.compute_dtype)),
+    )
 
 
 def describe(objective: Objective, work: Workload) -> list[str]:

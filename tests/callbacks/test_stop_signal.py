@@ -26,6 +26,7 @@ class Send(TrainerCallback):
     [
         (signal.SIGTERM, 143, 4, {}), (signal.SIGINT, 130, 6, {}), (signal.SIGUSR1, 143, 12, {}),
         (signal.SIGTERM, 143, 4, {"eval_strategy": "epoch", "save_strategy": "epoch", "logging_strategy": "epoch"}),
+        (signal.SIGTERM, 143, 8, {"eval_steps": 4, "save_strategy": "best", "greater_is_better": True}),
         (signal.SIGTERM, 143, 9, {"eval_steps": 4, "load_best_model_at_end": True, "save_total_limit": 1}),
     ],
     ids=str,
