@@ -168,7 +168,7 @@ def main() -> None:
                 flush=True,
             )
         if "scale" in parts:
-            text("1GB.jsonl", 1000)
+            text("10MB.jsonl", 10)
             text("1GB.txt", 1000)
         if "ids" in parts:
             _write_ids(Path(folder, "ids.jsonl"), 50_000_000)

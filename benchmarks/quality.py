@@ -51,7 +51,7 @@ def main() -> None:
     print(harness.machine(), flush=True)
     if own.part == "fp8":
         for fp8 in (False, torch.cuda.is_available() or "emulate"):
-            _run(own.steps, bf16=True, fp8=fp8)
+            _run(own.steps, fp8=fp8)
         return
     goal = min(_run(own.steps, learning_rate=rate) for rate in own.rates)
     half = own.steps // 2

@@ -1,5 +1,6 @@
 """What a run remembers beside Trainer's own state."""
 
+import itertools
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,7 +28,8 @@ def evaluations(state: TrainerState) -> list[dict[str, Any]]:
 
 
 def evaluated_now(state: TrainerState) -> bool:
-    return any(entry["step"] == state.global_step for entry in evaluations(state)[-1:])
+    latest = itertools.takewhile(lambda entry: entry["step"] == state.global_step, reversed(state.log_history))
+    return any(key.startswith("eval_") for entry in latest for key in entry)
 
 
 def final_scores(args: Any, state: TrainerState) -> dict[str, Any]:

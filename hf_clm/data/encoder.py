@@ -1,6 +1,5 @@
 """Rows to documents: tokenize or validate them, and account for each one."""
 
-import itertools
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -37,7 +36,7 @@ class Encoder:
         recipe: dict[str, Any] = {"kind": kind, "column": self.reading.text_column, "type": self.dtype.__name__}
         if self.text is None:
             return {**recipe, "end_of_text": self.end_ids_with}
-        recipe["tokenizer"] = self.text.fingerprint()
+        recipe["tokenizer"] = self.text.fingerprint
         if kind == TEXT:
             return {**recipe, "text_split": self.reading.text_split}
         return {**recipe, "template": self.text.check_template(self.assistant_only), "assistant": self.assistant_only}
@@ -125,9 +124,7 @@ class Encoder:
                     rows.bad.append((number, str(error)))
             rows.numbers = numbers
             return IdTable.of(encoded)
-        lists = self.text.texts(rows.values)
-        lengths = np.fromiter(map(len, lists), int, len(lists))
-        return IdTable(np.fromiter(itertools.chain.from_iterable(lists), np.int32, lengths.sum()), lengths)
+        return IdTable(*self.text.texts(rows.values))
 
     @staticmethod
     def _bad_numbers(rows: Rows, numbers: np.ndarray, ids: np.ndarray, labels: Any, lengths: np.ndarray) -> np.ndarray:

@@ -215,9 +215,7 @@ class Preparation:
         else:
             data = [disk.digest_of([self._encoder(s).recipe(), [file.glance() for file in s.inputs]]) for s in sources]
         identity: dict[str, Any] = {
-            "tokenizer": self._text.fingerprint()
-            if self._text and any(s.reading.kind != IDS for s in sources)
-            else None,
+            "tokenizer": self._text.fingerprint if self._text and any(s.reading.kind != IDS for s in sources) else None,
             "training data": "; ".join(data),
             "block_size": [self._block_size(source) for source in sources],
             "packing": [self._packed(source) for source in sources],

@@ -3,6 +3,9 @@
 import itertools
 import json
 import re
+from array import array
+from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -31,33 +34,41 @@ class TextEncoder:
         if self.suffix[-1:] != [end_of_text]:
             self.suffix.append(end_of_text)
 
+    @cached_property
     def fingerprint(self) -> str:
         rules = self.backend.to_str() if self.backend else [type(self.tokenizer).__name__, self.tokenizer.get_vocab()]
         splits_special = getattr(self.tokenizer, "split_special_tokens", False)
         return disk.digest_of([rules, splits_special, self.prefix, self.suffix])
 
-    def _encode(self, texts: list[str]) -> list[list[int]]:
+    def _each(self, texts: list[str]) -> Iterable[list[int]]:
+        """Lazily, since a million Python integers at once cost a tenth of the tokenizer's own time."""
         if self.backend is not None:
-            return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+            return (encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False))
         return self.tokenizer(texts, add_special_tokens=False)["input_ids"] if texts else []
 
-    def texts(self, values: list[str | Fragment]) -> list[list[int]]:
-        """Each document's ids. An empty document has none."""
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        return list(self._each(texts))
+
+    def texts(self, values: list[str | Fragment]) -> tuple[np.ndarray, np.ndarray]:
+        """All the documents' ids, and how many each has. An empty document has none."""
+        encoded: Iterable[list[int]]
         if all(type(value) is str and len(value) < 2 * _PIECE for value in values):
-            encoded = self._encode(values)  # type: ignore[arg-type]
+            encoded = self._each(values)  # type: ignore[arg-type]
         else:
             encoded = self._long([value if isinstance(value, Fragment) else Fragment(value) for value in values])
-        prefix, suffix = self.prefix, self.suffix
+        prefix, suffix, flat, lengths = self.prefix, self.suffix, array("I"), []
         for value, ids in zip(values, encoded, strict=True):
             first, last = (not value.before, not value.continues) if isinstance(value, Fragment) else (True, True)
             if first and last and (not ids or (type(value) is str and value.isspace())):
-                ids.clear()
+                lengths.append(0)
                 continue
             if first and prefix and ids[: len(prefix)] != prefix:
                 ids[:0] = prefix
             if last and ids[-len(suffix) :] != suffix:
                 ids += suffix
-        return encoded
+            flat.fromlist(ids)
+            lengths.append(len(ids))
+        return np.frombuffer(flat, np.int32), np.array(lengths, int)
 
     def _long(self, fragments: list[Fragment]) -> list[list[int]]:
         """Encode in pieces. Each is preceded by a little context, whose own tokens are then taken off."""

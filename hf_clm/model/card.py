@@ -52,7 +52,7 @@ def model_card(
     facts = {
         "Base model": base or "none: trained from scratch",
         "Architecture": f"{config.model_type}, {parameter_count(model):,} parameters" + ", as a LoRA adapter" * adapter,
-        "Steps": f"{step:,}" + (f" ({epoch:.3g} epochs)" if epoch else ""),
+        "Steps": f"{step:,}" + (f" (epoch {epoch:.3g})" if epoch else ""),
     }
     if tokens:
         facts["Tokens seen"] = f"{tokens:,}"

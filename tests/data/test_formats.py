@@ -107,6 +107,11 @@ def test_columnar(name, writer, tokenizer):
         documents(name)
 
 
+def test_a_space_after_each_delimiter_is_not_text(tokenizer):
+    Path("a.csv").write_text('id, text\n1, cat\n2, " a, b"\n')
+    assert documents("a.csv") == expected(tokenizer, ["cat", " a, b"])
+
+
 def test_saved_datasets(tokenizer):
     rows = datasets.Dataset.from_list(ROWS)
     datasets.DatasetDict(train=rows, test=rows.select([0])).save_to_disk("saved", num_shards={"train": 2})

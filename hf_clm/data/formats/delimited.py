@@ -42,7 +42,8 @@ def read(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
     offset, line = cursor or start
     with open_utf8(path, offset) as stream:
         lines = _Lines(path, stream, offset, line)
-        reader, rows = csv.reader(lines, delimiter=delimiter, strict=True), Rows(reading)
+        spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])  # "id, text"
+        reader, rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True), Rows(reading)
         while True:
             number = lines.line
             try:

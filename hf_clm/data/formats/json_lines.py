@@ -47,7 +47,9 @@ def _parse(block: bytes | None, first_line: int, reading: Reading) -> Rows:
         except UnicodeDecodeError:
             rows.bad.append((number, NOT_UTF8))
         except json.JSONDecodeError as error:
-            rows.bad.append((number, f"invalid JSON at column {error.colno}: {error.msg}. Is the line cut off?"))
+            cut_off = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
+            advice = "Is the line cut off?" if cut_off else "Each line must be one JSON object."
+            rows.bad.append((number, f"invalid JSON at column {error.colno}: {error.msg}. {advice}"))
         except RecursionError:
             rows.bad.append((number, TOO_DEEP))
         except ValueError as error:
