@@ -9,7 +9,7 @@ from ..config import args_file
 from ..config.settings import Settings
 from ..config.training import ClmTrainingArguments
 
-STEPS, RATE = "steps", "learning_rate"
+STEPS, RATE, BATCH = "steps", "learning_rate", "global batch"
 _SETTLED = (
     *(RATE, "seed", "data_seed", "optim_args", "optim_target_modules", "weight_decay", "weight_decay_scope"),
     *("adam_beta1", "adam_beta2", "adam_epsilon", "cycle_beta1", "max_grad_norm", "lr_scheduler_type", "warmup_steps"),
@@ -25,7 +25,7 @@ def of_settings(settings: Settings, args: ClmTrainingArguments) -> dict[str, Any
     identity["warmup_steps"] = identity["warmup_steps"] if identity.pop("warmup_given") else None
     # The default precision follows the hardware, and a run may move.
     identity |= {"bf16": settings.get("bf16"), "dtype": settings.get("dtype") or "float32"}
-    identity |= {"global batch": args.global_batch, "optim": args_file.plain(args.optim).removesuffix("_fused")}
+    identity |= {BATCH: args.global_batch, "optim": args_file.plain(args.optim).removesuffix("_fused")}
     for block in ("optimizer", "scheduler"):
         stated = dict((args.deepspeed or {}).get(block, {}))
         # The rate and the length are compared on their own.

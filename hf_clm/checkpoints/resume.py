@@ -7,7 +7,7 @@ from typing import Any
 from ..errors import UserError
 from . import atomic, catalog
 from .catalog import Checkpoint
-from .identity import RATE, STEPS, differences
+from .identity import BATCH, RATE, STEPS, differences
 from .run_folder import RunFolder
 
 _START_OVER = "pass `--overwrite_output_dir --resume_from_checkpoint false` to remove it and start over"
@@ -137,9 +137,16 @@ def _check_settings(where: Path, before: dict[str, Any], now: dict[str, Any], ex
     if RATE in changed and explicit:
         notes.append(f"{changed.pop(RATE)}, and the run continues on the new schedule.")
     if changed:
-        rate = " To go on at the new rate, pass `--resume_from_checkpoint true`." if list(changed) == [RATE] else ""
+        hint = ""
+        if list(changed) == [RATE]:
+            hint = " To go on at the new rate, pass `--resume_from_checkpoint true`."
+        elif BATCH in changed:
+            hint = (
+                f" To go on, pass `--global_batch_size {before[BATCH]}`, with a per_device_train_batch_size that "
+                "divides each process's share of it."
+            )
         raise UserError(
-            f"{where} holds a different run: {'; '.join(changed.values())}.{rate} Otherwise restore the settings, "
+            f"{where} holds a different run: {'; '.join(changed.values())}.{hint} Otherwise restore the settings, "
             "choose "
             f"another output_dir or run_name (model_name_or_path can start from this run's weights), or {_START_OVER}."
         )
