@@ -64,6 +64,16 @@ def loss_function_set_to(model: Any, function: Any) -> Iterator[None]:
             model.loss_function = own
 
 
+@contextmanager
+def saving_on_any_rank(model: Any) -> Iterator[None]:
+    """Off rank 0, save_pretrained writes nothing and says nothing, which would undo save_on_each_node."""
+    model.should_save_on_this_rank = bool
+    try:
+        yield
+    finally:
+        vars(model).pop("should_save_on_this_rank", None)
+
+
 def skip_deepspeed_inference_build() -> None:
     """On CPU DeepSpeed compiles a shared-memory reduction for a minute, which training never calls."""
     import deepspeed

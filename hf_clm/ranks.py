@@ -4,7 +4,9 @@ Messages travel on a gloo group of their own. It never touches the GPU, so it co
 and it waits for days, so that a long data preparation cannot time a waiting rank out.
 """
 
+import atexit
 import os
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -37,6 +39,8 @@ def is_local_main() -> bool:
 def _side_group() -> Any:
     if dist.group.WORLD not in _groups:
         _groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=timedelta(days=14))
+        # Gloo's threads free their last tensors under the GIL, and abort the process if Python is gone by then.
+        atexit.register(time.sleep, 0.1)
     return _groups[dist.group.WORLD]
 
 

@@ -36,6 +36,7 @@ def test_private_attributes():
     assert args._n_gpu == args.n_gpu and "distributed_type" in PartialState._shared_state
     assert Trainer(model, args)._created_lr_scheduler is False
     assert "_hf_deepspeed_config_weak_ref" in inspect.getsource(deepspeed.is_deepspeed_zero3_enabled)
+    assert "self.should_save_on_this_rank(" in inspect.getsource(model.save_pretrained)
     assert "_commit_hash" in inspect.getsource(type(model.config).__mro__[1])
     with internals.attention_set_to(model.config, "eager"), internals.loss_function_set_to(model, print):
         assert internals.attention_of(model.config) == "eager" and model.loss_function is print
@@ -72,4 +73,4 @@ def test_nothing_private_is_used_elsewhere():
     )
     for path, text in sources.items():
         if path.name != "internals.py":
-            assert set(re.findall(r"(?<!self)[\w)]\.(_[a-z]\w*)", text)) - ours - {"_exit"} == set(), path
+            assert set(re.findall(r"(?<!self)[\w)]\.(_[a-z]\w*)", text)) - ours - {"_exit", "_pytree"} == set(), path

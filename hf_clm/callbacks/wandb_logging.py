@@ -125,7 +125,9 @@ class WandbLoggingCallback(TrainerCallback):
                 if mode != "online":
                     raise
                 reason = first_line(error)
-                wandb.teardown()  # its service still holds the run's id
+                # Its service still holds the run's id, so we need another, also where a parent process owns this one.
+                wandb.teardown()
+                os.environ.pop("WANDB_SERVICE", None)
         if reason is not None:
             console.note(f"wandb logs offline: {reason}.")
             self.run = start("offline")

@@ -121,6 +121,8 @@ class ClmTrainingArguments(TrainingArguments):
         self._settle_precision()
         self._settle_events()
         self._default(disable_tqdm=False)
+        if (self.log_level, self.log_level_replica) == ("passive", "warning"):
+            self.log_level_replica = "passive"  # or the other ranks would print the warnings that the first is spared
 
         # Trainer knows neither our schedule nor Muon, and would compile the head along with the body.
         schedule, muon = self.lr_scheduler_type, self.optim == OurChoice.MUON

@@ -53,7 +53,8 @@ def write_model(
     else:
         weights = lora.merged_weights(model, weights) if has_adapters(model) else dict(weights)
         dtype = next(value.dtype for value in weights.values() if value.is_floating_point())
-        base.save_pretrained(folder, state_dict=weights, **options)
+        with internals.saving_on_any_rank(base):
+            base.save_pretrained(folder, state_dict=weights, **options)
         # save_pretrained describes the live module, which a backend may have cast and Trainer has changed.
         config = copy.deepcopy(base.config)
         config.dtype = dtype

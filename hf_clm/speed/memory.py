@@ -117,7 +117,7 @@ def _traced(objective: Objective, args: ClmTrainingArguments, rows: int, length:
         if frozen:
             model.enable_input_require_grads()
         if recompute:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            model.activation_checkpointing_enable()
         head = objective.head
         # Triton cannot run on fake tensors. Without it a chunk is also held in float32, so a third of the rows.
         traced = Objective(

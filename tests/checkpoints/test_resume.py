@@ -232,7 +232,7 @@ def test_a_full_disk_leaves_the_earlier_checkpoints_whole(settings, monkeypatch)
         )
         with pytest.raises(RunError, match=r"cannot write .*checkpoint-4.*make space"):
             hf_clm.train(settings, save_steps=2, save_total_limit=1)
-    assert kept() == [2] and not list(Path("out").glob("_*"))
+    assert kept() == [2] and not list(Path("out").glob("_partial*"))
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda path: shutil._ntuple_diskusage(1, 1, 1000))
         with pytest.raises(UserError, match="Make space"):

@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 
 import pytest
 import torch
@@ -45,10 +46,11 @@ def test_the_traced_memory_is_that_of_a_real_pass(kind, recompute):
     objective = selection.expected_objective(model, args, Workload(64, 64))
     estimate = memory._traced(objective, args, 8, 64, recompute)
     if recompute:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.activation_checkpointing_enable()
     batch = objective.layout.arrange({"input_ids": torch.zeros(8, 64, dtype=torch.long)}, model.device)
     with objective.active(True):
         objective.loss(model.train(), batch).backward()
+        gc.collect()  # or older tensors are freed within the profile
         with torch.profiler.profile(profile_memory=True) as profiler:
             objective.loss(model, batch).backward()
     changes = sorted(
