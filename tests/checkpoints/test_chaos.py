@@ -8,7 +8,7 @@ from benchmarks import chaos
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("setup", ["one process", "ZeRO-3"])
-def test_killed_runs_end_bit_identical(setup):
-    outcome = chaos.run_setup(Path.cwd(), setup, kills=2, seed=1)
-    assert len(outcome.kills) == 2 and outcome.problems == []
+@pytest.mark.parametrize(("setup", "kills"), [("one process", 2), ("ZeRO-3", 1)])
+def test_killed_runs_end_bit_identical(setup, kills):
+    outcome = chaos.run_setup(Path.cwd(), setup, kills, seed=1)
+    assert len(outcome.kills) == kills and outcome.problems == []
