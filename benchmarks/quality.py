@@ -56,15 +56,13 @@ def main() -> None:
     goal = min(_run(own.steps, learning_rate=rate) for rate in own.rates)
     half = own.steps // 2
     short, rate = min((_run(half, optim="muon", learning_rate=2 * rate), 2 * rate) for rate in own.rates)
-    long = _run(own.steps, optim="muon", learning_rate=rate)
-    if long <= goal <= short:
-        needed = np.exp(np.interp(goal, [long, short], np.log([own.steps, half])))
-        print(f"Muon reaches AdamW's {goal:.4f} in about {needed:.0f} steps: {own.steps / needed:.2f} × fewer tokens")
+    if short < goal:
+        verdict = f"under {half} steps"
+    elif (long := _run(own.steps, optim="muon", learning_rate=rate)) > goal:
+        verdict = f"over {own.steps} steps"
     else:
-        print(
-            f"Muon reaches AdamW's {goal:.4f} in "
-            + (f"under {half} steps" if goal > short else f"over {own.steps} steps")
-        )
+        verdict = f"about {np.exp(np.interp(goal, [long, short], np.log([own.steps, half]))):.0f} steps"
+    print(f"Muon reaches AdamW's {goal:.4f} of {own.steps} steps in {verdict}")
 
 
 if __name__ == "__main__":

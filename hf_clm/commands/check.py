@@ -90,7 +90,7 @@ def _remedies(job: Job, objective: Objective, cut: passes.Passes, capacity: floa
     share = args.global_batch // args.processes
 
     def activations(size: int, recompute: bool) -> float:
-        return memory.activation_memory(objective, args, size, length, recompute)
+        return (1 + memory.SLACK) * memory.activation_memory(objective, args, size, length, recompute)
 
     def smallest_change(state: Any) -> str | None:
         """The batch flags, perhaps none, with which `state` fits."""

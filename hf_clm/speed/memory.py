@@ -21,6 +21,7 @@ from .layout import Pass
 from .objective import Objective
 from .probe import autocast
 
+SLACK = 0.25  # of the activations: freed blocks that the allocator holds on to
 _STATE_BYTES = (("4bit", 1), ("8bit", 2), ("sgd", 0), ("adafactor", 0.1), ("lion", 4), ("muon", 5))
 
 
@@ -78,7 +79,8 @@ def state_memory(
 
 def estimate(objective: Objective, args: ClmTrainingArguments, rows: int, length: int, recompute: bool) -> Memory:
     activations = activation_memory(objective, args, rows, length, recompute)
-    return dataclasses.replace(state_memory(objective.model, args), activations=activations)
+    state = state_memory(objective.model, args)
+    return dataclasses.replace(state, activations=activations, runtime=state.runtime + SLACK * activations)
 
 
 def activation_memory(

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
-HEADROOM = 0.85  # of the device's memory; the rest is for fragmentation and for evaluation
+HEADROOM = 0.8  # of the device's memory; the rest is for fragmentation and for evaluation
 _ENOUGH_TOKENS = 1 << 16  # a larger pass is no faster
 
 

@@ -50,6 +50,7 @@ def test_the_traced_memory_is_that_of_a_real_pass(kind, recompute):
     batch = objective.layout.arrange({"input_ids": torch.zeros(8, 64, dtype=torch.long)}, model.device)
     with objective.active(True):
         objective.loss(model.train(), batch).backward()
+        objective.head.kept.clear()  # the logits' buffer is part of the estimate
         gc.collect()  # or older tensors are freed within the profile
         with torch.profiler.profile(profile_memory=True) as profiler:
             objective.loss(model, batch).backward()
