@@ -36,16 +36,9 @@ class Snapshot:
         if identity not in shared:
             key = path, value.shape, value.dtype
             if key not in self.buffers:
-                self.buffers[key] = _buffer_for(value)
+                self.buffers[key] = torch.empty(value.shape, dtype=value.dtype, pin_memory=value.is_cuda)
             shared[identity] = self.buffers[key].copy_(value, non_blocking=value.is_cuda)
         return shared[identity]
-
-
-def _buffer_for(value: Tensor) -> Tensor:
-    if value.is_cuda or not value.nbytes:
-        return torch.empty(value.shape, dtype=value.dtype, pin_memory=value.is_cuda)
-    # NumPy asks for huge pages, which are much quicker to touch for the first time.
-    return torch.from_numpy(np.empty(value.nbytes, np.uint8)).view(value.dtype).view(value.shape)
 
 
 def _bytes(value: Any) -> int:
