@@ -113,7 +113,7 @@ class Saver:
 def _trainer_state(trainer: Any) -> dict[str, Any]:
     state = trainer.state
     saved: dict[str, list] = {}
-    for callback in (*trainer.callback_handler.callbacks, trainer.control):
+    for callback in trainer.callback_handler.callbacks:
         if isinstance(callback, ExportableState):
             saved.setdefault(type(callback).__name__, []).append(callback.state())
     # A restored control must not end the next start at once.

@@ -74,13 +74,10 @@ class Preparation:
         if percentage and (sources.evaluation or eval_declined):
             why = "there is evaluation data" if sources.evaluation else "evaluation is turned off"
             console.note(f"validation_split_percentage has no effect: {why}.")
-        percentage = (
-            0
-            if sources.evaluation or eval_declined
-            else _DEFAULT_HOLDOUT * eval_asked
-            if percentage is None
-            else percentage
-        )
+        if sources.evaluation or eval_declined:
+            percentage = 0
+        elif percentage is None:
+            percentage = _DEFAULT_HOLDOUT if eval_asked else 0
         if eval_asked and not sources.evaluation and not percentage:
             raise UserError(
                 "evaluation is asked for, but validation_split_percentage is 0. Raise it, or give a validation_file."

@@ -21,7 +21,6 @@ class Pass:
     maskless: bool
     tokens: int
     predicted: int
-    label_count: int
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,6 @@ class Layout:
             maskless,
             tokens,
             len(counted),
-            int((labels != IGNORED).sum()),
         )
 
     def _padded(self, inputs: dict[str, Tensor], targets: Tensor) -> tuple[dict[str, Tensor], Tensor]:

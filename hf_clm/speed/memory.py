@@ -132,7 +132,7 @@ def _traced(objective: Objective, args: ClmTrainingArguments, rows: int, length:
             ),
         )
         ids = torch.zeros(rows, length, dtype=torch.long, device=device)
-        batch = Pass({"input_ids": ids}, ids.flatten(), None, objective.layout.maskless, 0, 0, 0)
+        batch = Pass({"input_ids": ids}, ids.flatten(), None, objective.layout.maskless, 0, 0)
         accumulates = args.gradient_accumulation_steps * args.per_device_train_batch_size > rows
         for parameter in model.parameters():
             parameter.grad = torch.empty_like(parameter) if parameter.requires_grad and accumulates else None
