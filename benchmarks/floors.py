@@ -7,11 +7,15 @@ from typing import Any
 
 import torch
 
-from hf_clm.speed import clipping, head_loss
+from hf_clm.device import expected_device
+from hf_clm.speed.head_loss import Head
+from hf_clm.speed.parts import clipping
+from hf_clm.speed.parts.head_kernel import KernelHead
 
 from . import harness
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+HARDWARE = expected_device(use_cpu=False)
+DEVICE = HARDWARE.place
 PARAMETERS, VOCABULARY = 124_000_000, 50_304
 
 
@@ -20,8 +24,7 @@ def seconds(work: Callable[[], Any]) -> float:
     for _ in range(6):
         started = time.perf_counter()
         work()
-        if DEVICE == "cuda":
-            torch.cuda.synchronize()
+        HARDWARE.synchronize()
         times.append(time.perf_counter() - started)
     return statistics.median(times[1:])
 
@@ -34,15 +37,15 @@ def main() -> None:
     bandwidth = 8 * PARAMETERS / seconds(lambda: target.copy_(source))
     ours, stock = (torch.optim.AdamW(weights, fused=True) for _ in range(2))
     half = source.bfloat16()
-    head = head_loss.Head(kernel=DEVICE == "cuda")
+    head = KernelHead(HARDWARE) if HARDWARE.triton else Head(HARDWARE)
     logits = torch.randn(
-        head.rows(VOCABULARY), VOCABULARY, device=DEVICE, dtype=torch.bfloat16 if head.kernel else None
+        head.rows(VOCABULARY), VOCABULARY, device=DEVICE, dtype=torch.bfloat16 if HARDWARE.triton else None
     )
     targets = torch.zeros(len(logits), dtype=torch.long, device=DEVICE)
     # AdamW reads four arrays and writes three, after one read for the norm.
     parts = [
         ("logits to loss and gradient, one chunk", 2 * logits.nbytes,
-         lambda: head_loss.cross_entropy(logits, targets, VOCABULARY, head, True)),
+         lambda: head.cross_entropy(logits, targets, VOCABULARY, gradient=True)),
         ("AdamW with clipping folded in, 124M", 32 * PARAMETERS,
          lambda: (clipping.clip_in_step(ours, 1.0), ours.step())),
         ("the same as Trainer does it", 32 * PARAMETERS,

@@ -1,6 +1,5 @@
 """Scoring a model. Only sums are kept, so the result is exact on any number of ranks and memory does not grow."""
 
-import dataclasses
 import itertools
 import math
 import time
@@ -15,9 +14,10 @@ import torch
 from . import console, metrics, ranks
 from .data.loader import FILLER
 from .data.rows import IGNORED
+from .device import Device
 from .model.anatomy import vocabulary_size
 from .speed.objective import Objective
-from .speed.probe import autocast, undisturbed
+from .speed.undisturbed import undisturbed
 
 
 @dataclass
@@ -25,7 +25,7 @@ class Evaluator:
     objective: Objective
     collate: Callable
     batch_size: int
-    device: torch.device
+    device: Device
     dtype: torch.dtype | None = None
     tokenizer: Any = None
     modules: dict[str, Any] = field(default_factory=dict)  # further `evaluate` modules
@@ -35,15 +35,14 @@ class Evaluator:
     def _bytes(self) -> torch.Tensor | None:
         if not hasattr(self.tokenizer, "get_vocab"):
             return None
-        return torch.from_numpy(metrics.token_bytes(self.tokenizer, vocabulary_size(self.objective.model))).to(
-            self.device
-        )
+        sizes = metrics.token_bytes(self.tokenizer, vocabulary_size(self.objective.model))
+        return self.device.send(torch.from_numpy(sizes))
 
     def __call__(self, datasets: Any, prefix: str = "eval") -> dict[str, float]:
         """Metrics under Trainer's names. Of several named sets, each gets its own, and all together the plain ones."""
         started, totals = time.monotonic(), np.zeros(5)
         results: dict[str, float] = {}
-        with undisturbed(self.objective.model, self.device), autocast(self.device, self.dtype):
+        with undisturbed(self.objective.model, self.device), self.device.autocast(self.dtype):
             for name, dataset in (datasets if isinstance(datasets, Mapping) else {"": datasets}).items():
                 sums, further = self._sums(dataset, name)
                 totals += sums
@@ -69,8 +68,8 @@ class Evaluator:
         return {**result, "bits_per_byte": nll / math.log(2) / n_bytes} if n_bytes else result
 
     def _sums(self, dataset: Any, name: str) -> tuple[np.ndarray, dict[str, float]]:
-        layout = dataclasses.replace(self.objective.layout, shape=None)
-        sums = torch.zeros(5, dtype=torch.float32 if self.device.type == "mps" else torch.float64, device=self.device)
+        layout = self.objective.layout.for_any_shape()
+        sums = torch.zeros(5, dtype=self.device.sum_dtype, device=self.device.place)
         total = -(-len(dataset) // (self.batch_size * ranks.world_size())) if hasattr(dataset, "__len__") else None
         with console.progress(
             f"Evaluating {name}".strip(), total, disable=self.quiet, leave=False, unit="batch"

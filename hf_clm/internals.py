@@ -3,7 +3,7 @@
 tests/test_internals.py fails when one of them moves.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,46 @@ def fake_tensors() -> Any:
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def compile_backend(name: str, mode: str | None, dynamic: bool, cuda_graphs: bool) -> Callable:
+    """The backend that torch.compile would make of these settings, so that ours can wrap it."""
+    if name != "inductor":
+        return torch._TorchCompileWrapper(name, mode, None, dynamic)
+    # With torch's own random kernels, compiled dropout draws as uncompiled dropout does, and the two can be compared.
+    options = {"fallback_random": True, "triton.cudagraphs": cuda_graphs}
+    return torch._TorchCompileInductorWrapper(mode, options, dynamic)
+
+
+@contextmanager
+def tracing_settings() -> Iterator[None]:
+    """Dynamo's settings while our compiled code runs. The user's own compiled code keeps its settings."""
+    import torch.fx.experimental._config as shapes
+
+    dynamo = torch._dynamo.config.patch(
+        skip_fwd_side_effects_in_bwd_under_checkpoint=True,  # or a checkpointed block is not compiled at all
+        optimize_ddp=False,  # which would cut the body into a graph for each of DDP's buckets
+        specialize_float=True,  # a model's floats are constants, also where its shapes vary
+        recompile_limit=32,  # all the models of one architecture in a process share it
+    )
+    # By default, two sizes that happen to be equal in the first pass must stay so, or the code is compiled again.
+    with dynamo, shapes.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+        yield
+
+
+def cuda_graphs_skipped() -> int:
+    """How often inductor has declined to record a graph."""
+    return torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+def last_recompile_cause() -> str:
+    failures = max(torch._dynamo.utils.guard_failures.values(), key=len, default=[])
+    return failures[-1].reason.strip().splitlines()[0].partition("  #")[0][:200] if failures else "unknown"
+
+
+def is_checkpoint_wrapper(module: torch.nn.Module) -> bool:
+    """FSDP's own activation checkpointing puts these around the blocks."""
+    return hasattr(module, "_checkpoint_wrapped_module")
 
 
 def use_one_gpu(args: Any) -> int:
@@ -138,6 +178,10 @@ class TrainerInternals:
         norm = super()._get_grad_norm(model, grad_norm=grad_norm)  # type: ignore[misc]
         self.state.grad_norm = norm = norm.full_tensor() if hasattr(norm, "full_tensor") else norm
         return norm
+
+    def _load_rng_state(self: Any, checkpoint: str | None) -> None:
+        super()._load_rng_state(checkpoint)  # type: ignore[misc]
+        self.after_random_state_loaded(checkpoint)
 
     def _track_num_input_tokens(self, inputs: Any) -> None:
         """They are counted once a step, on the host."""

@@ -24,7 +24,7 @@ from .model import fingerprint, loading, lora
 from .model import tokenizer as tokenizers
 from .model.anatomy import language_model, parameter_count
 from .model.skeleton import empty_model
-from .speed import fp8
+from .speed.parts import fp8
 
 _LOADING_KEYS = ("config_overrides", "dtype", "attn_implementation", "from_flax", "train_tokenizer_vocab_size")
 _TOKENIZER_SAMPLE = 500_000_000  # characters
@@ -72,8 +72,12 @@ class Job:
             )
         if args.fp16_unavailable:
             console.note("fp16 has no effect on a CPU, so the run computes in float32.")
+        if _would_gain_from_fp16(args):
+            console.note(
+                f"{args.hardware.name} has no bfloat16, so the run computes in float32. --fp16 is much faster."
+            )
         if args.fp8:
-            fp8.check_device(args.device, args.fp8 == "emulate")
+            fp8.check_device(args.hardware, args.fp8 == "emulate")
 
         self.config, sources = ranks.local_main_first(self._config_and_sources)
         self.tokenizer = self._tokenizer(sources)
@@ -230,3 +234,9 @@ class Job:
             if self.adapter:
                 model = lora.with_adapter_merged(model, self.adapter)
             return lora.add_adapters(model, self.options, args.seed) if self.options.lora_r else model
+
+
+def _would_gain_from_fp16(args: ClmTrainingArguments) -> bool:
+    """It is never the default, since some models overflow in it."""
+    device = args.hardware
+    return bool(args.do_train) and args.compute_dtype is None and device.fp16_is_fast and not device.bf16

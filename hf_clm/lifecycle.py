@@ -9,6 +9,7 @@ from . import schedule
 from .callbacks.epoch_export import current_card
 from .checkpoints import catalog, hub
 from .checkpoints.exports import export
+from .checkpoints.snapshot import restore_device_random_state
 from .checkpoints.state import final_scores, remembered, stopped_by
 from .data.stream import Stream
 from .errors import UserError, first_line
@@ -33,12 +34,16 @@ class Lifecycle(Trainer):
 
     def before_first_step(self) -> None:
         self.state.compute_steps(self.args, self.work.steps)  # a checkpoint brings the intervals of its own start
-        self.meter = LossMeter(remembered(self.state), self.args.device)
-        buckets.settle(self.model_wrapped, self.tuning.objective, self.args.device)
+        self.meter = LossMeter(remembered(self.state), self.args.hardware)
+        buckets.settle(self.model_wrapped, self.tuning.objective)
         if self.state.global_step:
             schedule.restart(self.lr_scheduler, self.args.learning_rate)
         if isinstance(self.train_dataset, Stream) and (position := remembered(self.state).get("stream")):
             self.train_dataset.restore(position)
+
+    def after_random_state_loaded(self, checkpoint: str | None) -> None:
+        if checkpoint is not None:
+            restore_device_random_state(self.args.hardware, Path(checkpoint))
 
     def save_checkpoint(self) -> None:
         self.meter.settle()

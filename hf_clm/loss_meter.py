@@ -6,14 +6,15 @@ from typing import Any
 import torch
 
 from . import ranks
+from .device import Device
 
 
 class LossMeter:
     """Its sums lie in `memory`, which checkpoints save, so a log after a resume covers the same steps."""
 
-    def __init__(self, memory: dict[str, Any], device: torch.device) -> None:
+    def __init__(self, memory: dict[str, Any], device: Device) -> None:
         self.memory = memory
-        self.own = torch.zeros((), dtype=torch.float32 if device.type == "mps" else torch.float64, device=device)
+        self.own = torch.zeros((), dtype=device.sum_dtype, device=device.place)
         for key in ("tokens", "loss_sum", "loss_count"):
             memory.setdefault(key, 0)
 

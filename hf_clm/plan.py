@@ -65,7 +65,7 @@ def plan_rows(job: Job, model: Any, speed_ups: list[str], resumed_at: int = 0) -
     backend = f", {args.backend}" if args.processes > 1 or args.backend != "DDP" else ""
     yield (
         "Precision",
-        (compute if compute == weights else f"{compute} over {weights} weights") + f" on {args.device.type}{backend}",
+        (compute if compute == weights else f"{compute} over {weights} weights") + f" on {args.hardware.kind}{backend}",
     )
     yield "Speed-ups", ", ".join(speed_ups) or "none"
     yield "Run folder", str(job.folder)

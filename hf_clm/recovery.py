@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from . import console, ranks
 from .callbacks.spike_guard import Spike
 from .checkpoints.run_folder import RunFolder
@@ -18,10 +16,6 @@ from .speed import passes
 _NEARBY_STEPS = 20
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
-
-
 def _batch_settings(args: ClmTrainingArguments) -> list[Any]:
     keys = (
         "per_device_train_batch_size",
@@ -30,15 +24,17 @@ def _batch_settings(args: ClmTrainingArguments) -> list[Any]:
         "fast",
         "activation_checkpointing",
     )
-    return [*(getattr(args, key) for key in keys), args.device.type]
+    return [*(getattr(args, key) for key in keys), args.hardware.kind]
 
 
 def stored_passes(folder: RunFolder, args: ClmTrainingArguments) -> passes.Passes | None:
     """The same cut gives the same dropout draws. It holds until the user changes the batch settings."""
     record = folder.read("passes.json")
-    own = (record["size"], record["recompute"]) if record.get("settings") == _batch_settings(args) else None
+    own = None
+    if record.get("settings") == _batch_settings(args):
+        own = passes.Passes(record["size"], record["recompute"], record.get("shard_gradients", False))
     known = [cut for cut in ranks.gather(own) if cut]  # nodes may not share the folder
-    return passes.Passes(min(size for size, _ in known), any(recompute for _, recompute in known)) if known else None
+    return passes.most_cautious(known) if known else None
 
 
 def store_passes(folder: RunFolder, args: ClmTrainingArguments, cut: passes.Passes) -> None:
@@ -49,7 +45,11 @@ def after_out_of_memory(folder: RunFolder, args: ClmTrainingArguments, cut: pass
     """Record a smaller pass. Raises where this process cannot go on with it. `args` are as the user gave them."""
     micro = args.per_device_train_batch_size
     may_split = may_split and args.fast and args.merge_micro_batches == "auto"
-    smaller = passes.smaller(cut, micro * args.gradient_accumulation_steps, may_split, micro)
+    share = micro * args.gradient_accumulation_steps
+    if args.backend == "FSDP2" and cut.size < share and not cut.shard_gradients:
+        smaller: passes.Passes | None = cut  # whole gradients go first
+    else:
+        smaller = passes.smaller(cut, share, may_split, micro)
     if smaller is None:
         raise RunError(
             f"out of memory with passes of {console.plural(cut.size, 'sample')}. These help: "
@@ -58,8 +58,11 @@ def after_out_of_memory(folder: RunFolder, args: ClmTrainingArguments, cut: pass
             "--per_device_eval_batch_size, --lora_r, or sharding with --fsdp or --deepspeed. "
             "`hf-clm check` estimates each."
         )
+    smaller = dataclasses.replace(smaller, shard_gradients=args.backend == "FSDP2")
     store_passes(folder, args, smaller)
     change = f"passes of {smaller.size}" + " with activation checkpointing" * smaller.recompute
+    if smaller.shard_gradients:
+        change += ", sharded gradients"
     if args.processes > 1 or args.backend != "DDP":  # the other ranks are inside a collective, and cannot be told
         raise RunError(
             f"out of memory with passes of {cut.size}. Run the same command again: "

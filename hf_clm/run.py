@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-import torch
 
 from . import console, plan, ranks, recovery
 from .bookkeeping import Books
@@ -24,6 +23,7 @@ from .callbacks.spike_guard import Spike
 from .callbacks.stop_signal import EXIT_STATUS
 from .checkpoints.state import RunFacts, final_scores, stopped_by
 from .config import settings as configuration
+from .device import is_out_of_memory
 from .errors import UserError
 from .job import Job, Objects
 from .trainer import ClmTrainer
@@ -84,14 +84,14 @@ def run(job: Job, started: float) -> ClmTrainer | None:
             except Spike as spike:
                 books.roll_back(spike)
             except (RuntimeError, MemoryError) as error:
-                if not recovery.is_out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
                 recovery.after_out_of_memory(
                     books.folder, job.args, trainer.tuning.passes, not trainer.tuning.objective.auxiliary
                 )
             del trainer
             gc.collect()
-            torch.cuda.empty_cache()
+            job.args.hardware.release_memory()
             restore()
 
         if cause := stopped_by(trainer.state):

@@ -25,7 +25,8 @@ from .lifecycle import Lifecycle
 from .loss_meter import LossMeter
 from .model.anatomy import flops_per_token, language_model
 from .model.muon import MuonWithAdamW
-from .speed import clipping
+from .speed.parts import clipping
+from .speed.precision import reduce_in_float32
 from .speed.tuning import tune
 
 
@@ -57,13 +58,14 @@ class ClmTrainer(TrainerInternals, Lifecycle):
         self.export_dtype = next(model.parameters()).dtype if args.deepspeed else None  # it may cast the model
         language_model(model).cached_before_training = getattr(model.config, "use_cache", True)
         self.tuning = tune(model, args, self.work, self.facts.passes)
-        args.set_passes(self.tuning.passes.size, self.tuning.passes.recompute)
+        passes = self.tuning.passes
+        args.set_passes(passes.size, passes.recompute, passes.shard_gradients)
         if args.ddp_find_unused_parameters is None and self.tuning.uses_every_weight:
             args.ddp_find_unused_parameters = False
         self.saver = Saver(self.facts.identity)
         evaluates = eval_dataset is not None and not args.eval_declined
         callbacks = standard_callbacks(
-            args, self.facts, self.work, self.saver, self.export_dtype, evaluates, callbacks or []
+            args, self.facts, self.work, self.tuning, self.saver, self.export_dtype, evaluates, callbacks or []
         )
         collator = data_collator or ClmCollator()
         super().__init__(
@@ -71,15 +73,16 @@ class ClmTrainer(TrainerInternals, Lifecycle):
         )
         for stock in (ProgressCallback, PrinterCallback, WandbCallback):
             self.remove_callback(stock)
+        reduce_in_float32(self.accelerator)
         self.loss_is_scaled_for_ga = True
-        self.meter, self.rate = LossMeter({}, args.device), args.learning_rate
+        self.meter, self.rate = LossMeter({}, args.hardware), args.learning_rate
         self.flops_per_token = flops_per_token(model, self.work.length)
         modules = metrics.load_modules(args.eval_metrics or []) if evaluates else {}
         self.evaluator = Evaluator(
             self.tuning.objective,
             collator,
             args.per_device_eval_batch_size,
-            args.device,
+            args.hardware,
             args.eval_dtype,
             processing_class,
             modules,
@@ -117,9 +120,9 @@ class ClmTrainer(TrainerInternals, Lifecycle):
         return super().create_scheduler(num_training_steps, optimizer)
 
     def clip_in_step(self) -> Tensor | None:
-        optimizer, args = clipping.innermost(self.optimizer), self.args
-        if args.fast and args.backend == "DDP" and not args.fp16 and clipping.is_fused_adam(optimizer):
-            return clipping.clip_in_step(optimizer, args.max_grad_norm)
+        optimizer = clipping.innermost(self.optimizer)
+        if self.tuning.clips_in_step and clipping.is_fused_adam(optimizer):
+            return clipping.clip_in_step(optimizer, self.args.max_grad_norm)
         return None
 
     # The order of samples
@@ -159,8 +162,7 @@ class ClmTrainer(TrainerInternals, Lifecycle):
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, int]:
         schedule.align(self.lr_scheduler, self.state.global_step)
         self.rate = float(clipping.innermost(self.optimizer).param_groups[0]["lr"])
-        layout = self.tuning.objective.layout
-        passes = [layout.arrange(batch, device) for batch in itertools.islice(epoch_iterator, num_batches)]
+        passes = [self.tuning.objective.arrange(batch) for batch in itertools.islice(epoch_iterator, num_batches)]
         own = sum(batch.predicted for batch in passes)
         predicted = self.meter.count(sum(batch.tokens for batch in passes), own)
         if self.args.include_num_input_tokens_seen != "no":

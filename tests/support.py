@@ -1,6 +1,7 @@
 """Tiny real models and data, real launches, and a plain PyTorch loop to compare with."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import random
@@ -205,6 +206,12 @@ def script(source):
     head = "import json, os, sys, signal, torch, transformers, hf_clm\nsettings = json.load(open(sys.argv[1]))\n"
     Path("script.py").write_text(head + source)
     return ["script.py"]
+
+
+def give_the_cpu(monkeypatch, **decisions):
+    from hf_clm import device
+
+    monkeypatch.setattr(device, "describe", lambda place: dataclasses.replace(device.cpu(), **decisions))
 
 
 def zero(stage, **more):

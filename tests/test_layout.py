@@ -14,7 +14,18 @@ LEVELS = [
     {"data"},
     {"model", "schedule", "metrics"},
     {"config"},
-    {"console", "disk", "encoding", "errors", "exit_status", "import_noise", "internals", "ranks", "__version__"},
+    {
+        "console",
+        "device",
+        "disk",
+        "encoding",
+        "errors",
+        "exit_status",
+        "import_noise",
+        "internals",
+        "ranks",
+        "__version__",
+    },
 ]
 LEVEL = {name: number for number, names in enumerate(LEVELS) for name in names}
 

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments
 
 import hf_clm
-from hf_clm.speed.clipping import innermost
+from hf_clm.speed.parts.clipping import innermost
 from tests import support
 from tests.support import distance, id_rows, logged, without, write_jsonl
 

@@ -9,6 +9,7 @@ import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from .. import console
+from ..device import device_at
 
 _WARM_UP_STEPS = 2
 
@@ -24,6 +25,7 @@ class ProfileCallback(TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
+        self.device = device_at(args.device)
         self.after = max(state.global_step, min(state.global_step + _WARM_UP_STEPS, state.max_steps - self.steps))
         self._start_if_due(state)
 
@@ -35,8 +37,7 @@ class ProfileCallback(TrainerCallback):
 
     def _ended(self, phase: str) -> None:
         if self.profiler is not None:
-            if torch.cuda.is_initialized():
-                torch.cuda.synchronize()
+            self.device.synchronize()
             now = time.perf_counter()
             self.seconds[phase] += now - self.since  # type: ignore[assignment]
             self.since = now

@@ -9,9 +9,10 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from .. import console
 from ..checkpoints.state import stopped_by
+from ..device import device_at
 from ..metrics import STEP
 from ..model.anatomy import context_length, language_model
-from ..speed.probe import autocast, undisturbed
+from ..speed.undisturbed import undisturbed
 from .metrics_file import append
 
 
@@ -27,7 +28,8 @@ class SampleCallback(TrainerCallback):
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         model, tokenizer = kwargs["model"], kwargs["processing_class"]
-        with undisturbed(model, args.device), autocast(args.device, getattr(args, "compute_dtype", None)):
+        device = device_at(args.device)
+        with undisturbed(model, device), device.autocast(getattr(args, "compute_dtype", None)):
             texts = [self._continue(model, tokenizer, prompt, args) for prompt in self.prompts]
         state.samples = [
             {STEP: state.global_step, "prompt": p, "text": t} for p, t in zip(self.prompts, texts, strict=True)
@@ -56,9 +58,7 @@ class SampleCallback(TrainerCallback):
         context = context_length(language_model(model).config) or len(ids) + self.max_new_tokens
         new = min(self.max_new_tokens, max(context // 2, context - len(ids)))
         inputs = torch.tensor([ids[-(context - new) :]], device=args.device)
-        torch.random.default_generator.manual_seed(0)
-        if args.device.type == "cuda":
-            torch.cuda.manual_seed(0)
+        device_at(args.device).seed(0)
         try:
             output = model.generate(
                 input_ids=inputs,

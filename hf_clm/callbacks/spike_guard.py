@@ -10,8 +10,9 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from .. import console
 from ..checkpoints.state import remembered
+from ..device import device_at
 from ..errors import RunError
-from ..speed.clipping import innermost, is_fused_adam
+from ..speed.parts.clipping import innermost, is_fused_adam
 
 _WINDOW, _ENOUGH = 50, 5  # recent norms kept, and how many are needed to judge by
 _PATIENCE = 10  # bad steps in a row; loss scaling gets five times as many to find its scale
@@ -53,14 +54,15 @@ class SpikeGuardCallback(TrainerCallback):
         elif norm is None:
             norm = torch.nn.utils.get_total_norm([p.grad for p in model.parameters() if p.grad is not None])
         on_device = self.mode == "off" and not args.deepspeed and not args.fp16 and is_fused_adam(optimizer)
-        if on_device:  # the optimizer decides, so the host need not wait for the norm
+        if on_device and device_at(args.device).fused_adam_scales:  # the optimizer decides, and the host need not wait
             optimizer.found_inf = (~torch.as_tensor(norm).isfinite()).float()
             self.unread.append((step, norm))
         elif step in self.passed_over or (norm is not None and self._judge(args, state, step, float(norm))):
             model.zero_grad(set_to_none=True)  # an optimizer leaves a parameter without a gradient alone
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        if args.device.type == "cpu" or control.should_log or control.should_save or len(self.unread) >= _UNREAD:
+        waits_anyway = control.should_log or control.should_save
+        if device_at(args.device).is_cpu or waits_anyway or len(self.unread) >= _UNREAD:
             self.on_epoch_end(args, state, control)
 
     def on_epoch_end(

@@ -10,11 +10,13 @@ from ..checkpoints.saver import Saver
 from ..checkpoints.state import RunFacts
 from ..config.training import ClmTrainingArguments
 from ..data.workload import Workload
+from ..speed.speed_up import Tuning
 from .checkpoint_timing import CheckpointTimingCallback
 from .epoch_export import EpochExportCallback
 from .eval_logging import EvalLoggingCallback
 from .eval_timing import EvalTimingCallback
 from .metrics_file import MetricsFileCallback
+from .plan_watch import PlanWatchCallback
 from .profile import ProfileCallback
 from .progress import ProgressBarCallback
 from .samples import SampleCallback
@@ -28,6 +30,7 @@ def standard_callbacks(
     args: ClmTrainingArguments,
     facts: RunFacts,
     work: Workload,
+    tuning: Tuning,
     saver: Saver,
     export_dtype: torch.dtype | None,
     evaluates: bool,
@@ -40,6 +43,7 @@ def standard_callbacks(
     chat = any(source["column"] == "messages" for source in facts.ledger.get("train", {}).get("sources", []))
     wanted: list[tuple[Any, TrainerCallback]] = [
         (args.profile_steps, ProfileCallback(args.profile_steps)),
+        (True, PlanWatchCallback(tuning)),
         (evaluates, EvalTimingCallback(args.eval_each_epoch)),
         (True, CheckpointTimingCallback(saver, args.save_minutes, args.own_checkpoints)),
         (True, StopSignalCallback(args.max_minutes, facts.started, args.own_checkpoints or args.save_strategy != "no")),

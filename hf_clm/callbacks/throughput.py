@@ -6,8 +6,8 @@ from typing import Any
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ..checkpoints.state import remembered
+from ..device import device_at
 from ..model.anatomy import flops_per_token
-from ..speed.compiling import peak_flops
 
 
 class ThroughputCallback(TrainerCallback):
@@ -29,11 +29,12 @@ class ThroughputCallback(TrainerCallback):
         logs = kwargs["logs"]
         if "loss" not in logs:
             return
-        if args.device.type != "cpu":  # the device may only now have finished the steps
+        device = device_at(args.device)
+        if not device.is_cpu:  # the device may only now have finished the steps
             self._count_time()
         tokens, steps = _tokens(state) - self.tokens, state.global_step - self.step
         figures = {"tokens": _tokens(state), "tokens_per_second": round(tokens / max(self.seconds, 1e-9), 1)}
-        if peak := peak_flops(args.device):
+        if peak := device.peak_flops:
             length = tokens // max(
                 1, steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
             )

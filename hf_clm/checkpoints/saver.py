@@ -70,14 +70,15 @@ class Saver:
         if args.should_save:
             trainer_state = _trainer_state(trainer)
             background = background and self._snapshot.fits(contents)
-            contents = self._snapshot.of(contents) if background and on_one_rank else contents
+            contents = self._snapshot.of(contents, args.hardware) if background and on_one_rank else contents
             self._writing = self._thread.submit(self._write, trainer, final, contents, trainer_state, facts)
         if ranks.largest(int(not background))[0] or not on_one_rank:
             self.wait()
 
     @staticmethod
     def _resumable(trainer: Any, on_one_rank: bool) -> dict[str, Any]:
-        states = ranks.gather(random_state(trainer.args.parallel_mode == ParallelMode.DISTRIBUTED))
+        args = trainer.args
+        states = ranks.gather(random_state(args.hardware, args.parallel_mode == ParallelMode.DISTRIBUTED))
         files = {"rng_state.pth" if len(states) == 1 else f"rng_state_{n}.pth": state for n, state in enumerate(states)}
         if on_one_rank:
             files |= {"optimizer.pt": trainer.optimizer.state_dict(), "scheduler.pt": trainer.lr_scheduler.state_dict()}

@@ -2,12 +2,16 @@
 
 import copy
 import random
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import psutil
 import torch
 from torch import Tensor
+from transformers.trainer_pt_utils import safe_globals
+
+from ..device import Device, device_at
 
 
 class Snapshot:
@@ -19,10 +23,9 @@ class Snapshot:
     def fits(self, state: Any) -> bool:
         return bool(self.buffers) or 1.5 * _bytes(state) < psutil.virtual_memory().available
 
-    def of(self, state: Any) -> Any:
+    def of(self, state: Any, device: Device) -> Any:
         copied = self._copy(state, (), {})
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
+        device.synchronize()
         return copied
 
     def _copy(self, value: Any, path: tuple, shared: dict[tuple, Tensor]) -> Any:
@@ -34,10 +37,10 @@ class Snapshot:
             return copy.deepcopy(value)
         identity = value.data_ptr(), value.shape, value.stride()  # tied weights must stay one tensor
         if identity not in shared:
-            key = path, value.shape, value.dtype
+            key, pinned = (path, value.shape, value.dtype), device_at(value.device).pins_memory
             if key not in self.buffers:
-                self.buffers[key] = torch.empty(value.shape, dtype=value.dtype, pin_memory=value.is_cuda)
-            shared[identity] = self.buffers[key].copy_(value, non_blocking=value.is_cuda)
+                self.buffers[key] = torch.empty(value.shape, dtype=value.dtype, pin_memory=pinned)
+            shared[identity] = self.buffers[key].copy_(value, non_blocking=pinned)
         return shared[identity]
 
 
@@ -47,9 +50,15 @@ def _bytes(value: Any) -> int:
     return value.nbytes if isinstance(value, Tensor) else 0
 
 
-def random_state(distributed: bool) -> dict[str, Any]:
+def random_state(device: Device, distributed: bool) -> dict[str, Any]:
     """In the form that Trainer restores."""
-    state = {"python": random.getstate(), "numpy": np.random.get_state(), "cpu": torch.get_rng_state()}
-    if torch.cuda.is_available():
-        state["cuda"] = torch.cuda.get_rng_state_all() if distributed else torch.cuda.get_rng_state()
-    return state
+    host = {"python": random.getstate(), "numpy": np.random.get_state(), "cpu": torch.get_rng_state()}
+    return {**host, **device.random_state(distributed)}
+
+
+def restore_device_random_state(device: Device, checkpoint: Path) -> None:
+    """Trainer restores the host's state and CUDA's. An Apple GPU, which trains on one process only, is left to us."""
+    file = checkpoint / "rng_state.pth"
+    if file.exists():
+        with safe_globals():
+            device.restore_random_state(torch.load(file, weights_only=True))

@@ -14,8 +14,9 @@ from ..config.registry import SECRETS, all_options
 from ..config.settings import Settings, from_command_line
 from ..job import Job
 from ..model.anatomy import parameter_count
-from ..speed import memory, passes, selection, tuning
+from ..speed import memory, passes
 from ..speed.objective import Objective
+from ..speed.tuning import expected_tuning
 from .flags import Parser, positive
 
 
@@ -32,8 +33,9 @@ def command(argv: Sequence[str]) -> int:
         job = Job(from_command_line(rest))
     args, model = job.args, job.skeleton
     console.table("Settings that differ from the defaults", _settings(job.settings))
-    objective = selection.expected_objective(model, args, job.work)
-    speed_ups = [*tuning.describe(objective, job.work)]
+    capacity = own.device_memory * 2**30 if own.device_memory else args.hardware.capacity(own.world_size)
+    tuning = expected_tuning(model, args, job.work, dataclasses.replace(args.hardware, memory=capacity))
+    objective, cut, speed_ups = tuning.objective, tuning.passes, tuning.parts
     if not args.do_train:
         console.table("Plan", plan.plan_rows(job, model, speed_ups))
         return 0
@@ -48,21 +50,15 @@ def command(argv: Sequence[str]) -> int:
     )
     for line in (*start.warnings, *start.notes, *["this run is already finished."] * start.finished):
         console.note(line)
-    capacity = own.device_memory * 2**30 if own.device_memory else memory.capacity(args.device, own.world_size)
-    cut = tuning.choose_passes(objective, args, job.work, capacity)
-    speed_ups += [
-        *tuning.describe_passes(cut, args),
-        *map(str, filter(None, [tuning.choose_compilation(model, args, job.work, cut)])),
-    ]
     console.table("Plan", plan.plan_rows(job, model, speed_ups, start.checkpoint.step if start.checkpoint else 0))
     needs = plan.disk_needs(job, model)
     rows = [(f"{kind}s" if n > 1 else kind, f"{n} × {console.size(size)}") for kind, (n, size) in needs.items() if n]
     console.table("Disk, at most", [*rows, ("total", console.size(sum(n * size for n, size in needs.values())))])
 
-    estimate = memory.estimate(objective, args, cut.size, job.work.length, cut.recompute)
+    estimate = memory.estimate(objective, args, job.work.length, cut)
     rows = [(part, console.size(size)) for part, size in dataclasses.asdict(estimate).items()]
     rows.append(("total", console.size(estimate.total) + (f" of {console.size(capacity)}" if capacity else "")))
-    console.table(f"Memory per device ({args.device.type}), estimated", rows)
+    console.table(f"Memory per device ({args.hardware.kind}), estimated", rows)
     if capacity and estimate.total > capacity:
         remedies = list(_remedies(job, objective, cut, capacity))
         console.say(

@@ -119,7 +119,7 @@ def _score(model: str, flags: Sequence[str], defaults: dict[str, Any], stride: i
         objective,
         ClmCollator(),
         args.per_device_eval_batch_size,
-        args.device,
+        args.hardware,
         args.eval_dtype,
         job.tokenizer,
         modules,

@@ -9,8 +9,6 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
-import torch
-
 from .. import internals
 from ..errors import UserError
 
@@ -30,10 +28,6 @@ def planning_for(processes: int) -> Iterator[None]:
 def world_size() -> int:
     """The number of processes, known before they have met."""
     return _planned.get() or int(os.environ.get("WORLD_SIZE", 1))
-
-
-def gpu_has_bf16() -> bool:
-    return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def prepare(*, use_cpu: bool, deepspeed: bool, fsdp: bool) -> None:

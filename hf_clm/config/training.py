@@ -18,6 +18,7 @@ from transformers.trainer_utils import IntervalStrategy, SaveStrategy, Scheduler
 from transformers.training_args import OptimizerNames
 
 from .. import internals
+from ..device import Device, device_at, expected_device, has_accelerator
 from ..errors import UserError
 from . import deepspeed_file, launch
 from .option import option
@@ -113,7 +114,7 @@ class ClmTrainingArguments(TrainingArguments):
 
     def __post_init__(self) -> None:
         if self.use_cpu is None:
-            self.use_cpu = not torch.accelerator.is_available()
+            self.use_cpu = not has_accelerator()
         self._settle_batch()
         if self.deepspeed:
             self.deepspeed = deepspeed_file.complete(self)
@@ -184,7 +185,7 @@ class ClmTrainingArguments(TrainingArguments):
 
     def _settle_precision(self) -> None:
         chosen = self.bf16 is not None or self.fp16 or os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no"
-        wanted = not chosen and self.recipe != "trainer" and not self.use_cpu and launch.gpu_has_bf16()
+        wanted = not chosen and self.recipe != "trainer" and expected_device(bool(self.use_cpu)).bf16
         if wanted and self.deepspeed:
             # DeepSpeed's own bf16 mode would cast the weights.
             deepspeed_file.use_autocast(self.deepspeed)
@@ -219,6 +220,11 @@ class ClmTrainingArguments(TrainingArguments):
         self.logging_nan_inf_filter = self.enable_jit_checkpoint = False
 
     @property
+    def hardware(self) -> Device:
+        """What `device` can do."""
+        return device_at(self.device)
+
+    @property
     def global_batch(self) -> int:
         return self.per_device_train_batch_size * self.gradient_accumulation_steps * self.processes
 
@@ -233,6 +239,19 @@ class ClmTrainingArguments(TrainingArguments):
         return self.backend in ("ZeRO-3", "FSDP2")
 
     @property
+    def fsdp_recomputes(self) -> bool:
+        """Whether fsdp_config turns on FSDP's own activation checkpointing, which excludes Trainer's."""
+        return bool((self.fsdp_plugin_args or {}).get("activation_checkpointing"))
+
+    @property
+    def recomputes(self) -> bool:
+        return bool(self.activation_checkpointing) or self.fsdp_recomputes
+
+    @property
+    def reduces_each_pass(self) -> bool:
+        return bool((self.accelerator_config.gradient_accumulation_kwargs or {}).get("sync_each_batch"))
+
+    @property
     def compute_dtype(self) -> torch.dtype | None:
         """The autocast type, or None where the weights' own type is used."""
         if self.deepspeed and (name := deepspeed_file.autocast_dtype(self.deepspeed)):
@@ -244,7 +263,7 @@ class ClmTrainingArguments(TrainingArguments):
     @property
     def fp16_unavailable(self) -> bool:
         """accelerate neither autocasts to float16 nor scales the loss on a CPU."""
-        return bool(self.fp16 and self.use_cpu and not self.deepspeed)
+        return bool(self.fp16 and not self.hardware.fp16 and not self.deepspeed)
 
     @property
     def eval_dtype(self) -> torch.dtype | None:
@@ -258,9 +277,13 @@ class ClmTrainingArguments(TrainingArguments):
         by_epochs = math.ceil(self.num_train_epochs * steps_per_epoch)
         return by_epochs if limit <= 0 else min(limit, by_epochs) if self.max_steps_caps_epochs else limit
 
-    def set_passes(self, pass_size: int, recompute: bool = False) -> None:
+    def set_passes(self, pass_size: int, recompute: bool = False, shard_gradients: bool = False) -> None:
         """Cut each step into passes of this many samples. The global batch stays as it is."""
-        self.activation_checkpointing = self.activation_checkpointing or recompute
+        if recompute and not self.fsdp_recomputes:
+            self.activation_checkpointing = True
+        if shard_gradients:
+            given = self.accelerator_config.gradient_accumulation_kwargs or {}
+            self.accelerator_config.gradient_accumulation_kwargs = {**given, "sync_each_batch": True}
         share = self.per_device_train_batch_size * self.gradient_accumulation_steps
         self.per_device_train_batch_size, self.gradient_accumulation_steps = pass_size, share // pass_size
         if self.deepspeed_plugin is not None:

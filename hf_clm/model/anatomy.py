@@ -56,6 +56,18 @@ def has_auxiliary_loss(config: Any) -> bool:
     return bool(getattr(config.get_text_config(), "output_router_logits", False))
 
 
+def has_experts(model: nn.Module) -> bool:
+    return any("expert" in name or "moe" in name for name, _ in model.named_parameters())
+
+
+def is_quantized(model: nn.Module) -> bool:
+    return bool(getattr(language_model(model), "is_quantized", False))
+
+
+def float8_layers(model: nn.Module) -> list[nn.Module]:
+    return [layer for layer in model.modules() if type(layer).__name__ == "Float8Linear"]
+
+
 def flops_per_token(model: nn.Module, length: int) -> float:
     """Forward and backward: 6 × parameters + 12 × layers × width × length. A frozen weight needs no gradient."""
     width = getattr(language_model(model).config.get_text_config(), "hidden_size", 0)

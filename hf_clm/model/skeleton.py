@@ -1,6 +1,7 @@
 """Models without their weights, for planning, and small ones that stand in for a model too large to probe."""
 
 import copy
+import math
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from .. import internals
+from ..device import Device
 from .anatomy import language_model, parameter_count
 
 _PROBED_WHOLE = 500e6  # parameters
@@ -24,10 +26,12 @@ def _build(config: Any, dtype: torch.dtype, kind: Any, trust_remote_code: bool =
     return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
 
 
-def stand_in(model: nn.Module, device: torch.device, sharded: bool) -> nn.Module:
-    """The model itself, on the device. For one that only fits in shards, a fresh one with a layer of each kind."""
-    if not sharded or (parameter_count(model) < _PROBED_WHOLE and not internals.is_partitioned(model)):
-        return model if hasattr(model, "hf_device_map") else model.to(device)
+def stand_in(model: nn.Module, device: Device, sharded: bool) -> nn.Module:
+    """The model itself, on the device. For one that is too large to check, a fresh one with a layer of each kind."""
+    if not sharded and not hasattr(model, "hf_device_map"):
+        model.to(device.place)
+    if not _too_large(model, device, sharded):
+        return model if hasattr(model, "hf_device_map") else model.to(device.place)
     real = language_model(model)
     config = copy.deepcopy(real.config)
     text = config.get_text_config()
@@ -36,4 +40,17 @@ def stand_in(model: nn.Module, device: torch.device, sharded: bool) -> nn.Module
     if kinds:
         text.layer_types = (kinds * 2)[: text.num_hidden_layers]
     with torch.random.fork_rng([]), internals.zero_init_off():
-        return _build(config, next(real.parameters()).dtype, type(real)).to(device)
+        fresh = _build(config, next(real.parameters()).dtype, type(real))
+        if real is not model:
+            from peft import get_peft_model
+
+            fresh = get_peft_model(fresh, copy.deepcopy(model.active_peft_config))
+    return fresh.to(device.place)
+
+
+def _too_large(model: nn.Module, device: Device, sharded: bool) -> bool:
+    if sharded:
+        return parameter_count(model) >= _PROBED_WHOLE or internals.is_partitioned(model)
+    # The check makes a float32 copy of weights that are held in half precision.
+    copied = 4 * sum(p.numel() for p in model.parameters() if p.element_size() == 2)
+    return copied > (device.capacity() or math.inf) / 2

@@ -1,1 +1,1 @@
-"""The tuned path: the head loss, attention without masks, merged passes and compilation."""
+"""The tuned path: its parts, the start-up check that each must pass, and the memory that a run needs."""

@@ -6,14 +6,14 @@ from torch.nn.parallel import DistributedDataParallel
 from ..data.collator import ClmCollator
 from ..data.loader import FILLER
 from .objective import Objective
-from .probe import undisturbed
+from .undisturbed import undisturbed
 
 
-def settle(wrapped: torch.nn.Module, objective: Objective, device: torch.device) -> None:
+def settle(wrapped: torch.nn.Module, objective: Objective) -> None:
     """Spend that backward on no data, so that the first step after a resume rounds as any other does."""
     # A sum of two is the same in any order.
     if isinstance(wrapped, DistributedDataParallel) and torch.distributed.get_world_size() > 2:
-        batch = objective.layout.arrange(ClmCollator()([FILLER]), device)
-        with undisturbed(wrapped, device, training=True), objective.active(batch.maskless):
+        batch = objective.arrange(ClmCollator()([FILLER]))
+        with undisturbed(wrapped, objective.device, training=True), objective.active(batch.maskless):
             objective.loss(wrapped, batch).backward()
         wrapped.zero_grad(set_to_none=True)

@@ -1,8 +1,8 @@
 """Laying a batch out for one pass. All of it happens on the host, so the device is never waited for."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,12 +10,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..data.rows import IGNORED
-from .attention import BLOCK, Segments, to_device
+from ..device import Device
+from .attention import Segments
+
+Inputs = dict[str, Tensor | Segments]
+_WORTH_SELECTING = 0.97  # with fewer targets than this share of the positions, the head skips the others
 
 
 @dataclass
 class Pass:
-    inputs: dict[str, Any]  # for the model's forward
+    inputs: Inputs  # for the model's forward
     targets: Tensor  # flat: the id that each position predicts
     counted: Tensor | None  # the positions with a target, where leaving the others out saves work
     maskless: bool
@@ -24,88 +28,119 @@ class Pass:
 
 
 @dataclass(frozen=True)
-class Layout:
-    maskless: bool = False  # attention is causal without a mask
-    flatten: bool = False  # documents can share one row
-    flex: bool = False
-    window: int | None = None  # the model's shortest attention window; past it only its own masks are right
-    shape: tuple[int, int] | None = None  # pad to (rows, length) for a compiled model; a length of 0 may vary
+class Padding:
+    """What a pass is padded to. A compiler wants one shape, and cuDNN and CUDA graphs pay for each new one."""
 
-    def arrange(self, batch: Mapping[str, Any], device: torch.device) -> Pass:
-        inputs = {name: value.cpu() if isinstance(value, Tensor) else value for name, value in batch.items()}
-        ids, mask, positions = inputs["input_ids"], inputs.get("attention_mask"), inputs.get("position_ids")
-        labels = inputs.pop("labels", None)
+    rows: int = 0  # at least
+    length: int = 0  # at least
+    sizes_per_doubling: int = 0  # round sizes up, so that there are only so many between n and 2n; 0 does not round
+    longest: int = 0  # rounding stops here, since the model may know no later position
+
+    def row_length(self, length: int) -> int:
+        if length <= self.length:
+            return self.length
+        return max(2, length, min(self._rounded(length), self.longest))
+
+    def token_count(self, tokens: int) -> int:
+        """For a pass in one row."""
+        if tokens <= self.rows * self.length:
+            return self.rows * self.length
+        return max(2, self._rounded(tokens))
+
+    def _rounded(self, size: int) -> int:
+        if not self.sizes_per_doubling:
+            return size
+        step = max(64, 2 ** (size.bit_length() - 1) // self.sizes_per_doubling)
+        return size + -size % step
+
+    def applied(self, values: Tensor, fill: int) -> Tensor:
+        rows, length = values.shape
+        return F.pad(values, (0, self.row_length(length) - length, 0, max(0, self.rows - rows)), value=fill)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A batch on the host, padded on the right. A document begins wherever the position is 0."""
+
+    ids: Tensor
+    targets: Tensor
+    positions: Tensor
+
+    def documents(self) -> tuple[list[int], Tensor]:
+        """Each document's length up to its last target, and which tokens those are. No later one changes the loss."""
+        begins = self.positions.numpy() == 0
+        begins[:, 0] = True
+        starts, everywhere = np.flatnonzero(begins), np.arange(self.ids.numel())
+        ends = np.maximum.reduceat(np.where(self.targets.numpy().ravel() != IGNORED, everywhere + 1, 0), starts)
+        if not ends.any():
+            ends[0] = 1
+        return (ends - starts)[ends > 0].tolist(), torch.from_numpy(everywhere < ends[np.cumsum(begins) - 1])
+
+    def in_one_row(self, kept: Tensor, length: int) -> tuple[Inputs, Tensor]:
+        """The model's inputs and the targets, for the `kept` tokens laid end to end and padded to `length`."""
+
+        def row(values: Tensor, fill: int) -> Tensor:
+            chosen = values.reshape(-1)[kept]
+            return F.pad(chosen, (0, length - len(chosen)), value=fill)[None]
+
+        return {"input_ids": row(self.ids, 0), "position_ids": row(self.positions, 0)}, row(self.targets, IGNORED)
+
+
+@dataclass(frozen=True)
+class Layout:
+    maskless: bool = False  # attention is ours, and causal without a mask from transformers
+    # Gives the inputs and targets for attention that keeps documents apart. Without it, rows stay as they are.
+    by_document: Callable[[Rows, Padding, Device], tuple[Inputs, Tensor]] | None = None
+    window: int | None = None  # the model's shortest attention window; past it only its own masks are right
+    padding: Padding = Padding()
+    always_masked: bool = False  # pass a mask even where nothing is padded, so that a compiled model sees one form
+
+    def for_any_shape(self) -> "Layout":
+        """For passes that no compiled code runs."""
+        return dataclasses.replace(self, padding=dataclasses.replace(self.padding, rows=0, length=0))
+
+    def arrange(self, batch: Mapping[str, Tensor], device: Device) -> Pass:
+        given = {name: value.cpu() if isinstance(value, Tensor) else value for name, value in batch.items()}
+        ids, mask, positions = given["input_ids"], given.get("attention_mask"), given.get("position_ids")
+        labels = given.pop("labels", None)
         if labels is None:
             labels = ids if mask is None else ids.masked_fill(mask == 0, IGNORED)
-        targets = F.pad(labels[:, 1:], (0, 1), value=IGNORED)
         tokens = ids.numel() if mask is None else int(mask.sum())
         if positions is not None and mask is None:
             tokens -= _trailing_padding(positions, labels)
 
-        # A foreign collator may pad on the left or add inputs of its own. Those go to the model as they are.
-        ours = inputs.keys() <= {"input_ids", "attention_mask", "position_ids"}
-        maskless = self.maskless and ours and (mask is None or (mask.dim() == 2 and bool((mask.diff() <= 0).all())))
-        flat = None
-        if maskless and self.flatten and (positions is not None or tokens < ids.numel()):
-            if positions is not None or not (self.shape and self.shape[1]):
-                flat = self._flattened(ids, targets, positions, device)
-        elif maskless and self.flatten and self.shape and not self.shape[1]:
-            flat = self._flattened(ids, targets, positions, device)
-        if flat is not None:
-            inputs, targets = flat
-        else:
-            maskless = maskless and positions is None and ids.shape[1] <= (self.window or ids.shape[1])
-            if maskless:
-                inputs.pop("attention_mask", None)
-            if self.shape and ours:
-                inputs, targets = self._padded(inputs, targets)
-
+        inputs, targets, maskless = self._laid_out(given, F.pad(labels[:, 1:], (0, 1), value=IGNORED), device)
         targets = targets.reshape(-1)
         counted = (targets != IGNORED).nonzero()[:, 0]
         return Pass(
-            {name: to_device(value, device) if isinstance(value, Tensor) else value for name, value in inputs.items()},
-            to_device(targets, device),
-            to_device(counted, device) if 0 < len(counted) < 0.9 * len(targets) else None,
-            maskless,
-            tokens,
-            len(counted),
+            {name: device.send(value) if isinstance(value, Tensor) else value for name, value in inputs.items()},
+            device.send(targets),
+            counted=device.send(counted) if 0 < len(counted) < _WORTH_SELECTING * len(targets) else None,
+            maskless=maskless,
+            tokens=tokens,
+            predicted=len(counted),
         )
 
-    def _padded(self, inputs: dict[str, Tensor], targets: Tensor) -> tuple[dict[str, Tensor], Tensor]:
-        assert self.shape is not None
-        rows, length = targets.shape
-        padding = 0, max(0, self.shape[1] - length), 0, max(0, self.shape[0] - rows)
-        if self.shape[1]:  # padding on the right is never attended to, and a mask now and then would recompile
-            inputs = {name: value for name, value in inputs.items() if name != "attention_mask"}
-        elif not self.maskless and "position_ids" not in inputs:
-            inputs = {"attention_mask": torch.ones_like(targets), **inputs}
-        padded = {name: F.pad(value, padding, value=int(name == "attention_mask")) for name, value in inputs.items()}
-        return padded, F.pad(targets, padding, value=IGNORED)
+    def _laid_out(self, given: dict[str, Tensor], targets: Tensor, device: Device) -> tuple[Inputs, Tensor, bool]:
+        """The inputs, the targets, and whether our attention serves them."""
+        ids, mask, positions = given["input_ids"], given.get("attention_mask"), given.get("position_ids")
+        padded_right = mask is None or (mask.dim() == 2 and bool((mask.diff() <= 0).all()))
+        if not padded_right or not given.keys() <= {"input_ids", "attention_mask", "position_ids"}:
+            return dict(given), targets, False  # from a foreign collator, so the model gets it as it is
 
-    def _flattened(self, ids: Tensor, targets: Tensor, positions: Tensor | None, device: torch.device) -> Any:
-        """One row with each document up to its last target. What follows that cannot change the loss."""
-        places = (torch.arange(ids.shape[1]).expand_as(ids) if positions is None else positions).numpy()
-        begins = places == 0
-        begins[:, 0] = True
-        starts, everywhere = np.flatnonzero(begins), np.arange(ids.numel())
-        ends = np.maximum.reduceat(np.where(targets.numpy().ravel() != IGNORED, everywhere + 1, 0), starts)
-        if not ends.any():
-            ends[0] = 1
-        lengths = (ends - starts)[ends > 0].tolist()
-        if max(lengths) > (self.window or max(lengths)):
-            return None
-        kept = torch.from_numpy(everywhere < ends[np.cumsum(begins) - 1])
-        total = sum(lengths)
-        padding = -total % BLOCK if self.flex else int(total == 1)
-        if self.shape and self.shape[1]:
-            padding = max(0, self.shape[0] * self.shape[1] - total)
-        lengths += [BLOCK] * (padding // BLOCK) + [padding % BLOCK] * (padding % BLOCK > 0)
+        if self.by_document:
+            rows = Rows(ids, targets, torch.arange(ids.shape[1]).expand_as(ids) if positions is None else positions)
+            if self.window is None or max(rows.documents()[0]) <= self.window:
+                return *self.by_document(rows, self.padding, device), True
 
-        def row(values: Tensor, fill: int) -> Tensor:
-            return F.pad(values.reshape(-1)[kept], (0, padding), value=fill)[None]
-
-        inputs = {"input_ids": row(ids, 0), "position_ids": row(torch.from_numpy(places.copy()), 0)}
-        return {**inputs, "segments": Segments(lengths, device, self.flex)}, row(targets, IGNORED)
+        maskless = self.maskless and positions is None and (self.window is None or ids.shape[1] <= self.window)
+        if self.always_masked and positions is None:
+            return {"attention_mask": torch.ones_like(ids), **given}, targets, False
+        if not maskless and self.padding == Padding():
+            return dict(given), targets, False
+        # Padding on the right is never attended to, so it needs no mask.
+        padded: Inputs = {name: self.padding.applied(given[name], 0) for name in given if name != "attention_mask"}
+        return padded, self.padding.applied(targets, IGNORED), maskless
 
 
 def _trailing_padding(positions: Tensor, labels: Tensor) -> int:

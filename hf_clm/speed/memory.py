@@ -4,22 +4,21 @@ import copy
 import dataclasses
 import weakref
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor, nn
 
 from .. import internals
 from ..config import deepspeed_file
 from ..config.training import ClmTrainingArguments
-from ..model.anatomy import blocks, language_model, parameter_count
+from ..model.anatomy import blocks, language_model, parameter_count, vocabulary_size
 from ..model.skeleton import empty_model
 from .head_loss import Head
 from .layout import Pass
 from .objective import Objective
-from .probe import autocast
+from .passes import Passes
+from .precision import precision_of
 
 SLACK = 0.25  # of the activations: freed blocks that the allocator holds on to
 _STATE_BYTES = (("4bit", 1), ("8bit", 2), ("sgd", 0), ("adafactor", 0.1), ("lion", 4), ("muon", 5))
@@ -40,20 +39,14 @@ class Memory:
         return sum(dataclasses.astuple(self))
 
 
-def capacity(device: torch.device, processes_here: int = 1) -> float | None:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-    if device.type != "cpu":
-        return None
-    limit = Path("/sys/fs/cgroup/memory.max")
-    allowed = limit.read_text().strip() if limit.exists() else ""
-    return min(psutil.virtual_memory().total, int(allowed) if allowed.isdigit() else 2**62) / processes_here
-
-
 def state_memory(
-    model: nn.Module, args: ClmTrainingArguments, backend: str | None = None, ranks: int | None = None
+    model: nn.Module,
+    args: ClmTrainingArguments,
+    backend: str | None = None,
+    ranks: int | None = None,
+    whole_gradients: bool = False,
 ) -> Memory:
-    """What does not depend on the batch."""
+    """What does not depend on the batch. With `whole_gradients`, FSDP2 sums a step's passes before it shards them."""
     backend, ranks = backend or args.backend, ranks or args.processes
     total, trained = parameter_count(model), parameter_count(model, trainable=True)
     size = next(model.parameters()).element_size()
@@ -65,21 +58,22 @@ def state_memory(
     optimizer = trained * state / (ranks if stage else 1)
     if backend == "DDP" and ranks > 1:
         gradients *= 2  # DDP's buckets
-    if args.deepspeed and args.device.type != "cpu":
+    if backend == "FSDP2" and whole_gradients:
+        gradients = trained * 4
+    if args.deepspeed and not args.hardware.is_cpu:
         weights *= not (stage == 3 and deepspeed_file.offloads(args.deepspeed, "param"))
         optimizer *= not deepspeed_file.offloads(args.deepspeed, "optimizer")
     if stage == 3:  # the embeddings and two blocks are whole at a time
         block = max((parameter_count(block) for block in blocks(model)), default=0)
         weights += min(total, total - sum(map(parameter_count, blocks(model))) + 2 * block) * size
-    runtime = psutil.Process().memory_info().rss if args.device.type == "cpu" else 2**30
-    if args.device.type == "cpu" and not next(model.parameters()).is_meta:
-        runtime = max(0, runtime - total * size)
-    return Memory(weights, gradients, optimizer, 0, runtime)
+    loaded = 0 if next(model.parameters()).is_meta else total * size
+    return Memory(weights, gradients, optimizer, runtime=args.hardware.runtime_memory(loaded))
 
 
-def estimate(objective: Objective, args: ClmTrainingArguments, rows: int, length: int, recompute: bool) -> Memory:
-    activations = activation_memory(objective, args, rows, length, recompute)
-    state = state_memory(objective.model, args)
+def estimate(objective: Objective, args: ClmTrainingArguments, length: int, passes: Passes) -> Memory:
+    activations = activation_memory(objective, args, passes.size, length, passes.recompute)
+    accumulates = passes.size < args.global_batch // args.processes
+    state = state_memory(objective.model, args, whole_gradients=accumulates and not passes.shard_gradients)
     return dataclasses.replace(state, activations=activations, runtime=state.runtime + SLACK * activations)
 
 
@@ -103,7 +97,7 @@ def rough_activation_memory(
     inner = getattr(config, "intermediate_size", None)
     inner = inner if isinstance(inner, int) else 4 * width
     per_layer = 14 * width + 5 * inner * (getattr(config, "num_experts_per_tok", 1) or 1)
-    if args.device.type == "cpu" or not objective.layout.maskless:
+    if args.hardware.is_cpu or not objective.layout.maskless:
         per_layer += 3 * length * getattr(config, "num_attention_heads", 0)
     tokens, size = rows * length, 3 if args.compute_dtype else 4
     body = tokens * (per_layer + layers * width if recompute else per_layer * layers) * size
@@ -111,37 +105,34 @@ def rough_activation_memory(
 
 
 def _traced(objective: Objective, args: ClmTrainingArguments, rows: int, length: int, recompute: bool) -> float:
-    real, device = language_model(objective.model), args.device
+    real, device = language_model(objective.model), objective.device
+    precision = precision_of(args, device)
     frozen = parameter_count(objective.model, trainable=True) < parameter_count(objective.model) / 2
-    model = empty_model(copy.deepcopy(real.config), next(real.parameters()).dtype, type(real))
+    model = empty_model(copy.deepcopy(real.config), precision.weights or next(real.parameters()).dtype, type(real))
     with internals.fake_tensors():
-        _fill(model, device, trainable=not frozen)
+        _fill(model, device.place, trainable=not frozen)
         if frozen:
             model.enable_input_require_grads()
         if recompute:
             model.activation_checkpointing_enable()
-        head = objective.head
-        # Triton cannot run on fake tensors. Without it a chunk is also held in float32, so a third of the rows.
-        traced = Objective(
-            model,
-            head
-            and (
-                Head(dtype=head.dtype, chunk=8192 // (3 if head.dtype else 1))
-                if head.kernel
-                else dataclasses.replace(head, onednn=False)
-            ),
-        )
-        ids = torch.zeros(rows, length, dtype=torch.long, device=device)
+        traced = Objective(model, device, objective.head and _plain_twin(objective.head, vocabulary_size(model)))
+        ids = torch.zeros(rows, length, dtype=torch.long, device=device.place)
         batch = Pass({"input_ids": ids}, ids.flatten(), None, objective.layout.maskless, 0, 0)
         accumulates = args.gradient_accumulation_steps * args.per_device_train_batch_size > rows
         for parameter in model.parameters():
             parameter.grad = torch.empty_like(parameter) if parameter.requires_grad and accumulates else None
         with _Peak() as peak, traced.active(batch.maskless):
-            with autocast(device, args.compute_dtype):
+            with device.autocast(precision.autocast):
                 loss = traced.loss(model.train(), batch)
             loss.backward()
     gradients = 0 if accumulates or frozen else sum(p.numel() * p.element_size() for p in model.parameters())
     return max(0, peak.highest - gradients)
+
+
+def _plain_twin(head: Head, vocabulary: int) -> Head:
+    """A head that runs on fake tensors, and holds as much: the kernel makes no float32 copy of its logits."""
+    rows = head.rows(vocabulary)
+    return Head(head.device, dtype=head.dtype, chunk=rows // 3 if head.device.triton and head.dtype else rows)
 
 
 def _fill(model: nn.Module, device: torch.device, trainable: bool) -> None:

@@ -4,9 +4,10 @@ The tuned path changes a model only while a pass runs. The head's loss is comput
 returned as the model's output, so DDP, ZeRO-3 and FSDP gather and reduce its weight as they would any other.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,34 +16,50 @@ from torch import Tensor, nn
 
 from .. import internals
 from ..data.rows import IGNORED
+from ..device import Device
 from ..model.anatomy import language_model
-from . import attention
+from . import attention, usage
+from .compiled_body import CompiledBody
 from .head_loss import Head, head_loss, head_scores
 from .layout import Layout, Pass
 
+HEAD_LOSS = "the head loss"
+Forwards = dict[nn.Module, Callable]  # stand-ins for modules' forward methods
 
-@dataclass
+
+@dataclass(frozen=True)
 class Objective:
     model: nn.Module
+    device: Device
     head: Head | None = None
     layout: Layout = field(default_factory=Layout)
     auxiliary: bool = False  # the model adds a loss of its own, as a mixture of experts does
     label_smoothing: float = 0.0
-    # Stand-ins for modules' forward methods. Those for training are compiled, and evaluation would recompile them.
-    forwards: dict[nn.Module, Callable] = field(default_factory=dict)
-    training_forwards: dict[nn.Module, Callable] = field(default_factory=dict)
-    graphs: bool = False
+    faster_layers: tuple[Callable[[nn.Module], Forwards], ...] = ()  # each finds its layers in a model
+    compiled: CompiledBody | None = None  # for training only, since evaluation would compile it again
+
+    @cached_property
+    def _layer_forwards(self) -> Forwards:
+        return {layer: forward for find in self.faster_layers for layer, forward in find(self.model).items()}
+
+    @cached_property
+    def _compiled_forwards(self) -> Forwards:
+        return self.compiled.forwards(self.model) if self.compiled else {}
+
+    def arrange(self, batch: Mapping[str, Tensor]) -> Pass:
+        return self.layout.arrange(batch, self.device)
 
     @contextmanager
     def active(self, maskless: bool, training: bool = True) -> Iterator[None]:
         """In training this must span backward too, since activation checkpointing runs the forward again."""
+        forwards = {**self._layer_forwards, **(self._compiled_forwards if training else {})}
         with ExitStack() as stack:
             if maskless:
                 stack.enter_context(internals.attention_set_to(language_model(self.model).config, attention.NAME))
-            for module, forward in {**self.forwards, **(self.training_forwards if training else {})}.items():
+            for module, forward in forwards.items():
                 stack.enter_context(_replaced(module, "forward", forward))
-            if self.graphs and training:
-                torch.compiler.cudagraph_mark_step_begin()
+            if self.compiled and training:
+                stack.enter_context(self.compiled.running(self.model))
             yield
 
     def loss(self, wrapped: nn.Module, batch: Pass) -> Tensor:
@@ -85,6 +102,7 @@ class Objective:
         results: list[Any] = []
 
         def forward(hidden: Tensor) -> Any:
+            usage.mark(HEAD_LOSS)
             hidden, targets = hidden.flatten(0, 1), batch.targets
             if batch.counted is not None:
                 hidden, targets = hidden.index_select(0, batch.counted), targets[batch.counted]

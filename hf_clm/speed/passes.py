@@ -12,6 +12,7 @@ _ENOUGH_TOKENS = 1 << 16  # a larger pass is no faster
 class Passes:
     size: int
     recompute: bool = False  # activation checkpointing
+    shard_gradients: bool = False  # FSDP2 reduces after every pass, so that it need not hold whole gradients
 
 
 def divisors(number: int) -> list[int]:
@@ -55,3 +56,12 @@ def smaller(passes: Passes, share: int, may_split: bool, micro_batch: int) -> Pa
     if sizes:
         return Passes(max((size for size in sizes if size <= passes.size // 2), default=sizes[0]), passes.recompute)
     return Passes(passes.size, True) if may_split and not passes.recompute else None
+
+
+def most_cautious(choices: list[Passes]) -> Passes:
+    """What suits every rank."""
+    return Passes(
+        min(choice.size for choice in choices),
+        any(choice.recompute for choice in choices),
+        any(choice.shard_gradients for choice in choices),
+    )

@@ -1,176 +1,189 @@
-"""The start-up check: what a model does around its head, and whether a tuned path gives its loss and gradients."""
+"""Passes over two short documents, on the model's own path and on a tuned one. They leave no trace in the model."""
 
-import random
+import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .. import internals
 from ..data.collator import ClmCollator
 from ..data.rows import IGNORED
 from ..data.samples import sample
-from ..model.anatomy import context_length, language_model, vocabulary_size
+from ..data.workload import Workload
+from ..device import Device
+from ..model import anatomy
+from .comparison import HIDDEN, Disagreement, Outcome, relative_errors, sketch
 from .objective import Objective
+from .precision import FLOAT32, Precision
+from .probe_weights import ProbeWeights
+from .undisturbed import undisturbed
 
-_SKETCH = 4096  # entries kept of each gradient, so that the check needs no second copy of them
-
-
-class Disagreement(Exception):
-    pass
-
-
-@dataclass
-class Outcome:
-    loss: float
-    gradients: dict[str, Tensor]
+_LONGEST = 12  # tokens in a document
+_LOSS_SCALES = (128.0, 8.0, 0.5)  # for float16, each token's; the first that does not overflow is used
 
 
-@contextmanager
-def undisturbed(model: nn.Module, device: torch.device, training: bool = False) -> Iterator[None]:
-    """Leave the random state, the model's mode and its buffers as they were."""
-    modes = {module: module.training for module in model.modules()}
-    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()] if training else []
-    states = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        try:
-            model.train(training)
-            yield
-        finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
-            for module, mode in modes.items():
-                module.training = mode
-            for buffer, before in buffers:
-                buffer.copy_(before)
+@dataclass(frozen=True)
+class Trial:
+    """The conditions of one pass."""
 
-
-def autocast(device: torch.device, dtype: torch.dtype | None) -> torch.autocast:
-    return torch.autocast(device.type, dtype, enabled=dtype is not None)
+    precision: Precision = FLOAT32
+    fresh: bool = False  # weights, in place of the model's own
+    documents: int = 2
 
 
 class Probe:
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self.model, self.device = model, device
-        length = max(2, min(12, (context_length(language_model(model).config) or 24) // 2))
-        self.documents = [self.tokens(size, seed) for seed, size in enumerate((length, max(2, length // 2)))]
-        self._references: dict[tuple, Outcome] = {}
+    def __init__(self, model: nn.Module, device: Device, precision: Precision, work: Workload) -> None:
+        """`precision` is the run's."""
+        self.model, self.device, self.precision, self.work = model, device, precision, work
+        self.config = anatomy.language_model(model).config
+        limits = [2 * work.length // 3, (anatomy.context_length(self.config) or 24) // 2]
+        length = max(2, min(_LONGEST, *limits, anatomy.attention_window(self.config) or _LONGEST))
+        self.documents = [self.tokens(length, seed=0), self.tokens(max(2, length // 2), seed=1)]
+        self.weights = ProbeWeights(model)
+        self._loss_scales: dict[Trial, float] = {}
+        self._references: dict[Trial, Outcome] = {}
+        self._logit_shape: tuple[float, float | None] | None = None
 
     def tokens(self, length: int, seed: int) -> np.ndarray:
-        return np.random.RandomState(seed).randint(vocabulary_size(self.model), size=length)
+        return np.random.RandomState(seed).randint(anatomy.vocabulary_size(self.model), size=length)
 
-    def batch(self, packed: bool = False) -> dict[str, Tensor]:
-        """The same two documents, as rows of unequal length or isolated in one row."""
-        if packed:
-            return ClmCollator()([sample(np.concatenate(self.documents), None, np.array([len(self.documents[0])]))])
-        return ClmCollator()([{"input_ids": ids} for ids in self.documents])
+    def rows(self, documents: int = 2) -> dict[str, Tensor]:
+        return ClmCollator()([{"input_ids": ids} for ids in self.documents[:documents]])
+
+    def packed(self) -> dict[str, Tensor]:
+        """The same two documents, isolated in one row."""
+        return ClmCollator()([sample(np.concatenate(self.documents), None, np.array([len(self.documents[0])]))])
+
+    def is_float32(self) -> bool:
+        """Whether the run itself computes in plain float32."""
+        wide = all(p.element_size() >= 4 for p in self.weights.parameters.values())
+        return wide and self.precision == Precision() and not anatomy.float8_layers(self.model)
 
     def logit_shape(self) -> tuple[float, float | None]:
         """The (scale, cap) between the head and the logits. Made-up head outputs show what fresh weights would hide."""
-        head = language_model(self.model).get_output_embeddings()
+        if self._logit_shape is None:
+            self._logit_shape = self._find_logit_shape()
+        return self._logit_shape
+
+    def _find_logit_shape(self) -> tuple[float, float | None]:
+        head = anatomy.language_model(self.model).get_output_embeddings()
         if type(head) is not nn.Linear:
             raise Disagreement(f"the head is a {type(head).__name__}, not a plain linear layer")
-        ramp = torch.logspace(-3, 5, 32, device=self.device)
+        ramp = torch.logspace(-3, 5, 32)  # on the host, since Apple's GPUs lack logspace
         raw = torch.cat([ramp, -ramp]).repeat(-(-head.out_features // 32))[: 2 * head.out_features].view(1, 2, -1)
-        ids = torch.from_numpy(self.documents[0][None, :2]).to(self.device)
-        with undisturbed(self.model, self.device), torch.no_grad(), head.register_forward_hook(lambda *_: raw.clone()):
-            logits = self.model(input_ids=ids, use_cache=False)["logits"].float()
+        ids = self.device.send(torch.from_numpy(self.documents[0][None, :2]))
+        with (
+            undisturbed(self.model, self.device),
+            torch.no_grad(),
+            self._own_attention_in_float32(),
+            head.register_forward_hook(lambda *_: self.device.send(raw.clone())),
+        ):
+            logits = self.model(input_ids=ids, use_cache=False)["logits"].float().cpu()
         if logits.shape == raw.shape:
             scale, top = float(logits[0, 0, 0] / raw[0, 0, 0]), float(logits.max())
             cap = top if top < 0.99 * scale * float(raw.max()) else None
-            if scale > 0 and torch.allclose(
-                logits, cap * torch.tanh(raw * scale / cap) if cap else raw * scale, rtol=1e-4
-            ):
+            expected = cap * torch.tanh(raw * scale / cap) if cap else raw * scale
+            if scale > 0 and torch.allclose(logits, expected, rtol=1e-4):
                 return scale, cap
         raise Disagreement("the model changes its logits by more than a scale and a cap")
 
-    def reference(self, dtype: torch.dtype | None, auxiliary: bool) -> Outcome:
-        """The model's own forward and backward."""
-        if (dtype, auxiliary) not in self._references:
-            batch = {name: value.to(self.device) for name, value in self.batch().items()}
+    def reference(self, trial: Trial) -> Outcome:
+        """The model's own forward and backward, without dropout."""
+        if trial not in self._references:
+            batch = {name: self.device.send(value) for name, value in self.rows(trial.documents).items()}
             targets = F.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED).flatten()
 
             def loss() -> Tensor:
-                if auxiliary:
+                if anatomy.has_auxiliary_loss(self.config):
                     return self.model(**batch, use_cache=False)["loss"]
                 inputs = {name: value for name, value in batch.items() if name != "labels"}
                 return F.cross_entropy(self.model(**inputs, use_cache=False)["logits"].flatten(0, 1).float(), targets)
 
-            self._references[dtype, auxiliary] = self._outcome(loss, dtype, training=False)
-        return self._references[dtype, auxiliary]
+            for scale in _LOSS_SCALES if self._is_float16(trial.precision) else (1.0,):
+                self._loss_scales[trial] = scale
+                with self._conditions(trial, training=False):
+                    self._references[trial] = self._outcome(loss, targets, trial)
+                if self._references[trial].is_finite():
+                    break
+        return self._references[trial]
 
-    def check_every_weight_is_used(self, objective: Objective, dtype: torch.dtype | None) -> None:
-        settings = language_model(self.model).config.get_text_config().to_dict()
-        # Experts in a list may sit a pass out. Those in one tensor always get a gradient.
-        listed = any("experts.0." in name for name, _ in self.model.named_parameters())
-        if listed or any(value and "layerdrop" in key for key, value in settings.items()):
-            raise Disagreement("which weights are used depends on the data or on chance")
-        trained = sum(parameter.requires_grad for parameter in self.model.parameters())
-        if len(self.reference(dtype, objective.auxiliary).gradients) < trained:
-            raise Disagreement("some weights get no gradient")
+    def rounding(self, trial: Trial) -> dict[str, float]:
+        """The model's own relative error in each tensor, against float32."""
+        return relative_errors(self.reference(trial), self.reference(dataclasses.replace(trial, precision=FLOAT32)))
 
-    def run(
-        self, objective: Objective, batch: dict[str, Tensor], dtype: torch.dtype | None, training: bool = False
-    ) -> Outcome:
-        arranged = objective.layout.arrange(batch, self.device)
-        with objective.active(arranged.maskless, training):
-            return self._outcome(lambda: objective.loss(self.model, arranged) / arranged.predicted, dtype, training)
+    def before_rounding_changes(self) -> None:
+        """Call this before the model is made to compute less exactly. Only now can its float32 results be had."""
+        exact = [Trial(FLOAT32, fresh, documents) for fresh in (False, True) for documents in (1, 2)]
+        self._references = {trial: self.reference(trial) for trial in exact}
 
-    def check(self, objective: Objective, dtype: torch.dtype | None, packed: bool = False) -> None:
-        compare(
-            self.run(objective, self.batch(packed), dtype),
-            self.reference(dtype, objective.auxiliary),
-            self.tolerance(dtype),
-        )
+    def run(self, objective: Objective, batch: dict[str, Tensor], trial: Trial, training: bool = False) -> Outcome:
+        """In training, dropout makes the same draws in every run of the same shape."""
+        self.reference(trial)  # which finds the loss scale
+        objective = dataclasses.replace(objective, model=self.model, label_smoothing=0.0)
+        arranged = objective.arrange(batch)
 
-    def check_no_leak(self, objective: Objective, dtype: torch.dtype | None) -> None:
-        """Another first document must leave the second one's loss as it is. This holds at any precision."""
-        losses, split = [], len(self.documents[0])
-        for seed in (0, 2):
-            batch = self.batch(packed=True)
-            batch["input_ids"][0, :split] = torch.from_numpy(self.tokens(split, seed))
-            with undisturbed(self.model, self.device), autocast(self.device, dtype):
-                scores, _, targets = objective.scores(objective.layout.arrange(batch, self.device))
-            losses.append(scores[targets != IGNORED][split - 1 :])
-        if not torch.allclose(losses[0], losses[1], rtol=0, atol=self.tolerance(dtype) / 100):
-            raise Disagreement("one document's tokens reach the next")
+        def loss() -> Tensor:
+            return objective.loss(self.model, arranged) / arranged.predicted
 
-    def tolerance(self, dtype: torch.dtype | None) -> float:
-        exact = dtype is None and next(self.model.parameters()).dtype in (torch.float32, torch.float64)
-        tf32 = self.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        return 2e-3 if exact and not tf32 else 0.1
+        with self._conditions(trial, training), objective.active(arranged.maskless):
+            return self._outcome(loss, arranged.targets, trial)
 
-    def _outcome(self, loss: Callable[[], Tensor], dtype: torch.dtype | None, training: bool) -> Outcome:
-        gradients: dict[str, Tensor] = {}
+    def token_losses(self, objective: Objective, batch: dict[str, Tensor]) -> Tensor:
+        """In float32, for the positions that have a target."""
+        objective = dataclasses.replace(objective, model=self.model)
+        with self._conditions(Trial(), training=False):
+            losses, _, targets = objective.scores(objective.arrange(batch))
+        return losses[targets != IGNORED].cpu()
 
-        def sketch(name: str, parameter: Tensor) -> None:
+    def _is_float16(self, precision: Precision) -> bool:
+        return torch.float16 in (precision.autocast, precision.weights or next(self.model.parameters()).dtype)
+
+    @contextmanager
+    def _conditions(self, trial: Trial, training: bool) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(undisturbed(self.model, self.device, training))
+            stack.enter_context(self.weights.in_place(trial.fresh, trial.precision.weights))
+            if trial.precision == FLOAT32:
+                stack.enter_context(self.device.without_tf32())
+                stack.enter_context(self._own_attention_in_float32())
+            self.device.seed(0)
+            yield
+
+    @contextmanager
+    def _own_attention_in_float32(self) -> Iterator[None]:
+        """Flash attention has no float32, and flex attention would be compiled for it."""
+        own = internals.attention_of(self.config)
+        with internals.attention_set_to(self.config, "eager" if "flash" in own or "flex" in own else own):
+            yield
+
+    def _outcome(self, loss: Callable[[], Tensor], targets: Tensor, trial: Trial) -> Outcome:
+        tensors: dict[str, Tensor] = {}
+        scale = self._loss_scales[trial] * sum(len(ids) - 1 for ids in self.documents)
+
+        def keep_hidden(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            if inputs[0].shape[:-1].numel() == len(targets):
+                tensors[HIDDEN] = inputs[0].detach().flatten(0, -2)[targets != IGNORED].float()
+
+        def keep_gradient(name: str, parameter: Tensor) -> None:
             assert parameter.grad is not None
-            flat, parameter.grad = parameter.grad.flatten(), None
-            norm = torch.linalg.vector_norm(flat, dtype=torch.float32)
-            gradients[name] = torch.cat([norm[None], flat[:: len(flat) // _SKETCH | 1].float()])
+            tensors[name], parameter.grad = sketch(parameter.grad) / scale, None
 
-        with undisturbed(self.model, self.device, training), torch.enable_grad(), ExitStack() as hooks:
+        with torch.enable_grad(), ExitStack() as hooks:
+            if head := anatomy.language_model(self.model).get_output_embeddings():
+                hooks.enter_context(head.register_forward_pre_hook(keep_hidden))
             for name, parameter in self.model.named_parameters():
                 if parameter.requires_grad:
                     hooks.callback(setattr, parameter, "grad", parameter.grad)
                     parameter.grad = None
-                    hooks.enter_context(parameter.register_post_accumulate_grad_hook(lambda p, n=name: sketch(n, p)))
-            with autocast(self.device, dtype):
+                    hooks.enter_context(parameter.register_post_accumulate_grad_hook(partial(keep_gradient, name)))
+            with self.device.autocast(trial.precision.autocast):
                 value = loss()
             if value.requires_grad:
-                value.backward()
-        return Outcome(float(value.detach()), gradients)
-
-
-def compare(found: Outcome, wanted: Outcome, tolerance: float, directions: bool = True) -> None:
-    if not abs(found.loss - wanted.loss) <= tolerance / 10 * max(1, abs(wanted.loss)):
-        raise Disagreement(f"its loss is {found.loss:.5f} where the model's is {wanted.loss:.5f}")
-    # Some gradients are zero but for rounding, so each is judged with a floor from the largest.
-    floor = max((float(gradient[0]) for gradient in wanted.gradients.values()), default=0) / 100
-    for name, gradient in wanted.gradients.items():
-        ours, part = found.gradients.get(name, torch.zeros_like(gradient)), slice(None if directions else 1)
-        if not float((ours - gradient)[part].norm()) <= tolerance * (float(gradient[0]) + floor):
-            raise Disagreement(f"its gradient for {name} differs from the model's")
+                (value * scale).backward()
+        return Outcome(float(value.detach()), {name: tensor.cpu() for name, tensor in tensors.items()})

@@ -1,128 +1,61 @@
-"""Which head loss and attention to use. Each is checked against the model, and all ranks choose alike."""
+"""Turning parts on, one after another. All ranks choose alike."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
 
-from torch import nn
-
-from .. import console, internals, ranks
-from ..config.training import ClmTrainingArguments
-from ..data.workload import Workload
+from .. import console, ranks
 from ..errors import UserError, first_line
-from ..model import anatomy
-from . import cpu
-from .head_loss import Head
-from .layout import Layout
 from .objective import Objective
-from .probe import Probe
+from .speed_up import Setup, SpeedUp, Tuning
+
+T = TypeVar("T")
+Check = Callable[[Objective], None]
 
 
-def holds(part: str | None, check: Callable[[], object]) -> bool:
-    """Whether `check` passes on every rank. If not, one line says why `part` is off."""
-    reason = None
+def attempt(work: Callable[[], T]) -> tuple[T | None, str | None]:
+    """The result of `work`, or the reason why it failed on some rank."""
+    result, reason = None, None
     try:
-        check()
+        result = work()
+    except UserError:
+        raise
     except Exception as error:  # a kernel can fail to build in any way
         reason = first_line(error)
     reason = next(filter(None, ranks.gather(reason)), None)
-    if reason and part:
-        console.note(f"{part} is off: {reason}.")
-    return reason is None
+    return (None, reason) if reason else (result, None)
 
 
-def expected_objective(model: nn.Module, args: ClmTrainingArguments, work: Workload) -> Objective:
-    """The tuned path that we try for, before any check."""
-    config = anatomy.language_model(model).config
-    on_gpu, auxiliary = args.device.type == "cuda", anatomy.has_auxiliary_loss(config)
-    objective = Objective(model, auxiliary=auxiliary)
-    if args.fast and args.fused_loss and not args.label_smoothing_factor and not args.use_liger_kernel:
-        objective.head = Head(dtype=args.compute_dtype, kernel=on_gpu)
-    # The auxiliary loss reads the mask, to leave padding out.
-    if args.fast and internals.attention_of(config) == "sdpa" and not auxiliary:
-        flex = on_gpu and not anatomy.has_attention_dropout(config)
-        flatten = work.isolated or (work.ragged and (flex or not on_gpu))
-        objective.layout = Layout(True, flatten, flex and flatten, anatomy.attention_window(config))
-    return objective
+def select(parts: Sequence[SpeedUp], tuning: Tuning, setup: Setup, check: Check | None = None) -> Tuning:
+    """Turn on each of `parts` that applies and passes `check`. One line says why any other that applies is off."""
+    hoped = _turn_on_each(parts, tuning, setup, None)
+    added = hoped.speed_ups[len(tuning.speed_ups) :]
+    if check is None or not added:
+        return hoped
+    # All at once first, since that nearly always holds.
+    _, reason = attempt(lambda: check(hoped.objective))
+    if reason is None:
+        return hoped
+    if len(added) == 1:
+        console.note(f"{added[0][0].name} is off: {reason}.")
+        return select([part for part in parts if part is not added[0][0]], tuning, setup, check)
+    return _turn_on_each(parts, tuning, setup, check)
 
 
-def checked_objective(probe: Probe, args: ClmTrainingArguments, work: Workload) -> Objective:
-    wanted, dtype = expected_objective(probe.model, args, work), args.compute_dtype
-    plain = Objective(probe.model, auxiliary=wanted.auxiliary)
-    if args.fast and args.fused_loss and wanted.head is None:
-        console.note(
-            f"the head loss is off: {'label smoothing' if args.label_smoothing_factor else 'Liger'} needs the logits."
-        )
-
-    def fit_head() -> None:
-        assert wanted.head is not None
-        scale, cap = probe.logit_shape()
-        wanted.head = dataclasses.replace(wanted.head, scale=scale, cap=cap)
-
-    if wanted.head and not holds("the head loss", fit_head):
-        wanted.head = None
-    if all(ranks.gather(args.fast and args.device.type == "cpu" and dtype is None and cpu.onednn_is_faster())):
-        wanted.forwards = dict(cpu.onednn_forwards(probe.model))
-        wanted.head = wanted.head and dataclasses.replace(wanted.head, onednn=True)
-
-    def passes_with(part: str | None, **changes: object) -> bool:
-        trial = dataclasses.replace(plain, **changes)  # type: ignore[arg-type]
-
-        def check() -> None:
-            probe.check(trial, dtype)
-            if trial.layout.flatten:
-                probe.check_no_leak(trial, dtype)
-
-        return holds(part, check)
-
-    # All at once first, since that nearly always holds. Otherwise each part in turn.
-    if wanted == plain or passes_with(None, head=wanted.head, layout=wanted.layout, forwards=wanted.forwards):
-        plain = wanted
-    else:
-        for name, choices in _fallbacks(wanted, work).items():
-            if passed := next(([value] for part, value in choices if passes_with(part, **{name: value})), None):
-                setattr(plain, name, passed[0])
-    if work.isolated and not (plain.layout.flatten and work.length <= (plain.layout.window or work.length)):
-        _check_own_isolation(probe, args)
-    return plain
+def _turn_on_each(parts: Sequence[SpeedUp], tuning: Tuning, setup: Setup, check: Check | None) -> Tuning:
+    for part in parts:
+        if all(ranks.gather(part.applies(tuning, setup))):
+            turned_on, reason = attempt(partial(_turn_on, part, tuning, setup, check))
+            if turned_on is None:
+                console.note(f"{part.name} is off: {reason}.")
+            else:
+                tuning = turned_on
+    return tuning
 
 
-def _fallbacks(wanted: Objective, work: Workload) -> dict[str, list[tuple[str, Any]]]:
-    """For each field of the objective, what to try, best first, under the name that a failure is reported by."""
-    head, layout = wanted.head, wanted.layout
-    choices: dict[str, list[tuple[str, Any]]] = {"head": [], "layout": [], "forwards": []}
-    if head and (head.kernel or head.onednn):
-        choices["head"].append(("the head's kernel", head))
-    if head:
-        choices["head"].append(("the head loss", dataclasses.replace(head, kernel=False, onednn=False)))
-    if layout.flex:
-        choices["layout"].append(("flex attention", layout))
-    # On a GPU, attending one document at a time is slower than padding, and is only for isolation.
-    if layout.flatten and (work.isolated or not layout.flex):
-        choices["layout"].append(("flattening rows", dataclasses.replace(layout, flex=False)))
-    if layout.maskless:
-        choices["layout"].append(("attention without a mask", dataclasses.replace(layout, flatten=False, flex=False)))
-    if wanted.forwards:
-        choices["forwards"].append(("oneDNN", wanted.forwards))
-    return choices
-
-
-def _check_own_isolation(probe: Probe, args: ClmTrainingArguments) -> None:
-    """transformers' own way, by masks that it derives from the positions."""
-    own = Objective(probe.model)
-
-    def check() -> None:
-        probe.check_no_leak(own, args.compute_dtype)
-        probe.check(own, args.compute_dtype, packed=True)
-
-    if not holds(None, check):
-        kind = anatomy.language_model(probe.model).config.model_type
-        raise UserError(
-            f"isolate_documents cannot work with {kind}, which carries state from one document to the next. "
-            "Remove it, or set packing: false."
-        )
-    if args.device.type == "cuda" and internals.attention_of(anatomy.language_model(probe.model).config) in (
-        "sdpa",
-        "eager",
-    ):
-        console.note("documents are isolated by a dense mask here. attn_implementation: flex_attention avoids that.")
+def _turn_on(part: SpeedUp, tuning: Tuning, setup: Setup, check: Check | None) -> Tuning:
+    tuning = part.turn_on(tuning, setup)
+    if check is not None:
+        check(tuning.objective)
+    return dataclasses.replace(tuning, speed_ups=(*tuning.speed_ups, (part, part.label(tuning, setup))))

@@ -6,7 +6,8 @@ import torch
 import hf_clm
 from hf_clm.data.samples import sample
 from hf_clm.data.workload import Workload
-from hf_clm.speed import cpu, head_loss, objective
+from hf_clm.speed import head_loss, objective
+from hf_clm.speed.parts import onednn
 from hf_clm.speed.tuning import tune
 from tests import support
 
@@ -44,7 +45,7 @@ def gradients(model, loss):
 
 
 def ours(model, tuning, rows):
-    batch = tuning.objective.layout.arrange(hf_clm.ClmCollator()(rows), model.device)
+    batch = tuning.objective.arrange(hf_clm.ClmCollator()(rows))
     with tuning.objective.active(batch.maskless):
         return gradients(model, tuning.objective.loss(model.train(), batch) / batch.predicted)
 
@@ -62,7 +63,7 @@ def test_loss_and_gradients_are_the_models_own(name):
         torch.testing.assert_close(
             ours(model, tuning, [{"input_ids": row} for row in rows]), own(model, rows), rtol=1e-4, atol=1e-5
         )
-    batch = tuning.objective.layout.arrange(hf_clm.ClmCollator()([{"input_ids": row} for row in ROWS]), model.device)
+    batch = tuning.objective.arrange(hf_clm.ClmCollator()([{"input_ids": row} for row in ROWS]))
     assert tuning.objective.scores(batch)[0].sum().item() / batch.predicted == pytest.approx(
         support.mean_loss(model, ROWS), rel=1e-5
     )
@@ -86,7 +87,7 @@ def test_isolation_is_refused_where_it_cannot_hold(name):
 
 def test_rows_of_unequal_length_are_not_padded():
     model, tuning = tuned("llama")
-    batch = tuning.objective.layout.arrange(hf_clm.ClmCollator()([{"input_ids": row} for row in ROWS]), model.device)
+    batch = tuning.objective.arrange(hf_clm.ClmCollator()([{"input_ids": row} for row in ROWS]))
     assert batch.inputs["input_ids"].shape == (1, sum(len(row) - 1 for row in ROWS))
 
 
@@ -107,10 +108,10 @@ def test_a_mixture_of_experts_keeps_its_micro_batches_and_its_loss_out_of_evalua
 
 
 def test_onednn(monkeypatch):
-    monkeypatch.setattr(cpu, "onednn_is_faster", lambda: True)
-    monkeypatch.setattr(cpu, "_SMALL_LAYER", 0)
+    support.give_the_cpu(monkeypatch, onednn=True)
+    monkeypatch.setattr(onednn, "_SMALL_LAYER", 0)
     model, tuning = tuned("gptj")
-    assert "oneDNN matmuls" in tuning.parts and tuning.objective.head.onednn
+    assert "oneDNN matmuls" in tuning.parts and isinstance(tuning.objective.head, onednn.OneDnnHead)
     torch.testing.assert_close(
         ours(model, tuning, [{"input_ids": row} for row in ROWS]), own(model, ROWS), rtol=1e-4, atol=1e-5
     )
@@ -141,7 +142,7 @@ def test_a_wrong_gradient_is_caught_and_the_random_state_is_left_alone(monkeypat
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_on_a_gpu(name):
     model, tuning = tuned(name, device="cuda", bf16=False)
-    assert tuning.objective.head.kernel
+    assert "Triton cross-entropy" in tuning.parts
     torch.testing.assert_close(
         ours(model, tuning, [{"input_ids": row} for row in ROWS]), own(model, ROWS), rtol=1e-3, atol=1e-4
     )

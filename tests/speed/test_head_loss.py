@@ -1,3 +1,4 @@
+import dataclasses
 import importlib.util
 import sys
 
@@ -5,10 +6,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from hf_clm.device import device_at
 from hf_clm.speed.head_loss import Head, head_loss, head_scores
+from hf_clm.speed.parts import head_in_tiles
+from hf_clm.speed.parts.head_kernel import KernelHead
 from tests import support
 
-HEADS = [Head(chunk=7), Head(0.3, chunk=64), Head(2.0, 5.0, chunk=7)]
+CPU = device_at(torch.device("cpu"))
+HEADS = [Head(CPU, chunk=7), Head(CPU, 0.3, chunk=64), Head(CPU, 2.0, 5.0, chunk=7)]
 
 
 def check(head, device="cpu", spread=1.0, tolerance=1e-5):
@@ -37,26 +42,46 @@ def test_it_equals_cross_entropy(head):
 
 
 def test_a_target_whose_probability_underflows():
-    check(Head(), spread=10.0)
+    check(Head(CPU), spread=10.0)
+
+
+@pytest.mark.parametrize(("scale", "chunk", "spread"), [(1.0, 7, 1.0), (0.3, 64, 1.0), (1.0, None, 10.0)])
+def test_tiles_of_the_vocabulary(scale, chunk, spread, monkeypatch):
+    monkeypatch.setattr(head_in_tiles, "_COLUMNS", 50)
+    check(head_in_tiles.TiledHead(CPU, scale, chunk=chunk), spread=spread)
+
+
+@pytest.mark.parametrize("kind", [Head, head_in_tiles.TiledHead])
+def test_a_frozen_head_skips_the_matmul_for_its_gradient(kind):
+    def products(trained):
+        hidden, weight = torch.randn(20, 16, requires_grad=True), torch.randn(131, 16, requires_grad=trained)
+        with torch.profiler.profile() as profiler:
+            head_loss(hidden, weight, None, torch.zeros(20, dtype=torch.long), kind(CPU)).backward()
+        return sum(event.name in ("aten::mm", "aten::addmm_") for event in profiler.events())
+
+    assert (products(trained=False), products(trained=True)) == (2, 3)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision(dtype):
-    check(Head(dtype=dtype, chunk=8), spread=0.5, tolerance=torch.finfo(dtype).eps / 2)
+    check(Head(CPU, dtype=dtype, chunk=8), spread=0.5, tolerance=torch.finfo(dtype).eps / 2)
 
 
 def test_float16_gradients_survive_a_loss_scale():
     hidden, weight = torch.randn(64, 16, requires_grad=True), torch.randn(131, 16, requires_grad=True)
-    (head_loss(hidden, weight, None, torch.zeros(64, dtype=torch.long), Head(dtype=torch.float16)) * 65536).backward()
+    (
+        head_loss(hidden, weight, None, torch.zeros(64, dtype=torch.long), Head(CPU, dtype=torch.float16)) * 65536
+    ).backward()
     assert weight.grad.isfinite().all() and weight.grad.abs().max() > 65504
 
 
 def check_kernel(device):
+    gpu = dataclasses.replace(device_at(torch.device(device)), is_cpu=False)
     for head in HEADS:
-        check(Head(head.scale, head.cap, kernel=True, chunk=head.chunk), device)
-    check(Head(kernel=True), device, spread=10.0)
-    check(Head(kernel=True, dtype=torch.float16), device, spread=0.5, tolerance=1e-3)
-    from hf_clm.speed.head_kernel import cross_entropy
+        check(KernelHead(gpu, head.scale, head.cap, chunk=head.chunk), device)
+    check(KernelHead(gpu), device, spread=10.0)
+    check(KernelHead(gpu, dtype=torch.float16), device, spread=0.5, tolerance=1e-3)
+    from hf_clm.speed.triton_cross_entropy import cross_entropy
 
     logits, targets = torch.randn(3, 20096, device=device), torch.tensor([0, 9000, 19999], device=device)
     wanted = F.cross_entropy(logits[:, :20000], targets, reduction="none")
@@ -76,19 +101,22 @@ def test_the_kernel_in_tritons_interpreter():
 
 
 @needs_triton
-@pytest.mark.parametrize("capped", [False, True])
-def test_the_kernel_compiles_for_hopper(capped, monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    ("capability", "dtype", "capped"),
+    [(75, "fp16", False), (80, "fp32", False), (90, "bf16", False), (90, "bf16", True)],
+)
+def test_the_kernel_compiles_for_a_t4_an_a100_and_an_h100(capability, dtype, capped, monkeypatch, tmp_path):
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    from hf_clm.speed.head_kernel import _kernel
+    from hf_clm.speed.triton_cross_entropy import _kernel
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     constants = {"VOCABULARY": 50257, "WIDTH": 50304, "CAPPED": capped, "GRADIENT": True, "BLOCK": 8192}
-    types = {"logits": "*bf16", "targets": "*i64", "losses": "*fp32", "scale": "fp32", "cap": "fp32"}
+    types = {"logits": f"*{dtype}", "targets": "*i64", "losses": "*fp32", "scale": "fp32", "cap": "fp32"}
     source = ASTSource(_kernel, {**types, **dict.fromkeys(constants, "constexpr")}, constants)
-    assert triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": 16}).asm["cubin"]
+    assert triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": 16}).asm["cubin"]
 
 
 @pytest.mark.gpu

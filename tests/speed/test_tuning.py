@@ -1,4 +1,3 @@
-import dataclasses
 import gc
 
 import pytest
@@ -8,9 +7,16 @@ from hypothesis import strategies as st
 
 import hf_clm
 from hf_clm.data.workload import Workload
-from hf_clm.speed import attention, compiling, memory, passes, selection
+from hf_clm.device import device_at
+from hf_clm.speed import memory, passes
+from hf_clm.speed.layout import Layout, Padding
+from hf_clm.speed.objective import Objective
+from hf_clm.speed.parts import document_mask, flex_attention, one_by_one, unpadded_layers
+from hf_clm.speed.tuning import expected_tuning
 from tests import support
 from tests.support import distance, logged
+
+CPU = device_at(torch.device("cpu"))
 
 
 def test_the_largest_pass_that_fits_is_chosen():
@@ -30,7 +36,7 @@ def test_the_largest_pass_that_fits_is_chosen():
 
 def test_a_micro_batch_that_does_not_fit_is_split_and_then_recomputed(settings, monkeypatch):
     hf_clm.train(settings, output_dir="roomy")
-    monkeypatch.setattr(memory, "capacity", lambda *_: 1)
+    support.give_the_cpu(monkeypatch, memory=1)
     trainer = hf_clm.train(settings)
     assert trainer.tuning.passes == passes.Passes(1, recompute=True) and trainer.model.is_gradient_checkpointing
     assert distance("out", "roomy") < 1e-5
@@ -43,14 +49,13 @@ def test_the_traced_memory_is_that_of_a_real_pass(kind, recompute):
         support.tiny_model(kind),
         hf_clm.ClmTrainingArguments("out", use_cpu=True, gradient_accumulation_steps=2),
     )
-    objective = selection.expected_objective(model, args, Workload(64, 64))
+    objective = expected_tuning(model, args, Workload(64, 64), CPU).objective
     estimate = memory._traced(objective, args, 8, 64, recompute)
     if recompute:
         model.activation_checkpointing_enable()
-    batch = objective.layout.arrange({"input_ids": torch.zeros(8, 64, dtype=torch.long)}, model.device)
+    batch = objective.arrange({"input_ids": torch.zeros(8, 64, dtype=torch.long)})
     with objective.active(True):
         objective.loss(model.train(), batch).backward()
-        objective.head.kept.clear()  # the logits' buffer is part of the estimate
         gc.collect()  # or older tensors are freed within the profile
         with torch.profiler.profile(profile_memory=True) as profiler:
             objective.loss(model, batch).backward()
@@ -63,7 +68,7 @@ def test_the_traced_memory_is_that_of_a_real_pass(kind, recompute):
 
 @given(st.lists(st.integers(1, 300), min_size=1, max_size=6))
 def test_the_block_mask_is_causal_within_documents(lengths):
-    mask, total = attention.block_mask(lengths, torch.device("cpu")), sum(lengths)
+    mask, total = flex_attention.block_mask(lengths, CPU), sum(lengths)
     places = torch.arange(total)
     wanted = torch.block_diag(*(torch.ones(n, n).tril() for n in lengths)).bool()
 
@@ -77,25 +82,30 @@ def test_the_block_mask_is_causal_within_documents(lengths):
     assert torch.equal(partial | spread(mask.full_kv_num_blocks, mask.full_kv_indices), wanted)
 
 
-def test_the_flex_layout_gives_each_documents_own_scores(monkeypatch):
-    from torch.nn.attention.flex_attention import flex_attention
-
-    monkeypatch.setattr(attention, "_compiled_flex", lambda: flex_attention)
+@pytest.mark.parametrize("part", [flex_attention, one_by_one, unpadded_layers, document_mask])
+@pytest.mark.parametrize("padding", [Padding(), Padding(rows=12, length=50), Padding(sizes_per_doubling=8, longest=50)])
+def test_each_layout_gives_each_documents_own_scores(part, padding, monkeypatch):
+    monkeypatch.setattr(flex_attention, "_compiled_alone", lambda: flex_attention.flex_attention)
     model, rows = support.tiny_model("llama"), support.id_rows(9, 5, 40)
-    objective = selection.expected_objective(model, hf_clm.ClmTrainingArguments("out", use_cpu=True), Workload(40, 20))
-    batch = dataclasses.replace(objective.layout, flex=True).arrange(
-        hf_clm.ClmCollator()([{"input_ids": r} for r in rows]), model.device
-    )
-    assert batch.inputs["input_ids"].shape[1] % 128 == 0
+    objective = Objective(model, CPU, layout=Layout(maskless=True, by_document=part.arrange, padding=padding))
+    batch = objective.arrange(hf_clm.ClmCollator()([{"input_ids": row} for row in rows]))
+    assert part is not flex_attention or batch.inputs["input_ids"].shape[1] % 128 == 0
     assert objective.scores(batch)[0].sum().item() / batch.predicted == pytest.approx(
         support.mean_loss(model, rows), rel=1e-5
     )
 
 
-def test_compilation_is_chosen_by_the_length_of_the_run():
-    gpt2_step = 0.86e9 * 65536
-    assert not compiling.repays(20 * gpt2_step, 989e12) and compiling.repays(5000 * gpt2_step, 989e12)
-    assert compiling.launch_bound(gpt2_step / 8, 989e12) and not compiling.launch_bound(gpt2_step, 989e12)
+def test_rows_padded_on_the_left_keep_their_mask_in_a_compiled_shape():
+    batch = {"input_ids": torch.ones(2, 4, dtype=torch.long), "attention_mask": torch.tensor([[0, 0, 1, 1], [1] * 4])}
+    arranged = Layout(maskless=True, padding=Padding(rows=2, length=4)).arrange(batch, CPU)
+    assert not arranged.maskless and torch.equal(arranged.inputs["attention_mask"], batch["attention_mask"])
+
+
+def test_rounding_leaves_few_shapes_and_little_padding():
+    padding = Padding(sizes_per_doubling=8, longest=4000)
+    lengths = {length: padding.row_length(length) for length in range(1, 4001)}
+    assert len(set(lengths.values())) == 32 and max(lengths.values()) == 4000
+    assert all(length <= padded <= max(length + 63, 1.125 * length) for length, padded in lengths.items())
 
 
 @pytest.mark.slow
@@ -115,15 +125,6 @@ def test_nothing_recompiles_after_the_start(packing, settings):
     trainer = hf_clm.train(settings, torch_compile_backend="aot_eager", callbacks=[Freeze()])
     assert "compiled whole" in trainer.tuning.parts
     assert 0 < graphs[0] == torch._dynamo.utils.counters["stats"]["unique_graphs"]
-    assert distance("out", "eager") < 1e-5
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("backend", [{}, {"fsdp": True}], ids=str)
-def test_blocks_compile_on_two_processes(backend, settings):
-    settings |= {"packing": True, "block_size": 16}
-    hf_clm.train(settings, output_dir="eager")
-    assert "compiled per block" in support.launch({**settings, **backend, "torch_compile_backend": "aot_eager"}, 2)
     assert distance("out", "eager") < 1e-5
 
 

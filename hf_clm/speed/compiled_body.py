@@ -1,0 +1,67 @@
+"""Running a model's body as compiled code, whole or block by block. The head's loss stays outside."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from .. import internals
+from ..model.anatomy import blocks, language_model
+from .usage import Compiler
+
+
+@dataclass(frozen=True)
+class CompiledBody:
+    compiler: Compiler
+    whole: bool  # one graph, or one for all the blocks, between which gradients can be reduced and weights gathered
+    accumulates: bool = False  # a step has several passes
+
+    @property
+    def graphs(self) -> bool:
+        return self.compiler.graphs_part is not None
+
+    def forwards(self, model: nn.Module) -> dict[nn.Module, Callable]:
+        units = [language_model(model).get_decoder()] if self.whole else blocks(model)
+        if not units or units[0] is language_model(model):
+            raise ValueError("the model's body was not found")
+        if self.whole:
+            return {units[0]: self.compiler.compile(units[0].forward)}
+        return {unit: _with_input_gradient(self.compiler.compile(_without_fsdp(unit).forward)) for unit in units}
+
+    @contextmanager
+    def running(self, model: nn.Module) -> Iterator[None]:
+        """Around one forward and backward."""
+        without_gradient = []
+        if self.graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+        if self.graphs and self.accumulates:
+            without_gradient = [p for p in model.parameters() if p.requires_grad and p.grad is None]
+        with internals.tracing_settings():
+            yield
+        # A first gradient lies in the graph's own memory, which the next pass overwrites before it adds to it.
+        for parameter in without_gradient:
+            if parameter.grad is not None:
+                parameter.grad = parameter.grad.clone()
+
+
+def _without_fsdp(block: nn.Module) -> nn.Module:
+    """The same block under its own class. FSDP2 gives it another, for which Dynamo would compile it again."""
+    from torch.distributed.fsdp import FSDPModule
+
+    own_class = type(block).__bases__[-1] if isinstance(block, FSDPModule) else type(block)
+    twin = own_class.__new__(own_class)
+    object.__setattr__(twin, "__dict__", vars(block))
+    return twin
+
+
+def _with_input_gradient(forward: Callable) -> Callable:
+    """Above frozen embeddings the first block's input needs no gradient, which would give it a graph of its own."""
+
+    def call(*arguments: object, **options: object) -> object:
+        if arguments and isinstance(arguments[0], Tensor) and not arguments[0].requires_grad:
+            arguments = (arguments[0].detach().requires_grad_(), *arguments[1:])
+        return forward(*arguments, **options)
+
+    return call

@@ -1,0 +1,59 @@
+"""Making the most of a CPU's cores and of its allocator."""
+
+import ctypes
+import os
+import platform
+from pathlib import Path
+
+import psutil
+import torch
+
+from ..speed_up import Setup, SpeedUp, Tuning
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+class CpuResources(SpeedUp):
+    name = "setting up the CPU"
+
+    def applies(self, tuning: Tuning, setup: Setup) -> bool:
+        return setup.args.fast and setup.device.is_cpu
+
+    def turn_on(self, tuning: Tuning, setup: Setup) -> Tuning:
+        share_cores()
+        keep_freed_memory()
+        return tuning
+
+    def label(self, tuning: Tuning, setup: Setup) -> str:
+        return ""
+
+
+def cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return max(1, min(allowed, -(-int(quota) // int(period))))
+    except (OSError, ValueError):
+        return allowed
+
+
+def share_cores() -> None:
+    """torchrun gives each of several ranks one thread, whatever the machine has."""
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if ranks > 1 and _launcher_set_threads():
+        torch.set_num_threads(max(1, min(cores(), psutil.cpu_count(logical=False) or cores()) // ranks))
+
+
+def _launcher_set_threads() -> bool:
+    try:
+        return "OMP_NUM_THREADS" not in psutil.Process().parent().environ()
+    except (psutil.Error, AttributeError):
+        return False
+
+
+def keep_freed_memory() -> None:
+    """glibc returns large blocks to the system when freed, so each step would fault them in again."""
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

@@ -1,0 +1,67 @@
+"""Matmuls through oneDNN, as 1×1 convolutions, which is torch's public way to it in float32 for backward too."""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.grad import conv2d_input, conv2d_weight
+
+from .. import usage
+from ..head_loss import Head
+from ..objective import Forwards
+from ..speed_up import Setup, SpeedUp, Tuning
+
+_SMALL_LAYER = 1 << 16  # weights; below this the call costs more than the matmul
+
+
+class OneDnn(SpeedUp):
+    name = "oneDNN"
+
+    def applies(self, tuning: Tuning, setup: Setup) -> bool:
+        float32 = setup.args.compute_dtype is None and next(setup.model.parameters()).dtype == torch.float32
+        return setup.args.fast and setup.device.onednn and float32 and bool(forwards(setup.model))
+
+    def turn_on(self, tuning: Tuning, setup: Setup) -> Tuning:
+        objective = tuning.objective
+        head = objective.head and OneDnnHead(**vars(objective.head))
+        return tuning.with_objective(head=head, faster_layers=(*objective.faster_layers, forwards))
+
+    def label(self, tuning: Tuning, setup: Setup) -> str:
+        return "oneDNN matmuls"
+
+
+class OneDnnHead(Head):
+    def logits(self, states: Tensor, weight: Tensor, bias: Tensor | None, buffer: Tensor) -> Tensor:
+        return linear(states, weight, bias)
+
+    def input_gradient(self, states: Tensor, weight: Tensor, gradient: Tensor) -> Tensor:
+        return _rows(conv2d_input(_image(states).shape, weight[:, :, None, None], _image(gradient)))
+
+    def add_weight_gradient(self, total: Tensor, states: Tensor, weight: Tensor, gradient: Tensor) -> None:
+        total += conv2d_weight(_image(states), (*weight.shape, 1, 1), _image(gradient)).reshape(weight.shape)
+
+
+def forwards(model: nn.Module) -> Forwards:
+    layers = [layer for layer in model.modules() if type(layer) is nn.Linear]
+    return {
+        layer: partial(_forward, layer) for layer in layers if layer.in_features * layer.out_features >= _SMALL_LAYER
+    }
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    usage.mark(OneDnn.name)
+    image = _image(inputs.reshape(-1, inputs.shape[-1]).contiguous())
+    return _rows(F.conv2d(image, weight[:, :, None, None], bias)).view(*inputs.shape[:-1], -1)
+
+
+def _forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    return (linear if inputs.numel() else F.linear)(inputs, layer.weight, layer.bias)
+
+
+def _image(rows: Tensor) -> Tensor:
+    return rows.view(1, len(rows), 1, -1).permute(0, 3, 1, 2)
+
+
+def _rows(image: Tensor) -> Tensor:
+    return image.permute(0, 2, 3, 1).reshape(image.shape[2], -1)

@@ -1,0 +1,83 @@
+"""What every part of the tuned path is given, what it may change, and what it must say about itself."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from torch import nn
+from transformers import PreTrainedConfig
+
+from ..config.training import ClmTrainingArguments
+from ..data.workload import Workload
+from ..device import Device
+from ..model.anatomy import language_model
+from .objective import Objective
+from .passes import Passes
+from .probe import Probe
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The run that is being tuned."""
+
+    model: nn.Module
+    args: ClmTrainingArguments
+    work: Workload
+    device: Device
+    probe: Probe | None = None  # None when planning without weights
+    stored_passes: Passes | None = None  # how an earlier start of the run cut its steps
+
+    @property
+    def config(self) -> PreTrainedConfig:
+        return language_model(self.model).config
+
+    @property
+    def share(self) -> int:
+        """The samples of one step on one process."""
+        return self.args.global_batch // self.args.processes
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """The tuned path, as far as it has been turned on."""
+
+    objective: Objective
+    passes: Passes
+    clips_in_step: bool = False
+    uses_every_weight: bool = False  # so DDP need not search each pass for unused ones
+    speed_ups: tuple[tuple["SpeedUp", str], ...] = ()  # those that are on, each with its words in the plan
+
+    @property
+    def parts(self) -> list[str]:
+        return [label for _, label in self.speed_ups if label]
+
+    def with_objective(self, **changes: object) -> "Tuning":
+        return dataclasses.replace(self, objective=dataclasses.replace(self.objective, **changes))  # type: ignore[arg-type]
+
+    def with_layout(self, **changes: object) -> "Tuning":
+        return self.with_objective(layout=dataclasses.replace(self.objective.layout, **changes))  # type: ignore[arg-type]
+
+
+class SpeedUp(ABC):
+    name: str  # in messages, and what it reports to `usage`
+    why_idle = "the model did not call it"  # the likely reason, should it be on and not run
+
+    @abstractmethod
+    def applies(self, tuning: Tuning, setup: Setup) -> bool:
+        """Whether to try it, on top of the parts that are on so far."""
+
+    @abstractmethod
+    def turn_on(self, tuning: Tuning, setup: Setup) -> Tuning:
+        """Any error but a UserError leaves the part off, and is shown as the reason."""
+
+    @abstractmethod
+    def label(self, tuning: Tuning, setup: Setup) -> str:
+        """Its words in the plan, once it is on. With none, the plan leaves it out."""
+
+    def ran(self, tuning: Tuning, reported: set[str]) -> bool:
+        """`reported` holds the names that `usage` was given during the steps."""
+        return self.name in reported
+
+
+class Unavailable(Exception):
+    """A part that the user would expect cannot serve this run."""
