@@ -1,89 +1,112 @@
-"""One training run of one contender."""
+"""One training run of one contender. All get the same rows in the same order."""
 
 import json
-import statistics
 import tempfile
-import time
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import psutil
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, Trainer, TrainingArguments
 
+from hf_clm import ClmCollator
+from hf_clm.callbacks.stopwatch import StopwatchCallback
+from hf_clm.device import expected_device
+from hf_clm.model.anatomy import flops_per_token
+from hf_clm.speed.gauges import best_matmul_flops
+
+from . import real_data
 from .harness import peak_resident_bytes
+from .real_data import Row
 from .workloads import WORKLOADS, Workload
 
-GPU = torch.cuda.is_available()
-
-
-class Clock(TrainerCallback):
-    def __init__(self, steps: int) -> None:
-        self.steps, self.ticks = steps, []
-
-    def tick(self) -> None:
-        if GPU:
-            torch.cuda.synchronize()
-        self.ticks.append(time.time())
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.tick()
-        control.should_training_stop |= state.global_step >= self.steps
+DEVICE = expected_device(use_cpu=False)
+GPU = not DEVICE.is_cpu
 
 
 def run(
-    name: str, contender: str, steps: int, planned_steps: int, shared: dict[str, Any], ours: dict[str, Any]
+    name: str,
+    contender: str,
+    steps: int,
+    planned_steps: int,
+    shared: dict[str, Any],
+    ours: dict[str, Any],
+    chats: str | None,
 ) -> dict[str, float]:
     """Time `steps` steps of a run that is set up for `planned_steps`. `shared` are settings for every Trainer."""
-    work, clock = WORKLOADS[name], Clock(steps)
-    batch = shared.get("per_device_train_batch_size", work.batch) * shared.get(
-        "gradient_accumulation_steps", work.accumulation
-    )
-    rows = np.random.RandomState(0).randint(work.config["vocab_size"], size=((steps + 1) * batch, work.block))
+    work, clock = WORKLOADS[name], StopwatchCallback(DEVICE, steps, warm_up=max(1, steps // 3))
+    settings = {"per_device_train_batch_size": work.batch, "gradient_accumulation_steps": work.accumulation}
+    settings |= {"max_steps": planned_steps, "train_sampling_strategy": "sequential", **shared}
+    batch = settings["per_device_train_batch_size"] * settings["gradient_accumulation_steps"]
+    rows = _rows(work, (steps + 1) * batch, chats)
     with tempfile.TemporaryDirectory() as folder:
-        settings = {
-            "output_dir": f"{folder}/out",
-            "max_steps": planned_steps,
-            "per_device_train_batch_size": work.batch,
-        }
-        settings |= {"gradient_accumulation_steps": work.accumulation, **shared}
+        settings["output_dir"] = f"{folder}/out"
         if contender == "hf-clm":
-            _ours(work, rows, {**settings, **ours}, clock, Path(folder))
+            model = _ours(work, rows, {**settings, **ours}, clock, Path(folder))
         elif contender == "legacy loop":
-            _legacy(work, rows, clock, folder)
+            model = _legacy(work, rows, clock, folder)
         else:
-            _peer(contender, work, rows, settings, clock)
-    steady = statistics.median(later - earlier for earlier, later in pairwise(clock.ticks[steps // 4 :]))
+            model = _peer(contender, work, rows, settings, clock)
+    lengths = [len(row["input_ids"]) for row in rows[clock.warm_up * batch : steps * batch]]
     return {
-        "tokens_per_second": batch * work.block / steady,
+        "tokens_per_second": sum(lengths) / clock.seconds,
+        "flops": sum(length * flops_per_token(model, length) for length in lengths) / clock.seconds,
         "peak_bytes": torch.cuda.max_memory_allocated() if GPU else peak_resident_bytes(),
-        "first_step": clock.ticks[0] - psutil.Process().create_time(),
+        "first_step": clock.finished[1] - psutil.Process().create_time(),
     }
 
 
-def _model(work: Workload) -> Any:
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(work.model_type, **work.config))
+def best_matmul() -> dict[str, float]:
+    return {"flops": best_matmul_flops(DEVICE, torch.bfloat16 if DEVICE.bf16 else torch.float32)}
 
 
-def _ours(work: Workload, rows: np.ndarray, settings: dict[str, Any], clock: Clock, folder: Path) -> None:
-    import hf_clm
+def _rows(work: Workload, count: int, chats: str | None) -> list[Row]:
+    if work.pretrained and work.lora_rank:
+        return real_data.chats(work.pretrained, count, work.block, chats)
+    if work.pretrained:
+        return real_data.packed_text(work.pretrained, count, work.block)
+    ids = np.random.RandomState(0).randint(work.config["vocab_size"], size=(count, work.block))
+    return [{"input_ids": row} for row in ids.tolist()]
 
-    if settings.get("isolate_documents"):
-        rows, settings = rows.reshape(-1, work.block // 4), {**settings, "packing": True, "block_size": work.block}
-    (folder / "rows.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows.tolist()))
-    hf_clm.train(
-        settings,
-        model_type=work.model_type,
-        config_overrides=work.config,
-        train_file=str(folder / "rows.jsonl"),
-        cache_dir=str(folder),
-        callbacks=[clock],
+
+def _model(work: Workload) -> PreTrainedModel:
+    if not work.pretrained:
+        return AutoModelForCausalLM.from_config(AutoConfig.for_model(work.model_type, **work.config))
+    model = AutoModelForCausalLM.from_pretrained(work.pretrained, dtype=torch.float32)
+    if not work.lora_rank:
+        return model
+    from peft import LoraConfig, get_peft_model
+
+    rank = work.lora_rank
+    return get_peft_model(
+        model, LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear")
     )
 
 
-def _legacy(work: Workload, rows: np.ndarray, clock: Clock, folder: str) -> None:
+def _ours(
+    work: Workload, rows: list[Row], settings: dict[str, Any], clock: StopwatchCallback, folder: Path
+) -> PreTrainedModel:
+    import hf_clm
+
+    if settings.get("isolate_documents"):
+        quarters = np.array([row["input_ids"] for row in rows]).reshape(-1, work.block // 4)
+        rows = [{"input_ids": ids} for ids in quarters.tolist()]
+        settings = {**settings, "packing": True, "block_size": work.block}
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    if work.pretrained:
+        settings = {**settings, "model_name_or_path": work.pretrained, "lora_r": work.lora_rank}
+    else:
+        settings = {
+            **settings,
+            "model_type": work.model_type,
+            "config_overrides": work.config,
+            "cache_dir": str(folder),
+        }
+    return hf_clm.train(settings, train_file=str(folder / "rows.jsonl"), callbacks=[clock]).model
+
+
+def _legacy(work: Workload, rows: list[Row], clock: StopwatchCallback, folder: str) -> PreTrainedModel:
     from accelerate import Accelerator
 
     accelerator, model = Accelerator(), _model(work)
@@ -92,44 +115,48 @@ def _legacy(work: Workload, rows: np.ndarray, clock: Clock, folder: str) -> None
         optimizer, 5e-5, 1000, pct_start=0.01, anneal_strategy="linear", final_div_factor=10
     )
     model, optimizer = accelerator.prepare(model, optimizer)
-    for step in torch.from_numpy(rows).view(-1, work.accumulation, work.batch, work.block)[: clock.steps]:
+    batches = torch.tensor([row["input_ids"] for row in rows]).view(-1, work.accumulation, work.batch, work.block)
+    for number, step in enumerate(batches[: clock.steps], 1):
         for ids in step.to(accelerator.device):
             accelerator.backward(model(ids, labels=ids).loss / work.accumulation)
         accelerator.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
-        clock.tick()
+        clock.after_step(number)
     accelerator.unwrap_model(model).save_pretrained(folder)
+    return model
 
 
-def _peer(contender: str, work: Workload, rows: np.ndarray, settings: dict[str, Any], clock: Clock) -> None:
-    settings = {**settings, "bf16": GPU, "use_cpu": not GPU}
+def _peer(
+    contender: str, work: Workload, rows: list[Row], settings: dict[str, Any], clock: StopwatchCallback
+) -> PreTrainedModel:
+    settings = {**settings, "bf16": DEVICE.bf16, "use_cpu": not GPU}
+    if contender != "stock Trainer":
+        settings["logging_nan_inf_filter"] = False  # it waits for the device after each micro-batch
     if contender != "stock Trainer" and GPU:
         total = settings["per_device_train_batch_size"] * settings["gradient_accumulation_steps"]
         settings |= {"per_device_train_batch_size": work.merged, "gradient_accumulation_steps": total // work.merged}
-    if contender == "TRL":
-        from datasets import Dataset
-        from tokenizers import Tokenizer, models
-        from transformers import PreTrainedTokenizerFast
-        from trl import SFTConfig, SFTTrainer
-
-        tokenizer = PreTrainedTokenizerFast(
-            tokenizer_object=Tokenizer(models.WordLevel({"<end>": 0})), eos_token="<end>"
-        )
-        args = SFTConfig(**settings, max_length=None, gradient_checkpointing=False, activation_checkpointing=False)
-        trainer = SFTTrainer(
-            _model(work),
-            args,
-            train_dataset=Dataset.from_dict({"input_ids": rows}),
-            processing_class=tokenizer,
-            callbacks=[clock],
-        )
+    if contender.startswith("TRL"):
+        trainer = _trl(work, rows, {**settings, "padding_free": contender == "TRL, padding_free"}, clock)
     else:
         args = TrainingArguments(
             **settings, torch_compile=contender == "Trainer, compiled", use_liger_kernel=contender == "Trainer, Liger"
         )
-        dataset = [{"input_ids": row, "labels": row} for row in torch.from_numpy(rows)]
-        trainer = Trainer(_model(work), args, train_dataset=dataset, callbacks=[clock])
+        trainer = Trainer(_model(work), args, ClmCollator(), rows, callbacks=[clock])
     trainer.train()
     trainer.save_model()
+    return trainer.model
+
+
+def _trl(work: Workload, rows: list[Row], settings: dict[str, Any], clock: StopwatchCallback) -> Trainer:
+    from datasets import Dataset
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+    from trl import SFTConfig, SFTTrainer
+
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel({"<end>": 0})), eos_token="<end>")
+    args = SFTConfig(**settings, max_length=None, gradient_checkpointing=False, activation_checkpointing=False)
+    return SFTTrainer(
+        _model(work), args, train_dataset=Dataset.from_list(rows), processing_class=tokenizer, callbacks=[clock]
+    )

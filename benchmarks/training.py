@@ -10,7 +10,8 @@ from . import harness
 from .workloads import WORKLOADS
 
 OURS, STOCK = "hf-clm", "stock Trainer"
-PEERS = {"Trainer, compiled": "torch", "Trainer, Liger": "liger_kernel", "TRL": "trl"}
+PEERS = {"Trainer, compiled": "torch", "Trainer, Liger": "liger_kernel", "TRL": "trl", "TRL, padding_free": "trl"}
+GPU_WORKLOADS = ["gpt2", "gpt2-no-dropout", "gptj", "llama1b", "smol-lora", "smol-full"]
 
 
 def main() -> None:
@@ -33,6 +34,10 @@ def main() -> None:
     parser.add_argument(
         "--ours", type=json.loads, default={}, metavar="JSON", help="settings for hf-clm alone, such as fp8"
     )
+    parser.add_argument("--chats", metavar="FILE.jsonl", help="rows of `messages` for smol-lora, in place of ours")
+    parser.add_argument(
+        "--rounds", type=int, default=1, help="run the contenders in turn so often; each one's best counts"
+    )
     parser.add_argument("--chart", type=Path, metavar="FILE.svg")
     own = parser.parse_args()
     peers = [
@@ -43,28 +48,53 @@ def main() -> None:
     planned = own.planned_steps or (20_000 if gpu else own.steps)
     print(f"{harness.machine()}; {own.steps} steps\n")
     results = {}
-    for name in own.workloads or (["gpt2", "gpt2-no-dropout", "gptj", "llama1b"] if gpu else ["cpu-small"]):
+    for name in own.workloads or (GPU_WORKLOADS if gpu else ["cpu-small"]):
         settings = {"name": name, "steps": own.steps, "planned_steps": planned, "shared": own.shared, "ours": own.ours}
-        contenders = own.only or ["legacy loop", STOCK, *peers, OURS]
-        results[name] = {who: harness.measure("contenders", "run", contender=who, **settings) for who in contenders}
-        _report(name, results[name])
+        # The script that hf-clm replaces trains new models on whole blocks.
+        legacy = [] if WORKLOADS[name].pretrained else ["legacy loop"]
+        contenders = own.only or [*legacy, STOCK, *peers, OURS]
+        results[name], matmul = _best_of(own.rounds, contenders, {**settings, "chats": own.chats})
+        _report(name, results[name], matmul)
     if own.chart:
         _draw(results, own.chart)
 
 
-def _report(name: str, results: dict[str, dict[str, Any]]) -> None:
+def _best_of(rounds: int, contenders: list[str], settings: dict[str, Any]) -> tuple[dict[str, dict[str, Any]], float]:
+    """Each contender's fastest run, and the best matmul. What else runs on a machine only ever slows them down."""
+    runs: dict[str, list[dict[str, Any]]] = {who: [] for who in contenders}
+    matmuls = []
+    for _ in range(rounds):
+        for who in contenders:
+            runs[who].append(harness.measure("contenders", "run", contender=who, **settings))
+        matmuls.append(harness.measure("contenders", "best_matmul")["flops"])
+    best = {who: max(own, key=lambda run: run.get("tokens_per_second", 0)) for who, own in runs.items()}
+    return best, max(matmuls)
+
+
+def _report(name: str, results: dict[str, dict[str, Any]], matmul: float) -> None:
     ran = {who: result for who, result in results.items() if "error" not in result}
     rows = [
         [
             who,
             f"{r['tokens_per_second']:,.0f}",
+            f"{r['flops'] / matmul:.0%}",
             f"{r['peak_bytes'] / 2**30:.2f}",
             f"{r['first_step']:.1f}",
             f"{r['launch_to_exit']:.1f}",
         ]
         for who, r in ran.items()
     ]
-    harness.print_table([f"`{name}`", "Tokens/s", "Peak GiB", "First step done, s", "Launch to exit, s"], rows)
+    harness.print_table(
+        [
+            f"`{name}`",
+            "Tokens/s",
+            f"Of {matmul / 1e9:,.0f} GFLOP/s",
+            "Peak GiB",
+            "First step done, s",
+            "Launch to exit, s",
+        ],
+        rows,
+    )
     for who, result in results.items():
         if who not in ran:
             print(f"{who} failed: {result['error']}")

@@ -17,7 +17,7 @@ _COMMANDS = {
     "check": (
         "commands.check",
         "[FILE] [--key value ...]",
-        "Validate a run and print its plan, memory and disk. Loads no weights.",
+        "Validate a run and print its plan, memory and disk. --measure times a few steps.",
     ),
     "prepare": (
         "commands.prepare",

@@ -4,8 +4,10 @@ A Device's fields are decisions, and its methods act on `place`, where the tenso
 a test can give tensors on a CPU the decisions of an H100.
 """
 
+import ctypes
 import importlib.util
 import os
+import platform
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -150,8 +152,11 @@ class Device:
         return max(0, self.memory_in_use() - loaded_bytes) if self.is_cpu else _CUDA_CONTEXT_BYTES
 
     def release_memory(self) -> None:
+        """Give the allocator's spare blocks back."""
         if self.place.type != "cpu":
             torch.get_device_module(self.place).empty_cache()
+        elif platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

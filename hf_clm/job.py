@@ -65,7 +65,7 @@ class Job:
             self.adapter = str(self.options.model_name_or_path)
             own = self.adapter if Path(self.adapter, "tokenizer_config.json").exists() else None
             self.options = dataclasses.replace(self.options, **base, tokenizer_name=self.options.tokenizer_name or own)
-        self.args = args = self._arguments()
+        self.args = args = self.arguments()
         if args.idle_gpus:
             console.note(
                 f"using one of {args.idle_gpus + 1} GPUs. For all: torchrun --nproc_per_node gpu -m hf_clm.run …"
@@ -94,7 +94,7 @@ class Job:
         if self.work.order:
             ledger.add_epochs(self.data.ledger, self.work.order, self.work.steps)
 
-    def _arguments(self, **changes: Any) -> ClmTrainingArguments:
+    def arguments(self, **changes: Any) -> ClmTrainingArguments:
         given = self.settings.given
         if not given.get("do_train", not given.get("do_eval")) and (given.get("deepspeed") or given.get("fsdp")):
             console.note("evaluation alone needs no optimizer state to shard, so it runs without deepspeed and fsdp.")
@@ -103,7 +103,7 @@ class Job:
 
     def fresh_arguments(self) -> ClmTrainingArguments:
         """A trainer changes its arguments, so each one gets its own."""
-        return self._arguments(output_dir=str(self.folder))
+        return self.arguments(output_dir=str(self.folder))
 
     def _config_and_sources(self) -> tuple[Any, Sources]:
         objects, options = self.objects, self.options

@@ -9,7 +9,7 @@ from transformers import TrainerState
 from .callbacks.eval_logging import number
 from .checkpoints.state import evaluations, remembered
 from .config.args_file import plain
-from .console import count, plural
+from .console import count, duration, plural
 from .data import ledger
 from .job import Job
 from .metrics import STEP, public_names
@@ -128,7 +128,7 @@ def summary_rows(state: TrainerState, folder: Path, seconds: float, passed_over:
     yield (
         "Trained",
         f"{plural(state.global_step, 'step')}, {count(memory.get('tokens', 0))} tokens; this start took "
-        f"{_duration(seconds)}",
+        f"{duration(seconds)}",
     )
     if losses:
         yield "Training loss", " → ".join(map(number, dict.fromkeys([losses[0], losses[-1]])))
@@ -153,13 +153,3 @@ def summary_rows(state: TrainerState, folder: Path, seconds: float, passed_over:
         yield "Best epoch", f"{folder}/epoch-{best['train/epoch']:.0f}, with eval/loss {number(best['eval/loss'])}"
     yield "Model", str(folder)
     yield "Report", str(folder / "report.html")
-
-
-def _duration(seconds: float) -> str:
-    return (
-        f"{seconds:.0f} s"
-        if seconds < 180
-        else f"{seconds / 60:.0f} min"
-        if seconds < 7200
-        else f"{seconds / 3600:.1f} h"
-    )

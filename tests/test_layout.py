@@ -6,7 +6,7 @@ import hf_clm
 # A module may import only from its own level and those below.
 LEVELS = [
     {"__main__", "cli", "commands", "run"},
-    {"bookkeeping", "recovery", "plan", "job", "report"},
+    {"bookkeeping", "measurement", "recovery", "plan", "job", "report"},
     {"trainer", "lifecycle"},
     {"callbacks", "evaluation", "loss_meter"},
     {"checkpoints"},

@@ -1,44 +1,89 @@
-"""hf-clm check: a dry run that validates everything and prints the plan. It loads no weights."""
+"""hf-clm check: a dry run that validates everything and prints the plan. Only --measure loads weights."""
 
+import argparse
+import contextlib
 import dataclasses
 import json
+import os
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .. import console, plan
+from .. import console, measurement, plan, ranks
 from ..checkpoints import resume
 from ..checkpoints.run_folder import RunFolder
 from ..config import launch
 from ..config.args_file import plain
 from ..config.registry import SECRETS, all_options
 from ..config.settings import Settings, from_command_line
+from ..errors import UserError
 from ..job import Job
-from ..model.anatomy import parameter_count
+from ..model.anatomy import has_dropout, parameter_count
 from ..speed import memory, passes
 from ..speed.objective import Objective
 from ..speed.tuning import expected_tuning
+from . import measure
 from .flags import Parser, positive
 
 
 def command(argv: Sequence[str]) -> int:
+    own, rest = _parse(argv)
+    if not own.measure:
+        with launch.planning_for(own.world_size or 1):
+            job = Job(from_command_line(rest))
+        _show_plan(job, own.device_memory)
+        return 0
+
+    with contextlib.redirect_stdout(sys.stderr) if own.json else contextlib.nullcontext():
+        job = Job(from_command_line(rest))
+        estimate = _show_plan(job, None)
+        if estimate is None:
+            raise UserError("--measure times training steps, and this run only evaluates. Remove it, or set do_train.")
+        found = measurement.measure(job, own.measure_steps)
+        measure.show(found, estimate.total, has_dropout(job.skeleton))
+    if own.json and ranks.is_main():
+        print(measure.as_json(found, estimate.total))
+    ranks.leave()
+    return 0
+
+
+def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     parser = Parser("check", "[FILE] [--key value ...]", f"{__doc__} It takes every key of `hf-clm train` too.")
-    parser.add_argument(
-        "--world_size", "--world-size", type=positive, default=1, metavar="N", help="plan for this many processes"
-    )
+    parser.add_argument("--world_size", "--world-size", type=positive, metavar="N", help="plan for this many processes")
     parser.add_argument(
         "--device_memory", type=float, metavar="GIB", help="each device's memory; default: this machine's"
     )
+    parser.add_argument(
+        "--measure", action="store_true", help="load the weights, and time a few steps with the tuned path on and off"
+    )
+    parser.add_argument(
+        "--measure_steps", type=positive, metavar="N", help="the steps of each; default: 30, or 6 on a CPU"
+    )
+    parser.add_argument(
+        "--json", action="store_true", help="print the measurement as one JSON object, alone on standard output"
+    )
     own, rest = parser.parse_known_args(argv)
-    with launch.planning_for(own.world_size):
-        job = Job(from_command_line(rest))
+    if not own.measure and (own.json or own.measure_steps):
+        raise UserError(f"{'--json' if own.json else '--measure_steps'} belongs to --measure. Add that, or remove it.")
+    if own.measure and (own.world_size or own.device_memory):
+        raise UserError(
+            "--measure runs on the devices that are here, so it takes no --world_size or --device_memory. For several "
+            "processes: torchrun --nproc_per_node N -m hf_clm check FILE --measure"
+        )
+    return own, rest
+
+
+def _show_plan(job: Job, device_memory: float | None) -> memory.Memory | None:
+    """Returns the memory estimate, unless the run only evaluates."""
     args, model = job.args, job.skeleton
     console.table("Settings that differ from the defaults", _settings(job.settings))
-    capacity = own.device_memory * 2**30 if own.device_memory else args.hardware.capacity(own.world_size)
+    processes_here = int(os.environ.get("LOCAL_WORLD_SIZE", args.processes))
+    capacity = device_memory * 2**30 if device_memory else args.hardware.capacity(processes_here)
     tuning = expected_tuning(model, args, job.work, dataclasses.replace(args.hardware, memory=capacity))
     objective, cut, speed_ups = tuning.objective, tuning.passes, tuning.parts
     if not args.do_train:
         console.table("Plan", plan.plan_rows(job, model, speed_ups))
-        return 0
+        return None
 
     start = resume.choose(
         RunFolder(job.folder),
@@ -71,7 +116,7 @@ def command(argv: Sequence[str]) -> int:
         )
     else:
         console.say("The run is ready to start.")
-    return 0
+    return estimate
 
 
 def _settings(settings: Settings) -> Iterator[tuple[str, str]]:

@@ -24,7 +24,8 @@ from .head_loss import Head, head_loss, head_scores
 from .layout import Layout, Pass
 
 HEAD_LOSS = "the head loss"
-Forwards = dict[nn.Module, Callable]  # stand-ins for modules' forward methods
+# Stand-ins for modules' forward methods. Make them bound methods: Dynamo compiles again for each new partial.
+Forwards = dict[nn.Module, Callable]
 
 
 @dataclass(frozen=True)

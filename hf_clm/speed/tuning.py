@@ -45,7 +45,6 @@ def tune(model: nn.Module, args: ClmTrainingArguments, work: Workload, stored: P
     if args.processes > 1:
         _, reason = attempt(lambda: startup_check.check_every_weight_is_used(probe))
         tuning = dataclasses.replace(tuning, uses_every_weight=reason is None)
-    device.release_memory()
     return tuning
 
 

@@ -10,7 +10,7 @@ import torch
 
 from ..speed_up import Setup, SpeedUp, Tuning
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 class CpuResources(SpeedUp):
@@ -55,5 +55,5 @@ def keep_freed_memory() -> None:
     """glibc returns large blocks to the system when freed, so each step would fault them in again."""
     if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

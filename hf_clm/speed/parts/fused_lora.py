@@ -4,18 +4,22 @@ peft writes the adapter's output out in full, scales it and adds it, and so does
 the adapter's narrow middle, and its second matmul adds straight into the layer's result.
 """
 
-from functools import partial
+from types import MethodType
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ...device import Device
+from ...device import device_at
 from ...model.anatomy import language_model
 from .. import usage
 from ..objective import Forwards
 from ..speed_up import Setup, SpeedUp, Tuning
+
+if TYPE_CHECKING:
+    from peft.tuners.lora import Linear
 
 
 class FusedLora(SpeedUp):
@@ -26,43 +30,40 @@ class FusedLora(SpeedUp):
         if not setup.args.fast or setup.args.backend == "ZeRO-3" or setup.device.onednn:
             return False
         one_type = setup.args.compute_dtype is not None or len({p.dtype for p in setup.model.parameters()}) == 1
-        return one_type and bool(forwards(setup.device, setup.model))
+        return one_type and bool(forwards(setup.model))
 
     def turn_on(self, tuning: Tuning, setup: Setup) -> Tuning:
-        return tuning.with_objective(faster_layers=(*tuning.objective.faster_layers, partial(forwards, setup.device)))
+        return tuning.with_objective(faster_layers=(*tuning.objective.faster_layers, forwards))
 
     def label(self, tuning: Tuning, setup: Setup) -> str:
         return "fused LoRA"
 
 
-def forwards(device: Device, model: nn.Module) -> Forwards:
-    """For plain LoRA on plain frozen layers. peft's variants keep their own forward."""
+def forwards(model: nn.Module) -> Forwards:
     if language_model(model) is model:
         return {}
     from peft.tuners.lora import Linear
 
-    found: Forwards = {}
-    adapted: list[Linear] = [layer for layer in model.modules() if type(layer) is Linear]
-    for layer in adapted:
-        if layer.lora_variant or layer.merged or layer.disable_adapters:
-            continue
-        base, names = layer.base_layer, [name for name in layer.active_adapters if name in layer.lora_A]
-        plain = type(base) in (nn.Linear, Conv1D) and not any(p.requires_grad for p in base.parameters())
-        if plain and len(names) == 1 and layer.lora_B[names[0]].bias is None:
-            name = names[0]
-            modules = base, layer.lora_dropout[name], layer.lora_A[name], layer.lora_B[name]
-            found[layer] = partial(_forward, device, *modules, layer.scaling[name])
-    return found
+    return {layer: MethodType(_forward, layer) for layer in model.modules() if type(layer) is Linear and _suits(layer)}
 
 
-def _forward(
-    device: Device, base: nn.Linear, dropout: nn.Module, down: nn.Linear, up: nn.Linear, scale: float, inputs: Tensor
-) -> Tensor:
+def _suits(layer: "Linear") -> bool:
+    """One plain adapter on a plain frozen layer. peft's variants keep their own forward."""
+    if layer.lora_variant or layer.merged or layer.disable_adapters or list(layer.lora_A) != layer.active_adapters:
+        return False
+    base, ups = layer.base_layer, list(layer.lora_B.values())
+    frozen = not any(parameter.requires_grad for parameter in base.parameters())
+    return type(base) in (nn.Linear, Conv1D) and frozen and len(ups) == 1 and ups[0].bias is None
+
+
+def _forward(layer: "Linear", inputs: Tensor) -> Tensor:
     usage.mark(FusedLora.name)
-    dropped = dropout(inputs)
+    (name,) = layer.scaling
+    base, down, up, scale = layer.base_layer, layer.lora_A[name], layer.lora_B[name], layer.scaling[name]
+    dropped = layer.lora_dropout[name](inputs)
     if torch.compiler.is_compiling():  # which fuses the sum itself
         return base(inputs) + F.linear(F.linear(dropped, down.weight) * scale, up.weight)
-    dtype = device.autocast_dtype() or base.weight.dtype
+    dtype = device_at(inputs.device).autocast_dtype() or base.weight.dtype
     weight = base.weight.t() if isinstance(base, Conv1D) else base.weight
     output = _FusedLora.apply(
         inputs.flatten(0, -2).to(dtype),

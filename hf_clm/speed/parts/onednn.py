@@ -1,6 +1,6 @@
 """Matmuls through oneDNN, as 1×1 convolutions, which is torch's public way to it in float32 for backward too."""
 
-from functools import partial
+from types import MethodType
 
 import torch
 import torch.nn.functional as F
@@ -45,7 +45,7 @@ class OneDnnHead(Head):
 def forwards(model: nn.Module) -> Forwards:
     layers = [layer for layer in model.modules() if type(layer) is nn.Linear]
     return {
-        layer: partial(_forward, layer) for layer in layers if layer.in_features * layer.out_features >= _SMALL_LAYER
+        layer: MethodType(_forward, layer) for layer in layers if layer.in_features * layer.out_features >= _SMALL_LAYER
     }
 
 

@@ -1,0 +1,234 @@
+"""Training with a GPU's decisions on tensors that lie on the CPU. `python -m tests.speed.rehearsal RUNS.json`.
+
+What a CPU cannot do has a stand-in that keeps the rules of the real thing:
+
+- Inductor is AOTAutograd alone, so Dynamo traces, guards and recompiles as it would.
+- The outputs of a CUDA graph are overwritten when the next pass begins.
+- The Triton kernel runs in its interpreter where a run asks for that, which is slow. Flex attention runs unfused.
+- A value that came from the "device" is followed, and each read of one by the host is recorded.
+"""
+
+import dataclasses
+import json
+import sys
+import traceback
+import weakref
+from pathlib import Path
+
+import accelerate
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.distributed.tensor import DTensor
+from torch.nn.attention import flex_attention
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from transformers import TrainerCallback
+
+import hf_clm
+from hf_clm import device, internals
+from hf_clm.speed import usage
+from hf_clm.speed.head_loss import Head
+from hf_clm.speed.parts.head_kernel import HeadKernel, KernelHead
+
+CPU, GIB, STEPS = torch.device("cpu"), 2**30, 4
+DEVICES = {
+    "T4": dataclasses.replace(device.nvidia(CPU, "Tesla T4", (7, 5)), memory=15 * GIB),
+    "A100": dataclasses.replace(device.nvidia(CPU, "NVIDIA A100-SXM4-40GB", (8, 0)), memory=40 * GIB),
+    "H100": dataclasses.replace(device.nvidia(CPU, "NVIDIA H100 80GB HBM3", (9, 0)), memory=79 * GIB),
+    "Apple": dataclasses.replace(device.apple(CPU, "2.12.0"), memory=12 * GIB),
+}
+aten = torch.ops.aten
+READS = (aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten._unique2, aten.unique_consecutive)
+on_device = weakref.WeakSet()  # storages
+graph_outputs = []
+TRITON_CROSS_ENTROPY = KernelHead.cross_entropy
+
+
+def tensors_in(values):
+    return [value for value in tree_leaves(values) if type(value) in (torch.Tensor, torch.nn.Parameter)]
+
+
+def is_on_device(values):
+    return any(tensor.untyped_storage() in on_device for tensor in tensors_in(values))
+
+
+class Observer(TorchDispatchMode):
+    """Records the host's reads of the device, and how often each operation runs."""
+
+    supports_higher_order_operators = True
+    active = None
+
+    def __init__(self):
+        super().__init__()
+        self.reads, self.activations, self.reduced, self.float64 = [], 0, set(), False
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented  # it comes back as operations on the local shards
+        result = operation(*args, **(kwargs or {}))
+        kind = getattr(operation, "overloadpacket", None)
+        self.activations += kind in (aten.silu, aten.tanh)
+        if "reduce_scatter" in str(operation):
+            self.reduced |= {str(tensor.dtype) for tensor in tensors_in(args)}
+        if is_on_device((args, kwargs)):
+            by_mask = kind is aten.index and any(t.dtype == torch.bool and is_on_device(t) for t in tensors_in(args[1]))
+            if kind in READS or by_mask:
+                self.record_read()
+            on_device.update(tensor.untyped_storage() for tensor in tensors_in(result))
+            self.float64 |= any(tensor.dtype == torch.float64 for tensor in tensors_in(result))
+        return result
+
+    def record_read(self):
+        """Under the name of the package that asked, or of our own file."""
+        frames = [frame.filename for frame in traceback.extract_stack() if frame.filename != __file__]
+        file = Path(next(name for name in reversed(frames) if "/torch/" not in name and not name.startswith("<")))
+        self.reads.append(
+            file.parts[file.parts.index("site-packages") + 1] if "site-packages" in file.parts else file.name
+        )
+
+
+def observed(method):
+    """For the reads that a CPU tensor serves without an operation."""
+
+    def read(tensor, *args, **kwargs):
+        if Observer.active and is_on_device(tensor):
+            Observer.active.record_read()
+        return method(tensor, *args, **kwargs)
+
+    return read
+
+
+def send(self, tensor):
+    copy = tensor.clone()
+    on_device.add(copy.untyped_storage())
+    return copy
+
+
+def inductor(name, mode, dynamic, cuda_graphs):
+    def compiler(graph, _):
+        def run(*inputs):
+            outputs = graph(*inputs)
+            if cuda_graphs:
+                given = {tensor.untyped_storage().data_ptr() for tensor in tensors_in(inputs)}
+                storages = [tensor.untyped_storage() for tensor in tensors_in(outputs)]
+                graph_outputs.extend(storage for storage in storages if storage.data_ptr() not in given)
+            return outputs
+
+        return make_boxed_func(run)
+
+    return aot_autograd(fw_compiler=compiler, partition_fn=min_cut_rematerialization_partition)
+
+
+def overwrite_graph_outputs():
+    while graph_outputs:
+        graph_outputs.pop().fill_(255)  # NaN in every floating type
+
+
+def plain_cross_entropy(head, *args, **kwargs):
+    usage.mark(HeadKernel.name)
+    return Head.cross_entropy(head, *args, **kwargs)
+
+
+def with_loss_scaling(start):
+    """accelerate gives a CPU no scaler."""
+
+    def init(self, *args, **kwargs):
+        start(self, *args, **kwargs)
+        if self.state.mixed_precision == "fp16":
+            self.native_amp, self.scaler = True, torch.amp.GradScaler("cpu", 1024.0)
+
+    return init
+
+
+def as_on_the_device(step):
+    def fused_adamw(*args, **kwargs):
+        if device.describe(CPU).kind == "mps":  # before torch 2.13 its kernel ignores these
+            kwargs |= {"grad_scale": None, "found_inf": None}
+        return step(*args, **kwargs)
+
+    return fused_adamw
+
+
+def install_stand_ins():
+    internals.compile_backend = inductor
+    torch.compiler.cudagraph_mark_step_begin = overwrite_graph_outputs
+    flex_attention._validate_device = lambda *_: None
+    device.Device.send = send
+    accelerate.Accelerator.__init__ = with_loss_scaling(accelerate.Accelerator.__init__)
+    torch._fused_adamw_ = as_on_the_device(torch._fused_adamw_)
+    for name in ("tolist", "numpy", "cpu"):
+        setattr(torch.Tensor, name, observed(getattr(torch.Tensor, name)))
+
+
+class Watch(TrainerCallback):
+    """Observes the steps after the first, and then ends the run."""
+
+    def __init__(self):
+        self.observer, self.gradient_bytes = Observer(), 0
+
+    def on_train_begin(self, args, state, control, **_):
+        self.compiled_at_start = compilations()
+
+    def on_substep_end(self, args, state, control, model, **_):
+        if args.fsdp:
+            self.gradient_bytes = max(self.gradient_bytes, fsdp_gradient_bytes(model))
+
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == 1:
+            Observer.active = self.observer.__enter__()
+        if state.global_step == STEPS:
+            Observer.active = self.observer.__exit__(None, None, None)
+            control.should_training_stop = True
+
+
+def compilations():
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def fsdp_gradient_bytes(model):
+    total = 0
+    states = {module._get_fsdp_state() for module in model.modules() if hasattr(module, "_get_fsdp_state")}
+    for weight in (
+        weight for state in states if state._fsdp_param_group for weight in state._fsdp_param_group.fsdp_params
+    ):
+        shard = weight.sharded_param.grad
+        held = [None if shard is None else shard.to_local(), weight.unsharded_accumulated_grad]
+        held.append(weight._unsharded_param.grad)
+        total += sum(gradient.nbytes for gradient in held if gradient is not None)
+    return total
+
+
+def rehearse(run):
+    hardware = dataclasses.replace(DEVICES[run["device"]], **run.get("changes", {}))
+    device.describe = lambda place: hardware
+    KernelHead.cross_entropy = TRITON_CROSS_ENTROPY if run["interpret"] else plain_cross_entropy
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    watch = Watch()
+    trainer = hf_clm.train(run["settings"], callbacks=[watch])
+    facts = {
+        "parts": ", ".join(trainer.tuning.parts),
+        "passes": trainer.args.gradient_accumulation_steps,
+        "compilations": compilations(),
+        "compilations_in_steps": compilations() - watch.compiled_at_start,
+        "graph_breaks": list(torch._dynamo.utils.counters["graph_break"]),
+        "reads": watch.observer.reads,
+        "activations": watch.observer.activations,
+        "reduced_in": sorted(watch.observer.reduced),
+        "float64": watch.observer.float64,
+        "gradient_bytes": watch.gradient_bytes,
+    }
+    if trainer.is_world_process_zero():
+        Path(run["settings"]["output_dir"], "facts.json").write_text(json.dumps(facts))
+
+
+if __name__ == "__main__":
+    install_stand_ins()
+    for run in json.loads(Path(sys.argv[1]).read_text()):
+        rehearse(run)
