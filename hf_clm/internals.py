@@ -3,6 +3,7 @@
 tests/test_internals.py fails when one of them moves.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -46,6 +47,21 @@ def tracing_settings() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def kernel_routing_restored() -> Iterator[None]:
+    """transformers' attention layers set a global of the `kernels` package, and set it back.
+
+    Around flex attention, compiled code loses the second step, and would be compiled again for the changed global.
+    """
+    routing = getattr(sys.modules.get("kernels._internals.layer.layer"), "_ACTIVE_KERNEL_FUNCS", None)
+    before = dict(vars(routing)) if routing else {}
+    try:
+        yield
+    finally:
+        if routing:
+            vars(routing).update(before)
+
+
 def cuda_graphs_skipped() -> int:
     """How often inductor has declined to record a graph."""
     return torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
@@ -53,7 +69,7 @@ def cuda_graphs_skipped() -> int:
 
 def last_recompile_cause() -> str:
     failures = max(torch._dynamo.utils.guard_failures.values(), key=len, default=[])
-    return failures[-1].reason.strip().splitlines()[0].partition("  #")[0][:200] if failures else "unknown"
+    return str(failures[-1]).strip().splitlines()[0].partition("  #")[0][:200] if failures else "unknown"
 
 
 def is_checkpoint_wrapper(module: torch.nn.Module) -> bool:

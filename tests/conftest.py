@@ -1,6 +1,11 @@
+import json
 import os
 import sys
 from pathlib import Path
+
+# For the tests that download a model. xdist's workers inherit the changes below, so the user's values are handed on.
+_hub = {name: os.environ.get(name) for name in ("HF_HOME", "HF_HUB_OFFLINE")}
+USERS_HUB = json.loads(os.environ.setdefault("HF_CLM_TESTS_USERS_HUB", json.dumps(_hub)))
 
 # Before any library reads them. Child processes inherit these.
 os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1")

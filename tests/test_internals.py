@@ -18,6 +18,7 @@ from tests import support
     [
         ("_save_checkpoint", ["model", "trial"]), ("_clip_grad_norm", ["model"]),
         ("_get_grad_norm", ["model", "grad_norm"]),
+        ("_load_rng_state", ["checkpoint"]),
         ("_track_num_input_tokens", ["inputs"]), ("_save_optimizer_and_scheduler", ["output_dir"]),
         ("_finalize_training", ["trial", "num_train_samples", "start_time"]),
         ("_prepare_for_training", ["max_steps", "train_dataloader", "resume_from_checkpoint"]),
@@ -43,6 +44,29 @@ def test_private_attributes():
     assert internals.attention_of(model.config) == "sdpa" and model.loss_function is not print
     with internals.fake_tensors():
         assert torch.empty(2**50).numel() == 2**50
+
+
+def test_the_compilers():
+    from torch._inductor import cudagraph_utils
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    options = internals.compile_backend("inductor", "max-autotune-no-cudagraphs", False, cuda_graphs=True).config
+    assert options["fallback_random"] and options["triton.cudagraphs"] and options["max_autotune"]
+    before = internals.cuda_graphs_skipped()
+    cudagraph_utils.log_cudagraph_skip_and_bump_counter("a reason")
+    assert internals.cuda_graphs_skipped() == before + 1
+    with internals.tracing_settings():  # which raises for a setting that is gone
+        assert not torch._dynamo.config.optimize_ddp
+    layer = torch.nn.Linear(1, 1)
+    assert internals.is_checkpoint_wrapper(checkpoint_wrapper(layer)) and not internals.is_checkpoint_wrapper(layer)
+
+
+def test_the_kernels_packages_routing():
+    from kernels._internals.layer.layer import _ACTIVE_KERNEL_FUNCS as routing
+
+    with internals.kernel_routing_restored():
+        routing.global_var = {}
+    assert routing.global_var is None
 
 
 @pytest.mark.parametrize(

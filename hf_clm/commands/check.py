@@ -31,12 +31,12 @@ def command(argv: Sequence[str]) -> int:
     if not own.measure:
         with launch.planning_for(own.world_size or 1):
             job = Job(from_command_line(rest))
-        _show_plan(job, own.device_memory)
+        show_plan(job, own.device_memory)
         return 0
 
     with contextlib.redirect_stdout(sys.stderr) if own.json else contextlib.nullcontext():
         job = Job(from_command_line(rest))
-        estimate = _show_plan(job, None)
+        estimate = show_plan(job, None)
         if estimate is None:
             raise UserError("--measure times training steps, and this run only evaluates. Remove it, or set do_train.")
         found = measurement.measure(job, own.measure_steps)
@@ -73,7 +73,7 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     return own, rest
 
 
-def _show_plan(job: Job, device_memory: float | None) -> memory.Memory | None:
+def show_plan(job: Job, device_memory: float | None) -> memory.Memory | None:
     """Returns the memory estimate, unless the run only evaluates."""
     args, model = job.args, job.skeleton
     console.table("Settings that differ from the defaults", _settings(job.settings))

@@ -171,8 +171,8 @@ class Probe:
                 tensors[HIDDEN] = inputs[0].detach().flatten(0, -2)[targets != IGNORED].float()
 
         def keep_gradient(name: str, parameter: Tensor) -> None:
-            assert parameter.grad is not None
-            tensors[name], parameter.grad = sketch(parameter.grad) / scale, None
+            if parameter.grad is not None:
+                tensors[name], parameter.grad = sketch(parameter.grad) / scale, None
 
         with torch.enable_grad(), ExitStack() as hooks:
             if head := anatomy.language_model(self.model).get_output_embeddings():

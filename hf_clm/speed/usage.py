@@ -36,7 +36,8 @@ class Compiler:
     graphs_part: str | None = None  # CUDA graphs are on if this is given
 
     def compile(self, function: Callable) -> Callable:
-        return torch.compile(function, backend=_reporting_backend(self), dynamic=self.dynamic)
+        optimized = torch.compile(function, backend=_reporting_backend(self), dynamic=self.dynamic)
+        return internals.kernel_routing_restored()(optimized)
 
 
 @cache  # Dynamo reuses a graph only for the same backend object

@@ -8,7 +8,10 @@ What a CPU cannot do has a stand-in that keeps the rules of the real thing:
 - A value that came from the "device" is followed, and each read of one by the host is recorded.
 """
 
+import contextlib
 import dataclasses
+import gc
+import io
 import json
 import sys
 import traceback
@@ -20,6 +23,7 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor
 from torch.nn.attention import flex_attention
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -28,6 +32,9 @@ from transformers import TrainerCallback
 
 import hf_clm
 from hf_clm import device, internals
+from hf_clm.commands import check
+from hf_clm.config.settings import from_python
+from hf_clm.job import Job
 from hf_clm.speed import usage
 from hf_clm.speed.head_loss import Head
 from hf_clm.speed.parts.head_kernel import HeadKernel, KernelHead
@@ -69,8 +76,8 @@ class Observer(TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        if DTensor in types:
-            return NotImplemented  # it comes back as operations on the local shards
+        if DTensor in types or AsyncCollectiveTensor in types:
+            return NotImplemented  # it comes back as operations on the plain tensors within
         result = operation(*args, **(kwargs or {}))
         kind = getattr(operation, "overloadpacket", None)
         self.activations += kind in (aten.silu, aten.tanh)
@@ -80,7 +87,8 @@ class Observer(TorchDispatchMode):
             by_mask = kind is aten.index and any(t.dtype == torch.bool and is_on_device(t) for t in tensors_in(args[1]))
             if kind in READS or by_mask:
                 self.record_read()
-            on_device.update(tensor.untyped_storage() for tensor in tensors_in(result))
+            written = (args, kwargs) if result is None else result
+            on_device.update(tensor.untyped_storage() for tensor in tensors_in(written))
             self.float64 |= any(tensor.dtype == torch.float64 for tensor in tensors_in(result))
         return result
 
@@ -210,7 +218,10 @@ def rehearse(run):
     KernelHead.cross_entropy = TRITON_CROSS_ENTROPY if run["interpret"] else plain_cross_entropy
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
-    watch = Watch()
+    watch, estimate = Watch(), None
+    if run["settings"].get("fsdp"):
+        with contextlib.redirect_stdout(io.StringIO()):
+            estimate = check.show_plan(Job(from_python(run["settings"], {}, ())), None).gradients
     trainer = hf_clm.train(run["settings"], callbacks=[watch])
     facts = {
         "parts": ", ".join(trainer.tuning.parts),
@@ -223,12 +234,14 @@ def rehearse(run):
         "reduced_in": sorted(watch.observer.reduced),
         "float64": watch.observer.float64,
         "gradient_bytes": watch.gradient_bytes,
+        "estimated_gradient_bytes": estimate,
     }
     if trainer.is_world_process_zero():
         Path(run["settings"]["output_dir"], "facts.json").write_text(json.dumps(facts))
 
 
 if __name__ == "__main__":
+    gc.freeze()  # or each collection searches the libraries' millions of objects
     install_stand_ins()
     for run in json.loads(Path(sys.argv[1]).read_text()):
         rehearse(run)

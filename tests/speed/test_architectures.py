@@ -86,7 +86,7 @@ def test_isolation_is_refused_where_it_cannot_hold(name):
 
 
 def test_rows_of_unequal_length_are_not_padded():
-    model, tuning = tuned("llama")
+    _, tuning = tuned("llama")
     batch = tuning.objective.arrange(hf_clm.ClmCollator()([{"input_ids": row} for row in ROWS]))
     assert batch.inputs["input_ids"].shape == (1, sum(len(row) - 1 for row in ROWS))
 

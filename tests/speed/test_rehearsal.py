@@ -17,7 +17,7 @@ STEPS, BATCH, BLOCK, END = 4, 8, 16, 2
 OPTIMIZER = {"learning_rate": 0.05, "adam_epsilon": 0.1, "max_grad_norm": 0.3}  # so that an update follows its gradient
 BACKENDS = {"one": {}, "DDP": {}, "ZeRO-2": {"deepspeed": support.zero(2)}, "FSDP2": {"fsdp": True}}
 UNMERGED, FP16 = {"merge_micro_batches": 1}, {"fp16": True}
-FLEX, MASK, OUTSIDE = "by flex attention", "isolated by one mask", "no padding outside attention"
+FLEX, MASK, OUTSIDE = "flex attention", "isolated by one mask", "no padding outside attention"
 WHOLE, BLOCKS, GRAPHS = "compiled whole", "compiled per block", "compiled whole, CUDA graphs"
 
 
@@ -141,20 +141,26 @@ def test_training(launch):
     runs = [run_of(case, folder) for folder, case in cases.items()]
     command = support.command(runs, 0 if launch.startswith("one") else 2, ("-m", "tests.speed.rehearsal"))
     output = support.finish(command, TRITON_INTERPRET="1")
-    print(output)
 
     assert " is off" not in output and "warning:" not in output
     in_float32 = [case for case in cases.values() if case.device == "T4" and not case.given.get("fp16")]
     assert output.count("--fp16 is much faster") == len(in_float32)
     for folder, case in cases.items():
-        print(case, facts := support.read(folder / "out", "facts.json"))
+        facts = support.read(folder / "out", "facts.json")
+        print(case, facts)  # shown if an assertion fails
         check_weights(case, folder)
         assert all(words in facts["parts"] for words in case.plan)
         assert ("compiled" in facts["parts"]) == any("compiled" in words for words in case.plan)
         assert (facts["compilations"], facts["compilations_in_steps"]) == (case.compilations, 0)
         assert facts["graph_breaks"] == []
-        reads = [who for who in facts["reads"] if who != "deepspeed"]  # its engine reads the norm and the overflow
+        reads = facts["reads"]
+        if case.backend == "ZeRO-2":  # its engine reads the norm and the overflow, which we cannot prevent
+            reads = [who for who in reads if who not in ("deepspeed", "accelerate")]
         assert reads == list(case.reads) * (STEPS - 1)
         assert facts["activations"] == 2 * (STEPS - 1) * facts["passes"] * (2 if case.checkpointing else 1)
         assert not (case.device == "Apple" and facts["float64"])
         assert facts["reduced_in"] == (["torch.float32"] if case.backend == "FSDP2" else [])
+        if case.backend == "FSDP2" and facts["passes"] > 1:
+            whole = 4 * sum(weight.numel() for weight in support.weights(folder / "base").values())
+            assert facts["gradient_bytes"] == pytest.approx(whole / 2 if case.changes else whole, rel=0.01)
+            assert facts["gradient_bytes"] == pytest.approx(facts["estimated_gradient_bytes"], rel=0.01)

@@ -33,7 +33,7 @@ class FlexAttention(SpeedUp):
         return tuning.with_layout(by_document=arrange)
 
     def label(self, tuning: Tuning, setup: Setup) -> str:
-        return "no padding, by flex attention" if setup.work.ragged else "documents isolated by flex attention"
+        return "no padding through flex attention" if setup.work.ragged else "documents isolated by flex attention"
 
 
 def arrange(rows: Rows, padding: Padding, device: Device) -> tuple[Inputs, Tensor]:

@@ -1,0 +1,86 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import hf_clm
+from hf_clm.cli import main
+from hf_clm.speed.objective import Objective
+from tests import support
+
+
+def measure(settings, *flags):
+    Path("run.json").write_text(json.dumps(settings))
+    return main(["check", "run.json", "--measure", *flags])
+
+
+def test_it_runs_the_runs_own_first_steps_and_leaves_its_folder_alone(settings, capsys):
+    settings |= {"eval_steps": 1, "save_steps": 1, "load_best_model_at_end": True, "max_steps": 7}
+    hf_clm.train(settings)
+    before = support.contents(".")
+    capsys.readouterr()
+    assert measure(settings, "--json", "--measure_steps", "4") == 0
+    found = json.loads(capsys.readouterr().out)
+    assert {path.name for path in support.contents(".").keys() - before.keys()} == {"run.json"}
+    assert all(support.contents("out")[path] == before[path] for path in support.contents("out"))
+
+    tuned, plain = found["tuned"], found["plain"]
+    for path in (tuned, plain):
+        assert path["losses"] == pytest.approx(support.logged("out", "train/loss")[:4], abs=1e-5)
+        assert path["tokens_per_second"] > 0 and 0 < path["mfu"] < 1 and path["peak_memory_bytes"] > 2**27
+        assert path["expected_seconds"] > path["seconds_to_first_step"] > 0
+    assert found["largest_loss_difference"] == max(
+        abs(a - b) for a, b in zip(tuned["losses"], plain["losses"], strict=True)
+    )
+    assert found["speed_up"] == tuned["tokens_per_second"] / plain["tokens_per_second"]
+    assert (found["steps"], found["run_steps"]) == (4, 7)
+    assert tuned["peak_memory_bytes"] == pytest.approx(found["estimated_memory_bytes"], rel=0.2)
+    assert (
+        "head loss in chunks" in tuned["parts_that_ran"]
+        and plain["parts_that_ran"] == tuned["parts_that_did_not_run"] == []
+    )
+
+
+def test_the_table(settings, capsys):
+    assert measure({**settings, "max_steps": 1, "lora_r": 2, "lora_dropout": 0.1}) == 0
+    table = capsys.readouterr().out.partition("Measured on CPU, over 1 step")[2]
+    for words in ("Tokens a second", "× as fast", "MFU", "the estimate", "Expected length", "dropout", "fused LoRA"):
+        assert words in table
+    assert not Path("out").exists()
+
+
+def test_a_plain_path_that_does_not_fit(settings, monkeypatch, capsys):
+    loss = Objective.loss
+
+    def fits_only_tuned(self, *given):
+        if self.head is None:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return loss(self, *given)
+
+    monkeypatch.setattr(Objective, "loss", fits_only_tuned)
+    assert measure(settings, "--measure_steps", "2") == 0
+    assert "it ran out of memory" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--json"], "--json belongs to --measure"),
+        (["--measure", "--world_size", "2"], "torchrun --nproc_per_node N -m hf_clm check"),
+        (["--measure", "--do_eval"], "this run only evaluates"),
+    ],
+)
+def test_mistakes(flags, words, settings, capsys):
+    Path("run.json").write_text(json.dumps(settings))
+    assert main(["check", "run.json", *flags]) == 2 and words in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_on_two_processes(settings):
+    hf_clm.train(settings, output_dir="one", max_steps=3)
+    command = support.command({**settings, "fsdp": True, "max_steps": 3}, 2, ("-m", "hf_clm", "check"))
+    output = support.finish([*command, "--measure", "--json"])
+    (found,) = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    assert found["processes"] == 2 and not Path("out").exists()
+    assert found["tuned"]["losses"] == pytest.approx(support.logged("one", "train/loss"), abs=1e-5)

@@ -1,0 +1,68 @@
+"""The start-up check on real weights. These tests skip where the hub is out of reach."""
+
+import contextlib
+import dataclasses
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from hf_clm.speed import comparison, startup_check
+from hf_clm.speed.tuning import tune
+from tests import support
+from tests.conftest import USERS_HUB
+from tests.speed import faults
+
+pytestmark = pytest.mark.slow
+DOWNLOAD = """
+import sys, huggingface_hub
+print(huggingface_hub.snapshot_download(sys.argv[1], allow_patterns=["config.json", "model.safetensors"]))
+"""
+
+
+def downloaded(name):
+    """Into the user's own cache, so once."""
+    environment = {key: value for key, value in {**os.environ, **USERS_HUB}.items() if value is not None}
+    with contextlib.suppress(subprocess.SubprocessError):
+        command = [sys.executable, "-c", DOWNLOAD, name]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True, timeout=300)
+        return done.stdout.splitlines()[-1]
+    pytest.skip(f"cannot download {name}")
+
+
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2", "distilbert/distilgpt2"])
+def test_right_parts_stay_on_and_no_tensor_could_hide_a_fault(name, monkeypatch, capsys):
+    model = AutoModelForCausalLM.from_pretrained(downloaded(name), dtype=torch.float32)  # GPT-2's have dropout
+    support.give_the_cpu(monkeypatch, fp16=True)
+    comparisons = []
+
+    def compare_each(*given):
+        comparisons.append(given)
+        comparison.compare_each(*given)
+
+    monkeypatch.setattr(startup_check, "compare_each", compare_each)
+    for precision in faults.PRECISIONS:
+        # Checkpointing makes it compile one block in place of all. Each model is compiled in one precision.
+        compiled = precision == ("fp16" if "distil" in name else "bf16")
+        given = {"torch_compile_backend": "aot_eager", "activation_checkpointing": True} if compiled else {}
+        with faults.QuickHalfMatmuls():
+            tuning = tune(model, faults.arguments(precision, **given), dataclasses.replace(faults.RAGGED, length=18))
+        assert " is off" not in capsys.readouterr().out
+        assert tuning.objective.head and tuning.objective.layout.by_document
+        assert ("compiled per block" in tuning.parts) == compiled
+
+    # A sketch is linear, so a fault in a gradient is the same fault in its sketch.
+    assert len(comparisons) == 6
+    for found, wanted, *limits in comparisons:
+        assert len(found.tensors) == len(list(model.parameters())) + 1
+        largest = max(wanted.tensors.keys() - {comparison.HIDDEN}, key=lambda key: wanted.tensors[key].norm())
+        for tensor, factor in ((tensor, factor) for tensor in found.tensors for factor in (-1, 0, 1.25)):
+            pair = {largest, tensor}  # the largest sets the floor for the others
+            right = comparison.Outcome(wanted.loss, {key: wanted.tensors[key] for key in pair})
+            wrong = comparison.Outcome(found.loss, {key: found.tensors[key] for key in pair})
+            wrong.tensors[tensor] = factor * wrong.tensors[tensor]
+            with pytest.raises(comparison.Disagreement):
+                comparison.compare_each(wrong, right, *limits)
