@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from .. import internals
 from ..config import deepspeed_file
 from ..config.training import ClmTrainingArguments
-from ..model.anatomy import blocks, language_model, parameter_count, vocabulary_size
+from ..model.anatomy import blocks, has_attention_dropout, language_model, parameter_count, vocabulary_size
 from ..model.skeleton import empty_model
 from .head_loss import Head
 from .layout import Pass
@@ -97,11 +97,13 @@ def rough_activation_memory(
     inner = getattr(config, "intermediate_size", None)
     inner = inner if isinstance(inner, int) else 4 * width
     per_layer = 14 * width + 5 * inner * (getattr(config, "num_experts_per_tok", 1) or 1)
-    if args.hardware.is_cpu or not objective.layout.maskless:
+    # On a CPU, only attention without dropout has a kernel that never holds all the scores.
+    if not objective.layout.maskless or (objective.device.is_cpu and has_attention_dropout(config)):
         per_layer += 3 * length * getattr(config, "num_attention_heads", 0)
     tokens, size = rows * length, 3 if args.compute_dtype else 4
     body = tokens * (per_layer + layers * width if recompute else per_layer * layers) * size
-    return body + (min(tokens, 8192) * 4 if objective.head else tokens * 14) * vocabulary + 8 * vocabulary * width
+    per_id = min(tokens, objective.head.rows(vocabulary)) * 8 if objective.head else tokens * 14
+    return body + (per_id + 8 * width) * vocabulary
 
 
 def _traced(objective: Objective, args: ClmTrainingArguments, rows: int, length: int, recompute: bool) -> float:

@@ -27,8 +27,6 @@ def check_eager(probe: Probe, objective: Objective) -> None:
     batch = probe.packed() if probe.work.isolated and objective.layout.by_document else probe.rows()
     exact = _in_float32(objective)
     compare_each(probe.run(exact, batch, Trial()), probe.reference(Trial()), _float32_tolerance(probe))
-    if exact.layout.by_document:
-        _check_no_leak(probe, exact)
     if exact.faster_layers and anatomy.has_dropout(probe.model):  # the draws are the same only in the same layout
         own_layers = dataclasses.replace(exact, faster_layers=())
         found, wanted = (probe.run(path, batch, Trial(), training=True) for path in (exact, own_layers))

@@ -59,13 +59,15 @@ def wrong_gradient(model, objective, name, change):
 class QuickHalfMatmuls(TorchDispatchMode):
     """Most CPUs take minutes over them. This rounds as a GPU does: half precision in and out, and float32 sums."""
 
+    supports_higher_order_operators = True
+
     @classmethod
     def ignore_compile_internals(cls):
         return True
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         aten, kwargs = torch.ops.aten, dict(kwargs or {})
-        kind = operation.overloadpacket
+        kind = getattr(operation, "overloadpacket", None)
         if kind not in (aten.mm, aten.addmm, aten.bmm) or args[0].element_size() != 2:
             return operation(*args, **kwargs)
         out = kwargs.pop("out", None)

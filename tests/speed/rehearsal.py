@@ -48,6 +48,7 @@ DEVICES = {
 }
 aten = torch.ops.aten
 READS = (aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten._unique2, aten.unique_consecutive)
+ATTENTIONS = ("_scaled_dot_product_flash_attention_for_cpu", "_safe_softmax", "flex_attention")  # in forward
 on_device = weakref.WeakSet()  # storages
 graph_outputs = []
 TRITON_CROSS_ENTROPY = KernelHead.cross_entropy
@@ -62,14 +63,14 @@ def is_on_device(values):
 
 
 class Observer(TorchDispatchMode):
-    """Records the host's reads of the device, and how often each operation runs."""
+    """Records the host's reads of the device, and how often attention runs."""
 
     supports_higher_order_operators = True
     active = None
 
     def __init__(self):
         super().__init__()
-        self.reads, self.activations, self.reduced, self.float64 = [], 0, set(), False
+        self.reads, self.attentions, self.reduced, self.float64 = [], 0, set(), False
 
     @classmethod
     def ignore_compile_internals(cls):
@@ -80,7 +81,10 @@ class Observer(TorchDispatchMode):
             return NotImplemented  # it comes back as operations on the plain tensors within
         result = operation(*args, **(kwargs or {}))
         kind = getattr(operation, "overloadpacket", None)
-        self.activations += kind in (aten.silu, aten.tanh)
+        # Checkpointed code runs an operation that may draw random numbers through a wrapper.
+        wrapped = [argument for argument in args[:2] if "rng_state" in str(operation) and callable(argument)]
+        name = str(wrapped[0] if wrapped else operation)
+        self.attentions += name.removeprefix("aten.").partition(".")[0] in ATTENTIONS
         if "reduce_scatter" in str(operation):
             self.reduced |= {str(tensor.dtype) for tensor in tensors_in(args)}
         if is_on_device((args, kwargs)):
@@ -230,7 +234,7 @@ def rehearse(run):
         "compilations_in_steps": compilations() - watch.compiled_at_start,
         "graph_breaks": list(torch._dynamo.utils.counters["graph_break"]),
         "reads": watch.observer.reads,
-        "activations": watch.observer.activations,
+        "attentions": watch.observer.attentions,
         "reduced_in": sorted(watch.observer.reduced),
         "float64": watch.observer.float64,
         "gradient_bytes": watch.gradient_bytes,

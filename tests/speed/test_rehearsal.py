@@ -157,7 +157,7 @@ def test_training(launch):
         if case.backend == "ZeRO-2":  # its engine reads the norm and the overflow, which we cannot prevent
             reads = [who for who in reads if who not in ("deepspeed", "accelerate")]
         assert reads == list(case.reads) * (STEPS - 1)
-        assert facts["activations"] == 2 * (STEPS - 1) * facts["passes"] * (2 if case.checkpointing else 1)
+        assert facts["attentions"] == 2 * (STEPS - 1) * facts["passes"] * (2 if case.checkpointing else 1)
         assert not (case.device == "Apple" and facts["float64"])
         assert facts["reduced_in"] == (["torch.float32"] if case.backend == "FSDP2" else [])
         if case.backend == "FSDP2" and facts["passes"] > 1:
