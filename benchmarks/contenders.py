@@ -2,6 +2,8 @@
 
 import json
 import tempfile
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,9 @@ from hf_clm import ClmCollator
 from hf_clm.callbacks.stopwatch import StopwatchCallback
 from hf_clm.device import expected_device
 from hf_clm.model.anatomy import flops_per_token
+from hf_clm.speed import startup_check
 from hf_clm.speed.gauges import best_matmul_flops
+from hf_clm.speed.probe import Probe
 
 from . import real_data
 from .harness import peak_resident_bytes
@@ -40,6 +44,7 @@ def run(
     settings |= {"max_steps": planned_steps, "train_sampling_strategy": "sequential", **shared}
     batch = settings["per_device_train_batch_size"] * settings["gradient_accumulation_steps"]
     rows = _rows(work, (steps + 1) * batch, chats)
+    checking = _time_the_startup_check()
     with tempfile.TemporaryDirectory() as folder:
         settings["output_dir"] = f"{folder}/out"
         if contender == "hf-clm":
@@ -54,7 +59,32 @@ def run(
         "flops": sum(length * flops_per_token(model, length) for length in lengths) / clock.seconds,
         "peak_bytes": torch.cuda.max_memory_allocated() if GPU else peak_resident_bytes(),
         "first_step": clock.finished[1] - psutil.Process().create_time(),
+        "check": sum(checking),
     }
+
+
+def _time_the_startup_check() -> list[float]:
+    """The list will hold the seconds of each of its steps. Compiling is left out, since the run needs that anyway."""
+    seconds = []
+
+    def timed(function: Callable) -> Callable:
+        def call(*arguments: object) -> object:
+            started, compiling = time.perf_counter(), _compile_seconds()
+            try:
+                return function(*arguments)
+            finally:
+                compiled = _compile_seconds() - compiling if function.__name__ == "check_compiled" else 0
+                seconds.append(time.perf_counter() - started - compiled)
+
+        return call
+
+    for owner, name in ((Probe, "logit_shape"), (startup_check, "check_eager"), (startup_check, "check_compiled")):
+        setattr(owner, name, timed(getattr(owner, name)))
+    return seconds
+
+
+def _compile_seconds() -> float:
+    return torch._dynamo.utils.calculate_time_spent()["total_wall_time"]
 
 
 def best_matmul() -> dict[str, float]:

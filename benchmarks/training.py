@@ -101,6 +101,9 @@ def _report(name: str, results: dict[str, dict[str, Any]], matmul: float) -> Non
         elif who != OURS and OURS in ran:
             speed, memory = (ran[OURS][key] / result[key] for key in ("tokens_per_second", "peak_bytes"))
             print(f"hf-clm ÷ {who}: {speed:.2f} × the speed, {memory:.2f} × the memory")
+    if OURS in ran:
+        check, first_step = ran[OURS]["check"], ran[OURS]["first_step"]
+        print(f"The start-up check took {check:.1f} s, which adds {check / (first_step - check):.0%} to the first step")
     print(flush=True)
 
 

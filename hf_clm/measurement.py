@@ -66,7 +66,7 @@ def measure(job: Job, steps: int | None) -> Measurement:
     console.say(f"Running {console.plural(steps, 'step')} with --fast false.")
     plain = _timed_if_it_fits(job, _PLAIN, StopwatchCallback(device, steps, warm_up), peak)
     console.say(f"Running {console.plural(steps, 'step')} on the tuned path.")
-    tuned = _timed_if_it_fits(job, {"fast": True}, StopwatchCallback(device, steps, warm_up), peak)
+    tuned = _timed_if_it_fits(job, {}, StopwatchCallback(device, steps, warm_up), peak)
     if tuned is None:
         raise RunError("the run ran out of memory. `hf-clm check` without --measure names flags that make it fit.")
     return Measurement(

@@ -36,6 +36,8 @@ def command(argv: Sequence[str]) -> int:
 
     with contextlib.redirect_stdout(sys.stderr) if own.json else contextlib.nullcontext():
         job = Job(from_command_line(rest))
+        if not job.args.fast:
+            raise UserError("--measure turns the tuned path off and on by itself. Remove fast: false.")
         estimate = show_plan(job, None)
         if estimate is None:
             raise UserError("--measure times training steps, and this run only evaluates. Remove it, or set do_train.")

@@ -13,6 +13,7 @@ from ..device import Device
 from .anatomy import language_model, parameter_count
 
 _PROBED_WHOLE = 500e6  # parameters
+_CHECKED_SHARE = 0.6  # of the device's memory
 
 
 def empty_model(config: Any, dtype: torch.dtype, kind: Any = None, trust_remote_code: bool = False) -> Any:
@@ -28,10 +29,11 @@ def _build(config: Any, dtype: torch.dtype, kind: Any, trust_remote_code: bool =
 
 def stand_in(model: nn.Module, device: Device, sharded: bool) -> nn.Module:
     """The model itself, on the device. For one that is too large to check, a fresh one with a layer of each kind."""
-    if not sharded and not hasattr(model, "hf_device_map"):
+    too_large = _too_large(model, device, sharded)
+    if not (sharded and too_large) and not hasattr(model, "hf_device_map"):
         model.to(device.place)
-    if not _too_large(model, device, sharded):
-        return model if hasattr(model, "hf_device_map") else model.to(device.place)
+    if not too_large:
+        return model
     real = language_model(model)
     config = copy.deepcopy(real.config)
     text = config.get_text_config()
@@ -52,5 +54,5 @@ def _too_large(model: nn.Module, device: Device, sharded: bool) -> bool:
     if sharded:
         return parameter_count(model) >= _PROBED_WHOLE or internals.is_partitioned(model)
     # The check makes a float32 copy of weights that are held in half precision.
-    copied = 4 * sum(p.numel() for p in model.parameters() if p.element_size() == 2)
-    return copied > (device.capacity() or math.inf) / 2
+    with_copy = 6 * sum(p.numel() for p in model.parameters() if p.element_size() == 2)
+    return with_copy > _CHECKED_SHARE * (device.capacity() or math.inf)

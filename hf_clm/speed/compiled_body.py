@@ -50,8 +50,8 @@ def _without_fsdp(block: nn.Module) -> nn.Module:
     """The same block under its own class. FSDP2 gives it another, for which Dynamo would compile it again."""
     from torch.distributed.fsdp import FSDPModule
 
-    own_class = type(block).__bases__[-1] if isinstance(block, FSDPModule) else type(block)
-    twin = own_class.__new__(own_class)
+    own_class: type[nn.Module] = type(block).__bases__[-1] if isinstance(block, FSDPModule) else type(block)
+    twin = object.__new__(own_class)
     object.__setattr__(twin, "__dict__", vars(block))
     return twin
 

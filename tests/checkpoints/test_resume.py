@@ -8,10 +8,12 @@ import torch
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 import hf_clm
-from hf_clm import UserError
+from hf_clm import UserError, recovery
 from hf_clm.checkpoints import atomic
 from hf_clm.checkpoints.run_folder import RunFolder
+from hf_clm.config.launch import planning_for
 from hf_clm.errors import RunError
+from hf_clm.speed.passes import Passes
 from tests import support
 from tests.support import contents, distance, logged
 
@@ -271,6 +273,17 @@ class OutOfMemory(TrainerCallback):
     def on_step_begin(self, args, state, control, **_):
         if state.global_step >= 7 and args.per_device_train_batch_size > self.rows:
             raise torch.OutOfMemoryError("CUDA out of memory")
+
+
+def test_out_of_memory_under_fsdp_shards_the_gradients_before_it_shrinks_the_passes():
+    with planning_for(2):
+        args = hf_clm.ClmTrainingArguments("out", fsdp=True, use_cpu=True, gradient_accumulation_steps=2)
+    folder, tried = RunFolder(Path("out")), [Passes(8)]
+    for _ in range(2):
+        with pytest.raises(RunError, match="sharded gradients"):
+            recovery.after_out_of_memory(folder, args, tried[-1], may_split=True)
+        tried.append(recovery.stored_passes(folder, args))
+    assert tried[1:] == [Passes(8, shard_gradients=True), Passes(4, shard_gradients=True)]
 
 
 def test_out_of_memory_goes_on_with_smaller_passes(settings, base):

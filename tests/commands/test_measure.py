@@ -68,6 +68,7 @@ def test_a_plain_path_that_does_not_fit(settings, monkeypatch, capsys):
     [
         (["--json"], "--json belongs to --measure"),
         (["--measure", "--world_size", "2"], "torchrun --nproc_per_node N -m hf_clm check"),
+        (["--measure", "--fast", "false"], "Remove fast: false"),
         (["--measure", "--do_eval"], "this run only evaluates"),
     ],
 )

@@ -8,6 +8,8 @@ from peft import LoraConfig, get_peft_model
 
 import hf_clm
 from hf_clm.data.workload import Workload
+from hf_clm.model.anatomy import blocks, parameter_count
+from hf_clm.model.skeleton import stand_in
 from hf_clm.speed import comparison, head_loss, objective
 from hf_clm.speed.comparison import Disagreement
 from hf_clm.speed.parts import document_mask, fused_lora, one_by_one
@@ -158,3 +160,17 @@ def test_float16_is_checked_with_a_loss_scale():
         model.lm_head.weight *= 1e-4
     *_, probe = path_and_check(model, arguments("fp16"))
     assert probe.rounding(Trial(probe.precision))["model.layers.1.mlp.down_proj.weight"] < 0.05
+
+
+def test_a_model_too_large_for_a_float32_copy_is_checked_on_a_small_one_with_adapters(monkeypatch, capsys):
+    support.give_the_cpu(monkeypatch, memory=1000)
+    model = get_peft_model(ill_conditioned("llama").bfloat16(), LoraConfig(task_type="CAUSAL_LM"))
+    subject = stand_in(model, arguments("bf16").hardware, sharded=False)
+    assert len(blocks(subject)) == 2 and parameter_count(subject, True) * 3 == parameter_count(model, True) * 2
+    tuning = tune(model, arguments("bf16", merge_micro_batches=1), RAGGED)
+    assert tuning.objective.model is model and "fused LoRA" in tuning.parts and " is off" not in capsys.readouterr().out
+
+
+def test_compiled_fp8_is_judged_by_its_own_rounding(capsys):
+    tuning = tune(ill_conditioned("llama"), arguments("bf16", fp8="emulate", **COMPILED), Workload(16, 16, steps=1))
+    assert {"fp8 in 21 layers", "compiled whole"} <= set(tuning.parts) and " is off" not in capsys.readouterr().out
