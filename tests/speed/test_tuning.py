@@ -172,5 +172,5 @@ def test_300_steps_of_real_text_on_a_gpu_end_where_the_plain_path_does(given):
     shared = {**quickstart, "max_steps": 300, "gradient_accumulation_steps": 2, **given}
     support.launch({**shared, "run_name": "plain", "fast": False, "torch_compile": False})
     output = support.launch({**shared, "run_name": "tuned"})
-    assert " is off" not in output and "merged" in output
+    assert " is off" not in output and "warning:" not in output and "merged" in output
     assert logged("runs/tuned", "eval/loss")[-1] == pytest.approx(logged("runs/plain", "eval/loss")[-1], rel=0.01)

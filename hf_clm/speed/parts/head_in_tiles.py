@@ -9,7 +9,8 @@ from .. import usage
 from ..head_loss import Gradients, Head
 from ..speed_up import Setup, SpeedUp, Tuning
 
-_COLUMNS = 2048
+_COLUMNS = 1008  # 4 MB a tile; rows a power of two apart would compete for the same cache lines
+_LARGEST_ODDS = 1e25  # a loss of 57. Past it float32 may overflow, and the usual softmax takes over
 _LOG2_E = math.log2(math.e)  # torch's exp2 takes half the time of its exp
 
 
@@ -31,7 +32,11 @@ class HeadInTiles(SpeedUp):
 
 
 class TiledHead(Head):
-    """For float32, without a cap."""
+    """For float32, without a cap.
+
+    A tile holds each id's odds against the row's target, exp(logit − the target's logit). Their sum over a row is
+    1 / the target's probability. All that is left of the softmax is then done on the narrow side of the matmuls.
+    """
 
     def loss_and_gradients(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, sums: Gradients
@@ -40,54 +45,46 @@ class TiledHead(Head):
         # Chunks of equal size, since a short last one would read the whole weight for little work.
         count = math.ceil(len(hidden) / self.rows(len(weight)))
         size = math.ceil(len(hidden) / count)
-        columns = [slice(start, start + _COLUMNS) for start in range(0, len(weight), _COLUMNS)]
-        buffers = [weight.new_empty(size, len(weight[part])) for part in columns]
+        tiles = [weight.new_empty(size, len(part)) for part in weight.split(_COLUMNS)]
         loss = weight.new_zeros(())
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
-            states, counted = hidden[rows], targets[rows] >= 0
-            tiles = [buffer[: len(states)] for buffer in buffers]
-            losses, factors = self._forward(states, weight, bias, targets[rows], columns, tiles)
-            loss += (losses * counted).sum()
-            for part, tile, factor in zip(columns, tiles, factors * counted, strict=True):
-                tile.mul_(factor[:, None])
-                tile[_targets_within(part, targets[rows])] -= 1  # the tile is now the logits' gradient
-                if sums.hidden is not None:
-                    sums.hidden[rows].addmm_(tile, weight[part])
-                if sums.weight is not None:
-                    sums.weight[part].addmm_(tile.t(), states)
-                if sums.bias is not None:
-                    sums.bias[part] += tile.sum(0)
+            own = Gradients(None if sums.hidden is None else sums.hidden[rows], sums.weight, sums.bias)
+            loss += self._chunk(hidden[rows], weight, bias, targets[rows], own, tiles)
         return loss
 
-    def _forward(
-        self,
-        states: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        targets: Tensor,
-        columns: list[slice],
-        tiles: list[Tensor],
-    ) -> tuple[Tensor, Tensor]:
-        """Each row's loss, and for each tile and row the factor that turns what the tile holds into probabilities."""
-        scaled = states * (self.scale * _LOG2_E)
-        chosen = states.new_zeros(len(states))
-        largest, totals = states.new_empty(2, len(tiles), len(states))
-        for number, (part, tile) in enumerate(zip(columns, tiles, strict=True)):
+    def _chunk(
+        self, states: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, sums: Gradients, tiles: list[Tensor]
+    ) -> Tensor:
+        counted, ids = (targets >= 0)[:, None], targets.clamp(min=0)
+        to_log2 = self.scale * _LOG2_E
+        scaled = states * to_log2
+        target_logit = (scaled * weight[ids]).sum(1, keepdim=True)
+        if bias is not None:
+            target_logit += bias[ids, None] * to_log2
+        parts = [slice(start, start + _COLUMNS) for start in range(0, len(weight), _COLUMNS)]
+        tiles = [tile[: len(states)] for tile in tiles]
+
+        total, mixed_weight = torch.zeros_like(target_logit), torch.zeros_like(states)
+        for part, tile in zip(parts, tiles, strict=True):
             torch.mm(scaled, weight[part].t(), out=tile)
             if bias is not None:
-                tile.add_(bias[part], alpha=self.scale * _LOG2_E)
-            places = _targets_within(part, targets)
-            chosen[places[0]] = tile[places]
-            torch.amax(tile, 1, out=largest[number])
-            torch.sum(tile.sub_(largest[number, :, None]).exp2_(), 1, out=totals[number])
-        overall = largest.amax(0)
-        shares = (largest - overall).exp2_()
-        total = (shares * totals).sum(0)
-        return (overall - chosen) / _LOG2_E + total.log(), shares / total
+                tile.add_(bias[part], alpha=to_log2)
+            total += tile.sub_(target_logit).exp2_().sum(1, keepdim=True)
+            mixed_weight.addmm_(tile, weight[part])
+        if not total.max() < _LARGEST_ODDS:
+            return super().loss_and_gradients(states, weight, bias, targets, sums)
 
-
-def _targets_within(part: slice, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """The rows whose target is in a tile, and its column there."""
-    rows = ((targets >= part.start) & (targets < part.stop)).nonzero()[:, 0]
-    return rows, targets[rows] - part.start
+        # The logits' gradient is odds / total, less 1 at the target.
+        if sums.hidden is not None:
+            sums.hidden.copy_((mixed_weight / total - weight[ids]) * counted)
+        if sums.weight is not None:
+            shared_out = states * counted / total
+            for part, tile in zip(parts, tiles, strict=True):
+                sums.weight[part].addmm_(tile.t(), shared_out)
+            sums.weight.index_add_(0, ids, states * counted, alpha=-1)
+        if sums.bias is not None:
+            for part, tile in zip(parts, tiles, strict=True):
+                sums.bias[part].addmv_(tile.t(), (counted / total)[:, 0])
+            sums.bias.index_add_(0, ids, counted[:, 0].to(states.dtype), alpha=-1)
+        return (total.log() * counted).sum()
