@@ -55,11 +55,26 @@ def relative_errors(found: Outcome, wanted: Outcome) -> dict[str, float]:
     return errors
 
 
-def compare_each(found: Outcome, wanted: Outcome, tolerance: float, rounding: dict[str, float] | None = None) -> None:
-    """Every tensor must be within `tolerance`, or within 3 × its `rounding`, the model's own relative error there."""
-    _compare_losses(found, wanted, tolerance / 10)
+@dataclass(frozen=True)
+class Tolerance:
+    """Relative errors that always pass."""
+
+    loss: float
+    hidden: float
+    gradient: float
+
+
+def allowed_error(name: str, tolerance: Tolerance, rounding: dict[str, float]) -> float:
+    """`rounding` has the model's own relative error in each tensor."""
+    return max(tolerance.hidden if name == HIDDEN else tolerance.gradient, 3 * rounding.get(name, 0))
+
+
+def compare_each(
+    found: Outcome, wanted: Outcome, tolerance: Tolerance, rounding: dict[str, float] | None = None
+) -> None:
+    _compare_losses(found, wanted, tolerance.loss)
     for name, error in relative_errors(found, wanted).items():
-        if not error <= max(tolerance, 3 * (rounding or {}).get(name, 0)):
+        if not error <= allowed_error(name, tolerance, rounding or {}):
             what = f"{HIDDEN} differ" if name == HIDDEN else f"its gradient for {name} differs"
             raise Disagreement(f"{what} from the model's by {error:.1%}")
 

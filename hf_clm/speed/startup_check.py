@@ -11,16 +11,25 @@ import torch
 
 from ..model import anatomy
 from . import usage
-from .comparison import HIDDEN, Disagreement, Outcome, compare_each, compare_overall, relative_errors
+from .comparison import (
+    HIDDEN,
+    Disagreement,
+    Outcome,
+    Tolerance,
+    allowed_error,
+    compare_each,
+    compare_overall,
+    relative_errors,
+)
 from .layout import Padding
 from .objective import Objective
 from .parts import flex_attention, one_by_one
 from .probe import Probe, Trial
 
-_FLOAT32_TOLERANCE = 1e-3  # rounding gives about 1e-5 on trained models
-_HALF_TOLERANCE = 0.05
+_FLOAT32 = Tolerance(loss=1e-4, hidden=1e-3, gradient=1e-3)  # rounding gives up to 1e-4 in a trained model's gradients
+_HALF = Tolerance(loss=0.005, hidden=0.01, gradient=0.05)
 # Rounding can send a token to another expert, and a quantized layer computes in half precision whatever it is given.
-_COARSE_TOLERANCE = 0.5
+_COARSE = Tolerance(loss=0.05, hidden=0.5, gradient=0.5)
 
 
 def check_eager(probe: Probe, objective: Objective) -> None:
@@ -66,7 +75,8 @@ def check_compiled(probe: Probe, objective: Objective) -> None:
     except Disagreement:
         # A compiler may draw dropout in its own way. The forward pass then differs, and only one without can tell.
         trial = Trial(probe.precision, fresh=True, documents=documents)
-        if relative_errors(run_compiled(trial), run_eager(trial)).get(HIDDEN, 1) <= _HALF_TOLERANCE / 2:
+        difference = relative_errors(run_compiled(trial), run_eager(trial)).get(HIDDEN, 1)
+        if difference <= allowed_error(HIDDEN, _FLOAT32, probe.rounding(trial)):
             raise
         _check_as_run(probe, lambda trial: run_compiled(trial, training=False), probe.reference, documents)
 
@@ -103,7 +113,7 @@ def _check_as_run(
         compare_overall(outcome, wanted(trial), probe.rounding(trial))
     trial = dataclasses.replace(trial, fresh=True)
     coarse = anatomy.has_experts(probe.model) or anatomy.is_quantized(probe.model)
-    compare_each(found(trial), wanted(trial), _COARSE_TOLERANCE if coarse else _HALF_TOLERANCE, probe.rounding(trial))
+    compare_each(found(trial), wanted(trial), _COARSE if coarse else _HALF, probe.rounding(trial))
 
 
 def _check_no_leak(probe: Probe, objective: Objective) -> None:
@@ -111,7 +121,7 @@ def _check_no_leak(probe: Probe, objective: Objective) -> None:
     split, other = len(probe.documents[0]), probe.packed()
     other["input_ids"][0, :split] = torch.from_numpy(probe.tokens(split, seed=2))
     first, second = (probe.token_losses(objective, batch)[split - 1 :] for batch in (probe.packed(), other))
-    if not torch.allclose(first, second, rtol=0, atol=_float32_tolerance(probe) / 50):
+    if not torch.allclose(first, second, rtol=0, atol=_float32_tolerance(probe).loss / 5):
         raise Disagreement("one document's tokens reach the next")
 
 
@@ -124,5 +134,5 @@ def _in_float32(objective: Objective) -> Objective:
     return dataclasses.replace(objective, head=head, layout=layout)
 
 
-def _float32_tolerance(probe: Probe) -> float:
-    return _COARSE_TOLERANCE if anatomy.is_quantized(probe.model) else _FLOAT32_TOLERANCE
+def _float32_tolerance(probe: Probe) -> Tolerance:
+    return _COARSE if anatomy.is_quantized(probe.model) else _FLOAT32

@@ -222,7 +222,7 @@ def test_a_bad_row_is_named_or_counted(good, bad, message):
         ("a.json", b'[{"text": "a"},\n{"text" "b"}, {"text": "and a long way to go"}]', "a.json, line 2: invalid JSON"),
         ("a.jsonl", b'{"title": "a", "body": "b"}', "Columns found: 'title', 'body'. Set text_column"),
         ("a.jsonl", b'{"input_ids": [1, 70000]}', "line 1: token id 70000 is outside"),
-        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], "damaged or cut off"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-20], "damaged or cut off"),
         ("a.jsonl.zst", pa.compress(LINES.encode(), "zstd", asbytes=True)[:-20], "damaged or cut off"),
         ("a.zip", b"PK\3\4\0\0\0" + bytes(range(256)), "Unpack or convert"),
     ],

@@ -117,6 +117,16 @@ def test_a_leak_in_compiled_code_alone(kind, monkeypatch, capsys):
     assert "compilation is off" in capsys.readouterr().out and tuning.objective.compiled is None
 
 
+def test_a_frozen_bias_that_compiled_code_alone_loses(capsys):
+    model = ill_conditioned("gpt2", **DROPOUT)
+    layer = model.transformer.h[1].mlp.c_proj
+    layer.bias.requires_grad_(False)
+    layer.register_forward_hook(lambda _, __, output: output - layer.bias if torch.compiler.is_compiling() else output)
+    torch.compiler.reset()
+    assert tune(model, arguments("bf16", torch_compile_backend="eager"), RAGGED).objective.compiled is None
+    assert "compilation is off: the last hidden states differ" in capsys.readouterr().out
+
+
 def test_a_compiler_with_its_own_dropout_draws_is_checked_without_dropout(capsys):
     def backend(graph, _):
         return lambda *inputs: (torch.rand(7), graph(*inputs))[1]
