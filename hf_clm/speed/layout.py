@@ -65,6 +65,7 @@ class Rows:
     ids: Tensor
     targets: Tensor
     positions: Tensor
+    uniform: bool  # each row is one document, and none is padded
 
     def documents(self) -> tuple[list[int], Tensor]:
         """Each document's length up to its last target, and which tokens those are. No later one changes the loss."""
@@ -75,6 +76,9 @@ class Rows:
         if not ends.any():
             ends[0] = 1
         return (ends - starts)[ends > 0].tolist(), torch.from_numpy(everywhere < ends[np.cumsum(begins) - 1])
+
+    def longest(self) -> int:
+        return self.ids.shape[1] if self.uniform else max(self.documents()[0])
 
     def in_one_row(self, kept: Tensor, length: int) -> tuple[Inputs, Tensor]:
         """The model's inputs and the targets, for the `kept` tokens laid end to end and padded to `length`."""
@@ -129,8 +133,9 @@ class Layout:
             return dict(given), targets, False  # from a foreign collator, so the model gets it as it is
 
         if self.by_document:
-            rows = Rows(ids, targets, torch.arange(ids.shape[1]).expand_as(ids) if positions is None else positions)
-            if self.window is None or max(rows.documents()[0]) <= self.window:
+            places = torch.arange(ids.shape[1]).expand_as(ids) if positions is None else positions
+            rows = Rows(ids, targets, places, uniform=positions is None and (mask is None or bool(mask.all())))
+            if self.window is None or rows.longest() <= self.window:
                 return *self.by_document(rows, self.padding, device), True
 
         maskless = self.maskless and positions is None and (self.window is None or ids.shape[1] <= self.window)

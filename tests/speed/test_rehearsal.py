@@ -88,7 +88,7 @@ def run_of(case, folder):
     # A dropout too small to drop anything takes the same path as any other.
     changes = {"attn_pdrop": 1e-9} if case.kind == "gpt2" else {}
     model = support.tiny_model(case.kind, max_position_embeddings=128, **changes)
-    model.save_pretrained(folder / "base")
+    model.bfloat16().float().save_pretrained(folder / "base")  # DeepSpeed's bf16 mode rounds the weights as it starts
     settings = {
         "model_name_or_path": str(folder / "base"), "output_dir": str(folder / "out"), "use_cpu": True,
         "train_file": support.write_jsonl(folder / "rows.jsonl", itertools.chain(*samples_of(case))),

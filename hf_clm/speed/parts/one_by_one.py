@@ -31,6 +31,8 @@ class OneByOne(SpeedUp):
 
 
 def arrange(rows: Rows, padding: Padding, device: Device) -> tuple[Inputs, Tensor]:
+    if rows.uniform:  # one call then serves all the rows
+        return {"input_ids": rows.ids, "segments": Lengths([rows.ids.shape[1]])}, rows.targets
     lengths, kept = rows.documents()
     total = padding.token_count(sum(lengths))
     inputs, targets = rows.in_one_row(kept, total)
