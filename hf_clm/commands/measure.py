@@ -56,7 +56,7 @@ def _rows(found: Measurement, estimated_bytes: float, has_dropout: bool) -> Iter
     if found.plain:
         difference = f"the losses differ by at most {_loss_difference(found):.2g} in any step"
         if has_dropout:
-            difference += ", partly through dropout's draws"
+            difference += ", with dropout on"
     yield "Last loss", both(lambda path: f"{path.losses[-1]:.4f}", difference)
     yield "Parts that ran", ", ".join(found.tuned.parts_that_ran) or "none"
     if found.tuned.parts_that_did_not_run:
