@@ -1,3 +1,4 @@
+import gc
 import json
 from pathlib import Path
 
@@ -5,6 +6,7 @@ import pytest
 import torch
 
 import hf_clm
+from hf_clm import device
 from hf_clm.cli import main
 from hf_clm.speed.objective import Objective
 from tests import support
@@ -20,6 +22,8 @@ def test_it_runs_the_runs_own_first_steps_and_leaves_its_folder_alone(settings, 
     hf_clm.train(settings)
     before = support.contents(".")
     capsys.readouterr()
+    gc.collect()  # or the estimate would count what earlier tests left in this process
+    device.cpu().release_memory()
     assert measure(settings, "--json", "--measure_steps", "4") == 0
     found = json.loads(capsys.readouterr().out)
     assert {path.name for path in support.contents(".").keys() - before.keys()} == {"run.json"}
