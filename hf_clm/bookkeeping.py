@@ -1,24 +1,28 @@
 """What a run writes to its folder besides checkpoints and exports, and when."""
 
 import contextlib
-import errno
+import dataclasses
+import json
+import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from . import console, disk, plan, ranks, recovery
+from transformers import TrainerState
+
+from . import console, footprint, plan, ranks, recovery
 from .callbacks.metrics_file import MetricsFileCallback
 from .callbacks.samples import SampleCallback
 from .callbacks.spike_guard import Spike
-from .checkpoints import atomic, catalog, hub, resume
-from .checkpoints.run_folder import RunFolder
+from .checkpoints import catalog, hub, resume, write_errors
 from .checkpoints.state import RunFacts, final_scores, remembered
 from .config import args_file
 from .data import ledger
 from .data.stream import Stream
 from .errors import RunError, UserError, first_line
 from .job import Job
+from .model.rehearsal import rehearse_export
 from .trainer import ClmTrainer
 
 
@@ -26,16 +30,19 @@ class Books:
     """Every rank calls each method. Those that should save do the writing, and an error reaches all."""
 
     def __init__(self, job: Job) -> None:
-        self.job, self.folder = job, RunFolder(job.folder)
+        self.job, self.folder = job, footprint.run_folder(job)
         self.recorded = args_file.record(job.settings.given, job.args)
         self.settings = args_file.settings_in(self.recorded)
         self.resume = job.args.resume_from_checkpoint
         self.begun = False
+        self.beside_a_run = False
 
     def _write(self, work: Callable[[], Any]) -> None:
         def guarded() -> None:
-            with self._full_disk_named():
+            try:
                 work()
+            except OSError as error:
+                raise write_errors.write_error(self.folder.path, error) from error
 
         ranks.together(guarded, here=self.job.args.should_save)
 
@@ -44,11 +51,9 @@ class Books:
         try:
             yield
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            if not write_errors.is_the_disks(error):
                 raise
-            raise RunError(
-                f"cannot write to {self.folder.path}: {error.strerror}. Make space, and run the same command again."
-            ) from error
+            raise write_errors.write_error(self.folder.path, error) from error
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
@@ -61,12 +66,14 @@ class Books:
         args = self.job.args
 
         def choose() -> resume.Start:
-            atomic.restore_replaced(self.folder.path)
+            self.folder.restore_replaced()
             return resume.choose(
                 self.folder, self.job.identity, self.resume, args.overwrite_output_dir, args.backend, args.processes
             )
 
         start = ranks.together(choose, here=ranks.is_main())
+        if not start.finished:
+            self._write(lambda: footprint.refuse_collisions(self.job, self.folder, start))
         if start.checkpoint and not all(ranks.gather((start.checkpoint.path / "trainer_state.json").exists())):
             raise UserError(
                 f"some nodes cannot see {start.checkpoint.path}. "
@@ -94,6 +101,7 @@ class Books:
             passes,
             record.get("passed_over", []),
             started,
+            self.folder,
         )
 
     def begin(self, trainer: ClmTrainer, start: resume.Start) -> None:
@@ -101,24 +109,28 @@ class Books:
         job, folder = self.job, self.folder
         needs = plan.disk_needs(job, trainer.model)
 
+        def refuse_what_would_fail() -> None:
+            names = rehearse_export(trainer.model, trainer.processing_class)
+            if any(isinstance(callback, SampleCallback) for callback in trainer.callback_handler.callbacks):
+                names.add("samples.jsonl")
+            footprint.refuse_collisions(job, folder, start, sorted(names))
+
         def write() -> None:
             folder.path.mkdir(parents=True, exist_ok=True)
-            atomic.clear_leftovers(folder.path)
+            folder.clear_leftovers()
             at_once = needs["final model"][1] + needs["checkpoint"][1] * bool(needs["checkpoint"][0])
             if not start.over:
-                folder.check_space(at_once, 0 if start.checkpoint else sum(n * size for n, size in needs.values()))
+                self._check_space(at_once, 0 if start.checkpoint else sum(n * size for n, size in needs.values()))
             if start.over or (start.fresh and folder.read()):
                 folder.start_over()
-            changes: dict[str, Any] = {}
-            named = str(Path(self.resume).expanduser().absolute()) if isinstance(self.resume, str) else None
-            if named and start.checkpoint and str(start.checkpoint.path) == named:
-                newest = max((checkpoint.sequence for checkpoint in catalog.checkpoints(folder.path)), default=0)
-                changes = {"resumed_from": named, "resumed_after": newest}
-            folder.update(identity=job.identity, status="running", tracker_id=trainer.facts.tracker_id, **changes)
+            folder.update(
+                identity=job.identity, status="running", tracker_id=trainer.facts.tracker_id, **start.remember
+            )
             recovery.store_passes(folder, job.args, trainer.tuning.passes)
-            disk.write_json(folder.path / "args.json", self.recorded)
+            self._write_settings()
             self._write_ledger(trainer)
 
+        self._write(refuse_what_would_fail)
         self._write(write)
         self.resume = self.resume or None  # a start over happens once
         if not self.begun:
@@ -130,19 +142,28 @@ class Books:
             )
         self.begun = True
 
+    def _check_space(self, needed_at_once: float, needed_in_all: float) -> None:
+        free = shutil.disk_usage(self.folder.path).free
+        if free < needed_at_once:
+            raise UserError(
+                f"the disk of {self.folder.path} has {console.size(free)} free, and a checkpoint with the final model "
+                f"needs {console.size(needed_at_once)}. Make space, or choose another output_dir."
+            )
+        if free < needed_in_all:
+            console.warn(
+                f"the disk has {console.size(free)} free, and the run will write up to {console.size(needed_in_all)}. "
+                "See export_epochs and save_total_limit."
+            )
+
     def roll_back(self, spike: Spike) -> None:
-        record = ranks.together(self.folder.read, here=ranks.is_main())
-        changes = recovery.after_spike(record, spike, self.job.args.max_rollbacks, self.job.work)
-
-        def write() -> None:
-            self.folder.update(**changes)
-            # A checkpoint from within the steps now passed over has learned from them.
-            first = min(set(changes["passed_over"]) - set(record.get("passed_over", [])), default=spike.step)
-            for checkpoint in catalog.checkpoints(self.folder.path):
-                if checkpoint.manifest and first <= checkpoint.step < spike.step:
-                    atomic.remove(checkpoint.path)
-
-        self._write(write)
+        job = self.job
+        named = catalog.Checkpoint.at(Path(self.resume).expanduser()) if isinstance(self.resume, str) else None
+        began_at = named.step if named and named.path.is_dir() else 0
+        message = ranks.together(
+            lambda: recovery.roll_back(self.folder, spike, job.args.max_rollbacks, job.work, began_at),
+            here=job.args.should_save,
+        )
+        console.warn(message)
 
     def pause(self, trainer: ClmTrainer, cause: str) -> None:
         self._write(lambda: self._write_ledger(trainer))
@@ -157,48 +178,77 @@ class Books:
             self._write(self._write_report)
 
     def finish(self, trainer: ClmTrainer, train_results: dict[str, float]) -> None:
-        trainer.save_model(_internal_call=True)
         scores = {key: value for key, value in final_scores(trainer.args, trainer.state).items() if key != "step"}
 
         def write() -> None:
             self._write_results(
                 train={**train_results, "train_samples": self.job.data.ledger["train"]["samples"]}, eval=scores
             )
-            trainer.state.save_to_json(str(self.folder.path / "trainer_state.json"))
+            self.folder.write_text("trainer_state.json", _as_trainer_saves_it(trainer.state))
             self._write_ledger(trainer)
-            self._write_report()
+            repository = trainer.hub_model_id if trainer.args.push_to_hub else None
+            self.folder.update(status="finished", to_do={"push_to": repository})
 
-        self._write(write)
-        if trainer.args.push_to_hub and ranks.is_main():
-            try:
-                hub.push(self.folder.path, trainer.hub_model_id, trainer.args, "End of training")
-            except Exception as error:  # the hub's client has many kinds
-                raise RunError(
-                    f"the model is saved, but pushing it failed: {first_line(error)}. "
-                    "Run the same command to try again."
-                ) from error
-        self._write(lambda: self.folder.update(status="finished"))
+        with ranks.in_step(self.job.args.ddp_timeout):
+            trainer.save_model(_internal_call=True)
+            self._write(write)
+        self.wrap_up()
+
+    def wrap_up(self) -> None:
+        """The report and the push follow a finished run, and the same command makes up for them without training."""
+
+        def report_and_push() -> None:
+            if to_do := self.folder.read().get("to_do"):
+                self._write_report()
+                if to_do["push_to"] and self.job.args.push_to_hub and ranks.is_main():
+                    self._push(to_do["push_to"])
+                self.folder.update(to_do=None)
+
+        self._write(report_and_push)
+
+    def _push(self, repository: str) -> None:
+        try:
+            hub.push(self.folder.path, repository, self.job.args, "End of training")
+        except Exception as error:  # the hub's client has many kinds
+            raise RunError(
+                f"the model is saved, but pushing it failed: {first_line(error)}. Run the same command to try again."
+            ) from error
+
+    def check_evaluation(self) -> None:
+        """A folder that holds a model gets eval_results.json, and is otherwise left as it is."""
+        self.beside_a_run = ranks.gather(bool(self.folder.read() or catalog.models(self.folder.path)))[0]
+        names = ["eval_results.json"]
+        if not self.beside_a_run:
+            names += ["all_results.json", "metrics.jsonl", "ledger.json"]
+            names += [] if footprint.holds_edited_settings(self.folder) else ["args.json"]
+            names += ["samples.jsonl"] if self.job.args.sample_prompts else []
+        self._write(lambda: self.folder.refuse_collisions(names))
 
     def begin_evaluation(self, trainer: ClmTrainer) -> None:
-        """A folder that holds a model gets eval_results.json, and is otherwise left as it is."""
-        self.beside_a_run = ranks.gather(bool(self.folder.read() or self.folder.models()))[0]
+        def write() -> None:
+            self.folder.remove("metrics.jsonl")
+            self._write_settings()
+            self._write_ledger(trainer)
+
         if self.beside_a_run:
             trainer.remove_callback(MetricsFileCallback)
             trainer.remove_callback(SampleCallback)
         else:
-
-            def write() -> None:
-                (self.folder.path / "metrics.jsonl").unlink(missing_ok=True)
-                disk.write_json(self.folder.path / "args.json", self.recorded)
-                self._write_ledger(trainer)
-
             self._write(write)
         console.table("Plan", plan.plan_rows(self.job, trainer.model, trainer.tuning.parts))
 
     def finish_evaluation(self, scores: dict[str, float]) -> None:
-        path = self.folder.path / "eval_results.json"
-        self._write(lambda: disk.write_json(path, scores) if self.beside_a_run else self._write_results(eval=scores))
-        console.say(f"The scores are in {path}.")
+        if self.beside_a_run:
+            self._write(lambda: self.folder.write_json("eval_results.json", scores))
+        else:
+            self._write(lambda: self._write_results(eval=scores))
+        console.say(f"The scores are in {self.folder.path / 'eval_results.json'}.")
+
+    def _write_settings(self) -> None:
+        if footprint.holds_edited_settings(self.folder):
+            console.note(f"{self.folder.path / 'args.json'} has been edited, and is left as it is.")
+        else:
+            self.folder.write_json("args.json", self.recorded)
 
     def _write_results(self, **results: dict[str, float]) -> None:
         if "eval_perplexity" in results["eval"]:  # run_clm.py's name
@@ -206,7 +256,7 @@ class Books:
         everything = {key: value for part in results.values() for key, value in part.items()}
         for name, part in {**results, "all": everything}.items():
             if part:
-                disk.write_json(self.folder.path / f"{name}_results.json", dict(sorted(part.items())))
+                self.folder.write_json(f"{name}_results.json", dict(sorted(part.items())))
 
     def _write_ledger(self, trainer: ClmTrainer) -> None:
         data = self.job.data
@@ -218,12 +268,16 @@ class Books:
             passed_over_steps=trainer.facts.passed_over,
             skipped_steps=remembered(trainer.state).get("skipped_steps", []),
         )
-        disk.write_json(self.folder.path / "ledger.json", data.ledger)
+        self.folder.write_json("ledger.json", data.ledger)
 
     def _write_report(self) -> None:
-        from .report.page import write_report
+        from .report.page import render_report
 
         try:
-            write_report([self.folder.path], self.folder.path / "report.html")
+            self.folder.write_text("report.html", render_report([self.folder.path]))
         except Exception as error:  # the model is safe, and must not look lost for the sake of a chart
             console.warn(f"report.html was not written: {first_line(error)}.")
+
+
+def _as_trainer_saves_it(state: TrainerState) -> str:
+    return json.dumps(dataclasses.asdict(state), indent=2, sort_keys=True) + "\n"

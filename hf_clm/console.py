@@ -11,6 +11,8 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
+from .closed_output import Survivor
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LIBRARIES = ("transformers", "datasets", "accelerate", "huggingface_hub", "evaluate", "DeepSpeed", "torchao")
 
@@ -34,7 +36,7 @@ def say(text: str = "") -> None:
 
 def _write(text: str, file: TextIO) -> None:
     with tqdm.external_write_mode(file) if sys.stderr.isatty() else contextlib.nullcontext():
-        print(printable(text), file=file, flush=True)
+        print(printable(text), file=Survivor(file), flush=True)
 
 
 def note(text: str) -> None:
@@ -85,7 +87,7 @@ class _WholeLines:
         line = text.replace("\x1b[A", "").strip()
         if line and line != self.last:
             self.last = line
-            print(line, file=sys.stderr, flush=True)
+            print(line, file=Survivor(sys.stderr), flush=True)
 
     def flush(self) -> None:
         pass

@@ -1,28 +1,44 @@
 """Writing files so that a kill or a power cut leaves either the old one or the new one."""
 
+import errno
 import json
 import math
 import os
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import xxhash
+
+# How network and FUSE file systems say that they do not do this. A failed write has other numbers, and is raised.
+_NOT_SUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EPERM, errno.EACCES, errno.EISDIR)
 
 
 def sync(path: Path) -> None:
     """Flush a file, or a folder's list of names, to the disk."""
     if os.name == "nt":  # Windows cannot flush through a read-only handle
         return
-    descriptor = os.open(path, os.O_RDONLY)
+    with where_supported():
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def where_supported() -> Iterator[None]:
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        yield
+    except OSError as error:
+        if error.errno not in _NOT_SUPPORTED:
+            raise
 
 
-def write_text(path: Path, text: str) -> None:
-    partial = path.with_name(f"_{path.name}.{uuid.uuid4().hex[:8]}.partial")
+def write_text(path: Path, text: str, scratch_folder: Path | None = None) -> None:
+    partial = (scratch_folder or path.parent) / f"_{path.name}.{uuid.uuid4().hex[:8]}.partial"
     try:
         partial.write_text(text, encoding="utf-8")
         sync(partial)

@@ -66,6 +66,7 @@ class Job:
             own = self.adapter if Path(self.adapter, "tokenizer_config.json").exists() else None
             self.options = dataclasses.replace(self.options, **base, tokenizer_name=self.options.tokenizer_name or own)
         self.args = args = self.arguments()
+        ranks.set_timeout(args.ddp_timeout)
         if args.idle_gpus:
             console.note(
                 f"using one of {args.idle_gpus + 1} GPUs. For all: torchrun --nproc_per_node gpu -m hf_clm.run …"

@@ -3,12 +3,16 @@
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+from torch.optim import Optimizer
 from transformers import Trainer
 
-from . import schedule
+from . import ranks, schedule
 from .callbacks.epoch_export import current_card
-from .checkpoints import catalog, hub
+from .checkpoints import best, catalog, hub, stock
+from .checkpoints.collisions import numbered_ahead
 from .checkpoints.exports import export
+from .checkpoints.run_folder import FINAL, RunFolder
 from .checkpoints.snapshot import restore_device_random_state
 from .checkpoints.state import final_scores, remembered, stopped_by
 from .data.stream import Stream
@@ -16,26 +20,49 @@ from .errors import UserError, first_line
 from .loss_meter import LossMeter
 from .model.anatomy import language_model
 from .speed import buckets
+from .speed.parts import clipping
 
 
 class Lifecycle(Trainer):
     """A part of ClmTrainer, whose constructor sets the attributes that it reads."""
 
+    resumed_from: Path | None = None
+
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
-        checkpoint = resume_from_checkpoint
-        if checkpoint is True and (whole := catalog.newest_whole(Path(self.args.output_dir))):
+        path, checkpoint = Path(self.args.output_dir), resume_from_checkpoint
+        named = Path(checkpoint).rglob("*") if isinstance(checkpoint, str | Path) else ()
+        self.folder = self.facts.folder or RunFolder(path, reads=dict.fromkeys(named, "resume_from_checkpoint"))
+        if checkpoint is True and (whole := catalog.newest_whole(catalog.current(path, self.folder.read()), [])):
             checkpoint = whole.path
-        named = isinstance(checkpoint, str | Path)
-        self.resumed_at = catalog.Checkpoint.at(Path(checkpoint)).step if named else 0
+        self.resumed_from = Path(checkpoint) if isinstance(checkpoint, str | Path) else None
+        self.resumed_at = catalog.Checkpoint.at(self.resumed_from).step if self.resumed_from else 0
+        if self.facts.folder is None:  # otherwise the job has done this, for all that it writes
+            ranks.together(self._refuse_collisions, here=self.args.should_save)
+        limit = self.args.save_total_limit
         try:
-            return super().train(str(checkpoint) if named else checkpoint, *arguments, **options)
+            with ranks.in_step(self.args.ddp_timeout):
+                return super().train(str(checkpoint) if self.resumed_from else checkpoint, *arguments, **options)
         finally:
+            self.args.save_total_limit = limit
             self.close()
+
+    def _refuse_collisions(self) -> None:
+        ahead = numbered_ahead(self.folder.path, self.args, self.work, self.resumed_at)
+        self.folder.refuse_collisions(["metrics.jsonl", *ahead])
+
+    def create_optimizer(self, model: nn.Module | None = None) -> Optimizer:
+        optimizer = super().create_optimizer(model)
+        if self.is_in_train and self.resumed_from and stock.is_stock(self.resumed_from) and self.args.backend == "DDP":
+            decayed_there = Trainer.get_decay_parameter_names(self, self.model)
+            stock.adapt_on_load(clipping.innermost(optimizer), self.model, decayed_there, self.resumed_from)
+        return optimizer
 
     def before_first_step(self) -> None:
         self.state.compute_steps(self.args, self.work.steps)  # a checkpoint brings the intervals of its own start
         self.meter = LossMeter(remembered(self.state), self.args.hardware)
         buckets.settle(self.model_wrapped, self.tuning.objective)
+        if self.resumed_from and self.state.global_step:
+            best.relocate(self.state, self.resumed_from)
         if self.state.global_step:
             schedule.restart(self.lr_scheduler, self.args.learning_rate)
         if isinstance(self.train_dataset, Stream) and (position := remembered(self.state).get("stream")):
@@ -55,20 +82,26 @@ class Lifecycle(Trainer):
 
     def after_last_step(self) -> None:
         self.saver.wait()
-        if stopped_by(self.state):  # or Trainer would load the best model, and may delete the checkpoint to resume from
+        # At a limit of 1, Trainer would now delete every checkpoint-N but the best. `train` puts the limit back.
+        self.args.save_total_limit = None
+        if stopped_by(self.state):  # the run will go on, so Trainer must not load the best model yet
             self.state.best_model_checkpoint = None
+        elif self.args.load_best_model_at_end:
+            best.verify(self.state, self.args, self.folder)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         args, state = self.args, self.state
+        # The job's own export must spare the job's inputs. A later call by the user is free to replace a model of ours.
+        own_folder = self.facts.folder if _internal_call and output_dir is None else None
         export(
-            Path(output_dir or args.output_dir),
+            own_folder or RunFolder(Path(output_dir or args.output_dir)),
+            FINAL,
             self.model,
             self.processing_class,
             here=args.should_save,
             card=current_card(self.model, args, state, self.facts.ledger, False, final_scores(args, state)),
             facts={"step": state.global_step},
             dtype=self.export_dtype,
-            final=True,
         )
         if args.push_to_hub and not _internal_call:
             self.push_to_hub()

@@ -1,23 +1,26 @@
 """Agreement between the processes of a run. On one process every function here is trivial.
 
-Messages travel on a gloo group of their own. It never touches the GPU, so it costs no host sync,
-and it waits for days, so that a long data preparation cannot time a waiting rank out.
+Messages travel on a gloo group of their own. It never touches the GPU, so it costs no host sync. It waits for days,
+so that a long data preparation cannot time a waiting rank out; stall.py ends a wait for a rank that has stalled.
 """
 
 import atexit
+import contextlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from .errors import RunError, UserError
+from .errors import RunError, UserError, first_line
+from .stall import StallWatch
 
 T = TypeVar("T")
 _groups: dict[Any, Any] = {}
+_watches: dict[Any, StallWatch] = {}
 
 
 def world_size() -> int:
@@ -38,10 +41,42 @@ def is_local_main() -> bool:
 
 def _side_group() -> Any:
     if dist.group.WORLD not in _groups:
-        _groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=timedelta(days=14))
+        try:
+            _groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=timedelta(days=14))
+        except RuntimeError as error:
+            raise RunError(
+                f"the ranks cannot reach each other: {first_line(error)}. If a node's host name does not resolve to "
+                "an address that the others can reach, set GLOO_SOCKET_IFNAME to its network interface, such as eth0."
+            ) from error
+        _watches[dist.group.WORLD] = StallWatch.started()
         # Gloo's threads free their last tensors under the GIL, and abort the process if Python is gone by then.
         atexit.register(time.sleep, 0.1)
     return _groups[dist.group.WORLD]
+
+
+@contextlib.contextmanager
+def in_step(timeout: float) -> Iterator[None]:
+    """Within this the ranks keep pace, and one that falls `timeout` seconds behind ends the job."""
+    if world_size() == 1:
+        yield
+        return
+    _side_group()
+    with _watches[dist.group.WORLD].keeping_pace(timeout):
+        yield
+
+
+def set_timeout(seconds: float) -> None:
+    """How long a rank may be silent, also while the others wait for it to prepare data."""
+    if world_size() > 1:
+        _side_group()
+        _watches[dist.group.WORLD].set_timeout(seconds)
+
+
+@contextlib.contextmanager
+def _waiting() -> Iterator[Any]:
+    group = _side_group()
+    with _watches[dist.group.WORLD].waiting():
+        yield group
 
 
 def gather(value: T) -> list[T]:
@@ -49,7 +84,8 @@ def gather(value: T) -> list[T]:
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size()
-    dist.all_gather_object(values, value, group=_side_group())
+    with _waiting() as group:
+        dist.all_gather_object(values, value, group=group)
     return values
 
 
@@ -66,7 +102,8 @@ def _reduced(numbers: tuple[int, ...], operation: Any) -> list[int]:
     if world_size() == 1:
         return list(numbers)
     values = torch.tensor(numbers)
-    dist.all_reduce(values, op=operation, group=_side_group())
+    with _waiting() as group:
+        dist.all_reduce(values, op=operation, group=group)
     return values.tolist()
 
 
@@ -115,5 +152,6 @@ def leave() -> None:
     """Close the process group, once every rank has got this far."""
     if dist.is_available() and dist.is_initialized():
         largest(0)
+        _watches.pop(dist.group.WORLD).stop()
         _groups.clear()
         dist.destroy_process_group()

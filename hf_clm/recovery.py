@@ -6,6 +6,7 @@ from typing import Any
 
 from . import console, ranks
 from .callbacks.spike_guard import Spike
+from .checkpoints import retention
 from .checkpoints.run_folder import RunFolder
 from .config.training import ClmTrainingArguments
 from .data.workload import Workload
@@ -74,8 +75,9 @@ def after_out_of_memory(folder: RunFolder, args: ClmTrainingArguments, cut: pass
     )
 
 
-def after_spike(record: dict[str, Any], spike: Spike, limit: int, work: Workload) -> dict[str, Any]:
-    """The changes to the run's record, for going on without the offending data."""
+def roll_back(folder: RunFolder, spike: Spike, limit: int, work: Workload, began_at: int) -> str:
+    """Set the folder to go on without the offending data, and say how. `began_at` is a named checkpoint's step, or 0."""
+    record = folder.read()
     passed, count = record.get("passed_over", []), record.get("rollbacks", 0) + 1
     if count > limit:
         raise RunError(
@@ -84,11 +86,12 @@ def after_spike(record: dict[str, Any], spike: Spike, limit: int, work: Workload
         )
     # A third spike in a row suggests that the harm was done in the steps before them.
     first = max(1, spike.step - _NEARBY_STEPS) if {spike.step - 1, spike.step - 2} <= set(passed) else spike.step
+    target = retention.rollback_target(folder, first)
+    back_to = max(began_at, target.step if target else 0)
+    first = max(first, back_to + 1)  # what that checkpoint has learned cannot be taken back
+    retention.roll_back(folder, back_to, passed_over=sorted({*passed, *range(first, spike.step + 1)}), rollbacks=count)
     steps = f"step {first}" if first == spike.step else f"steps {first} to {spike.step}"
-    console.warn(
-        f"{spike}. Rolling back to the last checkpoint and passing over the data of {steps} ({count} of {limit})."
-    )
-    return {"passed_over": sorted({*passed, *range(first, spike.step + 1)}), "rollbacks": count}
+    return f"{spike}. Rolling back to step {back_to:,} and passing over the data of {steps} ({count} of {limit})."
 
 
 def keep_initial_weights(job: Job) -> Callable[[], None]:

@@ -43,7 +43,7 @@ def train(
     """Run what `hf-clm train` would, and return the trainer.
 
     `config` is a settings file or a mapping, and keywords beat it. The model, the tokenizer and the data sets are each
-    an object, or a name or path. After a signal this saves and raises SystemExit with status 130 or 143.
+    an object, or a name or path. After a signal this saves and raises SystemExit, with a status such as 143.
     """
     passed = {
         "model_name_or_path": model,
@@ -74,6 +74,7 @@ def run(job: Job, started: float) -> ClmTrainer | None:
         while True:
             start = books.where_to_start()
             if start.finished:
+                books.wrap_up()
                 console.say(f"The run in {job.folder} is finished, so there is nothing to do.")
                 return None
             trainer = _trainer(job, books.facts(start, started))
@@ -99,7 +100,7 @@ def run(job: Job, started: float) -> ClmTrainer | None:
             return trainer
         # A callback may have ended the run before its last evaluation was due.
         if trainer.eval_dataset is not None and not final_scores(trainer.args, trainer.state):
-            with contextlib.closing(trainer):
+            with contextlib.closing(trainer), ranks.in_step(job.args.ddp_timeout):
                 trainer.evaluate()
         books.finish(trainer, output.metrics)
     console.table(
@@ -122,9 +123,10 @@ def _trainer(job: Job, facts: RunFacts, model: Any = None) -> ClmTrainer:
 
 
 def _evaluate(job: Job, books: Books) -> ClmTrainer:
+    books.check_evaluation()
     trainer = _trainer(job, RunFacts(settings=books.settings, ledger=job.data.ledger))
     books.begin_evaluation(trainer)
-    with contextlib.closing(trainer):
+    with contextlib.closing(trainer), ranks.in_step(job.args.ddp_timeout):
         books.finish_evaluation(trainer.evaluate())
     return trainer
 

@@ -6,7 +6,7 @@ import hf_clm
 # A module may import only from its own level and those below.
 LEVELS = [
     {"__main__", "cli", "commands", "run"},
-    {"bookkeeping", "measurement", "recovery", "plan", "job", "report"},
+    {"bookkeeping", "footprint", "measurement", "recovery", "plan", "job", "report"},
     {"trainer", "lifecycle"},
     {"callbacks", "evaluation", "loss_meter"},
     {"checkpoints"},
@@ -15,6 +15,7 @@ LEVELS = [
     {"model", "schedule", "metrics"},
     {"config"},
     {
+        "closed_output",
         "console",
         "device",
         "disk",
@@ -23,7 +24,10 @@ LEVELS = [
         "exit_status",
         "import_noise",
         "internals",
+        "ownership",
         "ranks",
+        "stall",
+        "unrecorded",
         "__version__",
     },
 ]

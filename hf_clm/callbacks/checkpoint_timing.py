@@ -6,6 +6,7 @@ from typing import Any
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from .. import ranks
+from ..checkpoints import best
 from ..checkpoints.saver import Saver
 
 
@@ -31,6 +32,13 @@ class CheckpointTimingCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         self._ask(state, control, self.enabled)
+
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        """The best model can be loaded only from a checkpoint, and Trainer may not save at every evaluation."""
+        score = kwargs["metrics"].get(best.metric_name(args))
+        wanted = args.load_best_model_at_end and state.global_step > 0 and not control.should_save
+        if wanted and score is not None and best.is_better(args, score, state.best_metric):
+            self._ask(state, control, True)
 
     @staticmethod
     def _ask(state: TrainerState, control: TrainerControl, wanted: bool) -> None:

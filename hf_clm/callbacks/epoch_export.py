@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from .. import disk, ranks
+from .. import ranks
 from ..checkpoints.exports import export
+from ..checkpoints.run_folder import RunFolder
 from ..checkpoints.state import evaluated_now, evaluations, finished_epoch, remembered, stopped_by
 from ..model.card import model_card
 from ..model.export import has_adapters
@@ -46,7 +47,8 @@ class EpochExportCallback(TrainerCallback):
             card = current_card(model, args, state, self.ledger, has_adapters(model))
             facts = {"step": state.global_step, "epoch": finished_epoch(state)}
             export(
-                folder,
+                RunFolder(folder.parent),
+                folder.name,
                 model,
                 kwargs.get("processing_class"),
                 here=args.should_save,
@@ -56,14 +58,10 @@ class EpochExportCallback(TrainerCallback):
             )
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        if (
-            (folder := _folder(args, state))
-            and args.should_save
-            and folder.is_dir()
-            and not getattr(state, "ended", False)
-        ):
-            model = kwargs["model"]
-            disk.write_text(folder / "README.md", current_card(model, args, state, self.ledger, has_adapters(model)))
+        if (folder := _folder(args, state)) and args.should_save and not getattr(state, "ended", False):
+            model, run, card = kwargs["model"], RunFolder(folder.parent), f"{folder.name}/README.md"
+            if run.written().owns(card):  # once edited, it is the user's
+                run.write_text(card, current_card(model, args, state, self.ledger, has_adapters(model)))
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any

@@ -1,5 +1,6 @@
 """A torch.profiler trace of a few steps, and where their time goes."""
 
+import tempfile
 import time
 from collections import Counter
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from .. import console
+from ..checkpoints.run_folder import RunFolder
 from ..device import device_at
 
 _WARM_UP_STEPS = 2
@@ -72,9 +74,11 @@ class ProfileCallback(TrainerCallback):
     def _report(self, args: TrainingArguments) -> None:
         profiler = self.profiler
         self.close()
-        trace = Path(args.output_dir, "profile", f"trace-rank{args.process_index}.json")
-        trace.parent.mkdir(parents=True, exist_ok=True)
-        profiler.export_chrome_trace(str(trace))
+        folder, name = RunFolder(Path(args.output_dir)), f"profile/trace-rank{args.process_index}.json"
+        with tempfile.TemporaryDirectory() as scratch:
+            profiler.export_chrome_trace(f"{scratch}/trace.json")
+            folder.write_text(name, Path(scratch, "trace.json").read_text("utf-8", errors="replace"))
+        trace = folder.path / name
         collectives = [event for event in profiler.key_averages() if event.key.startswith(("gloo:", "nccl:"))]
         talking = sum(event.device_time_total or event.cpu_time_total for event in collectives) / 1e6
         total = sum(self.seconds.values())

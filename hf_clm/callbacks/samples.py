@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from .. import console
+from .. import console, ranks
+from ..checkpoints.run_folder import RunFolder
 from ..checkpoints.state import stopped_by
 from ..device import device_at
 from ..metrics import STEP
 from ..model.anatomy import context_length, language_model
 from ..speed.undisturbed import undisturbed
-from .metrics_file import append
 
 
 class SampleCallback(TrainerCallback):
@@ -26,6 +26,12 @@ class SampleCallback(TrainerCallback):
     def __init__(self, prompts: Sequence[str], max_new_tokens: int = 64, chat: bool = False) -> None:
         self.prompts, self.max_new_tokens, self.chat = prompts, max_new_tokens, chat
 
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        folder = RunFolder(Path(args.output_dir))
+        ranks.together(lambda: folder.refuse_collisions(["samples.jsonl"]), here=args.should_save)
+
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         model, tokenizer = kwargs["model"], kwargs["processing_class"]
         device = device_at(args.device)
@@ -37,7 +43,7 @@ class SampleCallback(TrainerCallback):
         for record in state.samples:
             console.say("  sample:\n" + "\n".join(f"    | {line}" for line in self.shown(record).split("\n")))
             if args.should_save:
-                append(Path(args.output_dir, "samples.jsonl"), record)
+                RunFolder(Path(args.output_dir)).append("samples.jsonl", record)
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any

@@ -1,14 +1,22 @@
-"""The checkpoints of a run folder: which there are, and which to keep."""
+"""What a run folder holds: its checkpoints, its exports and its final model."""
 
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from .. import disk, ownership
 from . import atomic
 
 AUTOMATIC, REQUESTED = "automatic", "requested"  # ours, or from the user's save_steps or save_strategy
-_KEPT = 2
+_MODEL_FILES = (
+    "config.json",
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "adapter_config.json",
+)
+_STATE_FILES = (ownership.MANIFEST, "trainer_state.json", "optimizer.pt")
 
 
 @dataclass
@@ -22,39 +30,85 @@ class Checkpoint:
 
     @property
     def step(self) -> int:
-        return self.manifest.get("step") or int("0" + re.sub(r"\D", "", self.path.name))
+        if self.manifest.get("step"):
+            return self.manifest["step"]
+        try:
+            return int(disk.read_json(self.path / "trainer_state.json")["global_step"])
+        except (OSError, ValueError, KeyError, TypeError):
+            return int("0" + re.sub(r"\D", "", self.path.name))
 
     @property
     def sequence(self) -> int:
         """Counts the saves. After a return to an earlier checkpoint, the highest step is not the newest."""
         return self.manifest.get("sequence", 0)
 
+    @property
+    def resumable(self) -> bool:
+        return self.manifest.get("resumable") is not False
+
+    def problem(self) -> str | None:
+        """Why a run cannot continue from it. This reads all of it."""
+        return atomic.damage(self.path) if self.resumable else "save_only_model left out its optimizer"
+
+    def digest(self) -> str | None:
+        """The same wherever it is moved."""
+        files = [self.path / ownership.MANIFEST, self.path / "trainer_state.json", *self.path.glob("*.safetensors")]
+        digests = [disk.sampled_digest(file, 1 << 24) for file in sorted(files) if file.is_file()]
+        return disk.digest_of(digests) if digests else None
+
 
 def checkpoints(run: Path) -> list[Checkpoint]:
-    """Newest first. One without a manifest leads, so that passing over it is reported."""
-    found = [
-        Checkpoint.at(path)
-        for path in run.glob("checkpoint-*")
-        if re.fullmatch(r"checkpoint-\d+", path.name) and path.is_dir()
-    ]
+    """Those that hf-clm wrote, newest first. One that has lost its manifest leads, so that its loss is reported."""
+    folders = [path for path in run.glob("checkpoint-*") if ownership.CHECKPOINT.fullmatch(path.name)]
+    found = [Checkpoint.at(path) for path in folders if _holds_a_model(path)]
+    if not all(checkpoint.manifest for checkpoint in found):
+        written = ownership.read(run)
+        found = [c for c in found if c.manifest or any(written.owns(f"{c.path.name}/{name}") for name in _STATE_FILES)]
     return sorted(found, key=lambda c: (not c.manifest, c.sequence, c.step), reverse=True)
 
 
-def newest_whole(run: Path) -> Checkpoint | None:
-    return next((checkpoint for checkpoint in checkpoints(run) if atomic.damage(checkpoint.path) is None), None)
+def current(run: Path, record: dict[str, Any]) -> list[Checkpoint]:
+    """Without those that a rollback or a named resume has left behind. `record` is run.json."""
+    return [checkpoint for checkpoint in checkpoints(run) if checkpoint.sequence not in record.get("abandoned", [])]
 
 
-def prune(run: Path, limit: int | None, best: str | None) -> None:
-    """The newest and the best always stay. One that has lost its manifest is left for the user to judge."""
-    known = [checkpoint for checkpoint in checkpoints(run) if checkpoint.manifest]
-    protected = [c for c in known if best and c.path.name == Path(best).name]
-    requested = [c for c in known if c.manifest.get("kind") == REQUESTED]
-    if limit:
-        first = [c for c in requested if c in protected or c is known[0]]
-        requested = [*first, *(c for c in requested if c not in first)][: max(limit, len(first))]
-    automatic = [c for c in known if c.manifest.get("kind") != REQUESTED][:_KEPT]
-    if limit:
-        automatic = automatic[: max(0, limit - len(requested))]
-    for checkpoint in known[1:]:
-        if checkpoint not in (*requested, *automatic, *protected):
-            atomic.remove(checkpoint.path)
+def next_sequence(run: Path, record: dict[str, Any]) -> int:
+    used = [checkpoint.sequence for checkpoint in checkpoints(run)]
+    return 1 + max([*used, *record.get("abandoned", []), record.get("resumed_after", 0)])
+
+
+def newest_whole(checkpoints: list[Checkpoint], warnings: list[str]) -> Checkpoint | None:
+    """Adds a warning for each that it passes over."""
+    for checkpoint in checkpoints:
+        problem = checkpoint.problem()
+        if problem is None:
+            return checkpoint
+        warnings.append(f"passing over {checkpoint.path}: {problem}.")
+    return None
+
+
+def models(run: Path) -> list[Path]:
+    """The checkpoints, exports and files of a final model, whoever wrote them."""
+    entries = sorted(run.iterdir()) if run.is_dir() else []
+    return [
+        path
+        for path in entries
+        if path.name in _MODEL_FILES or (ownership.NUMBERED.fullmatch(path.name) and _holds_a_model(path))
+    ]
+
+
+def _holds_a_model(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in (*_STATE_FILES, *_MODEL_FILES))
+
+
+def final_model_problem(run: Path) -> str | None:
+    """Its settings are the user's to edit, so only missing files and cut weights count."""
+    manifest = atomic.read_manifest(run)
+    if manifest is None:
+        return f"its {ownership.MANIFEST} is missing"
+    for name, entry in manifest["files"].items():
+        if "/" not in name and not (run / name).is_file():
+            return f"{name} is missing"
+        if "/" not in name and name.endswith(".safetensors") and (run / name).stat().st_size != entry["bytes"]:
+            return f"{name} has the wrong size"
+    return None

@@ -1,130 +1,281 @@
-"""The run folder: who holds it, what it records, and what in it is ours to remove."""
+"""The one owner of a run's folder. No other code writes, replaces, truncates or removes a file there.
+
+It changes only what its record shows that a run wrote, and never a file that the run reads. Models are written by
+others, into a staging folder that it hands out, and get their names here.
+"""
 
 import contextlib
-import errno
-import fcntl
+import filecmp
+import json
+import os
 import re
 import shutil
-import time
-from collections.abc import Iterator
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from .. import console, disk
-from ..errors import UserError
-from . import atomic
+from .. import disk, ownership
+from ..errors import RunError, UserError
+from ..ownership import NUMBERED, Written
+from . import atomic, collisions, lock
+from .collisions import files_under
+from .write_errors import write_error
 
 FORMAT_VERSION = 1
-_LOCK = "_lock"
-_RECORDS = ("run.json", "passes.json", "args.json", "ledger.json", "metrics.jsonl", "samples.jsonl", "report.html")
-_RESULTS = ("all_results.json", "train_results.json", "eval_results.json", "trainer_state.json")
-_NUMBERED = re.compile(r"(checkpoint|epoch)-\d+")
-_MODEL_FILES = (
-    "config.json",
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "adapter_config.json",
-)
+FINAL = "model"  # the name under which the final model is staged; its files go into the run folder itself
+RECORDS = ("run.json", "passes.json", "args.json", "ledger.json", *ownership.LOGS, "report.html")
+RESULTS = ("all_results.json", "train_results.json", "eval_results.json", "trainer_state.json")
+_LOADED_BY = ("config.json", "adapter_config.json")  # without these, half a model cannot be taken for a whole one
+_HALF_WRITTEN = re.compile(r"_.+\.(jsonl?|html|md)\.[0-9a-f]{8}\.partial")
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
+    """`reads` has the key that names each of the run's input files."""
+
+    def __init__(self, path: Path, reads: Mapping[Path, str] | None = None) -> None:
         self.path = path
+        here, resolved = path.resolve(), {file.resolve(): key for file, key in (reads or {}).items()}
+        self.inputs = {
+            file.relative_to(here).as_posix(): key for file, key in resolved.items() if file.is_relative_to(here)
+        }
+        self._first_lines: dict[str, str] = {}  # the checksum by which each log was last found to be ours
+
+    # Asking
+
+    def written(self) -> Written:
+        return ownership.read(self.path)
 
     def read(self, name: str = "run.json") -> dict[str, Any]:
         try:
             record = disk.read_json(self.path / name)
-            version = record["format_version"]
+            newer = record["format_version"] > FORMAT_VERSION
         except (OSError, ValueError, KeyError, TypeError):
             return {}
-        if version > FORMAT_VERSION:
-            raise UserError(f"{self.path} was written by a newer hf-clm (format {version}). Upgrade hf-clm.")
+        if newer:
+            raise UserError(
+                f"{self.path} was written by a newer hf-clm (format {record['format_version']}). Upgrade hf-clm."
+            )
         return record
 
-    def update(self, name: str = "run.json", /, **changes: Any) -> None:
-        self.path.mkdir(parents=True, exist_ok=True)
-        disk.write_json(self.path / name, {**self.read(name), "format_version": FORMAT_VERSION, **changes})
+    def refuse_collisions(self, names: Iterable[str]) -> None:
+        if found := collisions.obstacles(self.written(), self.inputs, names):
+            raise collisions.refusal(found)
 
-    def models(self) -> list[Path]:
-        """The checkpoints, exports and final model that it holds."""
-        entries = sorted(self.path.iterdir()) if self.path.is_dir() else []
-        return [path for path in entries if _NUMBERED.fullmatch(path.name) or path.name in _MODEL_FILES]
+    def refuse_to_remove_inputs(self) -> None:
+        if found := self.own_inputs():
+            raise collisions.refusal([f"{self.path / name}, which it reads as {key}" for name, key in found], "remove")
 
-    def has_final_model(self) -> bool:
-        manifest = atomic.read_manifest(self.path)
-        return manifest is not None and all(
-            (self.path / name).exists() for name in manifest["files"] if "/" not in name
-        )
+    def own_inputs(self) -> list[tuple[str, str]]:
+        """The inputs that a run wrote here, such as an export that is now the base model, each with its key."""
+        written = self.written()
+        return list({(Path(name).parts[0], key): None for name, key in self.inputs.items() if written.owns(name)})
+
+    def is_all_ours(self, name: str) -> bool:
+        """Whether the run may remove every file in this folder."""
+        return self._removable(self.written(), name) == files_under(self.path, name)
+
+    def _removable(self, written: Written, name: str) -> list[str]:
+        return [file for file in files_under(self.path, name) if file not in self.inputs and written.owns(file)]
+
+    # Holding
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """The lock ends with the process, however that ends."""
         created = [path for path in (self.path, *self.path.parents) if not path.exists()]
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            file = open(self.path / _LOCK, "a")  # noqa: SIM115
-        except OSError as error:
-            raise UserError(
-                f"cannot write to the run folder {self.path}: {error.strerror}. Choose another output_dir."
-            ) from error
-        with file:
-            self._lock(file)
+        lock_is_new = not os.path.lexists(self.path / lock.NAME)
+        with lock.take(self.path):
             try:
                 yield
             finally:
-                if not self.read():  # nothing was run, so leave nothing behind
+                if lock_is_new and not (self.path / ownership.RECORD).exists():  # a refusal leaves nothing behind
                     with contextlib.suppress(OSError):
-                        (self.path / _LOCK).unlink()
+                        (self.path / lock.NAME).unlink()
                         for path in created:
                             path.rmdir()
 
-    def _lock(self, file: Any) -> None:
-        deadline = time.monotonic() + 3  # the ranks of a run that was just killed take a moment to go
-        while True:
-            try:
-                return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                if error.errno not in (errno.EAGAIN, errno.EACCES):
-                    return console.warn(f"{self.path} cannot be locked here. Take care that no other run uses it.")
-                if time.monotonic() > deadline:
-                    raise UserError(
-                        f"{self.path} is in use by another run that is still running. "
-                        "Stop that one, or choose another run_name."
-                    ) from None
-                time.sleep(0.1)
+    def restore_replaced(self) -> None:
+        """A kill may come between moving a folder aside and putting its successor in place."""
+        for name in self.written().scratch:
+            former = self.path / name.removeprefix("_replaced-")
+            if name.startswith("_replaced-") and (self.path / name).exists() and not os.path.lexists(former):
+                ownership.enter(self.path)  # an older release's files are recognised only where they lie now
+                (self.path / name).rename(former)
+
+    def clear_leftovers(self) -> None:
+        self.restore_replaced()
+        for name in self.written().scratch:
+            self._close_scratch(name)
+        for path in self.path.glob("_*.partial"):
+            if _HALF_WRITTEN.fullmatch(path.name):
+                path.unlink()
+
+    # Files
+
+    def write_text(self, name: str, text: str) -> None:
+        self.refuse_collisions([name])
+        content = text.encode()
+        if name in ownership.LOGS:
+            content = b"".join(content.partition(b"\n")[:2])
+        ownership.enter(self.path, files={name: ownership.checksum_of(content)})
+        (self.path / name).parent.mkdir(exist_ok=True)
+        disk.write_text(self.path / name, text, scratch_folder=self.path)
+
+    def write_json(self, name: str, value: Mapping[str, Any]) -> None:
+        self.write_text(name, disk.to_json(value, indent=2) + "\n")
+
+    def update(self, name: str = "run.json", /, **changes: Any) -> None:
+        self.write_json(name, {**self.read(name), "format_version": FORMAT_VERSION, **changes})
+
+    def append(self, log: str, record: Mapping[str, Any]) -> None:
+        path, line = self.path / log, disk.to_json(record) + "\n"
+        if not path.is_file() or path.stat().st_size == 0:
+            self.write_text(log, line)
+            return
+        first_line = ownership.checksum(path)
+        if self._first_lines.get(log) != first_line:
+            self.refuse_collisions([log])
+            self._first_lines[log] = first_line
+        with open(path, "a", encoding="utf-8") as file:
+            file.write(line)
+
+    def rewind(self, log: str, stays: Callable[[dict[str, Any]], bool]) -> None:
+        """Cut lines off the end of a log of ours until one stays. A line that a kill left unfinished never does."""
+        if not self._removable(self.written(), log):
+            return
+        data = (self.path / log).read_bytes()
+        end = data.rfind(b"\n") + 1
+        while end:
+            start = data.rfind(b"\n", 0, end - 1) + 1
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                if stays(json.loads(data[start:end])):
+                    break
+            end = start
+        if end == 0:
+            self.write_text(log, "")
+        elif end < len(data):
+            os.truncate(self.path / log, end)
+
+    # Checkpoints, exports and the final model
+
+    def staging(self, name: str) -> Path:
+        """The leading underscore keeps it out of Trainer's search for checkpoints and out of uploads."""
+        return self.path / f"_partial-{name}"
+
+    def open_staging(self, name: str) -> None:
+        with self.writing(name):
+            self._open_scratch(self.staging(name).name).mkdir()
+
+    def discard_staging(self, name: str) -> None:
+        if self.staging(name).name in self.written().scratch:
+            self._close_scratch(self.staging(name).name)
+
+    @contextlib.contextmanager
+    def writing(self, name: str) -> Iterator[Path]:
+        """Yields the staging folder, once it has been opened. A failure removes it and becomes one clear error."""
+        try:
+            yield self.staging(name)
+        except Exception as error:  # safetensors and torch.save do not raise OSError
+            named = isinstance(error, UserError | RunError)
+            failure = error if named else write_error(self.path if name == FINAL else self.path / name, error)
+            with contextlib.suppress(OSError):
+                self.discard_staging(name)
+            raise failure from (error.__cause__ if named else error)
+
+    def publish(self, name: str, facts: dict[str, Any]) -> None:
+        """Give a staged checkpoint or export its name."""
+        staged, final = self.staging(name), self.path / name
+        files = {f"{name}/{file}": checksum for file, checksum in atomic.seal(staged, facts).items()}
+        self.refuse_collisions([name, *files])
+        all_ours = self.is_all_ours(name)
+        if not all_ours:
+            self.remove(name)
+        ownership.enter(self.path, files=files)
+        if not all_ours:
+            _move_files(staged, final)
+        elif final.exists():
+            final.rename(self._open_scratch(f"_replaced-{name}"))
+            staged.rename(final)
+            disk.sync(self.path)
+            self._close_scratch(f"_replaced-{name}")
+        else:
+            staged.rename(final)
+            disk.sync(self.path)
+        self._close_scratch(staged.name)
+
+    def publish_final(self, facts: dict[str, Any]) -> None:
+        """Put the staged final model in the place of an earlier one, beside all else that the folder holds."""
+        staged, written = self.staging(FINAL), self.written()
+        files = atomic.seal(staged, facts)
+        for name in list(files):
+            theirs = (self.path / name).is_file() and (name in self.inputs or not written.owns(name))
+            if theirs and filecmp.cmp(staged / name, self.path / name, shallow=False):  # as good as ours, so it stays
+                (staged / name).unlink()
+                del files[name]
+        names = {*files, *collisions.weights_in(self.path)}
+        if found := collisions.obstacles(written, self.inputs, sorted(names)):
+            kept = staged.rename(self.path / f"{FINAL}-{uuid.uuid4().hex[:8]}")
+            raise RunError(f"the model is saved in {kept}, since it would have overwritten {'; '.join(found)}.")
+        self._remove_final_model(written)
+        ownership.enter(self.path, files=files)
+        _move_files(staged, self.path)
+        self._close_scratch(staged.name)
+
+    # Removing
+
+    def remove(self, name: str) -> None:
+        """Remove what the run wrote under this name. Others' files stay, and so does the folder that holds them."""
+        path, ours = self.path / name, self._removable(self.written(), name)
+        if ours and NUMBERED.fullmatch(name) and ours == files_under(self.path, name):
+            # Renamed first, so that a kill cannot leave half of it under its name.
+            path.rename(self._open_scratch(f"_removed-{name}"))
+            self._close_scratch(f"_removed-{name}")
+        else:
+            self._unlink(ours)
 
     def start_over(self) -> None:
-        """Remove what a run wrote, and nothing else."""
-        manifest = atomic.read_manifest(self.path) or {"files": {}}
-        for path in self.models():
-            if path.is_dir() and (
-                self.read() or (path / atomic.MANIFEST).exists() or (path / "trainer_state.json").exists()
-            ):
-                atomic.remove(path)
-        tops = {Path(name).parts[0] for name in manifest["files"] if not Path(name).is_absolute()} - {".."}
-        for name in (
-            *tops,
-            *(["README.md", atomic.MANIFEST] if tops else []),
-            "profile",
-            *_RESULTS,
-            *reversed(_RECORDS),
-        ):
-            path = self.path / name
-            if path.is_dir() and not path.is_symlink():
-                shutil.rmtree(path)
-            else:
-                path.unlink(missing_ok=True)
+        """Remove all that a run wrote. The last checkpoint and run.json go last, so a kill leaves a run that opens."""
+        self.refuse_to_remove_inputs()
+        written = self.written()
+        self._remove_final_model(written)
+        numbered = [path for path in self.path.iterdir() if NUMBERED.fullmatch(path.name)]
+        numbered.sort(key=lambda path: (atomic.read_manifest(path) or {}).get("sequence", 0))
+        for name in (*(path.name for path in numbered), "profile", *RESULTS, *reversed(RECORDS)):
+            self.remove(name)
 
-    def check_space(self, needed_at_once: float, needed_in_all: float) -> None:
-        free = shutil.disk_usage(self.path).free
-        if free < needed_at_once:
-            raise UserError(
-                f"the disk of {self.path} has {console.size(free)} free, and a checkpoint with the final model needs "
-                f"{console.size(needed_at_once)}. Make space, or choose another output_dir."
-            )
-        if free < needed_in_all:
-            console.warn(
-                f"the disk has {console.size(free)} free, and the run will write up to {console.size(needed_in_all)}. "
-                "See export_epochs and save_total_limit."
-            )
+    def _remove_final_model(self, written: Written) -> None:
+        others = (*RECORDS, *RESULTS, "profile")
+        tops = {Path(name).parts[0] for name in written.checksums}
+        tops = {top for top in tops if top not in others and not NUMBERED.fullmatch(top)}
+        self._unlink([file for top in sorted(tops) for file in self._removable(written, top)])
+
+    def _unlink(self, files: list[str]) -> None:
+        if files:
+            ownership.enter(self.path)  # an older release's files prove each other, so note them all first
+        for name in sorted(files, key=lambda name: Path(name).name not in _LOADED_BY):
+            (self.path / name).unlink()
+            for folder in Path(name).parents[:-1]:
+                with contextlib.suppress(OSError):  # it is not empty
+                    (self.path / folder).rmdir()
+
+    def _open_scratch(self, name: str) -> Path:
+        """A name for work in progress, with nothing there yet."""
+        if name in self.written().scratch:
+            shutil.rmtree(self.path / name, ignore_errors=True)
+        elif os.path.lexists(self.path / name):
+            raise collisions.refusal([f"{self.path / name}, which hf-clm did not write"])
+        ownership.enter(self.path, opened=name)
+        return self.path / name
+
+    def _close_scratch(self, name: str) -> None:
+        shutil.rmtree(self.path / name, ignore_errors=True)
+        if not os.path.lexists(self.path / name):
+            ownership.enter(self.path, closed=name)
+
+
+def _move_files(staged: Path, folder: Path) -> None:
+    files = [path.relative_to(staged) for path in staged.rglob("*") if path.is_file()]
+    for name in sorted(files, key=lambda name: (name.name in _LOADED_BY, -len(name.parts))):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (staged / name).replace(folder / name)
+    disk.sync(folder)

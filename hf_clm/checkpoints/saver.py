@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.trainer_callback import ExportableState
+from transformers.trainer_callback import ExportableState, TrainerCallback
 from transformers.training_args import ParallelMode
 
 from .. import ranks
 from ..model.export import has_adapters, whole_weights, write_model
-from . import atomic, catalog, hub
+from . import atomic, catalog, hub, retention
 from .snapshot import Snapshot, random_state
 from .state import remembered
 
@@ -44,18 +44,18 @@ class Saver:
         """Every rank must call this."""
         args, state = trainer.args, trainer.state
         kind = catalog.AUTOMATIC if getattr(state, "save_is_ours", False) else catalog.REQUESTED
-        background = not trainer.control.should_training_stop
+        awaited = any(_reads_checkpoints(callback) for callback in trainer.callback_handler.callbacks)
+        background = not trainer.control.should_training_stop and not awaited
         if self._last and self._last[0] == state.global_step:
             kind = catalog.REQUESTED if catalog.REQUESTED in (kind, self._last[2]) else kind
         if self._last == (state.global_step, len(state.log_history), kind):
             return
         self._last = state.global_step, len(state.log_history), kind
         self.wait()
-        run = Path(args.output_dir)
-        final = run / f"checkpoint-{state.global_step}"
-        best = run / f"checkpoint-{state.best_global_step}"
-        if state.best_global_step and (best == final or best.is_dir()):
-            state.best_model_checkpoint = str(best)
+        name = f"checkpoint-{state.global_step}"
+        if state.best_global_step == state.global_step:
+            state.best_model_checkpoint = str(trainer.folder.path / name)
+        ranks.together(lambda: trainer.folder.open_staging(name), here=args.should_save)
 
         on_one_rank = args.backend == "DDP"
         contents = {
@@ -64,14 +64,16 @@ class Saver:
         if not args.save_only_model:
             contents |= self._resumable(trainer, on_one_rank)
             if not on_one_rank:
-                ranks.together(lambda: self._write_shards(trainer, final))
+                ranks.together(lambda: self._write_shards(trainer, name))
         facts = {"step": state.global_step, "kind": kind, "resumable": not args.save_only_model}
         facts |= {"backend": args.backend, "processes": args.processes, "identity": self.identity}
+        if state.best_model_checkpoint:
+            facts["best_step"] = int(Path(state.best_model_checkpoint).name.rpartition("-")[2])
         if args.should_save:
             trainer_state = _trainer_state(trainer)
             background = background and self._snapshot.fits(contents)
             contents = self._snapshot.of(contents, args.hardware) if background and on_one_rank else contents
-            self._writing = self._thread.submit(self._write, trainer, final, contents, trainer_state, facts)
+            self._writing = self._thread.submit(self._write, trainer, name, contents, trainer_state, facts)
         if ranks.largest(int(not background))[0] or not on_one_rank:
             self.wait()
 
@@ -87,28 +89,38 @@ class Saver:
         return files
 
     @staticmethod
-    def _write_shards(trainer: Any, final: Path) -> None:
-        with atomic.writing(final) as folder:
+    def _write_shards(trainer: Any, name: str) -> None:
+        with trainer.folder.writing(name) as folder:
+            folder.mkdir(parents=True, exist_ok=True)
             trainer.save_backend_state(folder)
             atomic.sync_all(folder)
 
     @staticmethod
-    def _write(
-        trainer: Any, final: Path, contents: dict[str, Any], state: dict[str, Any], facts: dict[str, Any]
-    ) -> None:
-        with atomic.writing(final) as folder:
+    def _write(trainer: Any, name: str, contents: dict[str, Any], state: dict[str, Any], facts: dict[str, Any]) -> None:
+        run, args = trainer.folder, trainer.args
+        # The checkpoint that this start began from has the same weights. It can be swapped in one move only if
+        # nothing in it has to stay.
+        if facts["step"] == trainer.resumed_at and not run.is_all_ours(name):
+            run.discard_staging(name)
+            return
+        with run.writing(name) as folder:
             # Under the module's own names, since Trainer loads these without converting them.
             write_model(
                 folder, trainer.model, contents.pop("weights"), trainer.processing_class, save_original_format=False
             )
-            for name, value in contents.items():
-                torch.save(value, folder / name)
+            for file_name, value in contents.items():
+                torch.save(value, folder / file_name)
             (folder / "trainer_state.json").write_text(json.dumps(state, sort_keys=True) + "\n", encoding="utf-8")
-            sequence = 1 + max((checkpoint.sequence for checkpoint in catalog.checkpoints(final.parent)), default=0)
-            atomic.publish(final, {**facts, "sequence": sequence})
-            catalog.prune(final.parent, trainer.args.save_total_limit, state["best_model_checkpoint"])
-        if trainer.args.push_to_hub and trainer.args.process_index == 0:
-            hub.push_checkpoint(final, trainer.hub_model_id, trainer.args)
+            run.publish(name, {**facts, "sequence": catalog.next_sequence(run.path, run.read())})
+            retention.prune(run, args.save_total_limit, rolls_back=args.spike_guard == "rollback")
+        if args.push_to_hub and args.process_index == 0:
+            hub.push_checkpoint(run.path / name, trainer.hub_model_id, args)
+
+
+def _reads_checkpoints(callback: TrainerCallback) -> bool:
+    """Trainer calls on_save once the checkpoint is there. Our own callbacks only note the time."""
+    on_save = getattr(callback.on_save, "__func__", callback.on_save)
+    return on_save is not TrainerCallback.on_save and not getattr(on_save, "__module__", "").startswith("hf_clm.")
 
 
 def _trainer_state(trainer: Any) -> dict[str, Any]:

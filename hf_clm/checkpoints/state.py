@@ -7,6 +7,8 @@ from typing import Any
 
 from transformers import TrainerState
 
+from .run_folder import RunFolder
+
 
 def remembered(state: TrainerState) -> dict[str, Any]:
     """A mapping for JSON values that every Trainer saves with a checkpoint and restores on resume."""
@@ -49,3 +51,4 @@ class RunFacts:
     passes: Any = None  # how an earlier start cut its steps
     passed_over: list[int] = field(default_factory=list)
     started: float = field(default_factory=time.time)
+    folder: RunFolder | None = None  # which knows what the run reads

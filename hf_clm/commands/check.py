@@ -9,9 +9,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .. import console, measurement, plan, ranks
+from .. import console, footprint, measurement, plan, ranks
 from ..checkpoints import resume
-from ..checkpoints.run_folder import RunFolder
 from ..config import launch
 from ..config.args_file import plain
 from ..config.registry import SECRETS, all_options
@@ -19,6 +18,7 @@ from ..config.settings import Settings, from_command_line
 from ..errors import UserError
 from ..job import Job
 from ..model.anatomy import has_dropout, parameter_count
+from ..model.rehearsal import rehearse_export
 from ..speed import memory, passes
 from ..speed.objective import Objective
 from ..speed.tuning import expected_tuning
@@ -87,17 +87,20 @@ def show_plan(job: Job, device_memory: float | None) -> memory.Memory | None:
         console.table("Plan", plan.plan_rows(job, model, speed_ups))
         return None
 
+    folder = footprint.run_folder(job)
     start = resume.choose(
-        RunFolder(job.folder),
+        folder,
         job.identity,
         args.resume_from_checkpoint,
         args.overwrite_output_dir,
         args.backend,
         args.processes,
     )
+    if not start.finished:
+        footprint.refuse_collisions(job, folder, start, rehearse_export(model, job.tokenizer))
     for line in (*start.warnings, *start.notes, *["this run is already finished."] * start.finished):
         console.note(line)
-    console.table("Plan", plan.plan_rows(job, model, speed_ups, start.checkpoint.step if start.checkpoint else 0))
+    console.table("Plan", plan.plan_rows(job, model, speed_ups, start.step))
     needs = plan.disk_needs(job, model)
     rows = [(f"{kind}s" if n > 1 else kind, f"{n} × {console.size(size)}") for kind, (n, size) in needs.items() if n]
     console.table("Disk, at most", [*rows, ("total", console.size(sum(n * size for n, size in needs.values())))])

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from .. import console, disk, ranks
-from ..checkpoints.run_folder import RunFolder
+from .. import console, footprint, ranks
 from ..config import launch
 from ..config.settings import from_command_line
 from ..data import ledger
@@ -25,7 +24,7 @@ def command(argv: Sequence[str]) -> int:
         for key in ("tf32", "fp8"):
             settings.given.pop(key, None)
         job = Job(settings)
-    data, folder = job.data, RunFolder(job.folder)
+    data, folder = job.data, footprint.run_folder(job)
     rows = [
         (name, ledger.describe(data.ledger[split]) or "none")
         for name, split in (("Training", "train"), ("Evaluation", "eval"))
@@ -39,8 +38,10 @@ def command(argv: Sequence[str]) -> int:
     if folder.read():
         rows += [("Ledger", f"not written, since {folder.path} holds a run and its ledger")]
     elif ranks.is_main():
-        folder.path.mkdir(parents=True, exist_ok=True)
-        disk.write_json(folder.path / "ledger.json", data.ledger)
+        try:
+            folder.write_json("ledger.json", data.ledger)
+        except OSError as error:
+            raise UserError(f"cannot write to {folder.path}: {error.strerror}. Choose another output_dir.") from error
         rows += [("Ledger", str(folder.path / "ledger.json"))]
     console.table("Prepared", rows)
     return 0

@@ -1,9 +1,12 @@
 """hf-clm report: one self-contained HTML page about one run or several, finished or not."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from .. import disk, ownership
 from ..errors import UserError
+from ..unrecorded import is_report
 from .flags import Parser
 
 
@@ -14,12 +17,27 @@ def command(argv: Sequence[str]) -> int:
         "-o", "--output", type=Path, metavar="FILE", help="default: report.html in the run folder, or here for several"
     )
     own = parser.parse_args(argv)
-    from ..report.page import write_report
+    from ..report.page import render_report
 
     output = own.output or (own.runs[0] if len(own.runs) == 1 else Path()) / "report.html"
+    page = render_report(own.runs)
     try:
-        write_report(own.runs, output)
+        _write(output, page)
     except OSError as error:
         raise UserError(f"cannot write {output}: {error.strerror}. Choose another --output.") from error
     print(f"Wrote {output}")
     return 0
+
+
+def _write(output: Path, page: str) -> None:
+    """Only an earlier report is replaced."""
+    from ..checkpoints.run_folder import RunFolder
+
+    written = ownership.read(output.parent)
+    in_a_run = bool(written.checksums) and output.name == "report.html"
+    if os.path.lexists(output) and not (written.owns(output.name) if in_a_run else is_report(output)):
+        raise UserError(f"{output} is not a report as hf-clm wrote it. Choose another --output, or move it away.")
+    if in_a_run:
+        RunFolder(output.parent).write_text(output.name, page)
+    else:
+        disk.write_text(output, page)

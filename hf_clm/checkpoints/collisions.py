@@ -1,0 +1,88 @@
+"""Finding the files that stand where a run will write. Nothing here changes anything."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from ..config.training import ClmTrainingArguments
+from ..data.workload import Workload
+from ..errors import UserError
+from ..ownership import NUMBERED, SCRATCH, Written
+
+# Loaders would take any of these for a part of the final model.
+_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|adapter_(config\.json|model\.safetensors)")
+_SHOWN = 6
+
+
+def files_under(folder: Path, name: str) -> list[str]:
+    """The names of the files and links at `name` or below it."""
+    path = folder / name
+    if path.is_symlink() or path.is_file():
+        return [name]
+    below = [entry for entry in path.rglob("*") if entry.is_symlink() or not entry.is_dir()]
+    return sorted(entry.relative_to(folder).as_posix() for entry in below)
+
+
+def numbered_ahead(folder: Path, args: ClmTrainingArguments, work: Workload, first_step: int) -> list[str]:
+    """The checkpoints and exports that are there already, among those that the steps after `first_step` may write."""
+    steps_of_one = {}  # a checkpoint's number counts steps, and an export's counts epochs
+    if args.own_checkpoints or args.save_strategy != "no":
+        steps_of_one["checkpoint"] = 1
+    if args.export_epochs and work.order:
+        steps_of_one["epoch"] = work.order.steps_per_epoch
+    ahead = []
+    for entry in _entries(folder):
+        match = NUMBERED.fullmatch(entry)
+        if match and match[1] in steps_of_one and first_step < int(match[2]) * steps_of_one[match[1]] <= work.steps:
+            ahead.append(entry)
+    return ahead
+
+
+def weights_in(folder: Path) -> list[str]:
+    return [entry for entry in _entries(folder) if _WEIGHTS.fullmatch(entry)]
+
+
+def foreign_scratch(written: Written) -> list[str]:
+    return [entry for entry in _entries(written.folder) if SCRATCH.fullmatch(entry) and entry not in written.scratch]
+
+
+def _entries(folder: Path) -> list[str]:
+    return sorted(os.listdir(folder)) if folder.is_dir() else []
+
+
+def obstacles(written: Written, inputs: Mapping[str, str], names: Iterable[str]) -> list[str]:
+    """In words, what may not be replaced at these names. `inputs` has the key that reads each of the run's inputs."""
+    found = []
+    for name in names:
+        found += _obstacles_at(written, inputs, name)
+    return list(dict.fromkeys(found))
+
+
+def _obstacles_at(written: Written, inputs: Mapping[str, str], name: str) -> list[str]:
+    path = written.folder / name
+    for above in path.parents[: len(Path(name).parts) - 1]:
+        if above.is_symlink() or above.is_file():
+            return [f"{above}, which hf-clm did not write"]
+    if not os.path.lexists(path):
+        return []
+    files = files_under(written.folder, name)
+    if read := [file for file in files if file in inputs]:
+        return [f"{path}, which it reads as {inputs[read[0]]}"]
+    if not files and not path.suffix:  # an empty folder, where a folder goes
+        return []
+    if not written.knows(name) or (name in written.checksums) != (files == [name]):
+        return [f"{path}, which hf-clm did not write"]
+    # Others' files may lie among ours in a folder, and stay there.
+    changed = [file for file in files if file in written.checksums and not written.owns(file)]
+    return [f"{written.folder / file}, which has been changed since hf-clm wrote it" for file in changed]
+
+
+def refusal(found: list[str], verb: str = "overwrite") -> UserError:
+    if len(found) == 1:
+        return UserError(f"this run would {verb} {found[0]}. Choose another output_dir, or move that away.")
+    listed = [*found[:_SHOWN], f"and {len(found) - _SHOWN} more"] if len(found) > _SHOWN else found
+    return UserError(
+        f"this run would {verb}:\n" + "".join(f"  {line}\n" for line in listed) + "Choose another output_dir, or move "
+        "them away."
+    )

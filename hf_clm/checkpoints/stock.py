@@ -1,0 +1,91 @@
+"""Continuing from a checkpoint that a stock Trainer wrote."""
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from .. import console
+from ..errors import UserError
+from . import atomic
+
+_WEIGHTS_ALONE = "To use its weights alone, give it as model_name_or_path."
+_NOT_IN_EVERY_GROUP = {"initial_lr", "param_names", "decoupled_weight_decay"}
+
+
+def is_stock(checkpoint: Path) -> bool:
+    return (checkpoint / "training_args.bin").exists() and atomic.read_manifest(checkpoint) is None
+
+
+def check(checkpoint: Path, backend: str, identity: Mapping[str, Any]) -> None:
+    """What its files' names show. Its own settings are a pickle, which is never opened."""
+    if any(checkpoint.glob("global_step*")):
+        theirs = "DeepSpeed"
+    elif any(checkpoint.glob("optimizer*")) and (checkpoint / "scheduler.pt").exists():
+        theirs = "DDP" if (checkpoint / "optimizer.pt").exists() else "FSDP2"
+    else:
+        theirs = None
+    if theirs is None or not (checkpoint / "trainer_state.json").exists():
+        raise UserError(f"resume_from_checkpoint: {checkpoint} lacks its optimizer's state. {_WEIGHTS_ALONE}")
+    if theirs != ("DeepSpeed" if backend.startswith("ZeRO") else backend):
+        raise UserError(
+            f"resume_from_checkpoint: {checkpoint} holds {theirs}'s optimizer state, which {backend} cannot read. "
+            f"Continue with {theirs}. {_WEIGHTS_ALONE}"
+        )
+    if theirs != "DDP" and identity["weight_decay_scope"] == "all" and not identity["deepspeed optimizer"]:
+        raise UserError(
+            f"resume_from_checkpoint: {checkpoint} is a stock Trainer's, and its sharded optimizer state keeps biases "
+            "and norms in a group without weight decay. Pass `--recipe trainer` to go on with Trainer's defaults."
+        )
+
+
+def adapt_on_load(optimizer: Optimizer, model: nn.Module, decayed_there: Collection[str], checkpoint: Path) -> None:
+    """Have `optimizer` take each parameter's state from the checkpoint, and keep its own groups and settings.
+
+    Trainer has two groups: the parameters named in `decayed_there`, and the rest.
+    """
+    trained = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
+    their_groups = [
+        [parameter for name, parameter in trained if name in decayed_there],
+        [parameter for name, parameter in trained if name not in decayed_there],
+    ]
+
+    def regrouped(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any] | None:
+        handle.remove()
+        ours, theirs = optimizer.state_dict()["param_groups"], saved["param_groups"]
+        same_kind = ours[0].keys() - _NOT_IN_EVERY_GROUP <= theirs[0].keys()
+        if same_kind and _sizes(theirs) == [len(group) for group in their_groups]:
+            their_order = [parameter for group in their_groups for parameter in group]
+        elif same_kind and _sizes(theirs) == _sizes(ours):  # the user's own optimizer, there as here
+            return None
+        else:
+            raise UserError(
+                f"resume_from_checkpoint: {checkpoint} holds the state of another optimizer, or of other parameters. "
+                f"Pass the optim that it was trained with. {_WEIGHTS_ALONE}"
+            )
+        their_number = {id(parameter): number for number, parameter in enumerate(their_order)}
+        our_order = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        numbers = {number: their_number[id(parameter)] for number, parameter in enumerate(our_order)}
+        _note_changes(theirs[0], ours[0])
+        return {
+            "state": {here: saved["state"][there] for here, there in numbers.items() if there in saved["state"]},
+            "param_groups": [{**group, "lr": theirs[0]["lr"]} for group in ours],  # the schedule goes on from it
+        }
+
+    handle = optimizer.register_load_state_dict_pre_hook(regrouped)
+
+
+def _sizes(groups: list[dict[str, Any]]) -> list[int]:
+    return [len(group["params"]) for group in groups]
+
+
+def _note_changes(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
+    changed = [
+        f"{key} was {theirs[key]} and is now {ours[key]}"
+        for key in ("weight_decay", "betas", "eps")
+        if key in ours and theirs[key] != ours[key]
+    ]
+    if changed:
+        console.note(f"the optimizer goes on with this run's settings: {'; '.join(changed)}.")

@@ -1,0 +1,140 @@
+"""Which files in a folder a run wrote, by a record that the run keeps there.
+
+The record is a JSON Lines file that only grows. A file is entered with its checksum before it gets its name, so the
+record is right after a kill, and a file that someone has since changed or replaced is no longer the run's.
+"""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import xxhash
+
+from . import disk
+from .errors import UserError
+
+FORMAT_VERSION = 1
+RECORD = "_hf-clm-files.jsonl"
+MANIFEST = "manifest.json"
+LOGS = ("metrics.jsonl", "samples.jsonl")
+CHECKPOINT = re.compile(r"checkpoint-(0|[1-9]\d*)")
+NUMBERED = re.compile(r"(checkpoint|epoch)-(0|[1-9]\d*)")
+SCRATCH = re.compile(r"_(partial|replaced|removed)-((checkpoint|epoch)-\d+|model)")
+_FORMAT = "the files that hf-clm wrote here"
+_TRACKERS = ("wandb", "runs")  # wandb and TensorBoard look after these folders themselves
+
+
+@dataclass
+class Written:
+    """The record, as read. Names are relative to `folder`, with forward slashes."""
+
+    folder: Path
+    checksums: dict[str, set[str]] = field(default_factory=dict)  # of each content that the run gave a file
+    scratch: set[str] = field(default_factory=set)  # folders for work in progress; all in them is the run's
+
+    def add(self, files: Mapping[str, str]) -> None:
+        for name, value in files.items():
+            self.checksums.setdefault(name, set()).add(value)
+
+    def knows(self, name: str) -> bool:
+        """Whether the run ever wrote a file of this name, or into a folder of this name."""
+        return name in self.checksums or any(known.startswith(name + "/") for known in self.checksums)
+
+    def owns(self, name: str) -> bool:
+        """Whether this file is there, and as the run left it."""
+        path = self.folder / name
+        if name not in self.checksums or not path.is_file():
+            return False
+        parts = Path(name).parts
+        if any(step.is_symlink() for step in (path, *path.parents[: len(parts) - 1])):
+            return False
+        # A checkpoint is too large to read at each pruning, and its damaged files are still the run's.
+        in_checkpoint = len(parts) > 1 and CHECKPOINT.fullmatch(parts[0]) and parts[1] != MANIFEST
+        if in_checkpoint and self.owns(f"{parts[0]}/{MANIFEST}"):
+            return True
+        return checksum(path) in self.checksums[name]
+
+
+def checksum(path: Path) -> str:
+    """A log grows, so its first line stands for it."""
+    if path.name in LOGS:
+        with open(path, "rb") as file:
+            return checksum_of(file.readline(1 << 24))
+    return disk.file_digest(path)
+
+
+def checksum_of(content: bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(content)
+
+
+def read(folder: Path) -> Written:
+    from .unrecorded import recognise
+
+    path = folder / RECORD
+    if not os.path.lexists(path):
+        return recognise(folder)
+    header, *entries = _lines(path) or [{}]
+    if header.get("format") != _FORMAT:
+        raise UserError(f"{path} is not hf-clm's record of its files. Move it away, or choose another output_dir.")
+    if header["format_version"] > FORMAT_VERSION:
+        raise UserError(f"{folder} was written by a newer hf-clm (format {header['format_version']}). Upgrade hf-clm.")
+    written = Written(folder)
+    for entry in entries:
+        written.add(entry.get("files", {}))
+        written.scratch.update(entry.get("opened", []))
+        written.scratch.difference_update(entry.get("closed", []))
+    return written
+
+
+def _lines(path: Path) -> list[dict]:
+    entries = []
+    for line in path.read_bytes().splitlines() if path.is_file() else []:
+        try:
+            entry = json.loads(line)
+        except ValueError:  # a kill cut it short, before the file that it names was written
+            continue
+        if isinstance(entry, dict):
+            entries.append(entry)
+    return entries
+
+
+def enter(
+    folder: Path, *, files: Mapping[str, str] | None = None, opened: str | None = None, closed: str | None = None
+) -> None:
+    """Add files, by name and checksum, or the beginning or end of a scratch folder. Only RunFolder calls this."""
+    path = folder / RECORD
+    if not path.exists():
+        before = read(folder)
+        known = {name: min(values) for name, values in before.checksums.items()}
+        folder.mkdir(parents=True, exist_ok=True)
+        header = json.dumps({"format": _FORMAT, "format_version": FORMAT_VERSION})
+        disk.write_text(path, header + "\n" + json.dumps({"files": known, "opened": sorted(before.scratch)}))
+    entry = {"files": files, "opened": opened and [opened], "closed": closed and [closed]}
+    with open(path, "a", encoding="utf-8") as file:
+        # The line break comes first, so that a line that was cut short cannot spoil this one.
+        file.write("\n" + json.dumps({key: value for key, value in entry.items() if value}))
+    disk.sync(path)
+
+
+def written_by_a_run(path: Path) -> bool:
+    """Whether the run in the folder above wrote this file or folder, or one that it lies in."""
+    path = path.absolute()
+    for entry in (path, *path.parents[:3]):
+        if entry.name == RECORD:
+            return True
+        if not _may_hold_a_run(entry.parent):
+            continue
+        written = read(entry.parent)
+        if entry.name in written.scratch or (entry.name in _TRACKERS and written.knows("run.json")):
+            return True
+        name = path.relative_to(entry.parent).as_posix()
+        if written.knows(name) and (path.is_dir() or written.owns(name)):
+            return True
+    return False
+
+
+def _may_hold_a_run(folder: Path) -> bool:
+    return any(os.path.isfile(folder / name) for name in (RECORD, "ledger.json", "run.json", MANIFEST))
