@@ -76,7 +76,7 @@ def after_out_of_memory(folder: RunFolder, args: ClmTrainingArguments, cut: pass
 
 
 def roll_back(folder: RunFolder, spike: Spike, limit: int, work: Workload, began_at: int) -> str:
-    """Set the folder to go on without the offending data, and say how. `began_at` is a named checkpoint's step, or 0."""
+    """Set the folder to go on without the offending data, and say how. `began_at` is a named checkpoint's step."""
     record = folder.read()
     passed, count = record.get("passed_over", []), record.get("rollbacks", 0) + 1
     if count > limit:

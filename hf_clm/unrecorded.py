@@ -57,7 +57,7 @@ def recognise(folder: Path) -> Written:
         names += [path.relative_to(folder).as_posix() for path in folder.glob("profile/trace-rank*.json") if trained]
         names += [name for name in LOGS if _is_log(folder / name, may_be_empty=trained)]
     else:
-        # `hf-clm prepare` leaves a ledger alone, and our callbacks on a stock Trainer leave logs beside its checkpoints.
+        # `hf-clm prepare` leaves only a ledger, and our callbacks leave logs beside a stock Trainer's checkpoints.
         names = [name for name in names if name == "ledger.json"]
         names += [name for name in LOGS if numbered and _is_log(folder / name, may_be_empty=False)]
     written.add({name: checksum(folder / name) for name in names})
