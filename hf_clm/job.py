@@ -80,6 +80,7 @@ class Job:
             fp8.check_device(args.hardware, args.fp8 == "emulate")
 
         self.config, sources = ranks.local_main_first(self._config_and_sources)
+        self._sources = sources
         self.tokenizer = self._tokenizer(sources)
         self.data = ranks.local_main_first(lambda: self._data(sources))
         if len({disk.digest_of(theirs) for theirs in ranks.gather(self.data.identity)}) > 1:
@@ -188,6 +189,11 @@ class Job:
                 f"metric_for_best_model {args.metric_for_best_model!r} is never computed. "
                 f"Choose from {', '.join(names)}."
             )
+
+    @property
+    def data_files(self) -> list[Path]:
+        """Every local file that the run reads as data, for training or evaluation."""
+        return list(dict.fromkeys(path for source in self._sources.inputs() for path in source.files()))
 
     @cached_property
     def identity(self) -> dict[str, Any]:

@@ -48,6 +48,9 @@ class Sources:
     def kinds(self) -> set[str | None]:
         return {source.reading.kind for source in (*self.train, *self.evaluation)}
 
+    def inputs(self) -> list[Input]:
+        return [file for source in (*self.train, *self.evaluation) for file in source.inputs]
+
 
 def discover(
     options: DataArguments, hub: dict[str, Any], evaluate: bool, train_set: Any = None, eval_set: Any = None

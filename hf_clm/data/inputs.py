@@ -18,6 +18,9 @@ class Input(Protocol):
     label: str
     size: int  # in bytes, or 0 if unknown
 
+    def files(self) -> list[Path]:
+        """The local files that it reads, as far as they are known."""
+
     def chunks(self, reading: Reading, cursor: Cursor) -> Iterator[Chunk]: ...
 
     def fingerprint(self, known: dict[str, str]) -> str:
@@ -32,6 +35,9 @@ class FileInput:
         self.path, self.label, self.format = path, str(path), format_of(path)
         with readable(path):
             self.size = path.stat().st_size
+
+    def files(self) -> list[Path]:
+        return [self.path]
 
     def chunks(self, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
         return READERS[self.format](self.path, reading, cursor)
@@ -59,6 +65,13 @@ class DatasetInput:
 
     def __init__(self, dataset: Any, label: str) -> None:
         self.dataset, self.label = dataset, label
+
+    def files(self) -> list[Path]:
+        import datasets
+
+        if isinstance(self.dataset, datasets.Dataset):
+            return [Path(entry["filename"]) for entry in self.dataset.cache_files]
+        return []
 
     def chunks(self, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
         import datasets
