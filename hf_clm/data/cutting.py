@@ -5,13 +5,13 @@ import re
 CONTEXT = 48
 # Best first: before a space between words, after a single line break, between a letter and punctuation.
 _SEAMS = [re.compile(pattern) for pattern in (r"(?<=\w)(?= \w)", r"(?<=\w\n)(?=\w)", r"(?<=[^\W_])(?=[^\w\s'])")]
-_REACH = 4096
+REACH = 4096
 
 
 def seam(text: str, start: int) -> int | None:
     """The best place for a cut within a few thousand characters after `start`."""
     for pattern in _SEAMS:
-        if match := pattern.search(text, start, start + _REACH):
+        if match := pattern.search(text, start, start + REACH):
             return match.start()
     return None
 
@@ -19,4 +19,4 @@ def seam(text: str, start: int) -> int | None:
 def last_seam(text: str) -> int:
     """A cut near the end of a text that goes on. Where there is no seam, any cut keeps every character."""
     middle = max(1, len(text) // 2)
-    return seam(text, max(middle, len(text) - _REACH)) or seam(text, middle) or max(1, len(text) - 1)
+    return seam(text, max(middle, len(text) - REACH)) or seam(text, middle) or max(1, len(text) - 1)

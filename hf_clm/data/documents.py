@@ -8,6 +8,10 @@ from typing import Any
 import numpy as np
 import xxhash
 
+# Marks a stored tally, as a reason with no rows: an earlier release that shares the store would fail on a new key.
+_COUNTS_BLANK_LINES = "blank_line"
+_CHECKSUM_TOKENS = 1 << 22
+
 
 @dataclass
 class Tally:
@@ -19,6 +23,7 @@ class Tally:
     first_bad: list[str] = field(default_factory=list)  # "line 7: why", for the first few
     largest_id: int = -1
     largest_id_at: str = ""
+    counts_blank_lines: bool = True  # False in what an earlier release stored
 
     def add(self, other: "Tally", label: str = "") -> None:
         prefix = f"{label}, " if label else ""
@@ -31,10 +36,14 @@ class Tally:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Tally":
-        return cls(**{**fields, "skipped": Counter(fields["skipped"])})
+        skipped = Counter(fields["skipped"])
+        return cls(**{**fields, "skipped": +skipped}, counts_blank_lines=_COUNTS_BLANK_LINES in skipped)
 
     def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "skipped": dict(self.skipped)}
+        fields = {**vars(self), "skipped": dict(self.skipped)}
+        if fields.pop("counts_blank_lines"):
+            fields["skipped"][_COUNTS_BLANK_LINES] = 0
+        return fields
 
 
 @dataclass
@@ -50,12 +59,26 @@ class Documents:
     def with_checksums(self) -> "Documents":
         ends = np.cumsum(self.lengths).tolist()
         spans = list(zip([0, *ends], ends, strict=False))
-        ids = self.ids.astype(np.int32)
-        if self.labels is not None:
-            ids = ids + (self.labels - ids) * np.int32(65_599)
-        view = memoryview(ids)  # type: ignore[arg-type]
-        self.checksums = np.array([xxhash.xxh32_intdigest(view[a:b]) for a, b in spans], np.uint32)
+        if len(self.ids) <= _CHECKSUM_TOKENS:
+            view = self._summed(0, len(self.ids))
+            checksums = [xxhash.xxh32_intdigest(view[start:end]) for start, end in spans]
+        else:
+            checksums = [self._checksum_in_pieces(start, end) for start, end in spans]
+        self.checksums = np.array(checksums, np.uint32)
         return self
+
+    def _summed(self, start: int, end: int) -> memoryview:
+        """What a checksum is taken of: the ids, mixed with the labels that differ from them."""
+        ids = self.ids[start:end].astype(np.int32)
+        if self.labels is not None:
+            ids = ids + (self.labels[start:end] - ids) * np.int32(65_599)
+        return ids.data
+
+    def _checksum_in_pieces(self, start: int, end: int) -> int:
+        checksum = xxhash.xxh32()
+        for at in range(start, end, _CHECKSUM_TOKENS):
+            checksum.update(self._summed(at, min(at + _CHECKSUM_TOKENS, end)))
+        return checksum.intdigest()
 
     @classmethod
     def join(cls, pieces: Sequence["Documents"]) -> "Documents":

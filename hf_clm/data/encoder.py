@@ -1,5 +1,6 @@
 """Rows to documents: tokenize or validate them, and account for each one."""
 
+import itertools
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,10 +11,13 @@ import numpy as np
 
 from ..errors import UserError
 from .documents import Documents, Tally
+from .opening import SKIP_ADVICE, TOO_LONG
+from .row_size import is_too_long, too_many_ids
 from .rows import IDS, IGNORED, MESSAGES, TEXT, Chunk, Fragment, IdTable, Reading, Rows
 from .text_encoder import TextEncoder
 
 Tag = TypeVar("Tag")
+_BYTES_IN_FLIGHT = 64 << 20  # so that long rows are encoded one at a time, however many threads there are
 
 
 @dataclass
@@ -44,7 +48,7 @@ class Encoder:
     def check(self, tally: Tally, label: str) -> None:
         """Raise for what the settings do not allow. Tokens from the store pass through here too."""
         if tally.first_bad and not self.skip_bad_rows:
-            raise UserError(f"{label}, {tally.first_bad[0]} To leave out such rows, set skip_bad_rows: true.")
+            raise UserError(f"{label}, {tally.first_bad[0]} {SKIP_ADVICE}")
         if tally.largest_id >= self.vocab_size:
             raise UserError(
                 f"{label}, {tally.largest_id_at}: token id {tally.largest_id} is outside the model's vocabulary of "
@@ -53,21 +57,24 @@ class Encoder:
 
     def encode_all(self, chunks: Iterable[tuple[Tag, str, Chunk]]) -> Iterator[tuple[Tag, Documents, Tally]]:
         """Encode (tag, label, chunk) on several threads, in order, with only a few chunks in memory."""
-        waiting: deque[tuple[Tag, Future[tuple[Documents, Tally]]]] = deque()
+        waiting: deque[tuple[Tag, int, Future[tuple[Documents, Tally]]]] = deque()
         pool = ThreadPoolExecutor(self.threads, "hf-clm-encode")
         try:
             for tag, label, chunk in chunks:
-                waiting.append((tag, pool.submit(self.encode, chunk, label)))
-                if len(waiting) > self.threads:
-                    tag, result = waiting.popleft()
+                waiting.append((tag, chunk.size, pool.submit(self.encode, chunk, label)))
+                while len(waiting) > self.threads or sum(size for _, size, _ in waiting) > _BYTES_IN_FLIGHT:
+                    tag, _, result = waiting.popleft()
                     yield tag, *result.result()
-            for tag, result in waiting:
+            for tag, _, result in waiting:
                 yield tag, *result.result()
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def encode(self, chunk: Chunk, label: str) -> tuple[Documents, Tally]:
         rows = chunk.parse()
+        _drop_too_long(rows)
+        if rows.bad and not self.skip_bad_rows and self.reading.kind == TEXT:  # before the slow part
+            self.check(Tally(first_bad=_first_bad(rows)), label)
         table = self._table(rows)
         numbers, lengths = np.asarray(rows.numbers, int), table.lengths
         ids, labels = table.ids, table.labels
@@ -97,8 +104,7 @@ class Encoder:
 
         continues = np.full(len(lengths), bool(fragment and fragment.continues))
         skipped = Counter({"bad_row": len(rows.bad), "empty": int(empty.sum()), "nothing_to_predict": int(idle.sum())})
-        tally = Tally(int((~continues).sum()), len(ids), +skipped)
-        tally.first_bad = [f"{rows.unit} {number}: {reason}" for number, reason in sorted(rows.bad)[:20]]
+        tally = Tally(int((~continues).sum()), len(ids), skipped + rows.skipped, _first_bad(rows))
         for values in (ids, labels):
             if (
                 values is not None
@@ -108,7 +114,7 @@ class Encoder:
                 row = np.searchsorted(np.cumsum(lengths), at, "right")
                 tally.largest_id, tally.largest_id_at = largest, f"{rows.unit} {numbers[row]}"
         self.check(tally, label)
-        labels = None if labels is None else labels.astype(np.int32)
+        labels = None if labels is None else labels.astype(np.int32, copy=False)
         return Documents(ids.astype(self.dtype), lengths, continues, labels).with_checksums(), tally
 
     def _table(self, rows: Rows) -> IdTable:
@@ -128,7 +134,8 @@ class Encoder:
 
     @staticmethod
     def _bad_numbers(rows: Rows, numbers: np.ndarray, ids: np.ndarray, labels: Any, lengths: np.ndarray) -> np.ndarray:
-        bad = np.zeros(len(lengths), bool)
+        bad = too_many_ids(lengths) if rows.table else np.zeros(len(lengths), bool)
+        rows.bad += [(int(number), TOO_LONG) for number in numbers[bad]]
         for values, allowed, reason in (
             (ids, 0, f"{IDS} holds a negative id. Mark padding with attention_mask."),
             (labels, IGNORED, f"labels holds a negative id other than {IGNORED}."),
@@ -140,9 +147,23 @@ class Encoder:
         return bad
 
 
+def _drop_too_long(rows: Rows) -> None:
+    """The readers of text files have refused such rows by now. Those of tables and of Python objects have not."""
+    too_long = [is_too_long(value) for value in rows.values]
+    if any(too_long):
+        rows.bad += [(number, TOO_LONG) for number, long in zip(rows.numbers, too_long, strict=True) if long]
+        rows.numbers = [number for number, long in zip(rows.numbers, too_long, strict=True) if not long]
+        rows.values = [value for value, long in zip(rows.values, too_long, strict=True) if not long]
+
+
+def _first_bad(rows: Rows) -> list[str]:
+    return [f"{rows.unit} {number}: {reason}" for number, reason in sorted(rows.bad)[:20]]
+
+
 def _per_row(flags: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    running = np.concatenate([[0], np.cumsum(flags)])
-    return np.diff(running[np.cumsum(lengths)], prepend=0)
+    """How many of each row's flags are set. A running sum would take 8 bytes a token."""
+    bounds = itertools.pairwise([0, *np.cumsum(lengths).tolist()])
+    return np.array([np.count_nonzero(flags[start:end]) for start, end in bounds], int)
 
 
 def _targets(labels: np.ndarray | None, lengths: np.ndarray) -> np.ndarray:
@@ -159,6 +180,11 @@ def _end_rows(ids: np.ndarray, labels: Any, lengths: np.ndarray, token: int) -> 
     missing = (lengths > 0) & (ids[ends - 1] != token)
     if labels is not None:  # the end is learned only where the token before it is
         labels = np.insert(
-            labels.astype(int), ends[missing], np.where(labels[ends[missing] - 1] == IGNORED, IGNORED, token)
+            _widened(labels), ends[missing], np.where(labels[ends[missing] - 1] == IGNORED, IGNORED, token)
         )
-    return np.insert(ids.astype(int), ends[missing], token), labels, lengths + missing
+    return np.insert(_widened(ids), ends[missing], token), labels, lengths + missing
+
+
+def _widened(values: np.ndarray) -> np.ndarray:
+    """In a type that holds any token too."""
+    return values.astype(np.int32 if np.can_cast(values.dtype, np.int32) else np.int64, copy=False)

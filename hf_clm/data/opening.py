@@ -1,8 +1,6 @@
 """Any text file as a stream of UTF-8 bytes, whatever its compression and encoding."""
 
-import bz2
 import codecs
-import gzip
 import io
 import lzma
 import re
@@ -16,15 +14,17 @@ import pyarrow as pa
 
 from ..encoding import detect_encoding
 from ..errors import UserError, first_line
+from .compression import COMPRESSED, is_compressed, open_bytes
 
-COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 MAX_ROW_BYTES = 256 << 20
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_BYTES >> 20} MiB. Split it into several rows."
-_OPENERS: tuple[tuple[bytes, Any], ...] = (
-    (rb"\x1f\x8b", gzip.open),
-    (rb"BZh[1-9](1AY&SY|\x17rE8P)", bz2.open),
-    (rb"\xfd7zXZ\x00", lzma.open),
-    (rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", lambda path: pa.CompressedInputStream(str(path), "zstd")),
+SKIP_ADVICE = "To leave out such rows, set skip_bad_rows: true."
+LONG_ROW_BYTES = 1 << 20  # a longer row is parsed in pieces, since the libraries' parsers take many times its size
+# zip, lz4, 7z, lzma, tar, and a second layer of gzip, bz2, xz or zstd.
+_OTHER_ARCHIVE = re.compile(
+    rb"PK\x03\x04|\x04\x22\x4d\x18|7z\xbc\xaf\x27\x1c|\x5d\x00\x00[\x00-\x80].\xff{8}|.{257}ustar(\x0000|  \x00)"
+    rb"|\x1f\x8b\x08|BZh[1-9]1AY&SY|\xfd7zXZ\x00|\x28\xb5\x2f\xfd",
+    re.DOTALL,
 )
 
 
@@ -39,37 +39,58 @@ def readable(path: Path) -> Iterator[None]:
         raise UserError(f"{path} is damaged or cut off ({first_line(error)}). Copy it again.") from error
 
 
-def open_bytes(path: Path) -> Any:
-    """The file's content, decompressed. Its first bytes decide how, since names can be wrong."""
-    with open(path, "rb") as file:
-        magic = file.read(16)
-    opener = next((opener for pattern, opener in _OPENERS if re.match(pattern, magic)), None)
-    return opener(path) if opener else open(path, "rb")
-
-
 @contextmanager
-def open_utf8(path: Path, offset: int = 0) -> Iterator[BinaryIO]:
+def open_utf8(path: Path, offset: int = 0) -> Iterator[io.BufferedReader]:
     """The file from `offset`, which counts the bytes that this stream has given before."""
     with readable(path), ExitStack() as stack:
         with open_bytes(path) as file:
             head = file.read(1 << 16)
         encoding, mark = detect_encoding(head)
+        if encoding == "utf-8":
+            _refuse_unread_archive(path, head)
         old_mac = b"\r" in head[:-4] and b"\n" not in head
         stream = stack.enter_context(open_bytes(path))
         if encoding == "utf-8" and not old_mac and isinstance(stream, io.BufferedReader):
             stream.seek(mark + offset)
-        else:
-            stream.read(mark)
-            stream = io.BufferedReader(_Transcoder(stream, encoding, old_mac), 1 << 20)
-            while offset and (skipped := len(stream.read(min(offset, 1 << 22)))):
-                offset -= skipped
-        yield stream
+            yield stream
+            return
+        stream.read(mark)
+        transcoded = io.BufferedReader(_Transcoder(stream, encoding, old_mac), 1 << 20)
+        while offset and (skipped := len(transcoded.read(min(offset, 1 << 22)))):
+            offset -= skipped
+        yield transcoded
 
 
-def rest_of_line(stream: BinaryIO) -> bytes | None:
-    """Read up to the next line end. None if that is past the limit; the stream then stands within the line."""
-    line = stream.readline(MAX_ROW_BYTES + 1)
-    return None if len(line) > MAX_ROW_BYTES else line
+def _refuse_unread_archive(path: Path, head: bytes) -> None:
+    """Its bytes would pass for bad rows, and skip_bad_rows would then drop all that it holds."""
+    if _OTHER_ARCHIVE.match(head):
+        raise UserError(
+            f"{path} is an archive, and only one layer of gzip, zstd, bz2 or xz is read. Unpack or convert it."
+        )
+    # pandas gives such names to Parquet files, which compress their own pages.
+    if path.suffix.lower() not in COMPRESSED or is_compressed(path) or head.startswith(b"PAR1"):
+        return
+    if len(head) < len(b"BZh91AY&SY") or b"\0" in head or not _is_utf8(head[:1024]):
+        raise OSError(f"it does not start as a {path.suffix} file does")
+
+
+def _is_utf8(start: bytes) -> bool:
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(start)
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+def finish_line(stream: BinaryIO, data: bytearray, start: int) -> bool:
+    """Add the rest of the line to `data`. False as soon as the row that begins at `start` is past the limit."""
+    while len(data) - start <= MAX_ROW_BYTES + len(b"\r\n"):
+        block = stream.readline(1 << 22)
+        data += block
+        if not block or block.endswith(b"\n"):
+            line_end = data.endswith(b"\n") + data.endswith(b"\r\n")
+            return len(data) - start - line_end <= MAX_ROW_BYTES
+    return False
 
 
 def skip_line(stream: BinaryIO) -> int:

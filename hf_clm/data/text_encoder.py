@@ -1,21 +1,22 @@
 """Text and conversations to token ids, with each special token added once."""
 
-import itertools
 import json
 import re
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from .. import disk
 from ..errors import UserError, first_line
-from .cutting import CONTEXT, seam
+from .long_text import WINDOW, LongText, Window
 from .rows import IGNORED, Fragment, check_unicode
 
-_PIECE = 16_384  # characters; tokenizers slow down on longer strings, and give each to a single thread
+_BATCH = 1 << 18  # characters that the tokenizer is given at once
+_COST_OF_A_TEXT = 16  # in characters, so that a batch of very short texts stays small too
 
 
 class TextEncoder:
@@ -28,7 +29,7 @@ class TextEncoder:
             self.backend.no_truncation()
             self.backend.no_padding()
             self.backend.encode_special_tokens = backend.encode_special_tokens
-        bare, framed = self._encode(["a b"])[0], list(tokenizer("a b")["input_ids"])
+        bare, framed = self._encode("a b"), list(tokenizer("a b")["input_ids"])
         start = next((at for at in range(len(framed)) if framed[at : at + len(bare)] == bare), None)
         self.prefix, self.suffix = ([], []) if start is None else (framed[:start], framed[start + len(bare) :])
         if self.suffix[-1:] != [end_of_text]:
@@ -40,50 +41,55 @@ class TextEncoder:
         splits_special = getattr(self.tokenizer, "split_special_tokens", False)
         return disk.digest_of([rules, splits_special, self.prefix, self.suffix])
 
-    def _each(self, texts: list[str]) -> Iterable[list[int]]:
+    def _each(self, texts: Iterable[str]) -> Iterator[list[int]]:
         """Lazily, since a million Python integers at once cost a tenth of the tokenizer's own time."""
-        if self.backend is not None:
-            return (encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False))
-        return self.tokenizer(texts, add_special_tokens=False)["input_ids"] if texts else []
+        for batch in _batches(texts):
+            if self.backend is None:
+                yield from self.tokenizer(batch, add_special_tokens=False)["input_ids"]
+            else:
+                yield from (found.ids for found in self.backend.encode_batch_fast(batch, add_special_tokens=False))
 
-    def _encode(self, texts: list[str]) -> list[list[int]]:
-        return list(self._each(texts))
+    def _encode(self, text: str) -> list[int]:
+        return next(self._each([text]))
+
+    def _windows(self, text: str) -> Iterator[Window]:
+        long = LongText(text)
+        return long.windows(self._each(long.pieces()), self._encode)
 
     def texts(self, values: list[str | Fragment]) -> tuple[np.ndarray, np.ndarray]:
         """All the documents' ids, and how many each has. An empty document has none."""
-        encoded: Iterable[list[int]]
-        if all(type(value) is str and len(value) < 2 * _PIECE for value in values):
-            encoded = self._each(values)  # type: ignore[arg-type]
-        else:
-            encoded = self._long([value if isinstance(value, Fragment) else Fragment(value) for value in values])
-        prefix, suffix, flat, lengths = self.prefix, self.suffix, array("I"), []
-        for value, ids in zip(values, encoded, strict=True):
-            first, last = (not value.before, not value.continues) if isinstance(value, Fragment) else (True, True)
-            if first and last and (not ids or (type(value) is str and value.isspace())):
-                lengths.append(0)
-                continue
-            if first and prefix and ids[: len(prefix)] != prefix:
-                ids[:0] = prefix
-            if last and ids[-len(suffix) :] != suffix:
-                ids += suffix
-            flat.fromlist(ids)
-            lengths.append(len(ids))
+        plans = [_plan(value) for value in values]
+        # One run of batches for all the documents keeps the tokenizer's threads busy.
+        encoded = self._each(piece for plan in plans for piece in ([plan] if isinstance(plan, str) else plan.pieces()))
+        prefix, suffix, flat, lengths = array("I", self.prefix), array("I", self.suffix), array("I"), []
+        for value, plan in zip(values, plans, strict=True):
+            start = len(flat)
+            if isinstance(plan, str):
+                flat.fromlist(next(encoded))
+            else:
+                _extend(flat, plan.windows(encoded, self._encode))
+            first, last = True, True
+            if isinstance(value, Fragment):
+                first, last = not value.before, not value.continues
+                self._take_off_context(flat, start, value)
+            if first and last and (len(flat) == start or (isinstance(value, str) and value.isspace())):
+                del flat[start:]
+            else:
+                if first and prefix and flat[start : start + len(prefix)] != prefix:
+                    flat[start:start] = prefix
+                if last and (len(flat) - start < len(suffix) or flat[-len(suffix) :] != suffix):
+                    flat += suffix
+            lengths.append(len(flat) - start)
         return np.frombuffer(flat, np.int32), np.array(lengths, int)
 
-    def _long(self, fragments: list[Fragment]) -> list[list[int]]:
-        """Encode in pieces. Each is preceded by a little context, whose own tokens are then taken off."""
-        plans = [_pieces(fragment) for fragment in fragments]
-        encoded = iter(
-            self._encode([text for plan in plans for before, piece in plan for text in (before, before + piece)])
-        )
-        results = []
-        for fragment, plan in zip(fragments, plans, strict=True):
-            pairs = [(next(encoded), next(encoded)) for _ in plan]
-            if any(ids[: len(context)] != context for context, ids in pairs):  # a token spans a cut
-                context, ids = self._encode([fragment.before, fragment.before + fragment.text])
-                pairs = [(context, ids) if ids[: len(context)] == context else ([], self._encode([fragment.text])[0])]
-            results.append(list(itertools.chain.from_iterable(ids[len(context) :] for context, ids in pairs)))
-        return results
+    def _take_off_context(self, flat: array, start: int, fragment: Fragment) -> None:
+        """A fragment is tokenized with the text just before it, whose own tokens are stored already."""
+        context = array("I", self._encode(fragment.before))
+        if flat[start : start + len(context)] == context:
+            del flat[start : start + len(context)]
+        else:  # a token spans the cut
+            del flat[start:]
+            _extend(flat, self._windows(fragment.text))
 
     def check_template(self, assistant_only: bool) -> str:
         """The chat template, once it is known to be fit for the job."""
@@ -110,24 +116,63 @@ class TextEncoder:
         except Exception as error:  # a template may raise anything
             raise ValueError(f"the chat template rejects these messages: {first_line(error)}.") from error
         check_unicode(text)
-        ids, marks = self._encode([text])[0], None
-        if assistant_only:
+        ids, marks = array("I"), bytearray()
+        if not assistant_only:
+            _extend(ids, self._windows(text))
+        elif len(text) < 2 * WINDOW:
             marked = self.tokenizer.apply_chat_template(
                 messages, tools=tools, return_dict=True, return_assistant_tokens_mask=True
             )
-            ids, marks = list(marked["input_ids"]), list(marked["assistant_masks"])
+            ids.extend(marked["input_ids"])
+            marks.extend(marked["assistant_masks"])
+        else:
+            turns = self._assistant_turns(messages, tools)
+            for window in self._windows(text):
+                _extend(ids, [window])
+                marks += self._marks(text, window, turns).tobytes()
         # Many templates put a line break after the end-of-text token.
         if not text.rstrip().endswith(self.tokenizer.convert_ids_to_tokens(self.end_of_text)):
-            ids, marks = [*ids, self.end_of_text], marks and [*marks, messages[-1]["role"] == "assistant"]
-        return np.array(ids), None if marks is None else np.where(marks, ids, IGNORED), None
+            ids.append(self.end_of_text)
+            marks.append(messages[-1]["role"] == "assistant")
+        tokens = np.frombuffer(ids, np.int32)
+        return tokens, np.where(np.frombuffer(marks, bool), tokens, IGNORED) if assistant_only else None, None
+
+    def _assistant_turns(self, messages: list[dict], tools: Any) -> np.ndarray:
+        """The (start, end) of each, in characters. apply_chat_template only gives them by tokenizing all at once."""
+        _, turns = render_jinja_template(
+            conversations=[[{key: value for key, value in one.items() if value is not None} for one in messages]],
+            tools=tools,
+            chat_template=self.tokenizer.get_chat_template(tools=tools),
+            return_assistant_tokens_mask=True,
+            **self.tokenizer.special_tokens_map,
+        )
+        return np.array(turns[0], int).reshape(-1, 2)
+
+    def _marks(self, text: str, window: Window, turns: np.ndarray) -> np.ndarray:
+        """Which of the tokens that the window gives to the whole overlap a turn."""
+        found = self.tokenizer(text[window.start : window.end], add_special_tokens=False, verbose=False)
+        spans = window.start + np.array(found.encodings[0].offsets[window.first : window.last], int).reshape(-1, 2)
+        next_turn = np.searchsorted(turns[:, 1], spans[:, 0], "right")
+        return spans[:, 1] > np.append(turns[:, 0], len(text))[next_turn]
 
 
-def _pieces(fragment: Fragment) -> list[tuple[str, str]]:
-    text, before, pieces, start = fragment.text, fragment.before, [], 0
-    target = _PIECE
-    while target < len(text) - _PIECE:
-        if cut := seam(text, target):
-            pieces.append((before, text[start:cut]))
-            before, start = text[cut - CONTEXT : cut], cut
-        target = (cut or target) + _PIECE
-    return [*pieces, (before, text[start:])]
+def _plan(value: str | Fragment) -> str | LongText:
+    text = value.before + value.text if isinstance(value, Fragment) else value
+    return text if len(text) < 2 * WINDOW else LongText(text)
+
+
+def _extend(ids: array, windows: Iterable[Window]) -> None:
+    for window in windows:
+        ids.fromlist(window.ids[window.first : window.last])
+
+
+def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
+    batch, size = [], 0
+    for text in texts:
+        batch.append(text)
+        size += len(text) + _COST_OF_A_TEXT
+        if size >= _BATCH:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

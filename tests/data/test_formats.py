@@ -15,7 +15,7 @@ import pytest
 
 from hf_clm import UserError
 from hf_clm.data import files, opening
-from hf_clm.data.formats import json_array, lines
+from hf_clm.data.formats import json_array
 from tests.data.loading import documents, load
 
 TEXTS = [
@@ -235,7 +235,7 @@ def test_bad_files(name, content, message):
 
 
 def test_a_row_past_the_limit(monkeypatch):
-    for module in (opening, lines, json_array):
+    for module in (opening, json_array):
         monkeypatch.setattr(module, "MAX_ROW_BYTES", 100)
     rows = [{"text": text} for text in ("cat", "dog " * 200, "bird")]
     Path("a.jsonl").write_text("\n".join(map(json.dumps, rows)))

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ...errors import UserError
-from ..opening import COMPRESSED, open_utf8
+from ..compression import COMPRESSED
+from ..opening import open_utf8
 from ..rows import Chunk, Cursor, Reading
 from . import columnar, delimited, json_lines, plain_text
 

@@ -1,7 +1,9 @@
 """JSON Lines. A file that turns out to hold an array, or indented objects, goes to json_array."""
 
+import codecs
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,11 +12,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from ..opening import TOO_LONG, open_utf8
+from ..opening import LONG_ROW_BYTES, SKIP_ADVICE, TOO_LONG, open_utf8
 from ..rows import IDS, MAX_NESTING, NOT_UTF8, TOO_DEEP, Chunk, Cursor, Reading, Rows, find_column
-from . import json_array
+from . import json_array, long_json
 from .columnar import id_table
+from .json_checks import check_depth, unique_keys
 from .lines import line_blocks
+
+_SPACE = re.compile(rb"\s*")
 
 
 def read(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
@@ -23,40 +28,58 @@ def read(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
     if json_array.holds(head):
         yield from json_array.read(path, reading, cursor)
         return
-    for block, line, end in line_blocks(path, reading.chunk_bytes, cursor):
-        yield Chunk(partial(_parse, block, line, reading), end)
+    refusal = None if reading.skip_bad_rows else SKIP_ADVICE
+    for block, line, end in line_blocks(path, reading.chunk_bytes, cursor, refusal):
+        yield Chunk(partial(_parse, block, line, reading), end, len(block or b""))
 
 
-def _parse(block: bytes | None, first_line: int, reading: Reading) -> Rows:
+def _parse(block: bytearray | None, first_line: int, reading: Reading) -> Rows:
+    """Blank lines only separate rows here, so they are not rows."""
     rows = Rows(reading)
     if block is None:
         rows.bad.append((first_line, TOO_LONG))
         return rows
-    if reading.kind == IDS and _parse_ids(block, first_line, rows):
+    # Only the last line of a block can be much longer than a chunk.
+    last_line = block.rfind(b"\n", 0, -1) + 1
+    ends_long = len(block) - last_line > LONG_ROW_BYTES
+    if reading.kind == IDS and not ends_long and _parse_ids(bytes(block), first_line, rows):
         return rows
     key = json.dumps(reading.text_column or reading.kind).encode()
-    for number, line in enumerate(block.split(b"\n"), first_line):
-        if not line or line.isspace():
-            continue
-        try:
-            text = line.decode().removeprefix("\ufeff")  # joined files keep each one's mark
-            record = (
-                json.loads(text, object_pairs_hook=json_array.unique_keys) if line.count(key) > 1 else json.loads(text)
-            )
-            json_array.check_depth(record)
-        except UnicodeDecodeError:
-            rows.bad.append((number, NOT_UTF8))
-        except json.JSONDecodeError as error:
-            cut_off = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
-            advice = "Is the line cut off?" if cut_off else "Each line must be one JSON object."
-            rows.bad.append((number, f"invalid JSON at column {error.colno}: {error.msg}. {advice}"))
-        except RecursionError:
-            rows.bad.append((number, TOO_DEEP))
-        except ValueError as error:
-            rows.bad.append((number, str(error)))
-        else:
-            rows.add(number, record)
+
+    def parse_line(line: bytes) -> Any:
+        text = line.decode().removeprefix("\ufeff")  # joined files keep each one's mark
+        record = json.loads(text, object_pairs_hook=unique_keys) if line.count(key) > 1 else json.loads(text)
+        check_depth(record)
+        return record
+
+    lines = bytes(memoryview(block)[: last_line if ends_long else None]).split(b"\n")
+    for number, line in enumerate(lines, first_line):
+        if line and not line.isspace():
+            _add(rows, number, parse_line, line)
+    if ends_long and not _SPACE.fullmatch(block, last_line):
+        start = last_line + len(codecs.BOM_UTF8) * block.startswith(codecs.BOM_UTF8, last_line)
+        _add(rows, first_line + len(lines) - 1, partial(long_json.parse, reading=reading), memoryview(block)[start:])
     return rows
+
+
+def _add(rows: Rows, number: int, parse: Callable[[Any], Any], line: bytes | memoryview) -> None:
+    try:
+        record = parse(line)
+    except UnicodeDecodeError:
+        rows.bad.append((number, NOT_UTF8))
+    except json.JSONDecodeError as error:
+        cut_off = error.pos >= len(error.doc.rstrip()) or error.msg.startswith("Unterminated")
+        advice = "Is the line cut off?" if cut_off else "Each line must be one JSON object."
+        rows.bad.append((number, f"invalid JSON at column {error.colno}: {error.msg}. {advice}"))
+    except long_json.InvalidJson as error:
+        advice = "Is the line cut off?" if error.cut_off else "Each line must be one JSON object."
+        rows.bad.append((number, f"invalid JSON at byte {error.position + 1}: {error}. {advice}"))
+    except RecursionError:
+        rows.bad.append((number, TOO_DEEP))
+    except ValueError as error:
+        rows.bad.append((number, str(error)))
+    else:
+        rows.add(number, record)
 
 
 def _parse_ids(block: bytes, first_line: int, rows: Rows) -> bool:

@@ -8,59 +8,83 @@ from pathlib import Path
 
 from ...errors import UserError
 from ..cutting import CONTEXT, last_seam
-from ..opening import MAX_ROW_BYTES, TOO_LONG, open_utf8
+from ..opening import MAX_ROW_BYTES, SKIP_ADVICE, TOO_LONG, open_utf8
 from ..rows import NOT_UTF8, Chunk, Cursor, Fragment, Reading, Rows, ready
 from .lines import line_blocks
 
 _DAMAGE = re.compile("[\udc80-\udcff\0]")
 _BLANK_LINE = re.compile(rb"\n[ \t\r]*\n")
+_BETWEEN_PARAGRAPHS = re.compile(rb"\n[ \t\r\n]*(?:\n|\Z)")
+_LEADING_BLANK_LINES = re.compile(rb"(?:[ \t\r\n]*(?:\n|\Z))?")
+_WHOLE_INSTEAD = "Or set text_split: file."
 
 
 def read(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
-    if reading.text_split == "file":
-        yield from _whole(path, reading, cursor)
-        return
-    held, first = b"", 0
-    end = cursor
-    for block, line, end in line_blocks(path, reading.chunk_bytes, cursor):
-        if reading.text_split == "line":
-            yield Chunk(partial(_split, block, line, reading), end)
-            continue
-        if block is None or len(held) > MAX_ROW_BYTES:
-            raise UserError(f"{path}, line {first if held else line}: {TOO_LONG} Or set text_split: file.")
-        # The last paragraph may go on in the next block.
-        first, searched, held = first if held else line, max(0, len(held) - 256), held + block
-        if cut := max((match.end() for match in _BLANK_LINE.finditer(held, searched)), default=0):
-            block, held = held[:cut], held[cut:]
-            after = first + block.count(b"\n")
-            yield Chunk(partial(_split, block, first, reading), [end[0] - len(held), after])
-            first = after
-    if held:
-        yield Chunk(partial(_split, held, first, reading), end)
+    reader = {"file": _whole, "paragraph": _by_paragraph, "line": _by_line}[reading.text_split]
+    return reader(path, reading, cursor)
 
 
-def _split(block: bytes | None, first_line: int, reading: Reading) -> Rows:
-    """Blank lines only separate documents here, so they are not rows."""
+def _by_line(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
+    refusal = None if reading.skip_bad_rows else SKIP_ADVICE
+    for block, line, end in line_blocks(path, reading.chunk_bytes, cursor, refusal):
+        yield Chunk(partial(_lines, block, line, reading), end, len(block or b""))
+
+
+def _lines(block: bytearray | None, first_line: int, reading: Reading) -> Rows:
     rows = Rows(reading)
     if block is None:
         rows.bad.append((first_line, TOO_LONG))
         return rows
-    documents: list[tuple[int, list[str]]] = []
-    joins = False
-    for number, line in enumerate(_unix(block.decode("utf-8", "surrogateescape")).split("\n"), first_line):
-        blank = not line.strip(" \t\r")
-        if not blank and joins:
-            documents[-1][1].append(line)
-        elif not blank:
-            documents.append((number, [line]))
-        joins = not blank and reading.text_split == "paragraph"
-    for number, lines in documents:
-        text = "\n".join(lines)
-        if damaged := _damaged_lines(text, number):
-            rows.bad.append(damaged[0])
+    lines = _unix(block.decode("utf-8", "surrogateescape")).split("\n")
+    if not lines[-1]:  # what follows the last line break is no line
+        lines.pop()
+    for number, line in enumerate(lines, first_line):
+        if line.strip(" \t\r"):
+            _add(rows, number, line)
         else:
-            rows.add_text(number, text)
+            rows.skipped["empty"] += 1
     return rows
+
+
+def _by_paragraph(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
+    held, first = bytearray(), 0
+    end = cursor
+    for block, line, end in line_blocks(path, reading.chunk_bytes, cursor, _WHOLE_INSTEAD):
+        # The last paragraph may go on in the next block.
+        first, searched = first if held else line, max(0, len(held) - 256)
+        held += block or b""
+        if cut := max((match.end() for match in _BLANK_LINE.finditer(held, searched)), default=0):
+            whole, held = held, held[cut:]
+            del whole[cut:]
+            after = first + whole.count(b"\n")
+            yield Chunk(partial(_paragraphs, whole, first, reading), [end[0] - len(held), after], len(whole))
+            first = after
+        if len(held) > MAX_ROW_BYTES + len(b"\r\n"):
+            raise UserError(f"{path}, line {first}: {TOO_LONG} {_WHOLE_INSTEAD}")
+    if held:
+        yield Chunk(partial(_paragraphs, held, first, reading), end, len(held))
+
+
+def _paragraphs(block: bytearray, first_line: int, reading: Reading) -> Rows:
+    """Blank lines only separate documents here, so they are not rows."""
+    rows = Rows(reading)
+    if b"\r" in block:
+        block = block.replace(b"\r\n", b"\n")
+    start = _LEADING_BLANK_LINES.match(block).end()  # type: ignore[union-attr]
+    number = first_line + block.count(b"\n", 0, start)
+    while start < len(block):
+        gap = _BETWEEN_PARAGRAPHS.search(block, start)
+        end, following = gap.span() if gap else (len(block), len(block))
+        _add(rows, number, str(memoryview(block)[start:end], "utf-8", "surrogateescape"))
+        number, start = number + block.count(b"\n", start, following), following
+    return rows
+
+
+def _add(rows: Rows, number: int, text: str) -> None:
+    if damage := _first_damage(text):
+        rows.bad.append((number + text.count("\n", 0, damage.start()), _why(damage)))
+    else:
+        rows.add_text(number, text)
 
 
 def _whole(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
@@ -95,11 +119,16 @@ def _unix(text: str) -> str:
     return text.replace("\r\n", "\n")
 
 
+def _first_damage(text: str) -> re.Match[str] | None:
+    return None if text.isascii() and "\0" not in text else _DAMAGE.search(text)
+
+
+def _why(damage: re.Match[str]) -> str:
+    return "this holds a NUL byte, so it is not text." if damage.group() == "\0" else NOT_UTF8
+
+
 def _damaged_lines(text: str, first_line: int) -> list[tuple[int, str]]:
-    if ("\0" not in text and text.isascii()) or not _DAMAGE.search(text):
+    if not _first_damage(text):
         return []
-    return [
-        (number, "this holds a NUL byte, so it is not text." if match.group() == "\0" else NOT_UTF8)
-        for number, line in enumerate(text.split("\n"), first_line)
-        if (match := _DAMAGE.search(line))
-    ]
+    lines = enumerate(text.split("\n"), first_line)
+    return [(number, _why(damage)) for number, line in lines if (damage := _DAMAGE.search(line))]
