@@ -3,17 +3,24 @@
 tests/test_internals.py fails when one of them moves.
 """
 
+import copy
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+if TYPE_CHECKING:
+    from transformers import GenerationConfig, PreTrainedModel
+
 DispatchMode: Any = TorchDispatchMode
+# What accelerate and transformers leave on a module beside their hooks.
+_WRAPPING = ("forward", "_original_forward", "_old_forward", "_hf_hook", "_compiled_call_impl")
+_HOOKS_INSTALLED = "_output_capturing_hooks_installed"
 
 
 def fake_tensors() -> Any:
@@ -77,6 +84,47 @@ def is_checkpoint_wrapper(module: torch.nn.Module) -> bool:
     return hasattr(module, "_checkpoint_wrapped_module")
 
 
+def stored_name(name: str) -> str:
+    """A parameter's name as state_dict gives it, which leaves those wrappers out."""
+    return name.replace("_checkpoint_wrapped_module.", "")
+
+
+def bare_copy(model: nn.Module) -> nn.Module:
+    """New modules and configs around the same tensors, without any backend's hooks, wrappers and classes.
+
+    copy.deepcopy would take the backend along, and FSDP refuses it.
+    """
+    from torch.distributed.fsdp import FSDPModule
+    from transformers import GenerationConfig, PreTrainedConfig
+
+    made: dict[int, Any] = {}
+
+    def copied(value: Any) -> Any:
+        if isinstance(value, PreTrainedConfig | GenerationConfig):
+            return copy.deepcopy(value, made)
+        if type(value) in (list, set):
+            return type(value)(copied(item) for item in value)
+        if type(value) is dict:
+            return {key: copied(item) for key, item in value.items()}
+        if not isinstance(value, nn.Module):
+            return value
+        if is_checkpoint_wrapper(value) and "_checkpoint_wrapped_module" in value._modules:
+            return copied(value._checkpoint_wrapped_module)
+        if id(value) not in made:
+            kind = next(kind for kind in type(value).__mro__ if not issubclass(kind, FSDPModule))
+            made[id(value)] = module = object.__new__(kind)
+            nn.Module.__init__(module)
+            left_out = {*vars(module), *_WRAPPING, _HOOKS_INSTALLED}
+            vars(module).update({key: copied(item) for key, item in vars(value).items() if key not in left_out})
+            module._parameters.update(value._parameters.items())
+            module._buffers.update(value._buffers)
+            module._non_persistent_buffers_set.update(value._non_persistent_buffers_set)
+            module._modules.update({key: copied(child) for key, child in value._modules.items()})
+        return made[id(value)]
+
+    return copied(model)
+
+
 def use_one_gpu(args: Any) -> int:
     """Without a launcher Trainer would spread over all GPUs with DataParallel. Returns how many stay idle."""
     idle = max(0, args._n_gpu - 1)
@@ -130,6 +178,25 @@ def saving_on_any_rank(model: Any) -> Iterator[None]:
         vars(model).pop("should_save_on_this_rank", None)
 
 
+def accept_as_published(config: "GenerationConfig") -> None:
+    """transformers saves a generation config with quirks only if it is unchanged, and Trainer changes its tokens."""
+    config._original_object_hash = hash(config)
+
+
+def as_in_the_files(model: "PreTrainedModel", weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """`weights` under the names and in the shapes that save_pretrained gives them."""
+    from transformers.core_model_loading import revert_weight_conversion
+    from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+    kept = {name: value for name, value in weights.items() if name not in (model._keys_to_ignore_on_save or ())}
+    return revert_weight_conversion(model, remove_tied_weights_from_state_dict(kept, model))
+
+
+def saves_its_own_adapter(model: "PreTrainedModel") -> bool:
+    """After transformers' add_adapter or load_adapter, save_pretrained writes that adapter alone."""
+    return bool(getattr(model, "_hf_peft_config_loaded", False))
+
+
 def skip_deepspeed_inference_build() -> None:
     """On CPU DeepSpeed compiles a shared-memory reduction for a minute, which training never calls."""
     import deepspeed
@@ -154,6 +221,11 @@ def is_partitioned(model: torch.nn.Module) -> bool:
     from transformers.integrations.fsdp import is_fsdp_enabled
 
     return is_fsdp_enabled() or any(hasattr(parameter, "ds_id") for parameter in model.parameters())
+
+
+def whole_shape(tensor: Tensor) -> torch.Size:
+    """ZeRO-3 empties a parameter and keeps its shape beside it."""
+    return getattr(tensor, "ds_shape", tensor.shape)
 
 
 def gathered(parameter: Tensor) -> Any:

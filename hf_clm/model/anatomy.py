@@ -11,6 +11,12 @@ def language_model(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
+def has_tied_head(model: nn.Module) -> bool:
+    base = language_model(model)
+    head = getattr(base.get_output_embeddings(), "weight", None)
+    return head is not None and head is getattr(base.get_input_embeddings(), "weight", None)
+
+
 def blocks(model: nn.Module) -> list[nn.Module]:
     if marked := [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]:
         return marked

@@ -3,12 +3,17 @@
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-from transformers import set_seed
+import torch
+import xxhash
+from transformers import PreTrainedModel, set_seed
 
-from .. import disk
+from .. import console, disk
 from ..config.arguments import ModelArguments
+from ..device import is_out_of_memory
 from ..errors import UserError, first_line, missing_package, raise_all
+from .adapter_files import EarlierAdapter, earlier_adapter
+from .anatomy import has_tied_head
+from .merging import merge_in_place
 
 
 def add_adapters(model: Any, options: ModelArguments, seed: int, empty: bool = False) -> Any:
@@ -43,25 +48,12 @@ def add_adapters(model: Any, options: ModelArguments, seed: int, empty: bool = F
         raise UserError(f"lora_target_modules: {first_line(error)}. Name linear layers.") from error
     if any(isinstance(layer, LoraLayer) for layer in (model.get_input_embeddings(), model.get_output_embeddings())):
         raise UserError("lora_target_modules names the embeddings or the head. Name layers of the blocks only.")
+    if earlier := earlier_adapter(model):
+        console.note(
+            f"each saved adapter also holds the {console.plural(len(earlier.changed), 'weight')} that {earlier.folder} "
+            "changed, so it is large. For small ones, start from a merged model."
+        )
     return adapted
-
-
-def merged_weights(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The base model's weights with the adapters added in. From gathered `weights`, so it suits every backend."""
-    from peft.tuners.lora import LoraLayer
-
-    merged = {name: value for name, value in weights.items() if ".lora_" not in name}
-    for name, layer in model.named_modules():
-        if isinstance(layer, LoraLayer):
-            base = merged.pop(f"{name}.base_layer.weight")
-            for adapter in layer.active_adapters:
-                down, up = (weights[f"{name}.lora_{side}.{adapter}.weight"].float() for side in "AB")
-                change = up @ down * layer.scaling[adapter]
-                base = (base.float() + (change.t() if layer.fan_in_fan_out else change)).to(base.dtype)
-            merged[f"{name}.weight"] = base
-    return {
-        name.removeprefix("base_model.model.").replace(".base_layer.", "."): value for name, value in merged.items()
-    }
 
 
 def base_of(name: str | None) -> dict[str, Any] | None:
@@ -74,7 +66,27 @@ def base_of(name: str | None) -> dict[str, Any] | None:
     return {"model_name_or_path": adapter["base_model_name_or_path"], "model_revision": adapter.get("revision")}
 
 
-def with_adapter_merged(model: Any, folder: str) -> Any:
+def with_adapter_merged(model: PreTrainedModel, folder: str) -> PreTrainedModel:
+    """The result remembers how it differs from its base, since an adapter that is trained on it must carry that."""
     from peft import PeftModel
 
-    return PeftModel.from_pretrained(model, Path(folder).expanduser()).merge_and_unload().requires_grad_()
+    before, tied = _digests(model), has_tied_head(model)
+    try:
+        model = merge_in_place(PeftModel.from_pretrained(model, Path(folder).expanduser()))
+    except Exception as error:  # peft and safetensors have many kinds
+        if is_out_of_memory(error):
+            raise
+        raise UserError(
+            f"model_name_or_path: the adapter {folder} cannot be merged into its base: {first_line(error)}. "
+            "Name a whole model."
+        ) from error
+    changed = frozenset(name for name, digest in _digests(model).items() if digest != before.get(name))
+    model.earlier_adapter = EarlierAdapter(folder, changed, untied_head=tied and not has_tied_head(model))
+    return model.requires_grad_()
+
+
+def _digests(model: PreTrainedModel) -> dict[str, int]:
+    return {
+        name: xxhash.xxh3_64_intdigest(value.flatten().view(torch.uint8).numpy().data)
+        for name, value in model.state_dict().items()
+    }

@@ -1,6 +1,7 @@
 """Models without their weights, for planning, and small ones that stand in for a model too large to probe."""
 
 import copy
+import inspect
 import math
 from typing import Any
 
@@ -19,6 +20,15 @@ _CHECKED_SHARE = 0.6  # of the device's memory
 def empty_model(config: Any, dtype: torch.dtype, kind: Any = None, trust_remote_code: bool = False) -> Any:
     with torch.device("meta"), internals.zero_init_off():
         return _build(config, dtype, kind, trust_remote_code)
+
+
+def is_built_from_its_config(model: nn.Module) -> bool:
+    """False for a user's class whose constructor needs more, which only the user can load again."""
+    try:
+        inspect.signature(type(model).__init__).bind(model, model.config)
+    except TypeError:
+        return False
+    return True
 
 
 def _build(config: Any, dtype: torch.dtype, kind: Any, trust_remote_code: bool = False) -> Any:

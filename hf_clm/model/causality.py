@@ -1,0 +1,123 @@
+"""Two experiments that show whether a position sees later ones. A model that does learns to copy its targets.
+
+The gradient of early logits by later embeddings is exactly zero in a causal model, whatever its precision, dropout or
+routing, so it shows the smallest leak. Changing the later tokens also shows a leak that has no gradient.
+"""
+
+import json
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from .. import console, internals
+from ..device import Device
+from ..errors import UserError, first_line
+from . import anatomy
+from .undisturbed import undisturbed
+
+_LENGTH = 8  # tokens
+_SMALLEST_GRADIENT = 1e-6  # relative to that by the earlier embeddings; a convolution by FFT leaves less
+_SMALLEST_CHANGE = 1e-3  # of float32 logits; experts round differently when they get other tokens
+# Only to name the fix: settings, and the value that makes a model causal.
+_SWITCHES = {
+    "use_bidirectional_attention": False,
+    "is_causal": True,
+    "causal": True,
+    "attn_type": "uni",
+    "is_decoder": True,
+}
+
+
+def require_causal(model: nn.Module, device: Device) -> None:
+    """The model must be whole and on the device. It stays as it is, and so does the random state."""
+    config = anatomy.language_model(model).config
+    length = min(_LENGTH, anatomy.context_length(config) or _LENGTH)
+    ids = torch.randint(anatomy.vocabulary_size(model), (2, length), generator=torch.Generator().manual_seed(0))
+    try:
+        with plain_attention(model), device.without_tf32():
+            leaks = _leaks_in_evaluation(model, device.send(ids), device)
+            leaks = leaks or _leaks_in_training(model, device.send(ids), device)
+    except Exception as error:  # a model may refuse such short rows, or lack a backward pass
+        console.warn(f"could not check that the model is causal: {first_line(error)}.")
+        return
+    if leaks:
+        raise UserError(
+            f"this {config.model_type} model is not causal: a position sees later tokens, so its loss would mean "
+            f"nothing. {_fix(config)}"
+        )
+
+
+def plain_attention(model: nn.Module) -> AbstractContextManager[None]:
+    """For a short pass on the side: flex attention would compile, and flash attention refuses float32."""
+    config = anatomy.language_model(model).config
+    name = internals.attention_of(config) or ""
+    return internals.attention_set_to(config, "eager") if "flex" in name or "flash" in name else nullcontext()
+
+
+def _leaks_in_evaluation(model: nn.Module, ids: Tensor, device: Device) -> bool:
+    """Without padding, for which a model may build no mask at all."""
+    row, cut = ids[:1], ids.shape[1] // 2 - 1 or 1  # odd, so that it lies within a block of positions
+    other = torch.cat([row[:, :cut], (row[:, cut:] + 1) % anatomy.vocabulary_size(model)], dim=1)
+    with undisturbed(model, device):
+        with torch.no_grad():
+            device.seed(0)
+            first = _logits(model, row)[:, :cut]
+            device.seed(0)
+            second = _logits(model, other)[:, :cut]
+        if torch.equal(first, second):
+            return False
+        if _rounds_finely(model) and (first - second).norm() > _SMALLEST_CHANGE * first.norm():
+            return True
+        return _gradient_leaks(model, row, [cut])
+
+
+def _leaks_in_training(model: nn.Module, ids: Tensor, device: Device) -> bool:
+    """With a padded row, and so with the model's own mask."""
+    length = ids.shape[1]
+    mask = torch.ones_like(ids)
+    mask[0, -1] = 0
+    with undisturbed(model, device, training=True):
+        device.seed(0)
+        return _gradient_leaks(model, ids, [max(1, length // 4), length - 1], mask)
+
+
+def _gradient_leaks(model: nn.Module, ids: Tensor, cuts: list[int], mask: Tensor | None = None) -> bool:
+    """Whether the logits before each row's cut depend on an embedding from the cut on."""
+    early = torch.arange(ids.shape[1], device=ids.device) < torch.tensor(cuts, device=ids.device)[:, None]
+    nudges = []
+
+    def nudge(_: nn.Module, __: object, embedded: Tensor) -> Tensor:
+        if embedded.shape[:2] != ids.shape:
+            return embedded
+        nudges.append(torch.zeros_like(embedded, requires_grad=True))
+        return embedded + nudges[-1]
+
+    with torch.enable_grad(), anatomy.language_model(model).get_input_embeddings().register_forward_hook(nudge):
+        logits = _logits(model, ids, mask)[early]
+        if not nudges:
+            raise NotImplementedError("its embeddings do not come a row at a time")
+        direction = torch.randn_like(logits) / logits.shape[-1] ** 0.5  # small enough for float16
+        gradients = torch.autograd.grad(logits, nudges, direction, materialize_grads=True)
+    sizes = torch.stack([gradient.float().flatten(2).norm(dim=2) for gradient in gradients]).sum(0)
+    return bool(sizes[~early].max() > _SMALLEST_GRADIENT * sizes[early].max())
+
+
+def _logits(model: nn.Module, ids: Tensor, mask: Tensor | None = None) -> Tensor:
+    inputs = {"input_ids": ids} if mask is None else {"input_ids": ids, "attention_mask": mask}
+    return model(**inputs, use_cache=False)["logits"][:, -ids.shape[1] :].float()  # after any learned prompt
+
+
+def _rounds_finely(model: nn.Module) -> bool:
+    wide = all(parameter.element_size() >= 4 for parameter in model.parameters())
+    return wide and not anatomy.is_quantized(model) and not anatomy.float8_layers(model)
+
+
+def _fix(config: PreTrainedConfig) -> str:
+    for key, causal in _SWITCHES.items():
+        if getattr(config.get_text_config(), key, None) not in (None, causal):
+            return (
+                f"Set config_overrides: {{{key}: {json.dumps(causal)}}}, or in Python, build it with {key}={causal!r}."
+            )
+    return "Choose a decoder-only model, or give this one's attention a causal mask."

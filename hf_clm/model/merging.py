@@ -1,0 +1,61 @@
+"""Merging adapters into their base model. peft does the arithmetic, for every method that it can merge."""
+
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from .anatomy import language_model
+from .twin import twin_of
+
+if TYPE_CHECKING:
+    from peft import PeftModel
+
+
+def merged_copy(model: "PeftModel", weights: Mapping[str, Tensor]) -> PreTrainedModel:
+    """From gathered `weights`, so it suits every backend. On the host, where a second copy is likeliest to fit."""
+    copies = {name: value.to("cpu", copy=True) for name, value in weights.items()}
+    return merge_in_place(twin_of(model, copies).cpu())
+
+
+def merge_in_place(model: "PeftModel") -> PreTrainedModel:
+    method = model.active_peft_config
+    if not hasattr(model.base_model, "merge_and_unload"):
+        raise NotImplementedError(f"peft cannot merge {method.peft_type.value} into a model's weights")
+    config = language_model(model).config
+    tied = [part for part in (config, config.get_text_config()) if getattr(part, "tie_word_embeddings", False)]
+    _untie(model)
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*tie_word_embeddings", category=UserWarning)
+        merged = model.merge_and_unload()
+    if tied:
+        still_tied = _tie_again(merged)
+        for part in tied:
+            part.tie_word_embeddings = still_tied
+    return merged
+
+
+def _untie(model: nn.Module) -> None:
+    """peft adds to a weight in place, and would so change every layer that shares it, with an adapter or without."""
+    seen = set()
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if parameter in seen:
+                module.register_parameter(name, nn.Parameter(parameter.detach().clone(), parameter.requires_grad))
+            seen.add(parameter)
+
+
+def _tie_again(model: PreTrainedModel) -> bool:
+    """If the merge has left each of the pairs that the model ties equal."""
+    parameters = dict(model.named_parameters())
+    pairs = [pair for pair in model.all_tied_weights_keys.items() if set(pair) <= parameters.keys()]
+    for target, source in pairs:
+        if not parameters[source].is_meta and not torch.equal(parameters[target], parameters[source]):
+            return False
+    for target, source in pairs:
+        owner, _, name = target.rpartition(".")
+        model.get_submodule(owner).register_parameter(name, parameters[source])
+    return True

@@ -1,0 +1,104 @@
+"""The end of a run, tried at its start: all that checkpoints and exports do, with one number in place of each weight."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
+from transformers.trainer_utils import align_special_tokens
+
+from .. import internals
+from ..device import cpu
+from ..errors import RunError, UserError, first_line
+from .adapter_files import write_adapters
+from .anatomy import is_quantized, language_model
+from .export import has_adapters, write_whole_model
+from .merging import merge_in_place
+from .skeleton import empty_model, is_built_from_its_config
+from .twin import weightless_twin_of
+from .undisturbed import undisturbed
+
+
+def rehearse_export(model: nn.Module, tokenizer: PreTrainedTokenizerBase | None) -> set[str]:
+    """The names that the final export will put in the run folder. Raises UserError if it, or a checkpoint, would fail.
+
+    The model may be sharded or have no weights. It stays as it is, and no other rank takes part.
+    """
+    twin = weightless_twin_of(model)
+    with tempfile.TemporaryDirectory(prefix="hf-clm-rehearsal-") as name, undisturbed(twin, cpu()):
+        folder = Path(name)
+        if isinstance(tokenizer, PreTrainedTokenizerBase | ProcessorMixin):
+            align_special_tokens(language_model(twin), tokenizer)  # as Trainer will
+        if tokenizer is not None:
+            with _refused("the tokenizer cannot be saved", "Correct it, or use another"):
+                tokenizer.save_pretrained(folder)
+        if has_adapters(twin):
+            with _refused("the adapters cannot be merged", "Change their config, or use another method, such as LoRA"):
+                merged = _merged(weightless_twin_of(twin))
+            with _refused("the adapters cannot be saved", "Correct their config"):
+                write_adapters(folder / "adapter", twin, _one_number_each(twin))
+            twin = merged
+        _rehearse_whole_model(folder, twin)
+        return {path.name for path in folder.iterdir()} | {"README.md", "manifest.json"}
+
+
+def _merged(model: nn.Module) -> PreTrainedModel:
+    try:
+        return merge_in_place(model)
+    except (NotImplementedError, RuntimeError) as error:
+        if "meta" not in str(error).lower():
+            raise
+        return model.unload()  # the method has a merge, which reads values that the meta device lacks
+
+
+def _rehearse_whole_model(folder: Path, model: PreTrainedModel) -> None:
+    if model.can_generate():
+        with _refused("the generation config cannot be saved", "Correct the model's generation config"):
+            internals.accept_as_published(model.generation_config)
+            model.generation_config.save_pretrained(folder)
+            GenerationConfig.from_pretrained(folder)
+    with _refused("the model cannot be saved", "Correct the model or its config"):
+        write_whole_model(folder, model, _one_number_each(model), save_original_format=False)
+        internals.as_in_the_files(model, model.state_dict())
+    if is_quantized(model) or internals.saves_its_own_adapter(model) or not is_built_from_its_config(model):
+        return
+    with _refused("the saved model would not load", "Correct the model's config"):
+        config = type(model.config).from_pretrained(folder)
+        rebuilt = empty_model(config, config.dtype, type(model))
+    _check_same_weights(model, rebuilt)
+
+
+def _check_same_weights(model: PreTrainedModel, rebuilt: PreTrainedModel) -> None:
+    """A loader builds the model from its config, and so loses layers that were replaced by hand."""
+    own = {name: list(value.shape) for name, value in model.state_dict().items()}
+    for name, parameter in rebuilt.named_parameters():
+        if own.get(name) != list(parameter.shape):
+            found = f"the model's is {own[name]}" if name in own else "the model has no such weight"
+            raise UserError(
+                f"the saved model would not load: its config asks for {name} of shape {list(parameter.shape)}, and "
+                f"{found}. Change the config along with the layers."
+            )
+
+
+def _one_number_each(model: nn.Module) -> dict[str, Tensor]:
+    """Tied as the weights are, since saving refuses ties that the model does not declare."""
+    state = model.state_dict(keep_vars=True)
+    numbers = {id(value): torch.zeros([1] * value.dim(), dtype=value.dtype) for value in state.values()}
+    return {name: numbers[id(value)] for name, value in state.items()}
+
+
+@contextmanager
+def _refused(what: str, fix: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:  # transformers raises such for a file that it cannot parse
+            raise UserError(f"{what}: {first_line(error)}. {fix}.") from error
+        raise RunError(
+            f"cannot write to the temporary folder {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR to another."
+        ) from error
+    except Exception as error:  # each library has its own
+        raise UserError(f"{what}: {first_line(error)}. {fix}.") from error
