@@ -18,9 +18,11 @@ if TYPE_CHECKING:
     from transformers import GenerationConfig, PreTrainedModel
 
 DispatchMode: Any = TorchDispatchMode
-# What accelerate and transformers leave on a module beside their hooks.
-_WRAPPING = ("forward", "_original_forward", "_old_forward", "_hf_hook", "_compiled_call_impl")
-_HOOKS_INSTALLED = "_output_capturing_hooks_installed"
+# What torch, accelerate and transformers leave on a module when they hook into it or replace its forward.
+_WRAPPING = (
+    *("forward", "_compiled_call_impl", "_original_forward", "_old_forward", "_hf_hook"),
+    *("_output_capturing_hooks_installed", "_use_kernels", "_kernels_mode"),
+)
 
 
 def fake_tensors() -> Any:
@@ -114,7 +116,7 @@ def bare_copy(model: nn.Module) -> nn.Module:
             kind = next(kind for kind in type(value).__mro__ if not issubclass(kind, FSDPModule))
             made[id(value)] = module = object.__new__(kind)
             nn.Module.__init__(module)
-            left_out = {*vars(module), *_WRAPPING, _HOOKS_INSTALLED}
+            left_out = {*vars(module), *_WRAPPING}
             vars(module).update({key: copied(item) for key, item in vars(value).items() if key not in left_out})
             module._parameters.update(value._parameters.items())
             module._buffers.update(value._buffers)

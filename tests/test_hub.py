@@ -1,5 +1,6 @@
 import base64
 import json
+from pathlib import Path
 
 import pytest
 from safetensors.torch import load
@@ -7,39 +8,60 @@ from safetensors.torch import load
 from tests import support
 from tests.servers import serving
 
+TWO_RUNS = """
+hf_clm.train(settings, hub_model_id="team/whole")
+hf_clm.train(settings, hub_model_id="team/lora", output_dir="lora", lora_r=2, hub_strategy="checkpoint")
+"""
+
+
+class Hub:
+    """Keeps each repository's files, and their names after every commit."""
+
+    def __init__(self, **repositories):
+        self.files, self.history, self.address = repositories, {name: [] for name in repositories}, None
+
+    def answer(self, path, body):
+        if path.endswith("repos/create"):
+            return 200, {"url": f"{self.address}/team/{json.loads(body)['name']}"}
+        name = path.partition("/team/")[2].partition("/")[0]
+        if "/tree/" in path:
+            return 200, [{"type": "file", "path": file, "size": 1, "oid": "0" * 40} for file in self.files[name]]
+        if "/preupload/" in path:
+            asked = json.loads(body)["files"]
+            return 200, {"files": [{"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in asked]}
+        if "/commit/" in path:
+            for entry in map(json.loads, body.splitlines()):
+                if entry["key"] == "file":
+                    self.files[name][entry["value"]["path"]] = base64.b64decode(entry["value"]["content"])
+                if entry["key"] == "deletedFile":
+                    del self.files[name][entry["value"]["path"]]
+            self.history[name].append(set(self.files[name]))
+            return 200, {"commitUrl": f"{self.address}/team/{name}/commit/{'0' * 40}", "commitOid": "0" * 40}
+        return 200, {}
+
 
 @pytest.mark.slow
 def test_push_to_hub(settings):
-    uploaded = {}
+    stale = {"adapter_config.json", "adapter_model.safetensors", "model-00001-of-00002.safetensors"}
+    theirs = {"LICENSE", "onnx/model.safetensors"}
+    hub = Hub(whole={}, lora=dict.fromkeys(stale | theirs, b"old"))
+    for name in ("out/notes.txt", "out/data/rows.jsonl", "out/model.safetensors.bak", "lora/.env"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text("private")
+    settings |= {"push_to_hub": True, "hub_token": "hf_secret", "project": "pets"}
+    with serving(hub.answer) as hub.address:
+        command = support.command(settings, target=support.script(TWO_RUNS))
+        output = support.finish(command, HF_ENDPOINT=hub.address, HF_HUB_OFFLINE="0", HF_HUB_DISABLE_XET="1")
 
-    def answer(path, body):
-        if path.endswith("repos/create"):
-            return 200, {"url": f"{address}/team/tiny"}
-        if "/preupload/" in path:
-            return 200, {
-                "files": [
-                    {"path": file["path"], "uploadMode": "regular", "shouldIgnore": False}
-                    for file in json.loads(body)["files"]
-                ]
-            }
-        if "/commit/" in path:
-            entries = [json.loads(line) for line in body.splitlines()]
-            uploaded.update(
-                {e["value"]["path"]: base64.b64decode(e["value"]["content"]) for e in entries if e["key"] == "file"}
-            )
-            return 200, {"commitUrl": f"{address}/team/tiny/commit/{'0' * 40}", "commitOid": "0" * 40}
-        return 200, {}
+    whole, lora = hub.files["whole"], hub.files["lora"]
+    assert "pushing it failed" not in output
+    assert support.distance(load(whole["model.safetensors"]), "out") == 0
+    assert b"trained with hf-clm" in whole["README.md"] and "metrics.jsonl" in whole
+    assert not [name for name in whole if "/" in name or name.endswith((".pt", "_lock"))]
+    uploaded = [*whole.values(), *lora.values()]
+    assert "hf_secret" not in output and not any(b"hf_secret" in data or data == b"private" for data in uploaded)
 
-    with serving(answer) as address:
-        given = {
-            **settings,
-            "push_to_hub": True,
-            "hub_model_id": "team/tiny",
-            "hub_token": "hf_secret",
-            "project": "pets",
-        }
-        output = support.launch(given, HF_ENDPOINT=address, HF_HUB_OFFLINE="0", HF_HUB_DISABLE_XET="1")
-    assert support.distance(load(uploaded["model.safetensors"]), "out") == 0
-    assert b"trained with hf-clm" in uploaded["README.md"]
-    assert not [name for name in uploaded if "/" in name or name.endswith((".pt", "_lock"))]
-    assert "hf_secret" not in output and not any(b"hf_secret" in data for data in uploaded.values())
+    assert support.distance(load(lora["model.safetensors"]), "lora") == 0
+    assert not stale & lora.keys() and theirs <= lora.keys()
+    assert lora["adapter/adapter_model.safetensors"] == Path("lora/adapter/adapter_model.safetensors").read_bytes()
+    assert "adapter/adapter_config.json" in hub.history["lora"][0] and "last-checkpoint/optimizer.pt" in lora

@@ -117,7 +117,5 @@ def _rounds_finely(model: nn.Module) -> bool:
 def _fix(config: PreTrainedConfig) -> str:
     for key, causal in _SWITCHES.items():
         if getattr(config.get_text_config(), key, None) not in (None, causal):
-            return (
-                f"Set config_overrides: {{{key}: {json.dumps(causal)}}}, or in Python, build it with {key}={causal!r}."
-            )
+            return f"Set config_overrides: {{{key}: {json.dumps(causal)}}}, or {key}={causal!r} in Python."
     return "Choose a decoder-only model, or give this one's attention a causal mask."

@@ -25,9 +25,8 @@ def whole_weights(
     weights: dict[str, Tensor] = {}
     parameters = {internals.stored_name(name): p for name, p in model.named_parameters(remove_duplicate=False)}
     made: dict[int, Tensor | None] = {}  # tied weights must stay one tensor
-    adapters_only = (
-        adapters_only and has_adapters(model) and not getattr(language_model(model), "embeddings_grown", False)
-    )
+    grown = getattr(language_model(model), "embeddings_grown", False)
+    adapters_only = adapters_only and has_adapters(model) and not grown
     changed = changed_base_weights(model) if adapters_only else set()
     for name, value in model.state_dict().items():
         parameter = parameters.get(name)

@@ -1,4 +1,4 @@
-"""The end of a run, tried at its start: all that checkpoints and exports do, with one number in place of each weight."""
+"""The end of a run, tried at its start: all that saving does, with one number in place of each weight."""
 
 import tempfile
 from collections.abc import Iterator

@@ -86,7 +86,7 @@ def _compare_logits(folder: Path, trained: nn.Module, device: Device, tolerance:
     wanted = _logits(trained, ids, device)
     trained.to("meta")  # which frees the device of weights that were gathered on the host
     try:
-        found = _logits(kind.from_pretrained(folder, attn_implementation=attention), ids, device)
+        found = _logits(kind.from_pretrained(folder, attn_implementation=attention, use_kernels=False), ids, device)
     except Exception as error:  # transformers and safetensors have many kinds
         raise RunError(f"the export does not load and run: {first_line(error)}. {_KEPT}") from error
     if found.shape != wanted.shape:
