@@ -54,16 +54,25 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[Any]], best: int | Non
 
 
 def write_report(folders: Sequence[Path], output: Path) -> None:
-    names = [folder.resolve().name for folder in folders]
-    names = names if len(set(names)) == len(names) else [str(folder) for folder in folders]
-    runs = [read_run(folder, name) for folder, name in zip(folders, names, strict=True)]
-    title = _text(", ".join(names))
+    disk.write_text(output, render_report(folders))
+
+
+def render_report(runs: Sequence[Path]) -> str:
+    """The page about these run folders. Nothing is written."""
+    names = [folder.resolve().name for folder in runs]
+    if len(set(names)) < len(names):
+        names = [str(folder) for folder in runs]
+    return _page([read_run(folder, name) for folder, name in zip(runs, names, strict=True)])
+
+
+def _page(runs: list[Run]) -> str:
+    title = _text(", ".join(run.name for run in runs))
     parts = [_HEAD, f"<title>{title}</title></head><body><h1>{title}</h1>", _overview(runs), *_charts(runs)]
     for heading, section in (("Evaluations", _evaluations), ("Samples", _samples), ("Ledger", _ledger)):
         if filled := [(run, text) for run in runs if (text := section(run))]:
             parts.append(f"<h2>{heading}</h2>")
             parts += [f"<h3>{_text(run.name)}</h3>" * (len(runs) > 1) + text for run, text in filled]
-    disk.write_text(output, "\n".join([*parts, _settings(runs), "</body></html>\n"]))
+    return "\n".join([*parts, _settings(runs), "</body></html>\n"])
 
 
 def _overview(runs: list[Run]) -> str:
