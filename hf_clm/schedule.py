@@ -1,9 +1,23 @@
-"""OneCycle-linear and its beta1 cycle, as a function of the step."""
+"""OneCycle-linear and its beta1 cycle, as a function of the step, and how any schedule goes on after a resume."""
 
+import inspect
 from typing import Any
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR, LRScheduler
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
+from transformers.optimization import TYPE_TO_SCHEDULER_FUNCTION, GreedyLR
+
+from .config.args_file import plain
+from .config.training import ClmTrainingArguments, OurChoice
+from .errors import first_line
+
+FOLLOW_SCORES = (ReduceLROnPlateau, GreedyLR)  # these step after each evaluation, from the rate that they find
+_FROM_THE_RUN = ("optimizer", "last_epoch", "num_warmup_steps", "num_training_steps")
+_EXAMPLES = {
+    "warmup_stable_decay": '{"num_decay_steps": 100}',
+    "cosine_with_min_lr": '{"min_lr_rate": 0.1}',
+    "cosine_warmup_with_min_lr": '{"min_lr_rate": 0.1}',
+}
 
 
 class OneCycleLinear(LRScheduler):
@@ -71,6 +85,35 @@ class OneCycleLinear(LRScheduler):
         self.seek(state_dict["last_epoch"])
 
 
+def onecycle(args: ClmTrainingArguments, optimizer: Optimizer, steps: int) -> OneCycleLinear:
+    """The top rate is the optimizer's, since a user's own optimizer may have one for each group."""
+    return OneCycleLinear(
+        optimizer,
+        steps,
+        warmup_steps=args.get_warmup_steps(steps) if args.warmup_given else None,
+        cycle_beta1=bool(args.cycle_beta1),
+        **(args.lr_scheduler_kwargs or {}),
+    )
+
+
+def parameters_of(name: str) -> list[str]:
+    """What the schedule of this `lr_scheduler_type` is built from."""
+    classes = {OurChoice.ONECYCLE: OneCycleLinear, "reduce_lr_on_plateau": ReduceLROnPlateau, "greedy": GreedyLR}
+    return list(inspect.signature(classes.get(name) or TYPE_TO_SCHEDULER_FUNCTION[name]).parameters)
+
+
+def explain_failure(args: ClmTrainingArguments, error: Exception) -> str:
+    name, shape = plain(args.lr_scheduler_type), args.lr_scheduler_kwargs
+    if not shape and name in _EXAMPLES:
+        return f"lr_scheduler_type {name} needs lr_scheduler_kwargs, such as {_EXAMPLES[name]}."
+    stated = f" with lr_scheduler_kwargs {shape}" if shape else ""
+    taken = ", ".join(key for key in parameters_of(name) if key not in _FROM_THE_RUN) or "no keys"
+    return (
+        f"lr_scheduler_type {name} fails{stated}: {first_line(error)}. "
+        f"Check learning_rate, warmup_steps and lr_scheduler_kwargs, which takes {taken}."
+    )
+
+
 def align(scheduler: Any, step: int) -> None:
     """Trainer holds a schedule back on a step that loss scaling skips. Ours is a function of the step alone."""
     scheduler = getattr(scheduler, "scheduler", scheduler)
@@ -78,11 +121,39 @@ def align(scheduler: Any, step: int) -> None:
         scheduler.seek(step)
 
 
-def restart(scheduler: Any, learning_rate: float) -> None:
-    """A restored stock schedule brings its old rate, and the value that it had under the old length."""
+def move_to(scheduler: Any, step: int) -> None:
+    """For a schedule that is a function of the step: ours, a LambdaLR, or one of DeepSpeed's."""
+    if isinstance(scheduler, LambdaLR):
+        scheduler.last_epoch = step - 1
+        scheduler.step()
+    else:
+        scheduler.step(step)
+
+
+def restart(scheduler: Any, learning_rate: float, stored_rate: float | None = None) -> None:
+    """A restored schedule brings the rate that it was stored under, and the value that it had under the old length."""
     scheduler = getattr(scheduler, "scheduler", scheduler)
+    if isinstance(scheduler, OneCycleLinear):
+        return
     if isinstance(scheduler, LambdaLR):
         if len(set(scheduler.base_lrs)) == 1:
             scheduler.base_lrs = [learning_rate] * len(scheduler.base_lrs)
-        scheduler.last_epoch -= 1
-        scheduler.step()
+        move_to(scheduler, scheduler.last_epoch)
+    elif hasattr(scheduler, "last_batch_iteration"):  # one of DeepSpeed's
+        move_to(scheduler, scheduler.last_batch_iteration)
+    elif stored_rate not in (None, learning_rate):
+        _rescale(scheduler, learning_rate, stored_rate)
+
+
+def _rescale(scheduler: Any, learning_rate: float, stored_rate: float | None) -> None:
+    """For a schedule that goes on from its last rate. The cuts that it has made so far still hold."""
+
+    def scaled(rate: float) -> float:
+        return learning_rate * (rate / stored_rate) if stored_rate else learning_rate
+
+    for group in scheduler.optimizer.param_groups:
+        group["lr"] = scaled(group["lr"])
+    state = scheduler.state_dict()
+    for key in {"base_lrs", "_last_lr", "_init_lrs"} & state.keys():
+        state[key] = [scaled(rate) for rate in state[key]]
+    scheduler.load_state_dict(state)

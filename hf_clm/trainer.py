@@ -25,6 +25,8 @@ from .lifecycle import Lifecycle
 from .loss_meter import LossMeter
 from .model.anatomy import flops_per_token, language_model
 from .model.muon import MuonWithAdamW
+from .optim.stand_in import class_and_options
+from .speed import noise
 from .speed.parts import clipping
 from .speed.precision import reduce_in_float32
 from .speed.tuning import tune
@@ -96,6 +98,8 @@ class ClmTrainer(TrainerInternals, Lifecycle):
             return [name for name, _ in model.named_parameters()]
         return super().get_decay_parameter_names(model)
 
+    get_optimizer_cls_and_kwargs = staticmethod(class_and_options)
+
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
         args, model = self.args, model or self.model
         if self.optimizer is None and args.optim == OurChoice.MUON:
@@ -105,18 +109,9 @@ class ClmTrainer(TrainerInternals, Lifecycle):
         return super().create_optimizer(model)
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
-        args = self.args
-        if self.lr_scheduler is None and args.lr_scheduler_type == OurChoice.ONECYCLE:
-            # A user's own optimizer brings its rates, which may differ by group.
-            self.own_scheduler(
-                schedule.OneCycleLinear(
-                    clipping.innermost(optimizer or self.optimizer),
-                    num_training_steps,
-                    warmup_steps=args.get_warmup_steps(num_training_steps) if args.warmup_given else None,
-                    cycle_beta1=bool(args.cycle_beta1),
-                    **(args.lr_scheduler_kwargs or {}),
-                )
-            )
+        if self.lr_scheduler is None and self.args.lr_scheduler_type == OurChoice.ONECYCLE:
+            innermost = clipping.innermost(optimizer or self.optimizer)
+            self.own_scheduler(schedule.onecycle(self.args, innermost, num_training_steps))
         return super().create_scheduler(num_training_steps, optimizer)
 
     def clip_in_step(self) -> Tensor | None:
@@ -129,9 +124,12 @@ class ClmTrainer(TrainerInternals, Lifecycle):
 
     def get_train_dataloader(self) -> StepLoader:
         args = self.args
-        options = {"num_workers": args.dataloader_num_workers, "prefetch_factor": args.dataloader_prefetch_factor}
-        options["multiprocessing_context"] = args.dataloader_multiprocessing_context
-        by_length = args.fast and not self.tuning.objective.auxiliary
+        options = {"num_workers": args.dataloader_num_workers}
+        if args.dataloader_num_workers:
+            options["prefetch_factor"] = args.dataloader_prefetch_factor
+            options["multiprocessing_context"] = args.dataloader_multiprocessing_context
+        # An auxiliary loss and NEFTune's noise both depend on which samples share a micro-batch.
+        by_length = args.fast and not self.tuning.objective.auxiliary and not args.neftune_noise_alpha
         by_length |= args.train_sampling_strategy == "batch_rebalance"
         return StepLoader(
             self.train_dataset,
@@ -162,13 +160,15 @@ class ClmTrainer(TrainerInternals, Lifecycle):
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, int]:
         schedule.align(self.lr_scheduler, self.state.global_step)
         self.rate = float(clipping.innermost(self.optimizer).param_groups[0]["lr"])
-        passes = [self.tuning.objective.arrange(batch) for batch in itertools.islice(epoch_iterator, num_batches)]
+        batches = list(itertools.islice(epoch_iterator, num_batches))
+        passes = [self.tuning.objective.arrange(batch) for batch in batches]
         own = sum(batch.predicted for batch in passes)
         predicted = self.meter.count(sum(batch.tokens for batch in passes), own)
         if self.args.include_num_input_tokens_seen != "no":
             self.state.num_input_tokens_seen = self.meter.memory["tokens"]
         count = predicted if self.args.average_tokens_across_devices else own * self.args.world_size
-        return [{"pass": batch} for batch in passes], count
+        lengths = [batch["input_ids"].shape[1] for batch in batches]
+        return [{"pass": batch, "length": length} for batch, length in zip(passes, lengths, strict=True)], count
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         with self.tuning.objective.active("pass" in inputs and inputs["pass"].maskless):
@@ -180,6 +180,8 @@ class ClmTrainer(TrainerInternals, Lifecycle):
         if "pass" not in inputs:  # predict(), or a direct call
             output = model(**inputs)
             return (output["loss"], output) if return_outputs else output["loss"]
+        if self.neftune_noise_alpha:
+            noise.scale_for_pass(self.model, self.neftune_noise_alpha, inputs["pass"], inputs["length"])
         loss = self.tuning.objective.loss(model, inputs["pass"])
         self.meter.add(loss)
         return loss * (self.args.world_size / max(1, num_items_in_batch))  # backends average over the ranks

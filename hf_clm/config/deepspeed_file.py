@@ -24,6 +24,25 @@ _SHARED = {
     "bf16.enabled": "bf16",
     "fp16.enabled": "fp16",
 }
+# DeepSpeed takes these with or without the prefix stage3_. Trainer and accelerate know only the long names.
+STAGE3_KEYS = (
+    *("prefetch_bucket_size", "param_persistence_threshold", "model_persistence_threshold", "max_live_parameters"),
+    *("max_reuse_distance", "gather_16bit_weights_on_model_save", "module_granularity_threshold"),
+    *("use_all_reduce_for_fetch_params", "allgather_sequential"),
+)
+ZERO_ALIASES = {
+    **{key: f"stage3_{key}" for key in STAGE3_KEYS},
+    "stage3_gather_fp16_weights_on_model_save": "stage3_gather_16bit_weights_on_model_save",
+    "cpu_offload": "offload_optimizer",
+    "cpu_offload_param": "offload_param",
+}
+# Where Trainer or accelerate fills in an "auto". They refuse any other.
+_FILLED = {
+    *_SHARED,
+    *("train_batch_size", "optimizer.params.betas", "scheduler.params.warmup_min_lr"),
+    *("scheduler.params.total_num_steps", "zero_optimization.reduce_bucket_size"),
+    *("zero_optimization.stage3_prefetch_bucket_size", "zero_optimization.stage3_param_persistence_threshold"),
+}
 
 
 def load(source: dict | str) -> dict[str, Any]:
@@ -33,17 +52,47 @@ def load(source: dict | str) -> dict[str, Any]:
         config = parse_json(source, "deepspeed")
     else:
         config = read_mapping(Path(source).expanduser())
-    if "bfloat16" in config:  # DeepSpeed's older name, which Trainer does not look at
-        config["bf16"] = config.pop("bfloat16")
-    for block in ("zero_optimization", "optimizer", "scheduler", "bf16", "fp16"):
+    _rename(config, "bfloat16", "bf16", source)
+    if isinstance(config.get("zero_optimization"), bool):  # its oldest form
+        config["zero_optimization"] = {"stage": int(config["zero_optimization"])}
+    for block in ("zero_optimization", "optimizer", "scheduler", "bf16", "fp16", "compile"):
         if not isinstance(config.get(block, {}), dict):
             raise UserError(f"{_label(source)}: {block} must be a mapping, not {config[block]!r}.")
+    for block in ("optimizer.params", "scheduler.params"):
+        if not isinstance(_get(config, block), dict | None):
+            raise UserError(f"{_label(source)}: {block} must be a mapping, not {_get(config, block)!r}.")
+    zero = config.get("zero_optimization", {})
+    for key in {"cpu_offload", "cpu_offload_param"} & zero.keys():
+        if zero.pop(key):
+            zero[key] = {"device": "cpu"}
+    for old, new in ZERO_ALIASES.items():
+        _rename(zero, old, new, source)
+    compiling = config.pop("compile", {})
+    if compiling.get("deepcompile") or compiling.get("enabled"):
+        raise UserError(
+            f"{_label(source)}: the compile block is not supported, since hf-clm compiles the model itself. "
+            "Remove it, and set torch_compile: true."
+        )
     if (stage := config.get("zero_optimization", {}).get("stage", 0)) not in (0, 1, 2, 3):
         raise UserError(f"{_label(source)}: zero_optimization.stage must be 0, 1, 2 or 3, not {stage!r}.")
     for key in ("tensor_parallel.autotp_size", "sequence_parallel_size"):
         if _get(config, key) not in (None, 0, 1):
             raise UserError(f"{_label(source)}: {key} splits a sample over processes, which we do not. Remove it.")
     return config
+
+
+def _rename(block: dict[str, Any], old: str, new: str, source: dict | str) -> None:
+    if old in block and block.setdefault(new, block[old]) != block.pop(old):
+        raise UserError(f"{_label(source)}: {old} and {new} are one setting, with different values. Keep one of them.")
+
+
+def _without_unfilled(block: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """An "auto" that nothing fills in is left to DeepSpeed's default."""
+    return {
+        key: _without_unfilled(value, f"{prefix}{key}.") if isinstance(value, dict) else value
+        for key, value in block.items()
+        if value != "auto" or f"{prefix}{key}" in _FILLED
+    }
 
 
 def stated_arguments(config: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
@@ -61,7 +110,7 @@ def stated_arguments(config: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
 def complete(args: Any) -> dict[str, Any]:
     """The file's settings, with the arguments' values wherever it is silent."""
     raise_all(missing_package("deepspeed", "deepspeed", INSTALL))
-    config = load(args.deepspeed)
+    config = _without_unfilled(load(args.deepspeed))
     global_batch = args.per_device_train_batch_size * args.gradient_accumulation_steps * launch.world_size()
     conflicts = []
     for key, name, value in stated_arguments(config):
@@ -79,7 +128,8 @@ def complete(args: Any) -> dict[str, Any]:
     if zero["stage"] == 3:
         zero["stage3_gather_16bit_weights_on_model_save"] = True
     if "optimizer" in config:
-        parameters = config["optimizer"].setdefault("params", {})
+        config.setdefault("zero_allow_untested_optimizer", True)  # as Trainer sets it for its own
+        parameters = config["optimizer"]["params"] = config["optimizer"].get("params") or {}
         parameters.setdefault("lr", "auto")
         if "adam" in str(config["optimizer"].get("type")).lower():
             for key in ("betas", "eps", "weight_decay"):
@@ -99,6 +149,11 @@ def conflict(source: dict | str, key: str, value: Any, name: str, ours: Any) -> 
         f"{_label(source)} sets {key} to {value}, but {name} is {ours}. "
         f'Make them agree, or set {key} to "auto" in the file.'
     )
+
+
+def leaves_open(config: dict[str, Any], precision: str) -> bool:
+    """Whether the file lets the arguments turn on "fp16" or "bf16"."""
+    return _get(config, f"{precision}.enabled") == "auto" and autocast_dtype(config) is None
 
 
 def use_autocast(config: dict[str, Any]) -> None:

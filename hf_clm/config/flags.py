@@ -1,12 +1,13 @@
 """Splitting a command line into a settings file and flags."""
 
+import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-_SETTINGS_SUFFIXES = (".json", ".jsonc", ".yaml", ".yml")
+_SETTINGS_SUFFIXES = (".json", ".jsonc", ".json5", ".yaml", ".yml")
 _FLAG = re.compile(r"--?[A-Za-z_]")
 
 
@@ -17,10 +18,13 @@ class CommandLine:
     problems: list[str] = field(default_factory=list)
 
 
-def split(argv: Sequence[str], kind_of: Callable[[str], str]) -> CommandLine:
+def split(
+    argv: Sequence[str], kind_of: Callable[[str], str], is_settings_file: Callable[[Path, str], bool]
+) -> CommandLine:
     """Take `--flag value`, `--flag=value`, a bare `--flag` and `--no_flag`, with dashes or underscores.
 
     `kind_of` says whether a key is a "switch", takes a "list", takes one "value", or is "unknown".
+    `is_settings_file` says whether a file that follows a key's list is the settings file, and no part of the list.
     """
     line = CommandLine()
     files: list[str] = []
@@ -40,6 +44,8 @@ def split(argv: Sequence[str], kind_of: Callable[[str], str]) -> CommandLine:
         while not has_value and words and not _is_flag(words[0]) and (kind == "list" or not values):
             if kind == "switch" and words[0].lower().endswith(_SETTINGS_SUFFIXES):
                 break
+            if values and (path := _existing_settings_path(words[0])) and is_settings_file(path, name):
+                break
             values.append(words.pop(0))
         if kind == "unknown" and name.startswith("no_") and kind_of(name[3:]) == "switch" and not values:
             line.flags.append((name[3:], False))
@@ -56,6 +62,11 @@ def split(argv: Sequence[str], kind_of: Callable[[str], str]) -> CommandLine:
         )
     line.file = Path(files[0]).expanduser() if files else None
     return line
+
+
+def _existing_settings_path(word: str) -> Path | None:
+    path = os.path.expanduser(word)
+    return Path(path) if word.lower().endswith(_SETTINGS_SUFFIXES) and os.path.isfile(path) else None
 
 
 def _is_flag(word: str) -> bool:

@@ -25,6 +25,15 @@ def planning_for(processes: int) -> Iterator[None]:
         _planned.reset(token)
 
 
+def is_planning() -> bool:
+    return _planned.get() is not None
+
+
+def is_launched() -> bool:
+    """Whether a launcher, such as torchrun or mpirun, started this process."""
+    return any(name in os.environ for name in ("LOCAL_RANK", "WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE"))
+
+
 def world_size() -> int:
     """The number of processes, known before they have met."""
     return _planned.get() or int(os.environ.get("WORLD_SIZE", 1))
@@ -35,6 +44,9 @@ def prepare(*, use_cpu: bool, deepspeed: bool, fsdp: bool) -> None:
         raise UserError("fsdp needs a launcher. Start with `torchrun --nproc_per_node N -m hf_clm.run`, or drop fsdp.")
     if not deepspeed:
         return
+    if "ACCELERATE_CONFIG_DS_FIELDS" in os.environ:
+        # accelerate refuses a config beside the launcher's values. They are among our settings by now.
+        os.environ["ACCELERATE_CONFIG_DS_FIELDS"] = ""
     if "LOCAL_RANK" not in os.environ:
         # Without these DeepSpeed looks for MPI.
         with socket.socket() as probe:

@@ -7,7 +7,7 @@ from typing import Any
 
 
 def option(default: Any, help: str, **limits: Any) -> Any:
-    """Declare an option. `limits` may hold `at_least`, `above` and `below`, for numbers."""
+    """Declare an option. For numbers, `limits` may hold `at_least`, `above`, `below`, and `off`, which is exempt."""
     return dataclasses.field(default=default, metadata={"help": help, **limits})
 
 

@@ -1,6 +1,7 @@
 """Every option by name, and what we add to those that Trainer declares."""
 
 import dataclasses
+import multiprocessing
 from functools import cache
 
 from .arguments import DataArguments, ModelArguments
@@ -9,22 +10,29 @@ from .training import ClmTrainingArguments
 
 SECRETS = frozenset({"token", "hub_token"})
 
+_OR_OFF = {"off": -1}  # as in published commands
 # Trainer takes these values and fails much later, or trains on nothing.
 _LIMITS: dict[str, dict] = {
     "per_device_train_batch_size": {"at_least": 1},
     "per_device_eval_batch_size": {"at_least": 1},
     "gradient_accumulation_steps": {"at_least": 1},
-    "num_train_epochs": {"at_least": 0},
+    "num_train_epochs": {"at_least": 0, **_OR_OFF},
     "max_steps": {"at_least": -1},
     "learning_rate": {"at_least": 0},
     "adam_epsilon": {"at_least": 0},
-    "max_grad_norm": {"at_least": 0},
+    "max_grad_norm": {"at_least": 0, **_OR_OFF},
     "label_smoothing_factor": {"at_least": 0, "below": 1},
-    "logging_steps": {"at_least": 0},
-    "eval_steps": {"at_least": 0},
-    "save_steps": {"at_least": 0},
-    "save_total_limit": {"at_least": 0},
+    "neftune_noise_alpha": {"at_least": 0},
+    "logging_steps": {"at_least": 0, **_OR_OFF},
+    "eval_steps": {"at_least": 0, **_OR_OFF},
+    "eval_delay": {"at_least": 0},
+    "save_steps": {"at_least": 0, **_OR_OFF},
+    "save_total_limit": {"at_least": 0, **_OR_OFF},
     "dataloader_num_workers": {"at_least": 0},
+    "dataloader_prefetch_factor": {"at_least": 1},
+    "dataloader_multiprocessing_context": {"choices": multiprocessing.get_all_start_methods()},
+    "ddp_bucket_cap_mb": {"at_least": 0},
+    "ddp_timeout": {"at_least": 1, "below": 10**10},
     "seed": {"at_least": 0, "below": 2**32},
     "data_seed": {"at_least": 0, "below": 2**32},
     "train_sampling_strategy": {"choices": ["random", "sequential", "group_by_length", "batch_rebalance"]},

@@ -1,12 +1,10 @@
 """Checks that span several settings. They need no model and read no data, so they come first."""
 
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 from ..errors import UserError, missing_package, suggestion
-from . import deepspeed_file, launch, sources, values
-from .files import read_mapping
+from . import accelerate_launch, deepspeed_file, handed_on, launch, sources, values
 from .registry import all_options
 
 _Given = dict[str, Any]
@@ -16,6 +14,11 @@ _DEPENDS_ON = {
     "spike_factor": "spike_guard",
     "max_rollbacks": "spike_guard",
     "sample_max_new_tokens": "sample_prompts",
+    "activation_checkpointing_kwargs": "activation_checkpointing",
+    "liger_kernel_config": "use_liger_kernel",
+    "fsdp_config": "fsdp",
+    "dataloader_multiprocessing_context": "dataloader_num_workers",
+    **dict.fromkeys(("hub_model_id", "hub_private_repo", "hub_revision", "hub_strategy"), "push_to_hub"),
 }
 _TRACKERS = {
     **{name: name for name in ("wandb", "tensorboard", "mlflow", "comet_ml", "clearml", "codecarbon", "dagshub")},
@@ -52,6 +55,8 @@ def problems(given: _Given, origins: dict[str, str], covered: set[str]) -> list[
         lambda: _schedule(given),
         lambda: _packages(given),
         lambda: _refused(given),
+        lambda: handed_on.problems(given),
+        accelerate_launch.problems,
     ]
     for check in checks:
         try:
@@ -61,13 +66,17 @@ def problems(given: _Given, origins: dict[str, str], covered: set[str]) -> list[
     return found
 
 
-def idle_keys(given: _Given) -> list[str]:
-    """Notices for keys that only matter beside another."""
-    return [
-        f"{key} has no effect without {other}."
-        for key, other in _DEPENDS_ON.items()
-        if key in given and given.get(other) in (None, False, "off")
-    ]
+def idle_keys(given: _Given) -> Iterator[str]:
+    """Notices for keys that only matter beside another. Saved arguments state every default, so those get none."""
+    stated = [key for key, value in given.items() if value not in (all_options()[key].default, {})]
+    for key in stated:
+        if key in _DEPENDS_ON and given.get(_DEPENDS_ON[key]) in (None, False, "off", []):
+            yield f"{key} has no effect without {_DEPENDS_ON[key]}."
+        elif key.startswith("trackio_") and not {"trackio", "all"} & set(given.get("report_to", [])):
+            yield f"{key} has no effect without report_to trackio."
+        elif key == "ddp_backend" and not launch.is_launched() and not launch.is_planning():
+            yield "ddp_backend has no effect without a launcher, such as torchrun."
+    yield from handed_on.notices(given)
 
 
 def fit_batch(given: _Given) -> _Given:
@@ -133,8 +142,9 @@ def _length(given: _Given) -> Iterator[str]:
         yield "max_steps is 0, so nothing would be trained. Give a positive number, or -1 to count epochs."
     if steps > 0 and "max_tokens" in given:
         yield "max_steps and max_tokens both set the run's length. Keep one of them."
-    if given.get("num_train_epochs") == 0 and (given.get("max_steps_caps_epochs") or steps < 0):
-        yield "num_train_epochs is 0, so nothing would be trained. Give a number above 0."
+    counts_epochs = given.get("max_steps_caps_epochs") or (steps < 0 and "max_tokens" not in given)
+    if (epochs := given.get("num_train_epochs", 1)) <= 0 and counts_epochs:
+        yield f"num_train_epochs is {epochs:g}, so nothing would be trained. Give a number above 0."
     if total := given.get("global_batch_size"):
         size = fit_batch(given)["per_device_train_batch_size"]
         accumulation, processes = given.get("gradient_accumulation_steps"), launch.world_size()
@@ -156,7 +166,7 @@ def _schedule(given: _Given) -> Iterator[str]:
     if given.get("cycle_beta1") and "adam_beta1" in given:
         yield "cycle_beta1 moves beta1 and adam_beta1 fixes it. Keep one of them."
     shape = given.get("lr_scheduler_kwargs") or {}
-    for key, value in (shape if isinstance(shape, dict) else {shape: None}).items():
+    for key, value in shape.items() if isinstance(shape, dict) else ():
         if key not in ONECYCLE_KEYS:
             yield f"lr_scheduler_kwargs: onecycle takes {', '.join(ONECYCLE_KEYS)}, not {key!r}. Set lr_scheduler_type."
         elif not isinstance(value, int | float) or not 0 < value < (float("inf") if "div" in key else 1):
@@ -193,8 +203,9 @@ def _refused(given: _Given) -> Iterator[str]:
     ):
         if refused:
             yield f"{key} is not supported: {reason}. Remove it."
-    if given.get("bf16") and given.get("fp16"):
-        yield "bf16 and fp16 are both true. Keep one of them."
+    for one, other in (("bf16", "fp16"), ("bf16_full_eval", "fp16_full_eval")):
+        if given.get(one) and given.get(other):
+            yield f"{one} and {other} are both true. Keep one of them."
     if given.get("fsdp") and given.get("deepspeed"):
         yield "fsdp and deepspeed are both given. Keep one of them."
     if given.get("optim") == "muon" and (given.get("fsdp") or given.get("deepspeed")):
@@ -205,14 +216,15 @@ def _refused(given: _Given) -> Iterator[str]:
         yield "merge_micro_batches is part of the tuned path, which fast: false turns off. Keep one of them."
     if given.get("save_only_model") and given.get("spike_guard") == "rollback":
         yield "spike_guard rollback needs whole checkpoints. Remove save_only_model."
-    accelerator, fsdp = (_mapping(given.get(key)) for key in ("accelerator_config", "fsdp_config"))
+    sharded = given.get("fsdp") or given.get("deepspeed")
+    if sharded and given.get("save_only_model") and given.get("load_best_model_at_end"):
+        yield "load_best_model_at_end needs whole checkpoints under fsdp and deepspeed. Remove save_only_model."
+    accelerator = handed_on.mapping_of(given, "accelerator_config")
     for key in ("split_batches", "dispatch_batches"):
         if accelerator.get(key):
             yield f"{key} is not supported: each process reads its own samples. Remove it, and set global_batch_size."
     if "num_steps" in (accelerator.get("gradient_accumulation_kwargs") or {}):
         yield "accelerator_config: num_steps is not supported. Set gradient_accumulation_steps."
-    if given.get("fsdp") and (str(fsdp.get("version", fsdp.get("fsdp_version", 2))) != "2" or fsdp.get("xla")):
-        yield "fsdp_config: only FSDP2 is supported. Set version to 2, without xla."
 
 
 def _deepspeed(given: _Given, origins: dict[str, str]) -> Iterator[str]:
@@ -233,7 +245,3 @@ def _deepspeed(given: _Given, origins: dict[str, str]) -> Iterator[str]:
             given[name], origins[name] = value, f"deepspeed {key}"
         elif given[name] != value:
             yield deepspeed_file.conflict(source, key, value, name, given[name])
-
-
-def _mapping(value: Any) -> dict[str, Any]:
-    return read_mapping(Path(value).expanduser()) if isinstance(value, str) and value else value or {}

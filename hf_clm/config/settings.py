@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..errors import raise_all, suggestion
-from . import args_file, files, flags, old_names, rules, values
+from ..errors import UserError, raise_all, suggestion
+from . import accelerate_launch, args_file, files, flags, old_names, rules, values
 from .arguments import DataArguments, ModelArguments
 from .option import Option
+from .overrides import parse as parse_overrides
 from .registry import SECRETS, all_options
 from .training import ClmTrainingArguments
 
@@ -41,7 +42,7 @@ class Settings:
 
 def from_command_line(argv: Sequence[str], defaults: Mapping[str, Any] | None = None) -> Settings:
     """`defaults` stand in for a settings file, where a command takes none."""
-    line = flags.split(argv, _flag_kind)
+    line = flags.split(argv, _flag_kind, _is_settings_file)
     if defaults is not None and line.file is not None:
         line.problems.append(f"{line.file} is one argument too many. Write a setting as --key value.")
     overrides = [(name, value, f"--{name}") for name, value in line.flags]
@@ -86,11 +87,23 @@ def load(
         name = settings.given.get("hub_model_id") or Path(settings.given.get("output_dir", "model")).name
         settings.given["hub_model_id"] = f"{organization}/{name.split('/')[-1]}"
         settings.origins["hub_model_id"] = old_names.ORGANIZATION
-    settings.notices = list(dict.fromkeys([*bottom.notices(), *top.notices(), *rules.idle_keys(settings.given)]))
+    _add_implied(settings)
     unsound = {*objects, *top.rejected, *bottom.rejected}
     found = [*problems, *bottom.problems, *top.problems]
     raise_all([*found, *rules.problems(settings.given, settings.origins, unsound)])
+    settings.notices = list(dict.fromkeys([*bottom.notices(), *top.notices(), *rules.idle_keys(settings.given)]))
     return settings
+
+
+def _add_implied(settings: Settings) -> None:
+    """Settings that are stated elsewhere: to the launcher, or as transformers 4 took one in the model's config."""
+    for name, value in accelerate_launch.backend_settings(settings.given).items():
+        settings.given[name] = values.convert(all_options()[name], value)
+        settings.origins[name] = "accelerate launch"
+    in_config = parse_overrides(settings.given.get("config_overrides")).get("gradient_checkpointing")
+    if in_config is True and "activation_checkpointing" not in settings.given:
+        settings.given["activation_checkpointing"] = True
+        settings.origins["activation_checkpointing"] = "config_overrides"
 
 
 class _Layer:
@@ -130,8 +143,6 @@ class _Layer:
         options = all_options()
         where = "" if origin.startswith("--") or origin == "argument" else f"{origin}: "
         shown = origin if origin.startswith("--") else key
-        if key == "local_rank":  # the deepspeed launcher adds it; the environment has the same
-            return
         if key == old_names.ORGANIZATION:
             self.organization = value
             self._renamed += [f"{key} is now part of hub_model_id."] if value else []
@@ -154,6 +165,8 @@ class _Layer:
             self.rejected.add(name)
             return
         if value is None and renamed and not renamed.quiet:
+            return
+        if key == "local_rank":  # the deepspeed launcher adds it; the environment has the same
             return
         if inner:
             known_entries = self.values.get(name) or {}
@@ -219,3 +232,19 @@ def _flag_kind(key: str) -> str:
         return "unknown"
     kinds = values.base_types(dataclasses.replace(option, type=renamed.type) if renamed and renamed.type else option)
     return "switch" if bool in kinds else "list" if list in kinds else "value"
+
+
+def _is_settings_file(path: Path, after: str) -> bool:
+    """For a file at the end of the list flag `after`. Data may be JSON or YAML too, so there its keys decide."""
+    if old_names.LEGACY.get(after, after) not in ("train_file", "validation_file"):
+        return True
+    try:
+        keys = list(files.read_mapping(path))
+    except UserError:  # rows of data, or settings with a mistake that deserves its own message
+        try:
+            keys = list(files.key_lines(path))
+        except UserError:
+            return False
+        if not keys:
+            return False
+    return 2 * sum(_flag_kind(key) != "unknown" for key in keys) > len(keys) or not keys

@@ -20,7 +20,7 @@ from transformers.training_args import OptimizerNames
 from .. import internals
 from ..device import Device, device_at, expected_device, has_accelerator
 from ..errors import UserError
-from . import deepspeed_file, launch
+from . import accelerate_launch, deepspeed_file, launch
 from .option import option
 
 
@@ -104,7 +104,9 @@ class ClmTrainingArguments(TrainingArguments):
     save_strategy: SaveStrategy | None = option(
         None, "When to checkpoint. Default: at each epoch's end, at the end and every save_minutes, keeping two."
     )
-    save_steps: float | None = option(None, "Also checkpoint every so many steps. These obey save_total_limit alone.")
+    save_steps: float | None = option(
+        None, "Also checkpoint every so many steps; 0 or -1 does not. These obey save_total_limit alone."
+    )
     resume_from_checkpoint: bool | str | None = option(
         None, "A checkpoint to continue from, or false. Default: the newest whole one in the run folder."
     )
@@ -114,7 +116,8 @@ class ClmTrainingArguments(TrainingArguments):
 
     def __post_init__(self) -> None:
         if self.use_cpu is None:
-            self.use_cpu = not has_accelerator()
+            self.use_cpu = accelerate_launch.wants_cpu() or not has_accelerator()
+        self._settle_switched_off()
         self._settle_batch()
         if self.deepspeed:
             self.deepspeed = deepspeed_file.complete(self)
@@ -125,32 +128,63 @@ class ClmTrainingArguments(TrainingArguments):
         if (self.log_level, self.log_level_replica) == ("passive", "warning"):
             self.log_level_replica = "passive"  # or the other ranks would print the warnings that the first is spared
 
-        # Trainer knows neither our schedule nor Muon, and would compile the head along with the body.
-        schedule, muon = self.lr_scheduler_type, self.optim == OurChoice.MUON
-        self.optim = OptimizerNames.ADAMW_TORCH if muon else self.optim
         compiling = (self.torch_compile, self.torch_compile_backend, self.torch_compile_mode)
-        self.torch_compile, self.torch_compile_backend, self.torch_compile_mode = False, None, None
-        if schedule == OurChoice.ONECYCLE:
-            self.lr_scheduler_type = SchedulerType.LINEAR
-        launch.prepare(use_cpu=self.use_cpu, deepspeed=bool(self.deepspeed), fsdp=bool(self.fsdp))
-        try:
-            super().__post_init__()
-        except (ValueError, TypeError, OSError) as error:
-            raise UserError(" ".join(str(error).split())) from error
-        if schedule == OurChoice.ONECYCLE:
-            self.lr_scheduler_type = OurChoice.ONECYCLE
-        self.optim = OurChoice.MUON if muon else self.optim
+        if not any(compiling) and (asked := accelerate_launch.compiler()):
+            compiling = (True, *asked)
         self.compile_wanted: bool | None = True if any(compiling) else compiling[0]
         self.compile_options = {"backend": compiling[1] or "inductor", "mode": compiling[2]}
+        # Trainer would compile the head along with the body.
+        self.torch_compile, self.torch_compile_backend, self.torch_compile_mode = False, None, None
+
+        launch.prepare(use_cpu=self.use_cpu, deepspeed=bool(self.deepspeed), fsdp=bool(self.fsdp))
+        with self._as_trainer_needs_them():
+            try:
+                super().__post_init__()
+            except (ValueError, TypeError, OSError) as error:
+                raise UserError(" ".join(str(error).split())) from error
+        # accelerate would act on the environment wherever Trainer gives it no value.
+        self.mixed_precision = "fp16" if self.fp16 else "bf16" if self.bf16 else "no"
+        if accelerate_launch.compiler():
+            self.torch_compile_backend = "no"
         self.processes = launch.joined(self.world_size)
         self.idle_gpus = internals.use_one_gpu(self)
         if self.fsdp and self.use_cpu and "LOCAL_RANK" in os.environ:
             internals.allow_fsdp_on_cpu()
 
+    @contextmanager
+    def _as_trainer_needs_them(self) -> Iterator[None]:
+        """Stand-ins, while Trainer's own checks run, for the values that it would refuse or misread."""
+        stand_ins: dict[str, object] = {}
+        if self.lr_scheduler_type == OurChoice.ONECYCLE:
+            stand_ins["lr_scheduler_type"] = SchedulerType.LINEAR
+        if self.optim == OurChoice.MUON:
+            stand_ins["optim"] = OptimizerNames.ADAMW_TORCH
+        if self.deepspeed:  # Trainer would have DeepSpeed train in the type that is meant for evaluation
+            stand_ins |= {"bf16_full_eval": False, "fp16_full_eval": False}
+        if not launch.is_launched():  # accelerate would look for a process group
+            stand_ins["ddp_backend"] = None
+        own = {name: getattr(self, name) for name in stand_ins}
+        vars(self).update(stand_ins)
+        yield
+        vars(self).update(own)
+
     def _default(self, **defaults: Any) -> None:
         for name, value in defaults.items():
             if getattr(self, name) is None:
                 setattr(self, name, value)
+
+    def _settle_switched_off(self) -> None:
+        """Published commands turn things off with -1."""
+        self.max_grad_norm: float = max(self.max_grad_norm, 0.0)
+        if self.save_steps is not None:
+            self.save_steps = max(self.save_steps, 0)
+        if self.save_total_limit == -1:
+            self.save_total_limit: int | None = None
+        # Under the steps strategy, Trainer takes it to mean the last step only.
+        if self.eval_steps == -1 and self.eval_strategy != "steps":
+            self.eval_steps: float | None = None
+        if isinstance(self.report_to, list):
+            self.report_to = ["all"] if "all" in self.report_to else [name for name in self.report_to if name != "none"]
 
     def _settle_batch(self) -> None:
         if self.global_batch_size is None:
@@ -184,7 +218,11 @@ class ClmTrainingArguments(TrainingArguments):
         )
 
     def _settle_precision(self) -> None:
-        chosen = self.bf16 is not None or self.fp16 or os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no"
+        launched = accelerate_launch.precision()
+        fixed = self.deepspeed and launched and not deepspeed_file.leaves_open(self.deepspeed, launched)
+        if launched in ("fp16", "bf16") and not (self.bf16 or self.fp16 or fixed):
+            setattr(self, launched, True)
+        chosen = self.bf16 is not None or self.fp16
         wanted = not chosen and self.recipe != "trainer" and expected_device(bool(self.use_cpu)).bf16
         if wanted and self.deepspeed:
             # DeepSpeed's own bf16 mode would cast the weights.
@@ -210,6 +248,14 @@ class ClmTrainingArguments(TrainingArguments):
             save_strategy="steps" if self.save_steps else self.eval_strategy if self.load_best_model_at_end else "no"
         )
         self._default(save_steps=self.eval_steps if self.load_best_model_at_end and self.eval_steps else 500)
+        if self.save_strategy == "steps" and (self.save_steps or 0) <= 0:
+            if self.load_best_model_at_end:
+                raise UserError(
+                    "load_best_model_at_end needs checkpoints, and save_steps or eval_steps turns them off. "
+                    "Give both a number of steps."
+                )
+            if self.own_checkpoints:  # which include one at the end, all that Trainer would save
+                self.save_strategy = "no"
         if self.save_strategy == "best":
             self._default(metric_for_best_model="loss")
         if str(self.metric_for_best_model).endswith(("perplexity", "bits_per_byte")):

@@ -23,6 +23,7 @@ _NAMES = {
     list: "a list",
     dict: "a mapping",
 }
+_LABELS = ("run_name", "project", "model_revision", "hub_revision")  # text that YAML may read as a number
 _NO_FIT = object()
 
 
@@ -32,7 +33,7 @@ def alternatives(hint: Any) -> list[Any]:
 
 
 def base_types(option: Option) -> list[Any]:
-    return [typing.get_origin(hint) or hint for hint in alternatives(option.type)]
+    return [bool if hint == Literal[False] else typing.get_origin(hint) or hint for hint in alternatives(option.type)]
 
 
 def choices(option: Option) -> list[str]:
@@ -66,6 +67,8 @@ def convert(option: Option, value: Any) -> Any:
         # YAML reads `no` and `off` as false.
         value = next((word for word in named if word in ("no", "off") and not value), value)
     if isinstance(value, str):
+        if "\0" in value:
+            raise ValueError("must not hold a null character.")
         if value in named or value.lower() in named:
             return value if value in named else value.lower()
         if value in ("None", "null") and type(None) in kinds:
@@ -96,10 +99,12 @@ def _as(kind: type, value: Any, option: Option) -> Any:
         whole = number == number.to_integral_value()
         return float(number) if kind is float else int(number) if whole else _NO_FIT
     if kind is str:
-        is_label = isinstance(value, int | float) and option.name in ("run_name", "project", "model_revision")
+        is_label = isinstance(value, int | float) and option.name in _LABELS
         return str(value) if isinstance(value, str) or (is_label and not isinstance(value, bool)) else _NO_FIT
     if kind is dict:
-        return _typed_leaves(value) if isinstance(value, dict) else _NO_FIT
+        return (
+            _typed_leaves(value, whole_numbers=option.name.endswith("_kwargs")) if isinstance(value, dict) else _NO_FIT
+        )
     items = [value] if isinstance(value, str) else value
     if not isinstance(items, list):
         return _NO_FIT
@@ -108,12 +113,14 @@ def _as(kind: type, value: Any, option: Option) -> Any:
     return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in items]
 
 
-def _typed_leaves(mapping: dict) -> dict:
-    """Within a mapping no type is declared, so "true" and "1e-4" are read by their looks."""
+def _typed_leaves(mapping: dict, whole_numbers: bool) -> dict:
+    """Within a mapping no type is declared, so "true" and "1e-4" are read by their looks. "2024" may be a name."""
 
     def typed(value: Any) -> Any:
         if isinstance(value, dict):
-            return _typed_leaves(value)
+            return _typed_leaves(value, whole_numbers)
+        if whole_numbers and isinstance(value, str) and re.fullmatch(r"-?\d+", value):
+            return int(value)
         if isinstance(value, str) and re.fullmatch(r"true|false|-?\d+\.\d+([eE][-+]?\d+)?|-?\d+[eE][-+]?\d+", value):
             return json.loads(value) if value in ("true", "false") else float(value)
         return os.fspath(value) if isinstance(value, os.PathLike) else value
@@ -131,15 +138,16 @@ def _json_or_text(text: str, may_be_text: bool) -> Any:
 
 
 def _within_limits(option: Option, value: Any) -> Any:
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        limits = option.metadata
+    limits = option.metadata
+    if isinstance(value, int | float) and not isinstance(value, bool) and value != limits.get("off"):
+        or_off = f", or {limits['off']} to turn it off" if "off" in limits else ""
         for name, broken in (
             ("at_least", value < limits.get("at_least", -math.inf)),
             ("above", value <= limits.get("above", -math.inf)),
             ("below", value >= limits.get("below", math.inf)),
         ):
             if broken:
-                raise ValueError(f"must be {name.replace('_', ' ')} {limits[name]}, not {value:g}.")
+                raise ValueError(f"must be {name.replace('_', ' ')} {limits[name]}{or_off}, not {value:g}.")
     return value
 
 

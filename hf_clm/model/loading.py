@@ -1,18 +1,24 @@
 """A model's config and weights: from the hub, from a folder, or from scratch."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, set_seed
+from torch import nn
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    TrainingArguments,
+    set_seed,
+)
 
 from .. import console
 from ..config.arguments import ModelArguments
-from ..errors import UserError, first_line, raise_all, suggestion
-from . import flax
-
-_TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
+from ..config.overrides import parse as parse_overrides
+from ..errors import UserError, first_line, suggestion
+from . import flax, overrides
 
 
 def hub_options(options: ModelArguments, name: str | None) -> dict[str, Any]:
@@ -22,22 +28,6 @@ def hub_options(options: ModelArguments, name: str | None) -> dict[str, Any]:
 
 def expanded(name: str) -> str:
     return str(Path(name).expanduser()) if name.startswith("~") else name
-
-
-def overrides(options: ModelArguments) -> dict[str, Any]:
-    if not isinstance(options.config_overrides, str):
-        return dict(options.config_overrides or {})
-    pairs = [part.partition("=") for part in options.config_overrides.split(",") if part.strip()]
-    if not all(sign for _, sign, _ in pairs):
-        raise UserError(f'config_overrides must look like "n_layer=2,n_embd=128", not {options.config_overrides!r}.')
-    return {key.strip(): _literal(value.strip()) for key, _, value in pairs}
-
-
-def _literal(text: str) -> Any:
-    try:
-        return json.loads({"none": "null", "true": "true", "false": "false"}.get(text.lower(), text))
-    except ValueError:
-        return text
 
 
 def load_config(options: ModelArguments) -> Any:
@@ -69,7 +59,7 @@ def load_config(options: ModelArguments) -> Any:
     if options.from_flax:
         flax.check_architecture(config)
     check_weights_exist(options)
-    return _overridden(config, overrides(options), from_defaults=not name)
+    return overrides.applied(config, parse_overrides(options.config_overrides), from_defaults=not name)
 
 
 def _not_found(key: str, name: str, error: Exception) -> str:
@@ -87,60 +77,18 @@ def _not_found(key: str, name: str, error: Exception) -> str:
     )
 
 
-def _overridden(config: Any, changes: dict[str, Any], from_defaults: bool) -> Any:
-    """Built anew and not patched, so that values derived from the changed ones, such as head_dim, follow."""
-    if not changes:
-        return config
-    stated = config.to_dict()
-    known = [
-        *stated,
-        *config.attribute_map,
-        "rope_theta",
-        "rope_scaling",
-        "tie_word_embeddings",
-        "head_dim",
-        *_TOKEN_KEYS,
-    ]
-    problems = []
-    for key, value in changes.items():
-        before = getattr(config, key, None)
-        if key not in known and not hasattr(config, key):
-            problems.append(f"config_overrides: {config.model_type} has no setting {key!r}.{suggestion(key, known)}")
-        elif isinstance(before, int | float) and isinstance(value, str) and isinstance(_literal(value), str):
-            problems.append(f"config_overrides: {key} must be like {json.dumps(before)}, not {value!r}.")
-        elif isinstance(before, int | float):
-            value = _literal(value) if isinstance(value, str) else value
-            changes[key] = float(value) if isinstance(before, float) and type(value) is int else value
-    raise_all(problems)
-    changes = {config.attribute_map.get(key, key): value for key, value in changes.items()}
-    base = {} if from_defaults else stated
-    if "num_hidden_layers" in changes:
-        base.pop("layer_types", None)
-    if base.get("head_dim") and base["head_dim"] == config.hidden_size // config.num_attention_heads:
-        width, heads = (changes.get(key, getattr(config, key)) for key in ("hidden_size", "num_attention_heads"))
-        base["head_dim"] = width // max(1, heads)
-    if "rope_theta" in changes and isinstance(base.get("rope_parameters"), dict):
-        base["rope_parameters"] = {**base["rope_parameters"], "rope_theta": changes.pop("rope_theta")}
-    try:
-        result = type(config).from_dict({**base, **changes})
-    except Exception as error:  # config classes validate with error types of their own
-        raise UserError(f"config_overrides: {first_line(error)}. Correct the values.") from error
-    result.name_or_path = config.name_or_path
-    return result
-
-
 def fit_to_tokenizer(config: Any, tokenizer: Any, options: ModelArguments) -> None:
     """A model from scratch takes the tokenizer's special tokens and, unless a config states one, its size."""
     if options.model_name_or_path or tokenizer is None:
         return
-    text, stated = config.get_text_config(), overrides(options)
+    text, stated = config.get_text_config(), parse_overrides(options.config_overrides)
     own_size = "vocab_size" in stated or (options.config_name and not options.train_tokenizer_vocab_size)
     if own_size and text.vocab_size < len(tokenizer):
         console.note(f"the vocabulary grows from {text.vocab_size:,} to the tokenizer's {len(tokenizer):,}.")
     text.vocab_size = (
         max(text.vocab_size, len(tokenizer)) if own_size else options.train_tokenizer_vocab_size or len(tokenizer)
     )
-    for key in _TOKEN_KEYS:
+    for key in overrides.TOKEN_KEYS:
         if key not in stated:
             value = getattr(tokenizer, key)
             # A padding row of the embeddings is never trained, which must not befall the end-of-text token.
@@ -168,6 +116,17 @@ def check_weights_exist(options: ModelArguments) -> None:
             else "To start from scratch, give it as config_name."
         )
         raise UserError(f"model_name_or_path: {folder} has no PyTorch weights. {fix}")
+
+
+def check_supports(model: nn.Module, args: TrainingArguments) -> None:
+    """The settings that name a model's layers or need its cooperation. It need not have weights."""
+    if args.activation_checkpointing and not getattr(model, "supports_gradient_checkpointing", True):
+        raise UserError(f"activation_checkpointing is not supported by {type(model).__name__}. Remove it.")
+    classes = {type(layer).__name__ for layer in model.modules()}
+    for name in args.fsdp_config.get("transformer_layer_cls_to_wrap") or () if args.fsdp else ():
+        for missing in set(name.split(",")) - classes:
+            hint = suggestion(missing, classes) or " Remove the key, and its blocks are found."
+            raise UserError(f"fsdp_config: transformer_layer_cls_to_wrap: the model has no {missing!r}.{hint}")
 
 
 def load_model(options: ModelArguments, config: Any, seed: int) -> Any:

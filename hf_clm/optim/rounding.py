@@ -1,0 +1,38 @@
+"""Updates that weights in bfloat16 are too coarse to take."""
+
+import math
+
+import torch
+from torch import nn
+
+from .. import console
+from ..config.training import ClmTrainingArguments
+
+_FINE_TUNING_RATE = 5e-4  # from here on, all but the largest weights move
+_BITS = 8  # of precision in bfloat16
+# Optimizers that carry the rounding error along, or round at random.
+_COMPENSATING = ("stable_adamw", "use_kahan_summation=true", "bf16_stochastic_round=true")
+
+
+def warn(args: ClmTrainingArguments, model: nn.Module | None, loaded_as: torch.dtype) -> None:
+    """`model` is None where it is still to be loaded."""
+    types = {loaded_as} if model is None else {weight.dtype for weight in model.parameters() if weight.requires_grad}
+    rate = args.learning_rate
+    if torch.bfloat16 not in types or not 0 < rate < _FINE_TUNING_RATE or _keeps_small_updates(args):
+        return
+    # Adam moves a weight by about the rate, and a move under half the gap to the next bfloat16 value is rounded away.
+    frozen_above = 2.0 ** (math.floor(math.log2(rate)) + _BITS + 1)
+    console.warn(
+        f"the weights are bfloat16, which rounds an update of learning_rate {rate:g} away on any weight larger than "
+        f"{frozen_above:.2g}. Those will never change, and in fine-tuning they are usually most of the model. "
+        "Set dtype: float32 with bf16: true, which computes in bfloat16 over float32 weights, or use lora_r."
+    )
+
+
+def _keeps_small_updates(args: ClmTrainingArguments) -> bool:
+    if args.backend == "FSDP2":  # under mixed precision, accelerate holds the weights in float32
+        return args.compute_dtype is not None
+    if args.deepspeed:  # its optimizer then has float32 copies of them
+        return args.backend != "ZeRO-0" or bool(args.bf16 or args.fp16)
+    optimizer = f"{args.optim} {args.optim_args}".lower().replace(" ", "")
+    return any(sign in optimizer for sign in _COMPENSATING)

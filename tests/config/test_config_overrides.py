@@ -1,0 +1,109 @@
+import copy
+
+import pytest
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from hf_clm import UserError, console
+from hf_clm.config.arguments import ModelArguments
+from hf_clm.config.settings import from_python
+from hf_clm.model.loading import load_config
+from tests import support
+
+LINEAR = {"rope_type": "linear", "factor": 2.0}
+THETA = {"rope_type": "default", "rope_theta": 5e5}
+YARN = {"rope_type": "yarn", "factor": 4.0, "beta_fast": 16.0, "original_max_position_embeddings": 16}
+LAYERED = {"full_attention": {**THETA}, "sliding_attention": {**THETA, "rope_theta": 3e3}}
+
+
+def flat(mapping, prefix=""):
+    entries = {}
+    for key, value in mapping.items():
+        entries |= flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + str(key): value}
+    return entries
+
+
+def changed_by(overrides, config):
+    """Each entry of the saved config that differs, without the prefix rope_parameters. A removed one is None."""
+    config.save_pretrained("model")
+    before = flat(AutoConfig.from_pretrained("model").to_dict())
+    after = flat(load_config(ModelArguments(config_name="model", config_overrides=overrides)).to_dict())
+    keys = [key for key in before | after if before.get(key) != after.get(key)]
+    return {key.removeprefix("rope_parameters."): after.get(key) for key in keys}
+
+
+@pytest.mark.parametrize(
+    ("kind", "own", "overrides", "expected"),
+    [
+        ("llama", THETA, {"rope_scaling": LINEAR}, LINEAR),
+        ("llama", THETA, {"rope_parameters": LINEAR}, LINEAR),
+        ("llama", THETA, 'rope_scaling={"rope_type": "linear", "factor": 2.0},rope_theta=1e6', {**LINEAR, "rope_theta": 1e6}),
+        ("llama", THETA, {"rope_scaling": {"type": "linear", "factor": 2.0}}, {**LINEAR, "type": "linear"}),
+        ("llama", THETA | YARN, {"rope_theta": 1e4}, {"rope_theta": 1e4}),
+        ("llama", THETA | YARN, {"rope_scaling": {"factor": 8.0}}, {"factor": 8.0}),
+        ("llama", THETA | YARN, {"rope_scaling": LINEAR}, dict.fromkeys(YARN) | LINEAR),
+        ("llama", THETA | YARN, "rope_scaling=none", dict.fromkeys(YARN) | {"rope_type": "default"}),
+        ("phi", {**THETA, "partial_rotary_factor": 0.25}, {"rope_scaling": LINEAR}, LINEAR),
+        ("phi", THETA, {"partial_rotary_factor": 1.0}, {"partial_rotary_factor": 1.0}),
+        ("gpt_neox", THETA, {"rotary_pct": 0.5}, {"partial_rotary_factor": 0.5}),
+        ("gpt_neox", THETA, {"rotary_emb_base": 10000}, {"rope_theta": 10000}),
+        ("gemma3_text", LAYERED, {"rope_scaling": LINEAR}, flat({"full_attention": LINEAR})),
+        ("gemma3_text", LAYERED, {"rope_theta": 2e6}, {"full_attention.rope_theta": 2e6}),
+        ("gemma3_text", LAYERED, {"rope_local_base_freq": 5e3}, {"sliding_attention.rope_theta": 5e3}),
+        ("gemma3_text", LAYERED, {"rope_parameters": {"sliding_attention": LINEAR}}, flat({"sliding_attention": LINEAR})),
+    ],
+    ids=str,
+)  # fmt: skip
+def test_a_rotary_override_changes_nothing_else(kind, own, overrides, expected):
+    assert changed_by(overrides, support.tiny_config(kind, rope_parameters=copy.deepcopy(own))) == expected
+
+
+def test_an_inner_config_keeps_its_other_values():
+    text = support.tiny_config("gemma3_text", rope_parameters=copy.deepcopy(LAYERED))
+    config = AutoConfig.for_model("gemma3", text_config=text.to_dict())
+    assert changed_by({"text_config": {"sliding_window": 7}}, config) == {"text_config.sliding_window": 7}
+
+
+def test_the_kinds_of_layers_follow_unless_they_are_the_models_own():
+    full, sliding = "full_attention", "sliding_attention"
+    own = support.tiny_config("gemma2", num_hidden_layers=3, layer_types=[full, full, sliding])
+    assert changed_by({"num_hidden_layers": 2}, own) == {"num_hidden_layers": 2, "layer_types": [full, full]}
+    derived = support.tiny_config("qwen2", use_sliding_window=True, sliding_window=8, max_window_layers=2)
+    assert changed_by({"max_window_layers": 1}, derived) == {"max_window_layers": 1, "layer_types": [full, sliding]}
+
+
+@pytest.mark.parametrize("key", ["n_ctx", "gradient_checkpointing", "torchscript", "max_length"])
+def test_keys_of_transformers_4_get_a_notice(key, capsys):
+    console.forget_notes()
+    assert changed_by(f"{key}=1,n_layer=1", support.tiny_config("gpt2")) == {"n_layer": 1}
+    assert f"note: config_overrides: {key} " in capsys.readouterr().out
+
+
+def test_gradient_checkpointing_in_the_config_still_turns_it_on(settings):
+    assert from_python(settings, {"config_overrides": "gradient_checkpointing=True"}, []).get(
+        "activation_checkpointing"
+    )
+
+
+def test_the_model_is_the_one_that_an_edited_config_json_gives(base):
+    config = load_config(ModelArguments(config_name=base, config_overrides={"rope_scaling": LINEAR, "rope_theta": 50}))
+    plain = support.tiny_model("llama", rope_parameters={"rope_type": "default", "rope_theta": 50.0})
+    assert AutoModelForCausalLM.from_config(config).model.rotary_emb.inv_freq.equal(plain.model.rotary_emb.inv_freq / 2)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"rope_scaling": {"rope_type": "liner", "factor": 2.0}}, "Did you mean 'linear'"),
+        ({"rope_scaling": {"factor": 2.0}}, "needs a type"),
+        ({"rope_scaling": {"rope_type": "linear"}}, "factor"),
+        ({"rope_scaling": 2}, "must be a mapping"),
+        ({"rope_theta": "large"}, "rope_theta must be a number"),
+        ({"rotary_pct": 0.5}, "llama has no setting 'rotary_pct'"),
+        ({"hiden_size": 8}, "Did you mean 'hidden_size'"),
+        ("hidden_size=8,16", "must look like"),
+    ],
+    ids=str,
+)
+def test_refusals(overrides, message, base):
+    with pytest.raises(UserError, match=message):
+        load_config(ModelArguments(config_name=base, config_overrides=overrides))

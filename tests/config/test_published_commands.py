@@ -1,0 +1,127 @@
+"""Command lines and launchers as people use them elsewhere."""
+
+import json
+import os
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+import hf_clm
+from hf_clm import ClmTrainingArguments, UserError
+from hf_clm.config.settings import from_command_line, from_python
+from hf_clm.job import Job
+from tests import support
+
+RUN = {"model_name_or_path": "m", "seed": 7, "config_overrides": {"a": 1, "b": 2, "c": 3, "d": 4}}
+
+
+@pytest.fixture
+def files():
+    Path("run.json").write_text(json.dumps(RUN))
+    Path("run.yaml").write_text("model_name_or_path: m\nseed: 7\n")
+    support.write_jsonl("rows.jsonl", [[1, 2]])
+    support.write_jsonl("lines.json", [{"text": "a", "id": 1, "seed": 1}] * 2)
+    support.write_jsonl("one.json", [{"text": "a"}])
+    Path("array.json").write_text('[{"text": "a"}]')
+    Path("notes.yaml").write_text("title: a\nbody: b\n")
+
+
+@pytest.mark.parametrize("file", ["run.json", "run.yaml"])
+@pytest.mark.parametrize("data", [[], ["lines.json"], ["one.json", "array.json", "notes.yaml"]], ids=str)
+def test_the_settings_file_may_follow_a_list_of_data(file, data, files):
+    given = from_command_line(["--train_file", "rows.jsonl", *data, file]).given
+    assert given["seed"] == 7 and given["train_file"] == (["rows.jsonl", *data] if data else "rows.jsonl")
+
+
+@pytest.mark.parametrize("flag", ["report_to", "sample_prompts", "optim_target_modules", "label_names"])
+def test_the_settings_file_may_follow_any_other_list(flag, files):
+    word = "labels" if flag == "label_names" else "none"
+    given = from_command_line(["--train_file=rows.jsonl", f"--{flag}", word, "run.json"]).given
+    assert given["seed"] == 7 and given[flag] in (word, [word])
+
+
+def test_a_mistake_in_such_a_file_is_its_own(files):
+    Path("run.json").write_text('{"seed": 7\n"bf16": true}')
+    with pytest.raises(UserError, match=r"run\.json, line 2.*malformed JSON"):
+        from_command_line(["--train_file", "rows.jsonl", "run.json"])
+    with pytest.raises(UserError, match=r"only one settings file.*run\.yaml, run\.json"):
+        from_command_line(["run.yaml", "--train_file", "rows.jsonl", "run.json"])
+
+
+@pytest.mark.parametrize("strategy", [[], ["--save_strategy", "steps", "--eval_strategy", "steps"]], ids=str)
+def test_minus_one_turns_an_interval_off(strategy, settings):
+    off = [
+        word for key in ("save_steps", "eval_steps", "logging_steps", "num_train_epochs") for word in (f"--{key}", "-1")
+    ]
+    file = support.command({**settings, "max_steps": 8})[-1]
+    hf_clm.train(from_command_line([file, *off, *strategy]).given)
+    assert sorted(path.name for path in Path("out").glob("checkpoint-*")) == ["checkpoint-6", "checkpoint-8"]
+    steps = {
+        key: [line["optimizer_step"] for line in support.lines("out") if key in line]
+        for key in ("train/loss", "eval/loss")
+    }
+    assert steps == {"train/loss": [8], "eval/loss": [8] if strategy else [6, 8]}
+
+
+def test_the_best_model_needs_checkpoints():
+    with pytest.raises(UserError, match="load_best_model_at_end needs checkpoints"):
+        ClmTrainingArguments(load_best_model_at_end=True, eval_steps=2, save_steps=-1)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_the_launchers_precision_is_the_runs(precision, settings, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", precision)
+    monkeypatch.setattr(ClmTrainingArguments, "fp16_unavailable", False)
+    trainer = hf_clm.train(settings, max_steps=1)
+    assert (trainer.args.fp16, trainer.args.bf16) == (precision == "fp16", precision == "bf16")
+    # Clipping inside AdamW would see the gradients before loss scaling is undone.
+    assert trainer.tuning.clips_in_step == (precision == "bf16")
+    other = {"fp16": "bf16", "bf16": "fp16"}[precision]
+    assert ClmTrainingArguments(**{other: True}, use_cpu=True).mixed_precision == other
+
+
+def test_the_launchers_precision_leaves_a_stored_runs_identity(settings, monkeypatch):
+    before = Job(from_python(settings, {}, [])).identity
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "fp16")
+    assert Job(from_python(settings, {}, [])).identity == before
+
+
+def launched_with(*flags):
+    """The environment that `accelerate launch` would give its processes."""
+    from accelerate.commands import launch
+
+    args = launch.launch_command_parser().parse_args([*flags, "--num_processes", "2", "script.py"])
+    args = launch._validate_launch_command(args)[0]
+    if not args.use_deepspeed:
+        return mock.patch.dict(os.environ, launch.prepare_multi_gpu_env(args))
+    args.deepspeed_fields_from_accelerate_config = ""
+    return mock.patch.dict(os.environ, launch.prepare_deepspeed_cmd_env(args)[1])
+
+
+def test_the_launchers_compiler_is_ours_and_not_a_second_one():
+    from accelerate.utils import TorchDynamoPlugin
+
+    with launched_with("--dynamo_backend", "aot_eager"):
+        args = ClmTrainingArguments(use_cpu=True)
+        assert args.compile_wanted and args.compile_options == {"backend": "aot_eager", "mode": None}
+        assert TorchDynamoPlugin(backend=args.torch_compile_backend).backend == "NO"
+
+
+def test_the_launchers_backend_is_among_the_settings(settings):
+    settings = support.without(settings, "global_batch_size", "max_grad_norm")
+    offload = ["--offload_optimizer_device", "cpu", "--gradient_accumulation_steps", "3", "--gradient_clipping", "0.5"]
+    with launched_with("--use_deepspeed", "--zero_stage", "1", *offload):
+        given = from_python(settings, {}, []).given
+        assert (given["gradient_accumulation_steps"], given["max_grad_norm"]) == (3, 0.5)
+        zero = given["deepspeed"]["zero_optimization"]
+        assert (zero["stage"], zero["offload_optimizer"]["device"]) == (1, "cpu")
+        with pytest.raises(UserError, match="cannot work under DeepSpeed"):
+            from_python(settings, {"spike_guard": "skip"}, [])
+    with launched_with("--use_fsdp", "--fsdp_version", "2", "--fsdp_reshard_after_forward", "false"):
+        found = from_python(settings, {}, [])
+        assert found.get("fsdp") and found.get("fsdp_config")["reshard_after_forward"] is False and not found.notices
+    with launched_with("--use_fsdp"), pytest.raises(UserError, match="only FSDP2"):
+        from_python(settings, {}, [])
+    with mock.patch.dict(os.environ, ACCELERATE_MIXED_PRECISION="fp8"), pytest.raises(UserError, match="fp8: true"):
+        from_python(settings, {}, [])
