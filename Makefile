@@ -1,6 +1,7 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 PROCESSES ?= 1
+KILLS ?= 50
 CONFIG ?= run_configs/quickstart.json
 BIN := .venv/bin
 # DeepSpeed looks for ninja on the PATH.
@@ -46,4 +47,4 @@ bench-checkpoints: install
 	$(BIN)/python -m benchmarks.checkpoints $(ARGS)
 
 chaos: install
-	$(BIN)/python -m benchmarks.chaos $(ARGS)
+	$(BIN)/python -m benchmarks.chaos --kills $(KILLS) $(ARGS)

@@ -17,6 +17,8 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from benchmarks.forked import Ranks
+
 ROOT = Path(__file__).parent.parent
 VOCABULARY = 97
 WORDS = "the a cat dog bird sat ran flew on under over mat log tree and then café 東京 quietly".split()  # noqa: SIM905
@@ -199,6 +201,14 @@ def finish(arguments, status=0, **environment):
 
 def launch(settings, processes=0, status=0, **environment):
     return finish(command(settings, processes), status, **environment)
+
+
+def forked(settings, processes=0, target=("-m", "hf_clm.run"), status=0, **environment):
+    """As `launch`, but without the launcher and the slow imports, so no variable that is read on import counts."""
+    log = Path(f"output-{len(list(Path().glob('output-*')))}.txt")
+    ended = Ranks(command(settings, 0, target)[1:], Path(), log, processes, environment).wait()
+    assert ended == status, log.read_text()
+    return log.read_text()
 
 
 def script(source):

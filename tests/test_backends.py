@@ -45,7 +45,7 @@ def test_two_processes_match_one_and_resume_exactly(backend, settings, tokenizer
     tokenizer.save_pretrained("tied")
     settings |= {"model_name_or_path": "tied", "sample_prompts": ["the cat"], "sample_max_new_tokens": 4}
     hf_clm.train(settings, output_dir="one", fast=False)
-    output = support.finish(support.command({**settings, **BACKENDS[backend]}, 2, support.script(TWICE)))
+    output = support.forked({**settings, **BACKENDS[backend]}, 2, support.script(TWICE))
 
     assert min(logged("one", "train/grad_norm")) > settings["max_grad_norm"]
     assert distance("uninterrupted", "one") < 1e-5
@@ -72,7 +72,7 @@ def test_two_processes_match_one_and_resume_exactly(backend, settings, tokenizer
 @pytest.mark.parametrize(("backend", "before", "after"), [("ddp", 2, 0), ("ddp", 0, 2), ("fsdp", 2, 1)])
 def test_another_number_of_processes_continues(backend, before, after, settings):
     def run(processes):
-        launch({**settings, **BACKENDS[backend]}, processes) if processes else hf_clm.train(settings)
+        support.forked({**settings, **BACKENDS[backend]}, processes) if processes else hf_clm.train(settings)
 
     run(before)
     shutil.move("out/model.safetensors", "model.safetensors")
@@ -84,7 +84,7 @@ def test_another_number_of_processes_continues(backend, before, after, settings)
 def test_three_processes_resume_bit_for_bit(settings):
     """With more than two, the order in which DDP sums the ranks shows in the last bit."""
     settings |= {"per_device_train_batch_size": 1, "global_batch_size": 3, "max_train_samples": 18}
-    output = support.finish(support.command(settings, 3, support.script(TWICE)))
+    output = support.forked(settings, 3, support.script(TWICE))
     assert "resuming after step 6" in output and distance("out", "uninterrupted") == 0
 
 
@@ -97,7 +97,7 @@ def test_a_deepspeed_file_brings_its_own_optimizer_schedule_and_precision(settin
           "total_num_steps": "auto"}},
     }  # fmt: skip
     Path("ds.json").write_text(before := json.dumps(file))
-    output = launch({**settings, "deepspeed": "ds.json"}, 2)
+    output = support.forked({**settings, "deepspeed": "ds.json"}, 2)
     assert "optimizer block" in output and "scheduler block" in output
     assert Path("ds.json").read_text() == before
     rates = logged("out", "train/learning_rate")
@@ -155,7 +155,7 @@ del settings["lora_r"]
 trainer = hf_clm.train(settings, output_dir="partitioned")
 assert trainer.tuning.objective.head
 """
-    support.finish(support.command({**settings, "deepspeed": zero(3)}, 2, support.script(source)))
+    support.forked({**settings, "deepspeed": zero(3)}, 2, support.script(source))
     assert distance("out", "one") < 1e-5
     hf_clm.train(support.without(settings, "lora_r"), output_dir="whole")
     assert distance("partitioned", "whole") < 1e-5
@@ -211,7 +211,7 @@ class Count(transformers.TrainerCallback):
         print("counted", args.gradient_accumulation_steps)
 hf_clm.train(settings, callbacks=[Count()], per_device_train_batch_size=1, max_steps=3)
 """
-    assert support.finish(support.command(settings, 2, support.script(source))).count("counted 4") == 6
+    assert support.forked(settings, 2, support.script(source)).count("counted 4") == 6
 
 
 def test_a_mistake_is_one_message_under_torchrun(settings):

@@ -85,6 +85,6 @@ from tests.callbacks.test_spike_guard import Poison
 hf_clm.train(settings, callbacks=[Poison({8})])
 hf_clm.train(settings, callbacks=[Poison({8})], spike_guard="rollback", output_dir="back")
 """
-    support.finish(support.command({**settings, **backend}, 2, support.script(source)))
+    support.forked({**settings, **backend}, 2, support.script(source))
     assert distance("out", "one") < 1e-5 and read("out", "ledger.json")["train"]["skipped_steps"] == [8]
     assert distance("back", "one") < 1e-2 and read("back", "ledger.json")["train"]["passed_over_steps"] == [8]

@@ -77,5 +77,5 @@ def test_a_second_ctrl_c_exits_at_once(settings):
 from tests.callbacks.test_stop_signal import Send
 hf_clm.train(settings, callbacks=[Send(2, signal.SIGINT), Send(2, signal.SIGINT)])
 """
-    assert "Ctrl-C again" in support.finish(support.command(settings, 0, support.script(source)), status=130)
+    assert "Ctrl-C again" in support.forked(settings, 0, support.script(source), status=130)
     assert not list(Path("out").glob("checkpoint-*"))

@@ -315,6 +315,6 @@ from tests.checkpoints.test_resume import OutOfMemory
 hf_clm.train(settings, callbacks=[OutOfMemory(2 if os.environ["RANK"] == "1" else 99)])
 """
     target = support.script(source)
-    assert "Run the same command again" in support.finish(support.command(settings, 2, target), status=1)
-    support.finish(support.command(settings, 2, target))
+    assert "Run the same command again" in support.forked(settings, 2, target, status=1)
+    support.forked(settings, 2, target)
     assert distance("out", "whole") < 1e-5
