@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from transformers import Trainer
 
 from . import ranks, schedule
@@ -50,12 +50,12 @@ class Lifecycle(Trainer):
         ahead = numbered_ahead(self.folder.path, self.args, self.work, self.resumed_at)
         self.folder.refuse_collisions(["metrics.jsonl", *ahead])
 
-    def create_optimizer(self, model: nn.Module | None = None) -> Optimizer:
-        optimizer = super().create_optimizer(model)
+    def create_scheduler(self, num_training_steps: int, optimizer: Optimizer | None = None) -> LRScheduler:
+        """Trainer's last public step before it loads a checkpoint's optimizer state."""
         if self.is_in_train and self.resumed_from and stock.is_stock(self.resumed_from) and self.args.backend == "DDP":
             decayed_there = Trainer.get_decay_parameter_names(self, self.model)
-            stock.adapt_on_load(clipping.innermost(optimizer), self.model, decayed_there, self.resumed_from)
-        return optimizer
+            stock.adapt_on_load(clipping.innermost(self.optimizer), self.model, decayed_there, self.resumed_from)
+        return super().create_scheduler(num_training_steps, optimizer)
 
     def before_first_step(self) -> None:
         self.state.compute_steps(self.args, self.work.steps)  # a checkpoint brings the intervals of its own start

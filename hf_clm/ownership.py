@@ -51,11 +51,17 @@ class Written:
         parts = Path(name).parts
         if any(step.is_symlink() for step in (path, *path.parents[: len(parts) - 1])):
             return False
-        # A checkpoint is too large to read at each pruning, and its damaged files are still the run's.
-        in_checkpoint = len(parts) > 1 and CHECKPOINT.fullmatch(parts[0]) and parts[1] != MANIFEST
-        if in_checkpoint and self.owns(f"{parts[0]}/{MANIFEST}"):
-            return True
-        return checksum(path) in self.checksums[name]
+        # A checkpoint is too large to read at each pruning, and its damaged files are still the run's. So either of
+        # two small files vouches for all that the run put there.
+        if CHECKPOINT.fullmatch(parts[0]) and parts[-1] != "README.md":
+            for witness in (f"{parts[0]}/{MANIFEST}", f"{parts[0]}/trainer_state.json"):
+                if self._is_unchanged(witness):
+                    return True
+        return self._is_unchanged(name)
+
+    def _is_unchanged(self, name: str) -> bool:
+        path = self.folder / name
+        return name in self.checksums and path.is_file() and checksum(path) in self.checksums[name]
 
 
 def checksum(path: Path) -> str:

@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 
-from .. import ranks
+from .. import console, ranks
 from ..model.export import has_adapters, whole_weights, write_model
+from ..model.verification import first_not_finite, require_finite, verify_export
 from .run_folder import FINAL, RunFolder
 
 
@@ -28,6 +29,11 @@ def export(
     weights = whole_weights(model, here, dtype, adapters_only=has_adapters(model) and not final)
 
     def write() -> None:
+        if final:
+            require_finite(weights, model)
+        elif tensor := first_not_finite(weights, model):  # no error, since the spike guard may yet roll back
+            console.warn(f"{name} is not exported: {tensor} holds values that are not finite.")
+            return
         folder.open_staging(name)
         with folder.writing(name) as staged:
             write_model(staged, model, weights, tokenizer, merge=final)
@@ -35,6 +41,7 @@ def export(
                 write_model(staged / "adapter", model, weights, tokenizer)
             (staged / "README.md").write_text(card, encoding="utf-8")
             if final:
+                verify_export(staged, model, weights)
                 folder.publish_final(facts)
             else:
                 folder.publish(name, facts)

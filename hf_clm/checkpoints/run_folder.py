@@ -39,6 +39,7 @@ class RunFolder:
         self.inputs = {
             file.relative_to(here).as_posix(): key for file, key in resolved.items() if file.is_relative_to(here)
         }
+        self._has_written = False
         self._first_lines: dict[str, str] = {}  # the checksum by which each log was last found to be ours
 
     # Asking
@@ -88,7 +89,7 @@ class RunFolder:
             try:
                 yield
             finally:
-                if lock_is_new and not (self.path / ownership.RECORD).exists():  # a refusal leaves nothing behind
+                if lock_is_new and not self._has_written:  # a refusal leaves nothing behind
                     with contextlib.suppress(OSError):
                         (self.path / lock.NAME).unlink()
                         for path in created:
@@ -118,6 +119,7 @@ class RunFolder:
         if name in ownership.LOGS:
             content = b"".join(content.partition(b"\n")[:2])
         ownership.enter(self.path, files={name: ownership.checksum_of(content)})
+        self._has_written = True
         (self.path / name).parent.mkdir(exist_ok=True)
         disk.write_text(self.path / name, text, scratch_folder=self.path)
 

@@ -53,7 +53,6 @@ def adapt_on_load(optimizer: Optimizer, model: nn.Module, decayed_there: Collect
     ]
 
     def regrouped(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any] | None:
-        handle.remove()
         ours, theirs = optimizer.state_dict()["param_groups"], saved["param_groups"]
         same_kind = ours[0].keys() - _NOT_IN_EVERY_GROUP <= theirs[0].keys()
         if same_kind and _sizes(theirs) == [len(group) for group in their_groups]:
@@ -74,7 +73,7 @@ def adapt_on_load(optimizer: Optimizer, model: nn.Module, decayed_there: Collect
             "param_groups": [{**group, "lr": theirs[0]["lr"]} for group in ours],  # the schedule goes on from it
         }
 
-    handle = optimizer.register_load_state_dict_pre_hook(regrouped)
+    optimizer.register_load_state_dict_pre_hook(regrouped)
 
 
 def _sizes(groups: list[dict[str, Any]]) -> list[int]:

@@ -25,7 +25,7 @@ class Send(TrainerCallback):
     ("number", "status", "step", "given"),
     [
         (signal.SIGTERM, 143, 4, {}), (signal.SIGINT, 130, 6, {}), (signal.SIGUSR1, 143, 12, {}),
-        (signal.SIGTERM, 143, 4, {"eval_strategy": "epoch", "save_strategy": "epoch", "logging_strategy": "epoch"}),
+        (signal.SIGHUP, 129, 4, {"eval_strategy": "epoch", "save_strategy": "epoch", "logging_strategy": "epoch"}),
         (signal.SIGTERM, 143, 8, {"eval_steps": 4, "save_strategy": "best", "greater_is_better": True}),
         (signal.SIGTERM, 143, 9, {"eval_steps": 4, "load_best_model_at_end": True, "save_total_limit": 1}),
     ],
@@ -44,6 +44,33 @@ def test_a_signal_saves_and_the_resume_makes_up_the_rest(number, status, step, g
         assert distance(f"out/{name}", f"whole/{name}") == 0
     for metric in ("optimizer_step", "train/loss", "eval/loss"):
         assert logged("out", metric) == logged("whole", metric)
+
+
+def test_under_nohup_a_closed_terminal_changes_nothing(settings):
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        assert hf_clm.train(settings, callbacks=[Send(4, signal.SIGHUP)]).state.global_step == 12
+    finally:
+        signal.signal(signal.SIGHUP, before)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("output", ["os.pipe", "os.openpty"])
+def test_a_closed_output_saves_whoever_prints_next(output, settings):
+    source = f"""
+reader, writer = {output}()
+os.dup2(writer, 1), os.dup2(writer, 2)
+
+class Closes(transformers.TrainerCallback):
+    def on_step_begin(self, args, state, control, **_):
+        if state.global_step == 2:
+            os.close(reader)
+            print("the user's own line", flush=True)
+
+hf_clm.train(settings, callbacks=[Closes()])
+"""
+    support.forked({**settings, "disable_tqdm": True}, 0, support.script(source), status=141)
+    assert Path("out/checkpoint-3/manifest.json").exists()
 
 
 def test_max_minutes(settings):
