@@ -46,6 +46,39 @@ def test_private_attributes():
         assert torch.empty(2**50).numel() == 2**50
 
 
+def test_what_a_bare_copy_leaves_behind():
+    from accelerate import Accelerator, hooks
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    model = support.tiny_model("llama")
+    names = list(model.state_dict())
+    model.model.layers[0] = checkpoint_wrapper(model.model.layers[0])
+    assert [internals.stored_name(name) for name, _ in model.named_parameters()] == names
+    model.set_use_kernels(True)
+    model(torch.tensor([[1, 2]]), output_hidden_states=True)
+    model.compile(backend="eager")
+    hooks.add_hook_to_module(model, hooks.ModelHook())
+    left = {key for module in model.modules() for key in vars(module)}
+    assert set(internals._WRAPPING) - left == {"_original_forward"}
+    assert "_original_forward" in inspect.getsource(Accelerator.prepare_model)
+
+    bare = internals.bare_copy(model)
+    assert [name for name, _ in bare.named_parameters()] == names and bare.lm_head.weight is model.lm_head.weight
+    assert bare.config is bare.model.config is not model.config
+    assert len(bare(torch.tensor([[1, 2]]), output_hidden_states=True).hidden_states) == 3
+
+
+def test_what_saving_consults():
+    model = support.tiny_model("mixtral", tie_word_embeddings=True)
+    model.generation_config.temperature = 0.6
+    with pytest.raises(ValueError, match="temperature"):
+        model.save_pretrained("saved")
+    internals.accept_as_published(model.generation_config)
+    model.save_pretrained("saved")
+    assert internals.as_in_the_files(model, model.state_dict()).keys() == support.weights("saved").keys()
+    assert "_hf_peft_config_loaded" in inspect.getsource(model.save_pretrained)
+
+
 def test_the_compilers():
     from torch._inductor import cudagraph_utils
     from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -74,7 +107,7 @@ def test_the_kernels_packages_routing():
     [
         ("utils/tensor_fragment.py", ["_hp_mapping", "_z3_optimizer", "ds_id"]),
         ("runtime/zero/stage_1_and_2.py", ["self.check_grad_overflow"]),
-        ("runtime/zero/partition_parameters.py", ["ds_numel"]),
+        ("runtime/zero/partition_parameters.py", ["ds_numel", "ds_shape"]),
         ("comm/torch.py", ["__compatible_ops__"]),
         ("ops/op_builder/cpu/comm.py", ["deepspeed_shm_comm"]),
     ],

@@ -1,7 +1,8 @@
-"""Two experiments that show whether a position sees later ones. A model that does learns to copy its targets.
+"""An experiment that shows whether a position sees later ones. A model that does learns to copy its targets.
 
-The gradient of early logits by later embeddings is exactly zero in a causal model, whatever its precision, dropout or
-routing, so it shows the smallest leak. Changing the later tokens also shows a leak that has no gradient.
+Later tokens are changed, and most causal models give the same early logits to the last bit. Where they differ, it may
+be rounding, as when an expert gets other tokens. The gradient by the later embeddings then decides: it is zero in a
+causal model, at any precision.
 """
 
 import json
@@ -18,8 +19,9 @@ from . import anatomy
 from .undisturbed import undisturbed
 
 _LENGTH = 8  # tokens
+_ODD_CUT = 3  # the first changed position; an even one could miss a leak within blocks of positions
 _SMALLEST_GRADIENT = 1e-6  # relative to that by the earlier embeddings; a convolution by FFT leaves less
-_SMALLEST_CHANGE = 1e-3  # of float32 logits; experts round differently when they get other tokens
+_SMALLEST_CHANGE = 1e-3  # of float32 logits, that is a leak even if it has no gradient
 # Only to name the fix: settings, and the value that makes a model causal.
 _SWITCHES = {
     "use_bidirectional_attention": False,
@@ -58,34 +60,50 @@ def plain_attention(model: nn.Module) -> AbstractContextManager[None]:
 
 def _leaks_in_evaluation(model: nn.Module, ids: Tensor, device: Device) -> bool:
     """Without padding, for which a model may build no mask at all."""
-    row, cut = ids[:1], ids.shape[1] // 2 - 1 or 1  # odd, so that it lies within a block of positions
-    other = torch.cat([row[:, :cut], (row[:, cut:] + 1) % anatomy.vocabulary_size(model)], dim=1)
+    row, cuts = ids[:1], [_ODD_CUT]
     with undisturbed(model, device):
+        # For most models, one pass over both versions of the row settles it.
         with torch.no_grad():
-            device.seed(0)
-            first = _logits(model, row)[:, :cut]
-            device.seed(0)
-            second = _logits(model, other)[:, :cut]
-        if torch.equal(first, second):
+            both = _logits(model, torch.cat([row, _changed(model, row, cuts)]))[:, :_ODD_CUT]
+        if torch.equal(both[0], both[1]):
             return False
-        if _rounds_finely(model) and (first - second).norm() > _SMALLEST_CHANGE * first.norm():
+        if _rounds_finely(model) and _change(model, device, row, cuts) > _SMALLEST_CHANGE:
             return True
-        return _gradient_leaks(model, row, [cut])
+        return _gradient_leaks(model, row, cuts)
 
 
 def _leaks_in_training(model: nn.Module, ids: Tensor, device: Device) -> bool:
-    """With a padded row, and so with the model's own mask."""
-    length = ids.shape[1]
+    """With a padded row, and so with the model's own mask. Here a change proves nothing: experts may draw dropout."""
+    cuts = [ids.shape[1] // 2, ids.shape[1] - 1]
     mask = torch.ones_like(ids)
     mask[0, -1] = 0
     with undisturbed(model, device, training=True):
+        return _change(model, device, ids, cuts, mask) > 0 and _gradient_leaks(model, ids, cuts, mask)
+
+
+def _early(ids: Tensor, cuts: list[int]) -> Tensor:
+    """True at the positions before each row's cut."""
+    return torch.arange(ids.shape[1], device=ids.device) < torch.tensor(cuts, device=ids.device)[:, None]
+
+
+def _changed(model: nn.Module, ids: Tensor, cuts: list[int]) -> Tensor:
+    return torch.where(_early(ids, cuts), ids, (ids + 1) % anatomy.vocabulary_size(model))
+
+
+@torch.no_grad()
+def _change(model: nn.Module, device: Device, ids: Tensor, cuts: list[int], mask: Tensor | None = None) -> float:
+    """How far the early logits move when the later tokens change, relative to their size."""
+    results = []
+    for version in (ids, _changed(model, ids, cuts)):
         device.seed(0)
-        return _gradient_leaks(model, ids, [max(1, length // 4), length - 1], mask)
+        results.append(_logits(model, version, mask)[_early(ids, cuts)])
+    first, second = results
+    return float((first - second).norm() / first.norm())
 
 
 def _gradient_leaks(model: nn.Module, ids: Tensor, cuts: list[int], mask: Tensor | None = None) -> bool:
     """Whether the logits before each row's cut depend on an embedding from the cut on."""
-    early = torch.arange(ids.shape[1], device=ids.device) < torch.tensor(cuts, device=ids.device)[:, None]
+    early = _early(ids, cuts)
     nudges = []
 
     def nudge(_: nn.Module, __: object, embedded: Tensor) -> Tensor:
@@ -106,7 +124,13 @@ def _gradient_leaks(model: nn.Module, ids: Tensor, cuts: list[int], mask: Tensor
 
 def _logits(model: nn.Module, ids: Tensor, mask: Tensor | None = None) -> Tensor:
     inputs = {"input_ids": ids} if mask is None else {"input_ids": ids, "attention_mask": mask}
-    return model(**inputs, use_cache=False)["logits"][:, -ids.shape[1] :].float()  # after any learned prompt
+    logits = model(**inputs, use_cache=False)["logits"][:, -ids.shape[1] :].float()  # after any learned prompt
+    return comparable(logits)
+
+
+def comparable(logits: Tensor) -> Tensor:
+    """Some models forbid tokens by the lowest number that there is, which would drown every difference."""
+    return logits.masked_fill(logits < -1e4, 0)
 
 
 def _rounds_finely(model: nn.Module) -> bool:

@@ -12,8 +12,8 @@ from ..config.arguments import ModelArguments
 from ..device import is_out_of_memory
 from ..errors import UserError, first_line, missing_package, raise_all
 from .adapter_files import EarlierAdapter, earlier_adapter
-from .anatomy import has_tied_head
-from .merging import merge_in_place
+from .anatomy import has_tied_head, language_model
+from .merging import merge_in_place, untie
 
 
 def add_adapters(model: Any, options: ModelArguments, seed: int, empty: bool = False) -> Any:
@@ -54,6 +54,12 @@ def add_adapters(model: Any, options: ModelArguments, seed: int, empty: bool = F
             "changed, so it is large. For small ones, start from a merged model."
         )
     return adapted
+
+
+def prepare_for_fsdp(model: torch.nn.Module) -> None:
+    """With modules_to_save on a tied head, accelerate sees no tie, and FSDP refuses the one that is hidden inside."""
+    if language_model(model) is not model and not has_tied_head(model):
+        untie(model, frozen_only=True)
 
 
 def base_of(name: str | None) -> dict[str, Any] | None:

@@ -21,13 +21,16 @@ def merged_copy(model: "PeftModel", weights: Mapping[str, Tensor]) -> PreTrained
     return merge_in_place(twin_of(model, copies).cpu())
 
 
-def merge_in_place(model: "PeftModel") -> PreTrainedModel:
-    method = model.active_peft_config
+def require_a_merge(model: "PeftModel") -> None:
     if not hasattr(model.base_model, "merge_and_unload"):
-        raise NotImplementedError(f"peft cannot merge {method.peft_type.value} into a model's weights")
+        raise NotImplementedError(f"peft cannot merge {model.active_peft_config.peft_type.value} into weights")
+
+
+def merge_in_place(model: "PeftModel") -> PreTrainedModel:
+    require_a_merge(model)
     config = language_model(model).config
     tied = [part for part in (config, config.get_text_config()) if getattr(part, "tie_word_embeddings", False)]
-    _untie(model)
+    untie(model)  # peft adds to a weight in place, and would so change every layer that shares it
     with torch.no_grad(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*tie_word_embeddings", category=UserWarning)
         merged = model.merge_and_unload()
@@ -38,12 +41,12 @@ def merge_in_place(model: "PeftModel") -> PreTrainedModel:
     return merged
 
 
-def _untie(model: nn.Module) -> None:
-    """peft adds to a weight in place, and would so change every layer that shares it, with an adapter or without."""
+def untie(model: nn.Module, frozen_only: bool = False) -> None:
+    """Give each layer its own copy of a weight that it shares."""
     seen = set()
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
-            if parameter in seen:
+            if parameter in seen and not (frozen_only and parameter.requires_grad):
                 module.register_parameter(name, nn.Parameter(parameter.detach().clone(), parameter.requires_grad))
             seen.add(parameter)
 

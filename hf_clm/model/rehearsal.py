@@ -7,19 +7,18 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 from transformers.trainer_utils import align_special_tokens
 
 from .. import internals
-from ..device import cpu
 from ..errors import RunError, UserError, first_line
 from .adapter_files import write_adapters
 from .anatomy import is_quantized, language_model
-from .export import has_adapters, write_whole_model
-from .merging import merge_in_place
+from .export import has_adapters, whole_weights, write_whole_model
+from .merging import merge_in_place, require_a_merge
 from .skeleton import empty_model, is_built_from_its_config
 from .twin import weightless_twin_of
-from .undisturbed import undisturbed
+from .verification import difference_when_loaded
 
 
 def rehearse_export(model: nn.Module, tokenizer: PreTrainedTokenizerBase | None) -> set[str]:
@@ -28,7 +27,7 @@ def rehearse_export(model: nn.Module, tokenizer: PreTrainedTokenizerBase | None)
     The model may be sharded or have no weights. It stays as it is, and no other rank takes part.
     """
     twin = weightless_twin_of(model)
-    with tempfile.TemporaryDirectory(prefix="hf-clm-rehearsal-") as name, undisturbed(twin, cpu()):
+    with tempfile.TemporaryDirectory(prefix="hf-clm-rehearsal-") as name, torch.random.fork_rng([]):
         folder = Path(name)
         if isinstance(tokenizer, PreTrainedTokenizerBase | ProcessorMixin):
             align_special_tokens(language_model(twin), tokenizer)  # as Trainer will
@@ -36,13 +35,27 @@ def rehearse_export(model: nn.Module, tokenizer: PreTrainedTokenizerBase | None)
             with _refused("the tokenizer cannot be saved", "Correct it, or use another"):
                 tokenizer.save_pretrained(folder)
         if has_adapters(twin):
-            with _refused("the adapters cannot be merged", "Change their config, or use another method, such as LoRA"):
-                merged = _merged(weightless_twin_of(twin))
-            with _refused("the adapters cannot be saved", "Correct their config"):
-                write_adapters(folder / "adapter", twin, _one_number_each(twin))
-            twin = merged
+            twin = _rehearse_adapters(folder / "adapter", twin)
         _rehearse_whole_model(folder, twin)
+        if _may_be_changed_by_hand(model):
+            _check_same_logits(model, type(twin.config).from_pretrained(folder))
         return {path.name for path in folder.iterdir()} | {"README.md", "manifest.json"}
+
+
+def _rehearse_adapters(folder: Path, model: nn.Module) -> PreTrainedModel:
+    """Returns the merged model."""
+    if is_quantized(model):
+        raise UserError(
+            "the adapters cannot be merged: rounding to quantized weights would lose much of what they learn. "
+            "Load the model without quantization_config."
+        )
+    cannot_merge = "the adapters cannot be merged", "Change their config, or use another method, such as LoRA"
+    with _refused(*cannot_merge):
+        require_a_merge(model)
+    with _refused("the adapters cannot be saved", "Correct their config"):
+        write_adapters(folder, model, _one_number_each(model))
+    with _refused(*cannot_merge):
+        return _merged(model)
 
 
 def _merged(model: nn.Module) -> PreTrainedModel:
@@ -60,6 +73,7 @@ def _rehearse_whole_model(folder: Path, model: PreTrainedModel) -> None:
             internals.accept_as_published(model.generation_config)
             model.generation_config.save_pretrained(folder)
             GenerationConfig.from_pretrained(folder)
+    model.hf_quantizer = None  # which would save the model's own weights in place of these
     with _refused("the model cannot be saved", "Correct the model or its config"):
         write_whole_model(folder, model, _one_number_each(model), save_original_format=False)
         internals.as_in_the_files(model, model.state_dict())
@@ -81,6 +95,22 @@ def _check_same_weights(model: PreTrainedModel, rebuilt: PreTrainedModel) -> Non
                 f"the saved model would not load: its config asks for {name} of shape {list(parameter.shape)}, and "
                 f"{found}. Change the config along with the layers."
             )
+
+
+def _may_be_changed_by_hand(model: nn.Module) -> bool:
+    """A model that came as an object, with its weights at hand. One that we loaded was built from its config."""
+    if hasattr(model, "base_name") or has_adapters(model) or is_quantized(model) or internals.is_partitioned(model):
+        return False
+    return all(type(parameter) is nn.Parameter and not parameter.is_meta for parameter in model.parameters())
+
+
+def _check_same_logits(model: PreTrainedModel, saved_config: PreTrainedConfig) -> None:
+    weights = whole_weights(model, keep=True)
+    if difference := difference_when_loaded(model, weights, None, config=saved_config, state_dict=dict(weights)):
+        raise UserError(
+            f"the saved model would not be this one: {difference}. A loader builds it from its config, so change the "
+            "config before the model is built, and not the layers or the config afterwards."
+        )
 
 
 def _one_number_each(model: nn.Module) -> dict[str, Tensor]:

@@ -8,11 +8,11 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from .. import internals
-from ..device import Device, device_at
+from .. import console, internals
+from ..device import Device, device_at, is_out_of_memory
 from ..errors import RunError, first_line
 from . import anatomy
-from .causality import plain_attention
+from .causality import comparable, plain_attention
 from .export import has_adapters
 from .merging import merged_copy
 from .skeleton import is_built_from_its_config
@@ -42,21 +42,53 @@ def require_finite(weights: Mapping[str, Tensor], model: nn.Module) -> None:
 
 def verify_export(folder: Path, model: nn.Module, weights: Mapping[str, Tensor]) -> None:
     """Raises RunError unless `folder` holds `model`, whose gathered `weights` these are. No other rank takes part."""
+    with torch.random.fork_rng([]):
+        _compare_tensors(folder, merged_copy(model, weights) if has_adapters(model) else twin_of(model, weights))
+    if difference := difference_when_loaded(model, weights, folder):
+        raise RunError(f"the export is not the trained model: {difference}. {_KEPT}")
+
+
+def difference_when_loaded(
+    model: nn.Module, weights: Mapping[str, Tensor], folder: Path | None, **loading: object
+) -> str | None:
+    """How what from_pretrained makes of these arguments differs from `model`. None also if it would not fit."""
     trained, device = twin_of(model, weights), device_at(next(model.parameters()).device)
+    if not _can_load_again(trained, device):
+        return None
+    base = anatomy.language_model(trained)
+    length = min(_LENGTH, anatomy.context_length(base.config) or _LENGTH)
+    ids = torch.randint(anatomy.vocabulary_size(base), (1, length), generator=torch.Generator().manual_seed(0))
+    loading |= {"attn_implementation": internals.attention_of(base.config), "use_kernels": False}
     with undisturbed(trained, device), torch.no_grad(), internals.zero_init_off():
-        _compare_tensors(folder, merged_copy(model, weights) if has_adapters(model) else trained)
-        if _can_load_again(trained, device):
-            _compare_logits(folder, trained, device, _tolerance(model))
+        try:
+            wanted = _logits(trained, ids, device)
+        except Exception as error:  # a model may refuse so short a row, and that is no fault of its export
+            console.warn(f"could not compare the export's logits with the model's: {first_line(error)}.")
+            return None
+        trained.to("meta")  # which frees the device of weights that were gathered on the host
+        try:
+            found = _logits(type(base).from_pretrained(folder, **loading), ids, device)
+        except Exception as error:  # transformers and safetensors have many kinds
+            if is_out_of_memory(error):
+                return None
+            return f"it does not load and run ({first_line(error)})"
+    if not wanted.isfinite().all():  # as in float16, where a model may overflow on random tokens
+        return None
+    if found.shape != wanted.shape:
+        return "their logits differ in shape"
+    # The median, since rounding can send a token to another expert.
+    error_size = float(((found - wanted).norm(dim=-1) / wanted.norm(dim=-1).clamp(min=1e-30)).median())
+    return None if error_size <= _tolerance(model) else f"their logits differ by {error_size:.1%}"
 
 
 def _compare_tensors(folder: Path, model: PreTrainedModel) -> None:
     """One at a time, so at any size."""
     state = model.state_dict()
     require_finite(state, model)  # a merge can overflow
-    if anatomy.is_quantized(model):  # whose quantizer has its own layout for the files
-        return
     if internals.saves_its_own_adapter(model):
         wanted = {f"base_model.model.{name}": value for name, value in model.get_adapter_state_dict().items()}
+    elif anatomy.is_quantized(model):  # whose quantizer has its own layout for the files
+        return
     else:
         wanted = internals.as_in_the_files(model, state)
     for path in sorted(folder.glob("*.safetensors")):
@@ -78,33 +110,10 @@ def _can_load_again(model: nn.Module, device: Device) -> bool:
     return _ROOM * size < (device.capacity() or 0) - device.memory_in_use()
 
 
-def _compare_logits(folder: Path, trained: nn.Module, device: Device, tolerance: float) -> None:
-    base = anatomy.language_model(trained)
-    length = min(_LENGTH, anatomy.context_length(base.config) or _LENGTH)
-    ids = torch.randint(anatomy.vocabulary_size(base), (1, length), generator=torch.Generator().manual_seed(0))
-    kind, attention = type(base), internals.attention_of(base.config)
-    wanted = _logits(trained, ids, device)
-    trained.to("meta")  # which frees the device of weights that were gathered on the host
-    try:
-        found = _logits(kind.from_pretrained(folder, attn_implementation=attention, use_kernels=False), ids, device)
-    except Exception as error:  # transformers and safetensors have many kinds
-        raise RunError(f"the export does not load and run: {first_line(error)}. {_KEPT}") from error
-    if found.shape != wanted.shape:
-        raise RunError(f"the export is not the trained model: its logits have another shape. {_KEPT}")
-    # The median, since rounding can send a token to another expert.
-    difference = float(((found - wanted).norm(dim=-1) / wanted.norm(dim=-1).clamp(min=1e-30)).median())
-    if not difference <= tolerance:
-        raise RunError(
-            f"the export is not the trained model: their logits differ by {difference:.1%}. {_KEPT} "
-            "Was the model changed in a way that its config does not state?"
-        )
-
-
 def _logits(model: nn.Module, ids: Tensor, device: Device) -> Tensor:
     with plain_attention(model), device.without_tf32():
         logits = model.to(device.place)(input_ids=device.send(ids), use_cache=False)["logits"][0].float().cpu()
-    # Some models forbid tokens by the lowest number that there is.
-    return logits.masked_fill(logits < -1e4, 0)
+    return comparable(logits)
 
 
 def _tolerance(model: nn.Module) -> float:
