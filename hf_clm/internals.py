@@ -114,7 +114,8 @@ def bare_copy(model: nn.Module) -> nn.Module:
             return copied(value._checkpoint_wrapped_module)
         if id(value) not in made:
             kind = next(kind for kind in type(value).__mro__ if not issubclass(kind, FSDPModule))
-            made[id(value)] = module = object.__new__(kind)
+            module: Any = object.__new__(kind)
+            made[id(value)] = module
             nn.Module.__init__(module)
             left_out = {*vars(module), *_WRAPPING}
             vars(module).update({key: copied(item) for key, item in vars(value).items() if key not in left_out})

@@ -58,8 +58,15 @@ def add_adapters(model: Any, options: ModelArguments, seed: int, empty: bool = F
 
 def prepare_for_fsdp(model: torch.nn.Module) -> None:
     """With modules_to_save on a tied head, accelerate sees no tie, and FSDP refuses the one that is hidden inside."""
-    if language_model(model) is not model and not has_tied_head(model):
-        untie(model, frozen_only=True)
+    base = language_model(model)
+    if base is model or has_tied_head(model):
+        return
+    untie(model, frozen_only=True)
+    if not set(base.get_input_embeddings().parameters()).isdisjoint(base.get_output_embeddings().parameters()):
+        raise UserError(
+            "fsdp cannot shard an adapter that the embeddings share with the head, as trainable tokens are. "
+            "Remove fsdp, or use modules_to_save."
+        )
 
 
 def base_of(name: str | None) -> dict[str, Any] | None:

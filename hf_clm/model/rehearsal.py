@@ -4,10 +4,12 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
+from accelerate.utils import is_compiled_module
 from torch import Tensor, nn
-from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 from transformers.trainer_utils import align_special_tokens
 
 from .. import internals
@@ -20,12 +22,20 @@ from .skeleton import empty_model, is_built_from_its_config
 from .twin import weightless_twin_of
 from .verification import difference_when_loaded
 
+if TYPE_CHECKING:
+    from peft import PeftModel
+
 
 def rehearse_export(model: nn.Module, tokenizer: PreTrainedTokenizerBase | None) -> set[str]:
     """The names that the final export will put in the run folder. Raises UserError if it, or a checkpoint, would fail.
 
     The model may be sharded or have no weights. It stays as it is, and no other rank takes part.
     """
+    if any(is_compiled_module(module) for module in model.modules()):
+        raise UserError(
+            "the saved model would not load: torch.compile's wrapper renames its weights. "
+            "Pass the model itself, and set torch_compile: true."
+        )
     twin = weightless_twin_of(model)
     with tempfile.TemporaryDirectory(prefix="hf-clm-rehearsal-") as name, torch.random.fork_rng([]):
         folder = Path(name)
@@ -38,11 +48,11 @@ def rehearse_export(model: nn.Module, tokenizer: PreTrainedTokenizerBase | None)
             twin = _rehearse_adapters(folder / "adapter", twin)
         _rehearse_whole_model(folder, twin)
         if _may_be_changed_by_hand(model):
-            _check_same_logits(model, type(twin.config).from_pretrained(folder))
+            _check_same_logits(model, folder)
         return {path.name for path in folder.iterdir()} | {"README.md", "manifest.json"}
 
 
-def _rehearse_adapters(folder: Path, model: nn.Module) -> PreTrainedModel:
+def _rehearse_adapters(folder: Path, model: "PeftModel") -> PreTrainedModel:
     """Returns the merged model."""
     if is_quantized(model):
         raise UserError(
@@ -58,7 +68,7 @@ def _rehearse_adapters(folder: Path, model: nn.Module) -> PreTrainedModel:
         return _merged(model)
 
 
-def _merged(model: nn.Module) -> PreTrainedModel:
+def _merged(model: "PeftModel") -> PreTrainedModel:
     try:
         return merge_in_place(model)
     except (NotImplementedError, RuntimeError) as error:
@@ -104,8 +114,8 @@ def _may_be_changed_by_hand(model: nn.Module) -> bool:
     return all(type(parameter) is nn.Parameter and not parameter.is_meta for parameter in model.parameters())
 
 
-def _check_same_logits(model: PreTrainedModel, saved_config: PreTrainedConfig) -> None:
-    weights = whole_weights(model, keep=True)
+def _check_same_logits(model: PreTrainedModel, folder: Path) -> None:
+    weights, saved_config = whole_weights(model, keep=True), type(model.config).from_pretrained(folder)
     if difference := difference_when_loaded(model, weights, None, config=saved_config, state_dict=dict(weights)):
         raise UserError(
             f"the saved model would not be this one: {difference}. A loader builds it from its config, so change the "

@@ -27,17 +27,23 @@ _ROOM = 1.5  # times the weights' size must be free, to load them again
 _KEPT = "It was not published, and the checkpoints are as they were."
 
 
-def require_finite(weights: Mapping[str, Tensor], model: nn.Module) -> None:
-    """Buffers do not count, since a mask may hold infinities."""
+def first_not_finite(weights: Mapping[str, Tensor], model: nn.Module) -> str | None:
+    """A weight's name. Buffers do not count, since a mask may hold infinities."""
     buffers = {internals.stored_name(name) for name, _ in model.named_buffers(remove_duplicate=False)}
     for name, value in weights.items():
         if name in buffers or not value.is_floating_point() or value.element_size() < 2 or not value.numel():
             continue
         if not torch.stack(value.aminmax()).isfinite().all():  # which needs no memory of the weight's size
-            raise RunError(
-                f"{name} holds values that are not finite, so the model was not exported. Training has diverged: "
-                "lower learning_rate, check the optimizer's settings, such as adam_epsilon, and start over."
-            )
+            return name
+    return None
+
+
+def require_finite(weights: Mapping[str, Tensor], model: nn.Module) -> None:
+    if name := first_not_finite(weights, model):
+        raise RunError(
+            f"{name} holds values that are not finite, so the model was not exported. Training has diverged: "
+            "lower learning_rate, check the optimizer's settings, such as adam_epsilon, and start over."
+        )
 
 
 def verify_export(folder: Path, model: nn.Module, weights: Mapping[str, Tensor]) -> None:

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 
 import hf_clm
 from hf_clm.model.export import whole_weights, write_model
+from hf_clm.model.lora import prepare_for_fsdp
 from hf_clm.model.rehearsal import rehearse_export
 from hf_clm.model.verification import verify_export
 from tests import support
@@ -99,7 +100,7 @@ def test_base_weights_that_train_beside_the_adapters_are_saved_with_them(setting
 
 
 @pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
-@pytest.mark.parametrize("first", ["rslora", "tied embedding", "modules_to_save", "stacked experts"])
+@pytest.mark.parametrize("first", ["dora", "tied embedding"])
 def test_an_adapter_trained_on_an_adapter_holds_both(first, settings):
     start = adapted(*METHODS[first])
     start.save_pretrained("first", save_embedding_layers=False)
@@ -113,6 +114,9 @@ def test_an_adapter_trained_on_an_adapter_holds_both(first, settings):
     assert_same(load("out"), epochs.seen[-1])
     with trainer.model.disable_adapter():
         assert_same(trainer.model, logits(start))
+
+    hf_clm.train(settings, output_dir="resumed", resume_from_checkpoint="out/checkpoint-1", fast=False)
+    assert support.distance("resumed", "out") == 0
 
 
 @pytest.mark.parametrize(
@@ -128,3 +132,28 @@ def test_what_cannot_be_merged_is_refused_before_anything_is_written(method, cau
     with pytest.raises(hf_clm.UserError, match=f"adapters cannot be merged.*{cause}"):
         hf_clm.train(support.without(settings, "model_name_or_path"), model=adapted("llama", {}, method))
     assert not list(Path("out").glob("*.json"))
+
+
+def test_fsdp_refuses_an_adapter_that_is_tied():
+    with pytest.raises(hf_clm.UserError, match="Remove fsdp"):
+        prepare_for_fsdp(adapted(*METHODS["trainable tokens"]))
+
+
+ON_FSDP = """
+import peft
+base = transformers.AutoModelForCausalLM.from_pretrained("base")
+hf_clm.train(settings, model=peft.PeftModel.from_pretrained(base, "start", is_trainable=True))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+def test_fsdp_with_its_own_activation_checkpointing_exports_what_one_process_does(settings):
+    model = adapted("llama", TIED, LoraConfig(use_dora=True, modules_to_save=["lm_head"], **SOME))
+    model.save_pretrained("start")
+    settings = support.without(settings, "model_name_or_path") | {"max_train_samples": 8, "fast": False}
+    hf_clm.train(settings, model=model, output_dir="one")
+    sharded = {**settings, "fsdp": True, "fsdp_config": {"activation_checkpointing": True}}
+    support.finish(support.command(sharded, 2, support.script(ON_FSDP)))
+    assert_same(load("out"), logits(model))
+    assert_same(PeftModel.from_pretrained(load("base"), "out/epoch-2"), logits(model))

@@ -71,6 +71,11 @@ def test_a_model_that_cannot_be_exported_is_refused_before_anything_is_written(s
     assert not list(Path("out").glob("*.json"))
 
 
+def test_a_model_in_a_compiled_wrapper_is_refused():
+    with pytest.raises(hf_clm.UserError, match="Pass the model itself"):
+        rehearse_export(torch.compile(support.tiny_model("llama"), backend="eager"), None)
+
+
 def test_a_tokenizer_that_cannot_be_saved_is_refused(text_base):
     from transformers import AutoTokenizer
 

@@ -36,6 +36,7 @@ def test_weights_that_are_not_finite_are_never_finished(settings, base):
     with pytest.raises(RunError, match=r"model\.embed_tokens\.weight holds values that are not finite"):
         hf_clm.train(support.without(settings, "model_name_or_path"), model=model, train_file=rows, fast=False)
     assert_unfinished()
+    assert not list(Path("out").glob("epoch-*"))
 
 
 def test_a_wrong_merge_is_not_published(settings, monkeypatch):
