@@ -12,8 +12,8 @@ from ..config.arguments import ModelArguments
 from ..device import is_out_of_memory
 from ..errors import UserError, first_line, missing_package, raise_all
 from .adapter_files import EarlierAdapter, earlier_adapter
-from .anatomy import has_tied_head
-from .merging import merge_in_place
+from .anatomy import has_tied_head, language_model
+from .merging import merge_in_place, untie
 
 
 def add_adapters(model: Any, options: ModelArguments, seed: int, empty: bool = False) -> Any:
@@ -54,6 +54,19 @@ def add_adapters(model: Any, options: ModelArguments, seed: int, empty: bool = F
             "changed, so it is large. For small ones, start from a merged model."
         )
     return adapted
+
+
+def prepare_for_fsdp(model: torch.nn.Module) -> None:
+    """With modules_to_save on a tied head, accelerate sees no tie, and FSDP refuses the one that is hidden inside."""
+    base = language_model(model)
+    if base is model or has_tied_head(model):
+        return
+    untie(model, frozen_only=True)
+    if not set(base.get_input_embeddings().parameters()).isdisjoint(base.get_output_embeddings().parameters()):
+        raise UserError(
+            "fsdp cannot shard an adapter that the embeddings share with the head, as trainable tokens are. "
+            "Remove fsdp, or use modules_to_save."
+        )
 
 
 def base_of(name: str | None) -> dict[str, Any] | None:

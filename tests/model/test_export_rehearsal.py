@@ -59,6 +59,7 @@ def share_a_layer(model):
         (lambda model: setattr(model.config, "note", object()), "model cannot be saved.*JSON"),
         (lambda model: model.model.layers.pop(1), r"config asks for model\.layers\.1\."),
         (lambda model: setattr(model.config, "intermediate_size", 50), r"\[50, 32\], and the model's is \[48, 32\]"),
+        (lambda model: setattr(model.config, "hidden_act", "relu"), "would not be this one: their logits differ"),
         (share_a_layer, "model cannot be saved.*shared tensors"),
     ],
 )
@@ -68,6 +69,11 @@ def test_a_model_that_cannot_be_exported_is_refused_before_anything_is_written(s
     with pytest.raises(hf_clm.UserError, match=message):
         hf_clm.train(support.without(settings, "model_name_or_path"), model=model, fast=False)
     assert not list(Path("out").glob("*.json"))
+
+
+def test_a_model_in_a_compiled_wrapper_is_refused():
+    with pytest.raises(hf_clm.UserError, match="Pass the model itself"):
+        rehearse_export(torch.compile(support.tiny_model("llama"), backend="eager"), None)
 
 
 def test_a_tokenizer_that_cannot_be_saved_is_refused(text_base):
