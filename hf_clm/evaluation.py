@@ -16,8 +16,8 @@ from .data.loader import FILLER
 from .data.rows import IGNORED
 from .device import Device
 from .model.anatomy import vocabulary_size
+from .model.undisturbed import undisturbed
 from .speed.objective import Objective
-from .speed.undisturbed import undisturbed
 
 
 @dataclass

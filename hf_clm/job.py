@@ -232,7 +232,7 @@ class Job:
     def load_model(self) -> Any:
         model, args = self.objects.model, self.args
         if model is None:
-            whole = args.backend != "ZeRO-3" or parameter_count(self.skeleton) < _LOADED_WHOLE
+            whole = args.backend != "ZeRO-3" or self.adapter or parameter_count(self.skeleton) < _LOADED_WHOLE
             with internals.zero_init_off() if whole else contextlib.nullcontext():
                 model = ranks.together(lambda: loading.load_model(self.options, copy.deepcopy(self.config), args.seed))
             model.base_name = self.options.model_name_or_path

@@ -24,6 +24,7 @@ from .internals import TrainerInternals
 from .lifecycle import Lifecycle
 from .loss_meter import LossMeter
 from .model.anatomy import flops_per_token, language_model
+from .model.lora import prepare_for_fsdp
 from .model.muon import MuonWithAdamW
 from .optim.stand_in import class_and_options
 from .speed import noise
@@ -59,6 +60,8 @@ class ClmTrainer(TrainerInternals, Lifecycle):
         self.work = survey(shown if train_dataset is None else train_dataset, args, trains=train_dataset is not None)
         self.export_dtype = next(model.parameters()).dtype if args.deepspeed else None  # it may cast the model
         language_model(model).cached_before_training = getattr(model.config, "use_cache", True)
+        if args.backend == "FSDP2":
+            prepare_for_fsdp(model)
         self.tuning = tune(model, args, self.work, self.facts.passes)
         passes = self.tuning.passes
         args.set_passes(passes.size, passes.recompute, passes.shard_gradients)

@@ -13,7 +13,7 @@ from ..checkpoints.state import stopped_by
 from ..device import device_at
 from ..metrics import STEP
 from ..model.anatomy import context_length, language_model
-from ..speed.undisturbed import undisturbed
+from ..model.undisturbed import undisturbed
 
 
 class SampleCallback(TrainerCallback):

@@ -5,8 +5,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..data.collator import ClmCollator
 from ..data.loader import FILLER
+from ..model.undisturbed import undisturbed
 from .objective import Objective
-from .undisturbed import undisturbed
 
 
 def settle(wrapped: torch.nn.Module, objective: Objective) -> None:

@@ -18,11 +18,11 @@ from ..data.samples import sample
 from ..data.workload import Workload
 from ..device import Device
 from ..model import anatomy
+from ..model.undisturbed import undisturbed
 from .comparison import HIDDEN, Disagreement, Outcome, relative_errors, sketch
 from .objective import Objective
 from .precision import FLOAT32, Precision
 from .probe_weights import ProbeWeights
-from .undisturbed import undisturbed
 
 _LONGEST = 12  # tokens in a document
 _LOSS_SCALES = (128.0, 8.0, 0.5)  # for float16, each token's; the first that does not overflow is used

@@ -5,12 +5,13 @@ from functools import partial
 
 from torch import nn
 
-from .. import console, internals
+from .. import console, internals, ranks
 from ..config.training import ClmTrainingArguments
 from ..data.workload import Workload
 from ..device import Device
 from ..errors import UserError
 from ..model import anatomy
+from ..model.causality import require_causal
 from ..model.skeleton import stand_in
 from . import parts, startup_check
 from .objective import Objective
@@ -31,8 +32,10 @@ def tune(model: nn.Module, args: ClmTrainingArguments, work: Workload, stored: P
         if work.isolated:
             raise UserError("isolate_documents cannot be checked on this model. Remove it, or set packing: false.")
         console.note(f"the tuned path is off: {reason}.")
+        console.warn("for the same reason, the model could not be checked to be causal.")
         return dataclasses.replace(tuning, passes=stored or tuning.passes)
 
+    ranks.together(lambda: require_causal(subject, device))
     probe = Probe(subject, device, precision_of(args, device), work)
     setup = dataclasses.replace(setup, probe=probe)
     tuning = select(parts.EAGER, tuning, setup, partial(startup_check.check_eager, probe))
