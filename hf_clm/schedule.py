@@ -121,6 +121,13 @@ def align(scheduler: Any, step: int) -> None:
         scheduler.seek(step)
 
 
+def reach_each_layer(optimizer: Optimizer) -> None:
+    """A layer-wise optimizer holds an optimizer for each parameter, and a schedule sets only the holder's rate."""
+    for own in getattr(optimizer, "optimizer_dict", {}).values():
+        for group in own.param_groups:
+            group["lr"] = optimizer.param_groups[0]["lr"]
+
+
 def move_to(scheduler: Any, step: int) -> None:
     """For a schedule that is a function of the step: ours, a LambdaLR, or one of DeepSpeed's."""
     if isinstance(scheduler, LambdaLR):

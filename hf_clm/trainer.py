@@ -159,7 +159,9 @@ class ClmTrainer(TrainerInternals, Lifecycle):
 
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, int]:
         schedule.align(self.lr_scheduler, self.state.global_step)
-        self.rate = float(clipping.innermost(self.optimizer).param_groups[0]["lr"])
+        optimizer = clipping.innermost(self.optimizer)
+        schedule.reach_each_layer(optimizer)
+        self.rate = float(optimizer.param_groups[0]["lr"])
         batches = list(itertools.islice(epoch_iterator, num_batches))
         passes = [self.tuning.objective.arrange(batch) for batch in batches]
         own = sum(batch.predicted for batch in passes)

@@ -44,7 +44,7 @@ def backend_settings(given: Mapping[str, Any]) -> dict[str, Any]:
         return {}
     # Any Trainer on these backends leaves ACCELERATE_USE_… behind. Only the launcher sets the second name.
     if _stated("ACCELERATE_USE_DEEPSPEED") and "ACCELERATE_CONFIG_DS_FIELDS" in os.environ:
-        found = {"deepspeed": _stated("ACCELERATE_DEEPSPEED_CONFIG_FILE") or _deepspeed_config()}
+        found: dict[str, Any] = {"deepspeed": _stated("ACCELERATE_DEEPSPEED_CONFIG_FILE") or _deepspeed_config()}
         if "global_batch_size" not in given:
             found["gradient_accumulation_steps"] = _stated("ACCELERATE_GRADIENT_ACCUMULATION_STEPS")
         found["max_grad_norm"] = _stated("ACCELERATE_GRADIENT_CLIPPING")

@@ -9,8 +9,11 @@ import torch
 from accelerate.utils import GradientAccumulationPlugin
 from huggingface_hub.utils import validate_repo_id
 from torch.utils.checkpoint import checkpoint
+from transformers.trainer_pt_utils import AcceleratorConfig
 
+from ..device import has_accelerator
 from ..errors import UserError, first_line, suggestion
+from . import launch
 from .files import read_mapping
 
 # What Trainer reads of fsdp_config under FSDP2.
@@ -36,7 +39,7 @@ def fsdp_config(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def problems(given: Mapping[str, Any]) -> Iterator[str]:
-    for check in (_text_for_mappings, _optim_args, _checkpointing, _compiler, _names, _accumulation, _fsdp):
+    for check in (_text_for_mappings, _optim_args, _checkpointing, _compiler, _names, _accelerator, _fsdp):
         yield from check(given)
 
 
@@ -74,7 +77,9 @@ def _checkpointing(given: Mapping[str, Any]) -> Iterator[str]:
     every_n_layers = options.pop("every_n_layers", 1)
     if not isinstance(every_n_layers, int) or every_n_layers < 1:
         yield f"{name}: every_n_layers must be a whole number above 0, not {every_n_layers!r}."
-    options.pop("offload", None)
+    on_cpu = given.get("use_cpu", not has_accelerator())
+    if options.pop("offload", False) and on_cpu and not launch.is_planning():
+        yield f"{name}: offload moves activations from a GPU to the CPU, and this run is on the CPU. Remove it."
     try:
         checkpoint(torch.neg, torch.zeros(1, requires_grad=True), **(options or {"use_reentrant": False}))
     except (ValueError, TypeError) as error:
@@ -108,13 +113,20 @@ def _names(given: Mapping[str, Any]) -> Iterator[str]:
             yield f"project: {first_line(error)}. Choose another name; a team goes in WANDB_ENTITY."
 
 
-def _accumulation(given: Mapping[str, Any]) -> Iterator[str]:
+def _accelerator(given: Mapping[str, Any]) -> Iterator[str]:
+    config = mapping_of(given, "accelerator_config")
+    accumulation = config.get("gradient_accumulation_kwargs") or {}
     try:
-        GradientAccumulationPlugin(
-            **(mapping_of(given, "accelerator_config").get("gradient_accumulation_kwargs") or {})
-        )
+        AcceleratorConfig(**config)
+        GradientAccumulationPlugin(**accumulation)
     except TypeError as error:
-        yield f"accelerator_config: gradient_accumulation_kwargs: {first_line(error)}. It takes sync_each_batch."
+        yield f"accelerator_config: {first_line(error)}. Correct or remove it."
+        return
+    for key in ("split_batches", "dispatch_batches"):
+        if config.get(key):
+            yield f"{key} is not supported: each process reads its own samples. Remove it, and set global_batch_size."
+    if "num_steps" in accumulation:
+        yield "accelerator_config: num_steps is not supported. Set gradient_accumulation_steps."
 
 
 def _fsdp(given: Mapping[str, Any]) -> Iterator[str]:

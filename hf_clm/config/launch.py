@@ -31,7 +31,8 @@ def is_planning() -> bool:
 
 def is_launched() -> bool:
     """Whether a launcher, such as torchrun or mpirun, started this process."""
-    return any(name in os.environ for name in ("LOCAL_RANK", "WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE"))
+    names = ("LOCAL_RANK", "WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
+    return any(name in os.environ for name in names)
 
 
 def world_size() -> int:

@@ -219,12 +219,6 @@ def _refused(given: _Given) -> Iterator[str]:
     sharded = given.get("fsdp") or given.get("deepspeed")
     if sharded and given.get("save_only_model") and given.get("load_best_model_at_end"):
         yield "load_best_model_at_end needs whole checkpoints under fsdp and deepspeed. Remove save_only_model."
-    accelerator = handed_on.mapping_of(given, "accelerator_config")
-    for key in ("split_batches", "dispatch_batches"):
-        if accelerator.get(key):
-            yield f"{key} is not supported: each process reads its own samples. Remove it, and set global_batch_size."
-    if "num_steps" in (accelerator.get("gradient_accumulation_kwargs") or {}):
-        yield "accelerator_config: num_steps is not supported. Set gradient_accumulation_steps."
 
 
 def _deepspeed(given: _Given, origins: dict[str, str]) -> Iterator[str]:

@@ -164,9 +164,9 @@ class ClmTrainingArguments(TrainingArguments):
         if not launch.is_launched():  # accelerate would look for a process group
             stand_ins["ddp_backend"] = None
         own = {name: getattr(self, name) for name in stand_ins}
-        vars(self).update(stand_ins)
+        self.__dict__.update(stand_ins)
         yield
-        vars(self).update(own)
+        self.__dict__.update(own)
 
     def _default(self, **defaults: Any) -> None:
         for name, value in defaults.items():
@@ -327,7 +327,8 @@ class ClmTrainingArguments(TrainingArguments):
         """Cut each step into passes of this many samples. The global batch stays as it is."""
         if recompute and not self.fsdp_recomputes:
             self.activation_checkpointing = True
-        if shard_gradients:
+        # With a static graph, DDP fails on a pass whose gradients it does not reduce.
+        if shard_gradients or (self.ddp_static_graph and self.backend == "DDP"):
             given = self.accelerator_config.gradient_accumulation_kwargs or {}
             self.accelerator_config.gradient_accumulation_kwargs = {**given, "sync_each_batch": True}
         share = self.per_device_train_batch_size * self.gradient_accumulation_steps

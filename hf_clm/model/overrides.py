@@ -29,20 +29,28 @@ def applied(config: PreTrainedConfig, overrides: dict[str, Any], from_defaults: 
     if not overrides:
         return config
     changes = _checked(config, overrides)
-    base = {} if from_defaults else _without_derived(config, changes)
     for key, value in changes.items():
-        if isinstance(inner := getattr(config, key, None), PreTrainedConfig) and isinstance(value, dict):
+        if isinstance(inner := _read(config, key), PreTrainedConfig) and isinstance(value, dict):
             changes[key] = applied(inner, value, from_defaults).to_dict()
     try:
+        base = {} if from_defaults else _without_derived(config, changes)
         changes = rope.translated(config, changes)
         result = type(config).from_dict({**base, **changes})
     except UserError:
         raise
     except Exception as error:  # config classes validate with error types of their own
         raise UserError(f"config_overrides: {first_line(error)}. Correct the values.") from error
+    for key, value in changes.items():
+        if isinstance(value, int | float) and (taken := _read(result, key, value)) != value:
+            console.note(f"config_overrides: {key} has no effect: {config.model_type} sets it to {taken} itself.")
     rope.check_types(config, result)
     result.name_or_path = config.name_or_path
     return result
+
+
+def _read(config: PreTrainedConfig, key: str, default: object = None) -> object:
+    """A value that may differ by layer cannot be read as an attribute."""
+    return vars(config)[key] if key in vars(config) else getattr(config, key, default)
 
 
 def _checked(config: PreTrainedConfig, overrides: dict[str, Any]) -> dict[str, Any]:
@@ -50,7 +58,7 @@ def _checked(config: PreTrainedConfig, overrides: dict[str, Any]) -> dict[str, A
     known = [*config.to_dict(), *config.attribute_map, *_ALWAYS_KNOWN, *rope.keys_of(config)]
     changes, problems = {}, []
     for key, value in overrides.items():
-        before = getattr(config, key, None)
+        before = _read(config, key)
         if key in ("rope_theta", "rope_scaling") and not rope.keys_of(config) and key not in known:
             console.note(f"config_overrides: {key} has no effect: {config.model_type} has no such rotary embeddings.")
         elif key not in known and not hasattr(config, key):
@@ -89,10 +97,11 @@ def _why_gone(key: str) -> str | None:
 def _without_derived(config: PreTrainedConfig, changes: dict[str, Any]) -> dict[str, Any]:
     """The config's values, with those that follow from others brought up to date or left to be derived again."""
     base = config.to_dict()
-    if base.get("head_dim") and base["head_dim"] == config.hidden_size // config.num_attention_heads:
-        width, heads = (changes.get(key, getattr(config, key)) for key in ("hidden_size", "num_attention_heads"))
-        if isinstance(width, int) and isinstance(heads, int):
-            base["head_dim"] = width // max(1, heads)
+    sizes = [config.attribute_map.get(key, key) for key in ("hidden_size", "num_attention_heads")]
+    width, heads = (base.get(key) for key in sizes)
+    if isinstance(width, int) and isinstance(heads, int) and heads and base.get("head_dim") == width // heads:
+        width, heads = (changes.get(key, base[key]) for key in sizes)
+        base["head_dim"] = width // max(1, heads)
     layers = changes.get(config.attribute_map.get("num_hidden_layers", "num_hidden_layers"))
     if kinds := base.get("layer_types"):
         others = {key: value for key, value in base.items() if key != "layer_types"}

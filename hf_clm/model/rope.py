@@ -61,8 +61,8 @@ def check_types(before: PreTrainedConfig, after: PreTrainedConfig) -> None:
 
 
 def _sections(parameters: dict[str, Any]) -> Sections:
-    nested = {kind: own for kind, own in parameters.items() if isinstance(own, dict)}
-    return {**nested} if nested else {None: parameters}
+    nested: Sections = {kind: own for kind, own in parameters.items() if isinstance(own, dict)}
+    return nested or {None: parameters}
 
 
 def _merged(before: dict[str, Any], given: dict[str, Any], is_scaling: bool) -> dict[str, Any]:

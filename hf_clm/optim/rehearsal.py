@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import PreTrainedConfig, TrainingArguments, get_scheduler
+from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 
 from .. import console, schedule
 from ..config.args_file import plain
@@ -39,10 +40,15 @@ class Rehearsal:
     def check_settings(self) -> None:
         """All that does not depend on the run's length."""
         with _quietly():
-            self._scheduler(self._optimizer(None), None)
+            scheduler = self._scheduler(self._optimizer(None), None)
             notices = [*self._idle_optimizer_settings(), *self._idle_schedule_settings()]
         for notice in notices:
             console.note(notice)
+        if isinstance(scheduler, schedule.FOLLOW_SCORES) and self.args.greater_is_better and scheduler.mode == "min":
+            console.warn(
+                f"the schedule cuts the rate when {self.args.metric_for_best_model} rises, though higher is better. "
+                'Set lr_scheduler_kwargs to {"mode": "max"}.'
+            )
 
     def check_schedule(self, steps: int) -> None:
         """Read the rate across the run, and once past its end, as Trainer does."""
@@ -71,16 +77,13 @@ class Rehearsal:
                 f"optim {plain(args.optim)}{stated}: {first_line(error)}. Correct that, or choose another optim."
             ) from error
         _check_epsilon(stand_in.group_settings(args, self.model))
+        if isinstance(optimizer, LayerWiseDummyOptimizer):  # any one of the layers' own optimizers gets the same rates
+            return next(iter(optimizer.optimizer_dict.values()))
         return optimizer
 
     def _scheduler(self, optimizer: Optimizer, steps: int | None) -> Any:
         if "scheduler" in self.file:
             return deepspeed_blocks.scheduler(self.file, optimizer)
-        if self.args.lr_scheduler_type == OurChoice.ONECYCLE and hasattr(optimizer, "optimizer_dict"):
-            raise UserError(
-                f"optim {plain(self.args.optim)} steps each layer on its own, where onecycle cannot set the rate. "
-                "Set lr_scheduler_type, for example to linear."
-            )
         with self._blaming_the_schedule():
             scheduler = _build(self.args, optimizer, steps or _ANY_LENGTH)
         if "optimizer" in self.file and isinstance(scheduler, schedule.FOLLOW_SCORES):
@@ -114,8 +117,8 @@ class Rehearsal:
         entries = args.optim_args.replace(" ", "").split(",") if args.optim_args else []
         for entry in entries:
             key, rest = entry.partition("=")[0], [other for other in entries if other != entry]
-            # Leaving it out shows nothing where it states the default, so it is also given a value that cannot serve.
-            if all(self._same_optimizer(optim_args=",".join(tried)) for tried in (rest, [*rest, f"{key}=?"])):
+            # Leaving it out shows nothing where it states the default, so it is also given another value.
+            if all(self._same_optimizer(optim_args=",".join(tried)) for tried in (rest, [*rest, f"{key}=7"])):
                 yield f"optim_args: {key} {reason}"
 
     def _same_optimizer(self, **changes: object) -> bool:

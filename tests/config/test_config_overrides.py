@@ -1,4 +1,5 @@
 import copy
+import json
 
 import pytest
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -12,6 +13,7 @@ from tests import support
 LINEAR = {"rope_type": "linear", "factor": 2.0}
 THETA = {"rope_type": "default", "rope_theta": 5e5}
 YARN = {"rope_type": "yarn", "factor": 4.0, "beta_fast": 16.0, "original_max_position_embeddings": 16}
+SLIDING = {"sliding_attention": LINEAR}
 LAYERED = {"full_attention": {**THETA}, "sliding_attention": {**THETA, "rope_theta": 3e3}}
 
 
@@ -36,7 +38,7 @@ def changed_by(overrides, config):
     [
         ("llama", THETA, {"rope_scaling": LINEAR}, LINEAR),
         ("llama", THETA, {"rope_parameters": LINEAR}, LINEAR),
-        ("llama", THETA, 'rope_scaling={"rope_type": "linear", "factor": 2.0},rope_theta=1e6', {**LINEAR, "rope_theta": 1e6}),
+        ("llama", THETA, f"rope_scaling={json.dumps(LINEAR)},rope_theta=1e6", {**LINEAR, "rope_theta": 1e6}),
         ("llama", THETA, {"rope_scaling": {"type": "linear", "factor": 2.0}}, {**LINEAR, "type": "linear"}),
         ("llama", THETA | YARN, {"rope_theta": 1e4}, {"rope_theta": 1e4}),
         ("llama", THETA | YARN, {"rope_scaling": {"factor": 8.0}}, {"factor": 8.0}),
@@ -49,7 +51,7 @@ def changed_by(overrides, config):
         ("gemma3_text", LAYERED, {"rope_scaling": LINEAR}, flat({"full_attention": LINEAR})),
         ("gemma3_text", LAYERED, {"rope_theta": 2e6}, {"full_attention.rope_theta": 2e6}),
         ("gemma3_text", LAYERED, {"rope_local_base_freq": 5e3}, {"sliding_attention.rope_theta": 5e3}),
-        ("gemma3_text", LAYERED, {"rope_parameters": {"sliding_attention": LINEAR}}, flat({"sliding_attention": LINEAR})),
+        ("gemma3_text", LAYERED, {"rope_parameters": SLIDING}, flat(SLIDING)),
     ],
     ids=str,
 )  # fmt: skip
@@ -61,6 +63,15 @@ def test_an_inner_config_keeps_its_other_values():
     text = support.tiny_config("gemma3_text", rope_parameters=copy.deepcopy(LAYERED))
     config = AutoConfig.for_model("gemma3", text_config=text.to_dict())
     assert changed_by({"text_config": {"sliding_window": 7}}, config) == {"text_config.sliding_window": 7}
+
+
+def test_a_model_without_attention():
+    assert changed_by({"num_hidden_layers": 2}, AutoConfig.for_model("mamba2")) == {"num_hidden_layers": 2}
+
+
+def test_a_value_that_the_config_derives_itself_gets_a_notice(capsys):
+    assert changed_by({"sliding_window": 8}, support.tiny_config("qwen2", use_sliding_window=False)) == {}
+    assert "sliding_window has no effect: qwen2 sets it to None itself" in capsys.readouterr().out
 
 
 def test_the_kinds_of_layers_follow_unless_they_are_the_models_own():

@@ -10,6 +10,7 @@ from tests.support import zero
 
 ADAM = {"type": "AdamW", "params": {"torch_adam": True}}
 WARMUP = {"type": "WarmupLR", "params": {"warmup_max_lr": "auto", "warmup_num_steps": 2}}
+FLOOR_AS_TEXT = {"total_num_steps": 4, "warmup_num_steps": 1, "cos_min_ratio": "low"}
 # Settings beside a ZeRO-2 file with these blocks, and the error that they get before the weights load.
 MISTAKES = [
     ({"zero_optimization": {"stage": 2, "overlap_com": True}}, {}, "overlap_com: Extra inputs"),
@@ -22,7 +23,7 @@ MISTAKES = [
     ({"scheduler": {"type": "WarmupCosine"}}, {}, "Did you mean 'WarmupCosineLR'"),
     ({"scheduler": {"type": "WarmupDecayLR"}}, {}, "missing 1 required positional argument: 'total_num_steps'"),
     ({"scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": 99}}}, {}, "number of steps is 4"),
-    ({"scheduler": {"type": "WarmupCosineLR", "params": {"total_num_steps": 4, "cos_min_ratio": "x", "warmup_num_steps": 1}}}, {}, "deepspeed: scheduler"),
+    ({"scheduler": {"type": "WarmupCosineLR", "params": FLOOR_AS_TEXT}}, {}, "deepspeed: scheduler"),
 ]  # fmt: skip
 SCRIPT = """
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig

@@ -14,6 +14,8 @@ import transformers
 from transformers import TrainingArguments
 
 import hf_clm
+from hf_clm.config import launch
+from hf_clm.config.settings import from_python
 from hf_clm.job import Job
 from tests import support
 from tests.config.options_table import RUNS, TABLE
@@ -40,6 +42,34 @@ def test_a_wrong_value_gets_one_error_before_the_weights_load(name, base, tmp_pa
     message = str(raised.value)
     assert "\n" not in message
     assert name.replace("gradient_checkpointing_kwargs", "activation_checkpointing_kwargs") in message
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"accelerator_config": {"gradient_accumulation_kwargs": 3}}, "accelerator_config: .*must be a mapping"),
+        ({"accelerator_config": {"even": True}}, "accelerator_config: .*'even'"),
+        ({"activation_checkpointing": True, "activation_checkpointing_kwargs": {"offload": True}}, "is on the CPU"),
+        (
+            {
+                "activation_checkpointing": True,
+                "model_name_or_path": None,
+                "model_type": "ctrl",
+                "config_overrides": "n_layer=1",
+            },
+            "not supported by CTRL",
+        ),
+        ({"fsdp": True, "fsdp_config": {"state_dict_type": "WHOLE"}}, "state_dict_type must be"),
+        ({"fsdp": True, "activation_checkpointing": True, "fsdp_config": {"activation_checkpointing": True}}, "both"),
+        ({"fsdp": True, "fsdp_config": {"transformer_layer_cls_to_wrap": "LlamaBlock"}}, "has no 'LlamaBlock'"),
+        ({"fsdp": True, "save_only_model": True, "load_best_model_at_end": True}, "needs whole checkpoints"),
+    ],
+    ids=str,
+)
+def test_values_that_are_wrong_only_together(changes, message, settings):
+    planning = launch.planning_for(2) if "fsdp" in changes else contextlib.nullcontext()
+    with planning, mock.patch.dict(os.environ), pytest.raises(hf_clm.UserError, match=message):
+        Job(from_python(settings, changes, []))
 
 
 @contextlib.contextmanager

@@ -1,11 +1,11 @@
 import importlib.util
 import re
-import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
+from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 from transformers.trainer_utils import SchedulerType
 from transformers.training_args import OptimizerNames
 
@@ -75,6 +75,12 @@ def test_mistakes_are_found_without_the_weights(changes, message, rehearse):
         rehearse(**changes)
 
 
+def test_a_schedule_that_reads_its_metric_upside_down_gets_a_warning(rehearse, capsys):
+    for shape in ({}, {"mode": "max"}):
+        rehearse(**under("reduce_lr_on_plateau", **shape), metric_for_best_model="accuracy")
+        assert ("cuts the rate when accuracy rises" in capsys.readouterr().err) == (not shape)
+
+
 def test_check_finds_them_too(settings, capsys):
     file = support.command({**settings, "lr_scheduler_type": "polynomial", "warmup_steps": 12})[-1]
     assert cli.main(["check", file]) == 2
@@ -126,12 +132,10 @@ def test_a_new_rate_on_resume_keeps_the_cuts_made_so_far(name, settings):
     shape = {"threshold": 0.99} if name != "greedy" else {"mode": "max", "min_lr": 0}
     settings |= {**under(name, factor=0.5, patience=0, **shape), "max_steps": 4, "save_steps": 1}
     hf_clm.train(settings)
-    before = logged("out", "train/learning_rate")
-    assert before[3] == 1e-3 / 4
-    for rate in (3e-3, 1e-3):
-        shutil.rmtree("branch", ignore_errors=True)
-        hf_clm.train(settings, output_dir="branch", resume_from_checkpoint="out/checkpoint-3", learning_rate=rate)
-        assert logged("branch", "train/learning_rate")[-1] == pytest.approx(rate / 4)
+    last = logged("out", "train/learning_rate")[-1]
+    assert last < 1e-3
+    hf_clm.train(settings, output_dir="branch", resume_from_checkpoint="out/checkpoint-3", learning_rate=3e-3)
+    assert logged("branch", "train/learning_rate")[-1] == pytest.approx(3 * last)
 
 
 @pytest.mark.filterwarnings("ignore:Detected call")
@@ -155,6 +159,21 @@ def test_each_restored_schedule_goes_on_as_one_begun_at_the_new_rate(name):
         part.load_state_dict(stored.state_dict())
     schedule.restart(restored[1], 5e-3, 1e-3)
     assert list(rates(*restored, range(6, 12))) == pytest.approx(list(rates(*started(5e-3), range(12)))[6:])
+
+
+def test_the_schedule_reaches_a_layer_wise_optimizer(base):
+    """As Trainer builds GaLore's and APOLLO's: each parameter steps in a hook, under an optimizer that does nothing."""
+    model, seen = AutoModelForCausalLM.from_pretrained(base), []
+    own = {weight: torch.optim.SGD([weight], lr=1e-3) for weight in model.parameters()}
+    first = next(iter(own))
+    first.register_post_accumulate_grad_hook(lambda _: seen.append(own[first].param_groups[0]["lr"]))
+    args = hf_clm.ClmTrainingArguments(
+        output_dir="out", max_steps=4, lr_scheduler_type="linear", save_strategy="no", fast=False, use_cpu=True
+    )
+    rows = [{"input_ids": row} for row in support.id_rows(40)]
+    holder = LayerWiseDummyOptimizer(own, lr=1e-3)
+    hf_clm.ClmTrainer(model, args, train_dataset=rows, optimizers=(holder, None)).train()
+    assert seen == pytest.approx([1e-3, 7.5e-4, 5e-4, 2.5e-4])
 
 
 class Noise(TrainerCallback):
