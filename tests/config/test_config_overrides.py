@@ -27,6 +27,7 @@ def flat(mapping, prefix=""):
 def changed_by(overrides, config):
     """Each entry of the saved config that differs, without the prefix rope_parameters. A removed one is None."""
     config.save_pretrained("model")
+    overrides = copy.deepcopy(overrides)  # a config writes into the mappings that it is given
     before = flat(AutoConfig.from_pretrained("model").to_dict())
     after = flat(load_config(ModelArguments(config_name="model", config_overrides=overrides)).to_dict())
     keys = [key for key in before | after if before.get(key) != after.get(key)]

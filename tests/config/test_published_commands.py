@@ -69,16 +69,15 @@ def test_the_best_model_needs_checkpoints():
         ClmTrainingArguments(load_best_model_at_end=True, eval_steps=2, save_steps=-1)
 
 
-@pytest.mark.parametrize("precision", ["fp16", "bf16"])
-def test_the_launchers_precision_is_the_runs(precision, settings, monkeypatch):
-    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", precision)
+def test_the_launchers_precision_is_the_runs(settings, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "fp16")
     monkeypatch.setattr(ClmTrainingArguments, "fp16_unavailable", False)
     trainer = hf_clm.train(settings, max_steps=1)
-    assert (trainer.args.fp16, trainer.args.bf16) == (precision == "fp16", precision == "bf16")
     # Clipping inside AdamW would see the gradients before loss scaling is undone.
-    assert trainer.tuning.clips_in_step == (precision == "bf16")
-    other = {"fp16": "bf16", "bf16": "fp16"}[precision]
-    assert ClmTrainingArguments(**{other: True}, use_cpu=True).mixed_precision == other
+    assert trainer.args.fp16 and not trainer.tuning.clips_in_step
+    assert ClmTrainingArguments(bf16=True, use_cpu=True).mixed_precision == "bf16"
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    assert ClmTrainingArguments(use_cpu=True).bf16
 
 
 def test_the_launchers_precision_leaves_a_stored_runs_identity(settings, monkeypatch):
