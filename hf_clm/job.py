@@ -24,6 +24,8 @@ from .model import fingerprint, loading, lora
 from .model import tokenizer as tokenizers
 from .model.anatomy import language_model, parameter_count
 from .model.skeleton import empty_model
+from .optim import rounding
+from .optim.rehearsal import Rehearsal
 from .speed.parts import fp8
 
 _LOADING_KEYS = ("config_overrides", "dtype", "attn_implementation", "from_flax", "train_tokenizer_vocab_size")
@@ -83,6 +85,7 @@ class Job:
         self.config, sources = ranks.local_main_first(self._config_and_sources)
         self._sources = sources
         self.tokenizer = self._tokenizer(sources)
+        rehearsal = self._rehearse_optimizer() if args.do_train else None
         self.data = ranks.local_main_first(lambda: self._data(sources))
         if len({disk.digest_of(theirs) for theirs in ranks.gather(self.data.identity)}) > 1:
             raise UserError("the training data or the tokenizer differs between the nodes. Give each the same files.")
@@ -93,6 +96,8 @@ class Job:
         self.work = survey(
             self.data.train if args.do_train else next(iter(self.data.evaluation.values())), args, bool(args.do_train)
         )
+        if rehearsal is not None:
+            rehearsal.check_schedule(self.work.steps)
         if self.work.order:
             ledger.add_epochs(self.data.ledger, self.work.order, self.work.steps)
 
@@ -165,6 +170,18 @@ class Job:
         preparation = Preparation(options, self.tokenizer, self.config, vocabulary, cache, overwrite, args.disable_tqdm)
         seed = None if args.train_sampling_strategy == "sequential" else data_seed(args)
         return preparation.prepare(sources, bool(args.do_train), args.eval_asked, args.eval_declined, seed)
+
+    def _rehearse_optimizer(self) -> Rehearsal:
+        args, given = self.args, self.objects.model
+        needs_layers = args.optim_target_modules or args.activation_checkpointing or args.fsdp
+        layers = (self.skeleton if given is None else given) if needs_layers else None
+        if layers is not None:
+            loading.check_supports(layers, args)
+        rehearsal = Rehearsal(args, self.settings.given, self.config, layers if args.optim_target_modules else None)
+        rehearsal.check_settings()
+        if not self.options.lora_r:  # adapters are float32
+            rounding.warn(args, given, loading.weight_type(self.options, self.config))
+        return rehearsal
 
     def _note_idle_keys(self, sources: Sources) -> None:
         inputs = [file for source in (*sources.train, *sources.evaluation) for file in source.inputs]

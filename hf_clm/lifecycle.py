@@ -64,7 +64,8 @@ class Lifecycle(Trainer):
         if self.resumed_from and self.state.global_step:
             best.relocate(self.state, self.resumed_from)
         if self.state.global_step:
-            schedule.restart(self.lr_scheduler, self.args.learning_rate)
+            stored = catalog.Checkpoint.at(self.resumed_from).manifest.get("identity", {}) if self.resumed_from else {}
+            schedule.restart(self.lr_scheduler, self.args.learning_rate, stored.get("learning_rate"))
         if isinstance(self.train_dataset, Stream) and (position := remembered(self.state).get("stream")):
             self.train_dataset.restore(position)
 
@@ -131,6 +132,8 @@ class Lifecycle(Trainer):
             self.saver.wait_here()
         finally:
             self.saver.release()
+            if hasattr(self, "neftune_hook_handle"):  # or a model that trains again after an error gets noise twice
+                self.neftune_hook_handle.remove()
             self.model.config.use_cache = language_model(self.model).cached_before_training
             for callback in self.callback_handler.callbacks:
                 getattr(callback, "close", lambda: None)()

@@ -12,7 +12,7 @@ LEVELS = [
     {"checkpoints"},
     {"speed"},
     {"data"},
-    {"model", "schedule", "metrics"},
+    {"model", "optim", "schedule", "metrics"},
     {"config"},
     {
         "closed_output",

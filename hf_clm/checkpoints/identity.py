@@ -13,7 +13,7 @@ STEPS, RATE, BATCH = "steps", "learning_rate", "global batch"
 _SETTLED = (
     *(RATE, "seed", "data_seed", "optim_args", "optim_target_modules", "weight_decay", "weight_decay_scope"),
     *("adam_beta1", "adam_beta2", "adam_epsilon", "cycle_beta1", "max_grad_norm", "lr_scheduler_type", "warmup_steps"),
-    *("lr_scheduler_kwargs", "label_smoothing_factor", "neftune_noise_alpha", "dataloader_drop_last", "fp16", "fp8"),
+    *("lr_scheduler_kwargs", "label_smoothing_factor", "neftune_noise_alpha", "dataloader_drop_last", "fp8"),
     *("train_sampling_strategy", "average_tokens_across_devices", "warmup_given"),
 )
 _MODEL = ("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules")
@@ -25,6 +25,7 @@ def of_settings(settings: Settings, args: ClmTrainingArguments) -> dict[str, Any
     identity["warmup_steps"] = identity["warmup_steps"] if identity.pop("warmup_given") else None
     # The default precision follows the hardware, and a run may move.
     identity |= {"bf16": settings.get("bf16"), "dtype": settings.get("dtype") or "float32"}
+    identity["fp16"] = settings.get("fp16")  # as given, since a launcher's choice has never been part of it
     identity |= {BATCH: args.global_batch, "optim": args_file.plain(args.optim).removesuffix("_fused")}
     for block in ("optimizer", "scheduler"):
         stated = dict((args.deepspeed or {}).get(block, {}))

@@ -66,7 +66,8 @@ def _choose_size(objective: Objective, setup: Setup, capacity: float | None) -> 
     if not args.fast or objective.auxiliary or capacity is None:
         return Passes(micro_batch, recompute)
     room = max(0, capacity - memory.state_memory(objective.model, args).total) * passes.HEADROOM
-    merge = setup.device.merges_passes and setup.share > micro_batch
+    # NEFTune's noise follows the micro-batch's longest row.
+    merge = setup.device.merges_passes and setup.share > micro_batch and not args.neftune_noise_alpha
     if not merge and memory.rough_activation_memory(objective, args, micro_batch, length, recompute) < room:
         return Passes(micro_batch, recompute)
 
