@@ -11,22 +11,23 @@ from pathlib import Path
 from typing import Any
 
 from . import console, disk, internals, metrics, ranks
-from .checkpoints import identity
+from .checkpoints import earlier, identity
 from .config.settings import Settings
 from .config.training import ClmTrainingArguments
-from .data import ledger
-from .data.discovery import Sources, discover
-from .data.preparation import Preparation, cache_folder, check_block_size
+from .data import ledger, tokenizer_cache
+from .data.discovery import Sources, as_inputs, discover
+from .data.preparation import Preparation, cache_folder, check_block_size, check_cache_folder
 from .data.rows import IDS
 from .data.workload import data_seed, survey
 from .errors import UserError
-from .model import fingerprint, loading, lora
+from .model import commits, fingerprint, loading, lora
 from .model import tokenizer as tokenizers
 from .model.anatomy import language_model, parameter_count
 from .model.skeleton import empty_model
 from .speed.parts import fp8
 
 _LOADING_KEYS = ("config_overrides", "dtype", "attn_implementation", "from_flax", "train_tokenizer_vocab_size")
+_RUNS = Path("runs")
 _TOKENIZER_SAMPLE = 500_000_000  # characters
 _LOADED_WHOLE = 1e9  # parameters; under ZeRO-3 a larger model is partitioned as it loads
 
@@ -79,21 +80,119 @@ class Job:
         if args.fp8:
             fp8.check_device(args.hardware, args.fp8 == "emulate")
 
-        self.config, sources = ranks.local_main_first(self._config_and_sources)
-        self._sources = sources
-        self.tokenizer = self._tokenizer(sources)
-        self.data = ranks.local_main_first(lambda: self._data(sources))
-        if len({disk.digest_of(theirs) for theirs in ranks.gather(self.data.identity)}) > 1:
-            raise UserError("the training data or the tokenizer differs between the nodes. Give each the same files.")
+        ranks.together(lambda: check_cache_folder(self.options.cache_dir))
+        self.commits: dict[str, str] = {}  # of what comes from the hub
+        self._prepared_from: Sources | None = None
+        self._asked, self._repositories = self.options, commits.repositories(self.options, settings.data)
+        self._train_set, self._eval_set = as_inputs(self.objects.train_dataset), as_inputs(self.objects.eval_dataset)
+        sources = self._settle()
+        # These hold the recordings of data set objects, which take up disk space.
+        del self._train_set, self._eval_set, self._prepared_from
+
+        # Every local file that the run reads as data, for training or evaluation.
+        self.data_files: list[Path] = sources.files()
         for warning in ledger.warnings(self.data.ledger):
             console.warn(warning)
         self._check_metrics()
         self._note_idle_keys(sources)
+        if self.work.order:
+            ledger.add_epochs(self.data.ledger, self.work.order, self.work.steps)
+
+    def _settle(self) -> Sources:
+        """Load all but the weights: as a stored run began if this job continues one, and otherwise as things are."""
+        newest = ranks.together(lambda: commits.resolve(self._repositories, self._asked), here=ranks.is_main())
+        loaded: Sources | None = None
+        for run in ranks.together(self._earlier_runs, here=ranks.is_main()):
+            recorded = run.identity.get(identity.COMMITS, {})
+            wanted = newest | {name: recorded[name] for name in map(str, self._repositories) if name in recorded}
+            try:
+                if loaded is None or wanted != self.commits:
+                    loaded = None  # until all of it has loaded
+                    loaded = self._load(wanted)
+                if self._prepare_to_continue(run, loaded):
+                    commits.announce(wanted, newest, recorded)
+                    return loaded
+            except UserError as error:
+                if run.default_folder is not None:  # it may be another command's run
+                    continue
+                if wanted != newest:
+                    raise UserError(f"{error} {commits.moved(wanted, newest)}") from error
+                raise
+        sources = loaded if loaded is not None and self.commits == newest else self._load(newest)
+        for source in (*sources.train, *sources.evaluation):
+            if source.undecided:
+                raise UserError(source.undecided)
+        self._prepare(sources)
+        return sources
+
+    def _earlier_runs(self) -> list[earlier.EarlierRun]:
+        resume = self.args.resume_from_checkpoint
+        if resume is False or not self.args.do_train:
+            return []
+        if isinstance(resume, str):
+            return earlier.in_checkpoint(Path(resume).expanduser())
+        if folder := self._named_folder():
+            return earlier.in_folder(folder)
+        return earlier.in_default_folders(_RUNS, identity.as_json(identity.of_settings(self.settings, self.args)))
+
+    def _load(self, wanted: dict[str, str]) -> Sources:
+        self.commits, self._prepared_from = wanted, None
+        self.options = commits.pinned(self._asked, self._repositories, wanted)
+        self.config, sources = ranks.local_main_first(self._config_and_sources)
+        self.tokenizer = self._tokenizer(sources)
+        self._preparation = self._new_preparation()
+        self._preparation.read_objects(sources, bool(self.args.do_train))
+        return sources
+
+    def _prepare_to_continue(self, run: earlier.EarlierRun, sources: Sources) -> bool:
+        """False if the run turns out to be another command's. In a named folder that is for the resume to refuse."""
+        is_named = run.default_folder is None
+
+        def continues() -> bool:
+            same_data = self.data.identity.get(identity.DATA) == run.identity.get(identity.DATA)
+            return same_data and (is_named or self.folder == run.default_folder)
+
+        self._prepare(sources)
+        if continues():
+            for source in (*sources.train, *sources.evaluation):
+                if source.undecided:
+                    console.note(f"the run goes on reading all that it began with. {source.undecided}")
+            return True
+        former = dataclasses.replace(sources, train=[source.as_first_released() for source in sources.train])
+        if former != sources:
+            # Tokenizing it all again is worth it only for a run that the user has pointed at.
+            at_hand = (
+                is_named or self.settings.get("streaming") or all(map(self._preparation.is_prepared, former.train))
+            )
+            with contextlib.suppress(UserError):
+                if all(ranks.gather(at_hand)):
+                    self._prepare(former)
+                    if continues():
+                        console.note(
+                            "the run continues on the tokens that it began with. One under another run_name would get "
+                            f"others from {', '.join(source.label for source in sources.train)}."
+                        )
+                        return True
+            self._prepare(sources)
+        return is_named and not any(source.undecided for source in sources.train)
+
+    def _prepare(self, sources: Sources) -> None:
+        args = self.args
+        if sources is self._prepared_from:
+            return
+        self._prepared_from = None
+        for name in ("identity", "folder"):
+            vars(self).pop(name, None)
+        seed = None if args.train_sampling_strategy == "sequential" else data_seed(args)
+        self.data = ranks.local_main_first(
+            lambda: self._preparation.prepare(sources, bool(args.do_train), args.eval_asked, args.eval_declined, seed)
+        )
+        if len({disk.digest_of(theirs) for theirs in ranks.gather(self.data.identity)}) > 1:
+            raise UserError("the training data or the tokenizer differs between the nodes. Give each the same files.")
         self.work = survey(
             self.data.train if args.do_train else next(iter(self.data.evaluation.values())), args, bool(args.do_train)
         )
-        if self.work.order:
-            ledger.add_epochs(self.data.ledger, self.work.order, self.work.steps)
+        self._prepared_from = sources
 
     def arguments(self, **changes: Any) -> ClmTrainingArguments:
         given = self.settings.given
@@ -111,11 +210,14 @@ class Job:
         config = loading.load_config(options) if objects.model is None else language_model(objects.model).config
         check_block_size(self.settings.get("block_size"), config)
         hub = {"cache_dir": options.cache_dir, "token": options.token}
+        dataset = next((str(repository) for repository in self._repositories if repository.kind == "dataset"), "")
+        hub["revision"] = self.commits.get(dataset, self.settings.get("dataset_revision"))
         if self.args.eval_declined and (self.settings.get("validation_file") or objects.eval_dataset is not None):
             console.note("the evaluation data is not used, since eval_strategy or do_eval turns evaluation off.")
-        return config, discover(
-            self.settings.data, hub, not self.args.eval_declined, objects.train_dataset, objects.eval_dataset
-        )
+        sources = discover(self.settings.data, hub, not self.args.eval_declined, self._train_set, self._eval_set)
+        if sources.no_train_split and (self.args.do_train or not sources.evaluation):
+            raise UserError(sources.no_train_split)
+        return config, sources
 
     def _tokenizer(self, sources: Sources) -> Any:
         options, tokenizer = self.options, self.objects.tokenizer
@@ -145,36 +247,37 @@ class Job:
             [size, [(source.reading, [file.glance() for file in source.inputs]) for source in readable]]
         )
         cached = cache_folder(self.options.cache_dir) / "tokenizers" / f"{key}.json"
-        if cached.exists() and not self.settings.get("overwrite_cache"):
-            return cached.read_text(encoding="utf-8")
+        if not self.settings.get("overwrite_cache") and (rules := tokenizer_cache.read(cached)):
+            return rules
         console.say(f"Training a tokenizer of {size:,} tokens.")
         rules = tokenizers.train_bpe(
             (text for s in readable for text in s.texts(_TOKENIZER_SAMPLE // len(readable))), size
         )
-        with contextlib.suppress(OSError):  # the token store reports a cache that cannot be written
-            cached.parent.mkdir(parents=True, exist_ok=True)
-            disk.write_text(cached, rules)
+        tokenizer_cache.write(cached, rules)
         return rules
 
-    def _data(self, sources: Sources) -> Any:
-        args, options = self.args, self.settings.data
+    def _new_preparation(self) -> Preparation:
+        options = self.settings.data
         vocabulary = max(self.config.get_text_config().vocab_size, len(self.fitted_to or ()))
         overwrite = options.overwrite_cache and ranks.is_local_main()
         cache = cache_folder(self.options.cache_dir)
-        preparation = Preparation(options, self.tokenizer, self.config, vocabulary, cache, overwrite, args.disable_tqdm)
-        seed = None if args.train_sampling_strategy == "sequential" else data_seed(args)
-        return preparation.prepare(sources, bool(args.do_train), args.eval_asked, args.eval_declined, seed)
+        return Preparation(options, self.tokenizer, self.config, vocabulary, cache, overwrite, self.args.disable_tqdm)
 
     def _note_idle_keys(self, sources: Sources) -> None:
-        inputs = [file for source in (*sources.train, *sources.evaluation) for file in source.inputs]
+        inputs = sources.inputs()
         name = self.options.model_name_or_path or self.options.config_name or self.options.tokenizer_name or "."
         for key, idle, why in (
             ("text_split", all(getattr(file, "format", "") != "text" for file in inputs), "no file is plain text"),
             ("max_eval_samples", not self.data.evaluation, "nothing is evaluated"),
             ("model_revision", Path(name).expanduser().exists(), "the model is not from the hub"),
+            ("dataset_revision", all(r.kind != "dataset" for r in self._repositories), "no data set is from the hub"),
+            ("dataset_test_split", not self.data.evaluation, "nothing is evaluated"),
         ):
             if idle and key in self.settings.given:
                 console.note(f"{key} has no effect: {why}.")
+        for repository in self._repositories:
+            if str(repository) not in self.commits:
+                console.note(f"the hub named no commit for the {repository}, so a change there would go unnoticed.")
 
     def _check_metrics(self) -> None:
         args = self.args
@@ -190,31 +293,29 @@ class Job:
                 f"Choose from {', '.join(names)}."
             )
 
-    @property
-    def data_files(self) -> list[Path]:
-        """Every local file that the run reads as data, for training or evaluation."""
-        return list(dict.fromkeys(path for source in self._sources.inputs() for path in source.files()))
-
     @cached_property
     def identity(self) -> dict[str, Any]:
-        weights = fingerprint.weights_digest(self.options, self.config, self.objects.model)
+        weights = fingerprint.weights_digest(self._asked, self.objects.model)
         if self.adapter:
             weights = disk.digest_of([weights, *map(disk.file_digest, sorted(Path(self.adapter).glob("adapter_*")))])
         model = {"base model": weights, "model config": fingerprint.config_settings(self.config)}
         settings = identity.of_settings(self.settings, self.args)
-        return identity.as_json({**model, **self.data.identity, **settings, identity.STEPS: self.work.steps})
+        pinned = {identity.COMMITS: self.commits} if self.commits else {}
+        return identity.as_json({**model, **self.data.identity, **settings, identity.STEPS: self.work.steps, **pinned})
 
     @cached_property
     def folder(self) -> Path:
+        if named := self._named_folder():
+            return named
+        model = Path(self.options.model_name_or_path or self.config.name_or_path or self.config.model_type).name
+        name = f"{re.sub(r'[^A-Za-z0-9._-]+', '-', model) or 'model'}-{identity.digest(self.identity)}"
+        return _RUNS / ranks.gather(name)[0]
+
+    def _named_folder(self) -> Path | None:
         root, name = self.settings.get("output_dir"), self.settings.get("run_name")
         if self.args.recipe == "trainer":
             return Path(root or "trainer_output").expanduser()
-        if not root and not name:
-            model = Path(self.options.model_name_or_path or self.config.name_or_path or self.config.model_type).name
-            name = ranks.gather(
-                f"{re.sub(r'[^A-Za-z0-9._-]+', '-', model) or 'model'}-{disk.digest_of(self.identity)[:8]}"
-            )[0]
-        return Path(root or "runs").expanduser() / (name or "")
+        return Path(root or _RUNS).expanduser() / (name or "") if root or name else None
 
     @cached_property
     def skeleton(self) -> Any:

@@ -10,6 +10,7 @@ from ..config.settings import Settings
 from ..config.training import ClmTrainingArguments
 
 STEPS, RATE, BATCH = "steps", "learning_rate", "global batch"
+DATA, COMMITS = "training data", "hub commits"
 _SETTLED = (
     *(RATE, "seed", "data_seed", "optim_args", "optim_target_modules", "weight_decay", "weight_decay_scope"),
     *("adam_beta1", "adam_beta2", "adam_epsilon", "cycle_beta1", "max_grad_norm", "lr_scheduler_type", "warmup_steps"),
@@ -39,6 +40,11 @@ def of_settings(settings: Settings, args: ClmTrainingArguments) -> dict[str, Any
 def as_json(identity: dict[str, Any]) -> dict[str, Any]:
     """As it will be when read back, so that it compares equal."""
     return json.loads(disk.to_json(args_file.plain(identity)))
+
+
+def digest(identity: Mapping[str, Any]) -> str:
+    """What names a default run folder. Commits stay out, so that a moved branch leads to the same run."""
+    return disk.digest_of({key: value for key, value in identity.items() if key != COMMITS})[:8]
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:

@@ -36,6 +36,10 @@ class ModelArguments:
     attn_implementation: str | None = option(None, "sdpa, eager, flex_attention, flash_attention_2, and so on.")
     cache_dir: str | None = option(None, "Where downloads and the token store go. Default: the Hugging Face cache.")
 
+    def revision_of(self, name: str | None) -> str | None:
+        """Without a model to start from, model_revision is that of the config and the tokenizer."""
+        return self.model_revision if name == self.model_name_or_path or not self.model_name_or_path else None
+
 
 @dataclass
 class DataArguments:
@@ -48,6 +52,13 @@ class DataArguments:
     )
     dataset_name: str | None = option(None, "A data set for datasets.load_dataset, in place of train_file.")
     dataset_config_name: str | None = option(None, "The configuration of dataset_name.")
+    dataset_revision: str | None = option(None, "The branch, tag or commit of a hub data set.")
+    dataset_train_split: str | None = option(
+        None, "The split of a data set or folder to train on, or several joined by +. Default: train."
+    )
+    dataset_test_split: str | None = option(
+        None, "The split to evaluate on, by any name, or several joined by +. In place of validation_split."
+    )
     validation_split: Literal["train", "validation", "test"] | None = option(
         None, "The split to evaluate on where the evaluation data has several. Default: validation, else test."
     )

@@ -2,7 +2,7 @@
 
 import bisect
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -10,6 +10,7 @@ import xxhash
 
 from ..errors import UserError
 from .documents import Documents
+from .verifier import Verifier
 
 _HOLDOUT_SEED = 0  # not the run's seed, so that every run holds out the same documents
 
@@ -19,6 +20,7 @@ class Corpus:
     runs: list[tuple[np.ndarray, np.ndarray | None]]  # (ids, labels), memory-mapped
     bounds: np.ndarray  # where each document starts, and the last one's end
     checksums: np.ndarray
+    verifier: Verifier = field(default_factory=Verifier)
 
     @classmethod
     def of(cls, batches: Sequence[Documents]) -> "Corpus":
@@ -31,7 +33,14 @@ class Corpus:
             running = np.cumsum(checksums, dtype=np.uint32)[last]
             ends, checksums = ends[last], np.diff(running, prepend=np.uint32(0))
         runs = [(batch.ids, batch.labels) for batch in batches if len(batch.ids)]
-        return cls(runs, np.concatenate([[0], ends]), checksums)
+        return cls(runs, np.concatenate([[0], ends]), checksums, getattr(batches, "verifier", Verifier()))
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        """A worker that is spawned gets a copy of the tokens, so they are verified before they are copied."""
+        self.verifier.notice_changes()
+        if not self.verifier.complete:
+            self.verifier.verify(self.runs)
+        return Corpus, (self.runs, self.bounds, self.checksums)
 
     @property
     def documents(self) -> int:
@@ -57,6 +66,8 @@ class Corpus:
     def read(self, start: int, end: int) -> tuple[np.ndarray, np.ndarray | None]:
         """Ids and labels. Labels are None where they equal the ids."""
         slices = self._slices(start, end)
+        if not self.verifier.complete:
+            self.verifier.verify(slices)
         if len(slices) == 1:
             return slices[0]
         ids = np.concatenate([ids for ids, _ in slices])
@@ -71,7 +82,8 @@ class Corpus:
     def _subset(self, chosen: np.ndarray) -> "Corpus":
         edges = self.bounds[np.flatnonzero(np.diff(chosen, prepend=False, append=False))].reshape(-1, 2)
         runs = [piece for start, end in edges.tolist() for piece in self._slices(start, end)]
-        return Corpus(runs, np.concatenate([[0], np.cumsum(np.diff(self.bounds)[chosen])]), self.checksums[chosen])
+        bounds = np.concatenate([[0], np.cumsum(np.diff(self.bounds)[chosen])])
+        return Corpus(runs, bounds, self.checksums[chosen], self.verifier)
 
     def hold_out(self, percentage: float) -> tuple["Corpus", "Corpus"]:
         """(training, evaluation): whole documents, or the tail of a corpus that is one document."""
@@ -83,7 +95,8 @@ class Corpus:
         cut = self.tokens - max(2, round(self.tokens * percentage / 100))
         if cut < 2:
             raise UserError(f"{self.tokens} tokens are too few to hold any out. Add data, or give a validation_file.")
-        halves = Corpus(self.runs, np.array([0, cut, self.tokens]), np.append(self.checksums, ~self.checksums))
+        checksums = np.append(self.checksums, ~self.checksums)
+        halves = Corpus(self.runs, np.array([0, cut, self.tokens]), checksums, self.verifier)
         return halves._subset(np.array([True, False])), halves._subset(np.array([False, True]))
 
     def shared_with(self, other: "Corpus") -> int:

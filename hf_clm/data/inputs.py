@@ -7,24 +7,35 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+import datasets
+
 from .. import disk
 from ..errors import UserError
 from .formats import READERS, columnar, format_of
+from .objects import ObjectInput, cache_files, object_fingerprint
 from .opening import readable
-from .rows import Chunk, Cursor, Reading, Rows, ready
+from .rows import Chunk, Cursor, Reading
 
 
-class Input(Protocol):
+class StoredInput(Protocol):
+    """What the token store asks of an input."""
+
     label: str
-    size: int  # in bytes, or 0 if unknown
-
-    def files(self) -> list[Path]:
-        """The local files that it reads, as far as they are known."""
 
     def chunks(self, reading: Reading, cursor: Cursor) -> Iterator[Chunk]: ...
 
     def fingerprint(self, known: dict[str, str]) -> str:
         """A digest of the content. `known` remembers digests from one run to the next."""
+
+
+class Input(StoredInput, Protocol):
+    size: int  # in bytes, or 0 if unknown
+
+    def files(self) -> list[Path]:
+        """The local files that it reads, as far as they are known."""
+
+    def needs_restoring(self, reading: Reading) -> bool:
+        """Whether a columnar format may have changed its rows."""
 
     def glance(self) -> str:
         """A digest that reads little, for data that is streamed."""
@@ -38,6 +49,10 @@ class FileInput:
 
     def files(self) -> list[Path]:
         return [self.path]
+
+    def needs_restoring(self, reading: Reading) -> bool:
+        is_table = self.format in ("parquet", "arrow")
+        return is_table and columnar.needs_restoring(columnar.schema_of(self.path, self.format), reading)
 
     def chunks(self, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
         return READERS[self.format](self.path, reading, cursor)
@@ -59,65 +74,49 @@ class FileInput:
 
 
 class DatasetInput:
-    """A `datasets.Dataset` or `IterableDataset`, or any sequence of rows."""
+    """A `datasets.Dataset`, or a list of rows. Either holds its rows, so a digest of the object stands for them."""
 
     size = 0
 
-    def __init__(self, dataset: Any, label: str) -> None:
+    def __init__(self, dataset: datasets.Dataset | Sequence[Any], label: str) -> None:
         self.dataset, self.label = dataset, label
 
     def files(self) -> list[Path]:
-        import datasets
+        return cache_files(self.dataset)
 
-        if isinstance(self.dataset, datasets.Dataset):
-            return [Path(entry["filename"]) for entry in self.dataset.cache_files]
-        return []
+    def needs_restoring(self, reading: Reading) -> bool:
+        dataset = self.dataset
+        return isinstance(dataset, datasets.Dataset) and columnar.needs_restoring(dataset.data.schema, reading)
 
     def chunks(self, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
-        import datasets
-
         dataset = self.dataset
-        if isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom":
-            columns = columnar.needed_columns(self.label, dataset.column_names, reading)
-            table, start, step = dataset.with_format("arrow", columns=columns), cursor or 0, columnar.BATCH_ROWS
-            batches = (table[at : at + step].select(columns) for at in range(start, len(table), step))
-            yield from columnar.chunks(batches, start, reading, cursor)
-            return
-        count, state = cursor or (0, None)
-        resumable = isinstance(dataset, datasets.IterableDataset)
-        if resumable:
-            dataset = dataset.with_format(None)  # a copy, since iterating moves its state
-            if state is not None:
-                dataset.load_state_dict(state)
-            records = iter(dataset)
-        elif hasattr(dataset, "__len__"):
-            records = (dataset[at] for at in range(count, len(dataset)))
-        else:
-            records = itertools.islice(dataset, count, None)
-        while batch := list(itertools.islice(records, columnar.BATCH_ROWS)):
-            rows = Rows(reading, unit="row")
-            for number, record in enumerate(batch, count + 1):
-                rows.add(number, dict(record) if hasattr(record, "keys") else record)
-            count += len(batch)
-            yield ready(rows, [count, dataset.state_dict() if resumable else None])
+        if not isinstance(dataset, datasets.Dataset):
+            return ObjectInput(dataset, self.label).chunks(reading, cursor)
+        columns = columnar.needed_columns(self.label, dataset.column_names, reading)
+        table, start, step = dataset.with_format("arrow", columns=columns), cursor or 0, columnar.BATCH_ROWS
+        batches = (table[at : at + step].select(columns) for at in range(start, len(table), step))
+        return columnar.chunks(batches, start, reading, cursor)
 
     def fingerprint(self, known: dict[str, str]) -> str:
-        from datasets.fingerprint import Hasher
-
-        try:
-            return f"dataset-{Hasher.hash(self.dataset)}"
-        except Exception:  # an object that does not pickle is read afresh each time
-            return f"dataset-{time.time_ns()}"
+        return object_fingerprint(self.dataset)
 
     def glance(self) -> str:
-        size = len(self.dataset) if hasattr(self.dataset, "__len__") else None
-        return disk.digest_of([self.label, size, list(itertools.islice(self.dataset, 64))])
+        return disk.digest_of([self.label, len(self.dataset), list(itertools.islice(self.dataset, 64))])
+
+
+def object_input(dataset: Any, label: str, seeks: bool = False) -> Input:
+    if isinstance(dataset, Iterator):
+        dataset = list(dataset)
+    is_table = isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom"
+    if is_table or type(dataset) in (list, tuple):
+        return DatasetInput(dataset, label)
+    return ObjectInput(dataset, label, seeks and isinstance(dataset, datasets.IterableDataset))
 
 
 def settle_kind(inputs: Sequence[Input], reading: Reading) -> Reading:
     """Learn from the first rows whether the source holds text, ids or messages."""
     first_problem = None
-    peek = dataclasses.replace(reading, chunk_bytes=1 << 16)
+    peek = dataclasses.replace(reading, chunk_bytes=1 << 16, looks_ahead=True)
     # Plain text says the least, since it may only be lying beside the data.
     for source in sorted(inputs, key=lambda source: getattr(source, "format", None) == "text"):
         for chunk in source.chunks(peek, None):

@@ -2,7 +2,9 @@
 
 import itertools
 import os
+from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,8 +12,10 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from ..errors import RunError, UserError
 from .order import StepOrder
 from .rows import IGNORED
+from .samples import Mixture, Samples
 
 # Stands in where a rank has no sample, since every rank must run every pass.
 FILLER = {"input_ids": np.zeros(2, int), "labels": np.full(2, IGNORED)}
@@ -49,18 +53,20 @@ class StepLoader:
     def __iter__(self) -> Iterator[Any]:
         if self.order is None:
             return map(self.collate, self._streamed())
-        # With a generator of its own, starting an epoch leaves the model's random state alone.
-        rows, generator = WithFiller(self.dataset), torch.Generator().manual_seed(self.epoch)
-        return iter(
-            DataLoader(
-                rows,
-                batch_sampler=self._indices(self.order),
-                collate_fn=self.collate,
-                generator=generator,
-                worker_init_fn=_leave_process_group,
-                **self.options,
-            )
+        has_workers = bool(self.options.get("num_workers"))
+        if isinstance(self.dataset, Samples | Mixture) and not self.dataset.verified and not has_workers:
+            return self._read_ahead(self._indices(self.order))
+        loader = DataLoader(
+            _Batches(self.dataset, self.collate),
+            batch_size=None,
+            sampler=self._indices(self.order),
+            collate_fn=_unchanged,
+            # With a generator of its own, starting an epoch leaves the model's random state alone.
+            generator=torch.Generator().manual_seed(self.epoch),
+            worker_init_fn=_leave_process_group,
+            **self.options,
         )
+        return map(_raise_if_error, loader)
 
     def _indices(self, order: StepOrder) -> Iterator[list[int]]:
         lengths = getattr(self.dataset, "lengths", None) if self.by_length else None
@@ -68,7 +74,21 @@ class StepLoader:
         for step in range(first + self.done, first + order.steps_per_epoch):
             samples = order.step(step)
             for own in self._deal(len(samples), None if lengths is None else lengths[samples], step):
-                yield samples[own].tolist() or [-1]
+                yield samples[own].tolist()
+
+    def _read_ahead(self, batches: Iterator[list[int]]) -> Iterator[Any]:
+        """A thread reads the next step's samples, so that training does not wait while their pages are verified."""
+
+        def read(indices: list[int]) -> list[Any]:
+            return [{name: array.copy() for name, array in row.items()} for row in self.dataset.__getitems__(indices)]
+
+        with ThreadPoolExecutor(1, "hf-clm-read") as reader:
+            coming = deque(reader.submit(read, indices) for indices in itertools.islice(batches, self.passes))
+            while coming:
+                batch = self.collate(coming.popleft().result() or [FILLER])
+                if (indices := next(batches, None)) is not None:
+                    coming.append(reader.submit(read, indices))
+                yield batch
 
     def _streamed(self) -> Iterator[list[Any]]:
         start = self.done * self.global_batch
@@ -92,12 +112,31 @@ class StepLoader:
             yield [] if step + 1 in self.passed_over else own.tolist()
 
 
-class WithFiller(Dataset):
-    def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
+class _Batches(Dataset):
+    """A batch for each list of indices. An error of ours is returned, since torch would bury it in a traceback."""
 
-    def __getitem__(self, index: int) -> Any:
-        return FILLER if index < 0 else self.dataset[index]
+    def __init__(self, dataset: Any, collate: Callable) -> None:
+        self.dataset, self.collate = dataset, collate
+
+    def __getitem__(self, indices: list[int]) -> Any:
+        try:
+            if isinstance(self.dataset, Samples | Mixture):
+                rows = self.dataset.__getitems__(indices)
+            else:
+                rows = [self.dataset[index] for index in indices]
+            return self.collate(rows or [FILLER])
+        except RunError as error:
+            return error
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _raise_if_error(batch: Any) -> Any:
+    if isinstance(batch, RunError):
+        raise batch
+    return batch
 
 
 def _endless(dataset: Any) -> Iterator[Any]:
@@ -105,7 +144,7 @@ def _endless(dataset: Any) -> Iterator[Any]:
         rows = iter(dataset)
         first = next(rows, None)
         if first is None:
-            raise ValueError("the training data set is empty, or can be iterated only once")
+            raise UserError("the training data set can be iterated only once, and has run out. Lower max_steps.")
         yield first
         yield from rows
 

@@ -1,12 +1,11 @@
 """From sources to the samples of a run, with the ledger that accounts for them."""
 
-import itertools
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .. import console, disk
+from .. import console, disk, ranks
 from ..config.arguments import DataArguments
 from ..errors import UserError
 from ..model.anatomy import context_length
@@ -15,9 +14,11 @@ from . import ledger
 from .corpus import Corpus
 from .discovery import Source, Sources
 from .encoder import Encoder
-from .rows import IDS, MESSAGES, TEXT
+from .inputs import StoredInput
+from .objects import ObjectInput, RecordedInput
+from .rows import IDS, MESSAGES, TEXT, Reading
 from .samples import Mixture, Samples
-from .store import TokenStore
+from .store import TokenStore, recipe_of, writing_to
 from .stream import Stream, StreamedSource
 from .text_encoder import TextEncoder
 
@@ -43,6 +44,17 @@ def cache_folder(cache_dir: str | None) -> Path:
     return Path(cache_dir or constants.HF_HOME).expanduser() / "hf-clm"
 
 
+def check_cache_folder(cache_dir: str | None) -> None:
+    """Before the first download. Whether it can be written shows later, since a full store needs no writing."""
+    folder = cache_folder(cache_dir)
+    for path in (folder, *folder.parents):
+        if os.path.isdir(path):
+            return
+        if os.path.lexists(path):
+            key = "cache_dir" if cache_dir else "HF_HOME"
+            raise UserError(f"cannot write the token store {folder}: {path} is not a folder. Set {key} to a folder.")
+
+
 def check_block_size(block_size: int | None, config: Any) -> None:
     context = context_length(config)
     if block_size and context and block_size > context:
@@ -61,6 +73,7 @@ class Preparation:
     cache: Path
     overwrite: bool = False
     quiet: bool = False
+    digests: dict[int, str] = field(default_factory=dict)  # of the objects' rows, by the input's id
 
     def __post_init__(self) -> None:
         self._text: TextEncoder | None = None
@@ -83,7 +96,7 @@ class Preparation:
                 "evaluation is asked for, but validation_split_percentage is 0. Raise it, or give a validation_file."
             )
         if (trains or percentage) and not sources.train:
-            raise UserError(f"{options.dataset_name or 'train_dataset'} has no train split. Choose data that has one.")
+            raise UserError(sources.no_train_split or "there is no training data. Set train_file or dataset_name.")
         for source in (*sources.train, *sources.evaluation):
             self._encoder(source).recipe()  # its errors come before any tokenizing
 
@@ -154,8 +167,35 @@ class Preparation:
             source.left_out,
         )
 
+    def is_prepared(self, source: Source) -> bool:
+        return TokenStore(self.cache, self._encoder(source)).holds(self._stored_inputs(source))
+
+    def read_objects(self, sources: Sources, trains: bool) -> None:
+        """Learn the digests of the objects that go into the token store. One process of each node reads them."""
+        stored = [*([] if self.options.streaming or not trains else sources.train), *sources.evaluation]
+        objects = [(file, s.reading) for s in stored for file in s.inputs if isinstance(file, ObjectInput)]
+        if not objects:
+            return
+        own: list[str] = []
+        ranks.together(lambda: own.extend(self._digest(*pair) for pair in objects), here=ranks.is_local_main())
+        of_this_node = [theirs for theirs in ranks.gather(own)[: ranks.rank() + 1] if theirs][-1]
+        self.digests = {id(file): digest for (file, _), digest in zip(objects, of_this_node, strict=True)}
+
+    def _digest(self, source: ObjectInput, reading: Reading) -> str:
+        with writing_to(self.cache):
+            return self.digests.get(id(source)) or source.recorded(reading, self.cache).digest
+
+    def _stored_inputs(self, source: Source) -> list[StoredInput]:
+        return [
+            RecordedInput(file, self._digest(file, source.reading), self.cache)
+            if isinstance(file, ObjectInput) and not source.by_object
+            else file
+            for file in source.inputs
+        ]
+
     def _load(self, source: Source) -> tuple[Corpus, ledger.Account]:
-        batches, tally = TokenStore(self.cache, self._encoder(source)).load(source.inputs, self.overwrite, self.quiet)
+        store = TokenStore(self.cache, self._encoder(source))
+        batches, tally = store.load(self._stored_inputs(source), self.overwrite, self.quiet)
         if not tally.tokens:
             skipped = (
                 f"all its rows were skipped ({ledger.reasons(tally.skipped)})" if tally.skipped else "it has no rows"
@@ -200,9 +240,7 @@ class Preparation:
         weights = [source.weight or sum(file.size for file in source.inputs) or 1 for source in sources]
         stream = Stream(streamed, weights, options.shuffle_buffer, seed)
         # The first rows are read now, so that bad data is met before the model loads.
-        lengths = [
-            len(row["input_ids"]) for source in streamed for row, _ in itertools.islice(source.samples(None), 256)
-        ]
+        lengths = [length for source in streamed for length in source.first_lengths(256)]
         stream.typical_length = sum(lengths) / len(lengths)
         return stream
 
@@ -210,7 +248,9 @@ class Preparation:
         if corpora:
             data = [f"{c.tokens} tokens in {c.documents} documents, digest {c.digest()}" for c in corpora]
         else:
-            data = [disk.digest_of([self._encoder(s).recipe(), [file.glance() for file in s.inputs]]) for s in sources]
+            data = [
+                disk.digest_of([recipe_of(self._encoder(s)), [file.glance() for file in s.inputs]]) for s in sources
+            ]
         identity: dict[str, Any] = {
             "tokenizer": self._text.fingerprint if self._text and any(s.reading.kind != IDS for s in sources) else None,
             "training data": "; ".join(data),

@@ -22,6 +22,9 @@ class Reading:
     kind: str | None = None
     text_column: str | None = None
     text_split: str = "file"
+    # These two stay out of the repr, which names a trained tokenizer in the cache.
+    restores_json: bool = field(default=False, repr=False)  # undo what a columnar format did to nested values
+    looks_ahead: bool = field(default=False, repr=False)  # the rows will be read again
     chunk_bytes: int = 2 << 20
 
     def choose(self, columns: Iterable[Any]) -> tuple[str, str] | None:

@@ -47,11 +47,23 @@ class Samples(Dataset):
     def tokens(self) -> int:
         return int(self.bounds[-1])
 
+    @property
+    def verified(self) -> bool:
+        return self.corpus.verifier.complete
+
     @cached_property
     def lengths(self) -> np.ndarray:
         return np.diff(self.bounds)
 
     def __getitem__(self, index: int) -> Sample:
+        self.corpus.verifier.notice_changes()
+        return self._sample(index)
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Sample]:
+        self.corpus.verifier.notice_changes()
+        return [self._sample(index) for index in indices]
+
+    def _sample(self, index: int) -> Sample:
         if not 0 <= index < len(self):
             raise IndexError(index)
         start, end = self.bounds[index : index + 2].tolist()
@@ -85,9 +97,19 @@ class Mixture(Dataset):
     def tokens(self) -> int:
         return round(sum(s.tokens * draws / len(s) for s, draws in zip(self.sources, self.draws, strict=True)))
 
+    @property
+    def verified(self) -> bool:
+        return all(source.verified for source in self.sources)
+
     def __getitem__(self, index: int) -> Sample:
-        source = int(self.firsts.searchsorted(index, "right")) - 1
-        return self.sources[source][index - int(self.firsts[source])]
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Sample]:
+        for source in self.sources:
+            source.corpus.verifier.notice_changes()
+        numbers = self.firsts.searchsorted(indices, "right") - 1
+        within = np.asarray(indices, int) - self.firsts[numbers]
+        return [self.sources[number]._sample(at) for number, at in zip(numbers.tolist(), within.tolist(), strict=True)]
 
     def epoch_order(self, seed: int | None, epoch: int) -> np.ndarray:
         indices: list[Any] = []
@@ -123,6 +145,7 @@ class Windows(Dataset):
 
     def __getitem__(self, index: int) -> Sample:
         start, scored, end = self.windows[index]
+        self.corpus.verifier.notice_changes()
         ids, labels = self.corpus.read(start, end)
         labels = (ids if labels is None else labels).astype(np.int32)
         labels[: scored - start] = IGNORED

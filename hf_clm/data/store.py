@@ -1,66 +1,82 @@
 """The token store: a folder of Arrow files that are written once and never changed.
 
 Each part has a JSON index beside it, written after it, that lists the stretches of input files that it holds.
+A damaged part is removed, and its rows are tokenized again.
 Files are known by their content, so a renamed one is found again and an edited one is not.
 """
 
 import contextlib
+import errno
 import json
+import os
+import re
 import time
-import uuid
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import filelock
-import numpy as np
-import pyarrow as pa
 
 from .. import console, disk
 from ..errors import RunError, UserError
+from . import part as parts
 from .documents import Documents, Tally
 from .encoder import Encoder
-from .inputs import Input
+from .inputs import StoredInput
+from .part import FORMAT_VERSION, Damaged, Index, Part, PartWriter, Piece
 from .rows import Chunk, Cursor, Rows, ready
+from .verifier import Verifier
 
-FORMAT_VERSION = 1
-_BATCH_TOKENS = 1 << 20
 _PART_TOKENS = 1 << 29
+_REPAIRS = 3
+_VERIFIED_WHEN_OPENED = 1 << 30  # bytes; beyond them the start would wait for the disk
 
 
-@dataclass
-class Piece:
-    """Consecutive rows of one part that came from one input."""
+class StoredDocuments(list[Documents]):
+    """Documents in mapped memory, with what verifies them as they are read."""
 
-    input: str
-    start: Cursor
-    end: Cursor
-    complete: bool
-    first_row: int
-    rows: int
-    tally: Tally
-    part: str = ""
+    verifier: Verifier
+
+
+def recipe_of(encoder: Encoder) -> dict[str, Any]:
+    """All that decides which tokens an input gives."""
+    recipe = encoder.recipe()
+    return {**recipe, "nulls": "absent"} if encoder.reading.restores_json else recipe
+
+
+@contextlib.contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """Name the cause where the cache cannot be written."""
+    try:
+        yield
+    except OSError as error:
+        cause = f"cannot write the token store {folder}: {os.strerror(error.errno) if error.errno else error}."
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise RunError(f"{cause} Free space, or set cache_dir.") from error
+        raise UserError(f"{cause} Set cache_dir to a folder that can be written.") from error
 
 
 class TokenStore:
     def __init__(self, cache: Path, encoder: Encoder) -> None:
-        self.encoder, self.recipe = encoder, encoder.recipe()
+        self.encoder, self.recipe = encoder, recipe_of(encoder)
         self.root = cache / f"tokens-v{FORMAT_VERSION}"
         self.folder = self.root / disk.digest_of(self.recipe)
 
     def load(
-        self, inputs: Sequence[Input], overwrite: bool = False, quiet: bool = False
-    ) -> tuple[list[Documents], Tally]:
-        """The inputs' documents, memory-mapped, after tokenizing whatever the store lacks."""
-        try:
+        self, inputs: Sequence[StoredInput], overwrite: bool = False, quiet: bool = False
+    ) -> tuple[StoredDocuments, Tally]:
+        """The inputs' documents, memory-mapped, after tokenizing whatever the store lacks or has damaged."""
+        with writing_to(self.root):
             chains = self._prepared(inputs, overwrite, quiet)
-        except (PermissionError, NotADirectoryError, FileExistsError) as error:
-            raise UserError(f"cannot write the token store {self.root}: {error.strerror}. Set cache_dir.") from error
-        except OSError as error:
-            raise RunError(
-                f"cannot write the token store {self.root}: {error}. Free space, or set cache_dir."
-            ) from error
+            opened, damaged = self._open(chains)
+            # Without a damaged part, an older one with the same rows may come to light, and be damaged too.
+            for _ in range(_REPAIRS):
+                if damaged:
+                    self._discard(damaged)
+                    chains = self._prepared(inputs, False, quiet)
+                    opened, damaged = self._open(chains)
+        for part, damage in damaged.items():
+            raise RunError(f"the token store's {part} is damaged as soon as it is written: {damage}. Set cache_dir.")
         total = Tally()
         spans: list[list[Any]] = []
         for source, chain in zip(inputs, chains, strict=True):
@@ -71,16 +87,44 @@ class TokenStore:
                     spans[-1][2] += piece.rows
                 elif piece.rows:
                     spans.append([piece.part, piece.first_row, piece.first_row + piece.rows])
-        tables = {part: _read(self.folder / part) for part in {span[0] for span in spans}}
-        batches = [batch for part, start, end in spans for batch in tables[part].slice(start, end - start).to_batches()]
-        return [_documents(batch) for batch in batches if len(batch)], total
+        documents = StoredDocuments(batch for name, start, end in spans for batch in opened[name].documents(start, end))
+        documents.verifier = Verifier(list(opened.values()))
+        return documents, total
 
-    def _prepared(self, inputs: Sequence[Input], overwrite: bool, quiet: bool) -> list[list[Piece]]:
-        name = disk.digest_of([str(Path.cwd()), inputs[0].label])
-        prints = self._fingerprints(inputs, self.root / "digests" / f"{name}.json", overwrite)
+    def holds(self, inputs: Sequence[StoredInput]) -> bool:
+        """Whether there is nothing to tokenize."""
+        return self.folder.is_dir() and all(map(_is_whole, self._chains(self._fingerprints(inputs, False))))
+
+    def _open(self, chains: list[list[Piece]]) -> tuple[dict[str, Part], dict[Path, Damaged]]:
+        opened, damaged = {}, {}
+        paths = sorted({self.folder / piece.part for chain in chains for piece in chain})
+        budget = _VERIFIED_WHEN_OPENED
+        for path in paths:
+            try:
+                opened[path.name] = part = Part(path)
+                if part.size <= budget:
+                    budget -= part.size
+                    part.verify(0, part.size)
+            except Damaged as damage:
+                damaged[path] = damage
+        return opened, damaged
+
+    @staticmethod
+    def _discard(damaged: dict[Path, Damaged]) -> None:
+        for part, damage in damaged.items():
+            problem = f"the token store's {part} is damaged: {damage}."
+            try:
+                parts.remove(part)
+            except OSError as error:
+                raise UserError(f"{problem} It cannot be replaced: {error.strerror}. Set another cache_dir.") from error
+            console.warn(f"{problem} Its rows are tokenized again.")
+
+    def _prepared(self, inputs: Sequence[StoredInput], overwrite: bool, quiet: bool) -> list[list[Piece]]:
+        prints = self._fingerprints(inputs, overwrite)
         chains = self._chains(prints)
-        if not overwrite and all(chain and chain[-1].complete for chain in chains):
+        if not overwrite and all(map(_is_whole, chains)):
             return chains
+        self._discard(self._indexes()[1])
         self.folder.mkdir(parents=True, exist_ok=True)
         job = disk.digest_of(prints)
         with filelock.FileLock(self.folder / f"{job}.lock"):
@@ -92,20 +136,24 @@ class TokenStore:
             todo = {
                 key: (source, chain[-1].end if chain else None)
                 for key, source, chain in reversed(list(zip(prints, inputs, chains, strict=True)))
-                if not (chain and chain[-1].complete)
+                if not _is_whole(chain)
             }
             self._tokenize({key: todo[key] for key in prints if key in todo}, job, quiet)
-            for part in old:
-                if {piece.input for piece in self._index(self.folder / part)} <= set(prints):
-                    (self.folder / part).with_suffix(".json").unlink(missing_ok=True)
-                    (self.folder / part).unlink(missing_ok=True)
-        return self._chains(prints)
+            for name, index in self._indexes()[0].items():
+                if name in old and {piece.input for piece in index.pieces} <= set(prints):
+                    parts.remove(self.folder / name)
+        chains = self._chains(prints)
+        if not all(map(_is_whole, chains)):
+            raise RunError(f"the token store {self.folder} lost a part as it was written. Run the same command again.")
+        return chains
 
-    @staticmethod
-    def _fingerprints(inputs: Sequence[Input], memo: Path, overwrite: bool) -> list[str]:
+    def _fingerprints(self, inputs: Sequence[StoredInput], overwrite: bool) -> list[str]:
+        memo = self.root / "digests" / f"{disk.digest_of([str(Path.cwd()), inputs[0].label])}.json"
         known: dict[str, str] = {}
-        with contextlib.suppress(OSError, ValueError):
-            known = {} if overwrite else disk.read_json(memo)
+        # A damaged digest is no file's, so at worst its file is tokenized again.
+        with contextlib.suppress(OSError, ValueError, AttributeError, TypeError):
+            entries = {} if overwrite else disk.read_json(memo)
+            known = {stamp: digest for stamp, digest in entries.items() if re.fullmatch("[0-9a-f]{32}", digest)}
         before = dict(known)
         prints = [source.fingerprint(known) for source in inputs]
         if known != before:
@@ -115,31 +163,31 @@ class TokenStore:
                 disk.write_json(memo, {stamp: digest for stamp, digest in known.items() if digest in current}, None)
         return prints
 
-    @staticmethod
-    def _index(part: Path) -> list[Piece]:
-        """A part that is damaged counts as absent, and its inputs are tokenized again."""
-        try:
-            index = disk.read_json(part.with_suffix(".json"))
-            if part.stat().st_size != index["bytes"]:
-                return []
-            return [Piece(**{**f, "tally": Tally.from_json(f["tally"])}, part=part.name) for f in index["pieces"]]
-        except (OSError, ValueError, KeyError):
-            return []
+    def _indexes(self) -> tuple[dict[str, Index], dict[Path, Damaged]]:
+        """The sound ones by their part's name, oldest first, and the others."""
+        sound, damaged = {}, {}
+        for part in sorted(index.with_suffix(".arrow") for index in self.folder.glob("part-*.json")):
+            try:
+                sound[part.name] = Index.read(part)
+            except Damaged as damage:
+                damaged[part] = damage
+            except OSError:  # such as another user's, which is not ours to judge
+                continue
+        return sound, damaged
 
     def _chains(self, prints: list[str]) -> list[list[Piece]]:
         """For each input, the pieces that cover it from its start, as far as they go. Newer parts win."""
-        parts = sorted(self.folder.glob("part-*.arrow"))
-        pieces = {(piece.input, json.dumps(piece.start)): piece for part in parts for piece in self._index(part)}
-        chains: list[list[Piece]] = []
-        for key in prints:
-            chains.append([])
-            piece = pieces.get((key, "null"))
+        indexes = self._indexes()[0].values()
+        pieces = {(piece.input, json.dumps(piece.start)): piece for index in indexes for piece in index.pieces}
+        chains: dict[str, list[Piece]] = {key: [] for key in prints}
+        for key, chain in chains.items():
+            piece = pieces.pop((key, "null"), None)
             while piece is not None:
-                chains[-1].append(piece)
-                piece = None if piece.complete else pieces.get((key, json.dumps(piece.end)))
-        return chains
+                chain.append(piece)
+                piece = None if piece.complete else pieces.pop((key, json.dumps(piece.end)), None)
+        return [chains[key] for key in prints]
 
-    def _tokenize(self, todo: dict[str, tuple[Input, Cursor]], job: str, quiet: bool) -> None:
+    def _tokenize(self, todo: dict[str, tuple[StoredInput, Cursor]], job: str, quiet: bool) -> None:
         def chunks() -> Iterator[tuple[tuple[str, Cursor, Cursor, bool], str, Chunk]]:
             # One chunk is held back, to know which is an input's last.
             for key, (source, cursor) in todo.items():
@@ -151,7 +199,7 @@ class TokenStore:
                     held = chunk
                 yield (key, cursor, None, True), source.label, held or ready(Rows(self.encoder.reading), None)
 
-        started, writer = time.monotonic(), _PartWriter(self.folder, job)
+        started, writer = time.monotonic(), PartWriter(self.folder, job)
         try:
             with console.progress("Preparing", None, unit=" tokens", unit_scale=True, disable=quiet or not todo) as bar:
                 for (key, start, end, complete), documents, tally in self.encoder.encode_all(chunks()):
@@ -162,83 +210,11 @@ class TokenStore:
                     overdue = now - writer.opened > max(1.0, (now - started) / 20) and (complete or start != end)
                     if overdue or writer.tokens > _PART_TOKENS:
                         writer.close()
-                        writer = _PartWriter(self.folder, job)
+                        writer = PartWriter(self.folder, job)
             writer.close()
         finally:
             writer.discard()
 
 
-class _PartWriter:
-    def __init__(self, folder: Path, job: str) -> None:
-        self.opened, self.tokens, self.rows = time.monotonic(), 0, 0
-        self.folder, self.partial = folder, folder / f"_{job}-{uuid.uuid4().hex[:8]}"
-        self.pieces: list[Piece] = []
-        self.pending: list[Documents] = []
-        self.written = 0
-        self.stream: Any = None
-
-    def add(self, piece: Piece, documents: Documents) -> None:
-        last = self.pieces[-1] if self.pieces else None
-        if last and last.input == piece.input:
-            last.end, last.complete, last.rows = piece.end, piece.complete, last.rows + piece.rows
-            last.tally.add(piece.tally)
-        else:
-            piece.first_row = self.rows
-            self.pieces.append(piece)
-        self.pending.append(documents)
-        self.rows, self.tokens = self.rows + len(documents.lengths), self.tokens + len(documents.ids)
-        if self.tokens - self.written >= _BATCH_TOKENS:
-            self._flush()
-
-    def _flush(self) -> None:
-        batch = _batch(Documents.join(self.pending))
-        if self.stream is None:
-            self.stream = pa.ipc.new_stream(str(self.partial), batch.schema)
-        self.stream.write_batch(batch)
-        self.pending, self.written = [], self.tokens
-
-    def close(self) -> None:
-        if not self.pieces:
-            return
-        if self.pending:
-            self._flush()
-        self.stream.close()
-        self.stream = None
-        disk.sync(self.partial)
-        part = self.partial.replace(self.folder / f"part-{time.time_ns()}-{self.partial.name[-8:]}.arrow")
-        pieces = [{**vars(piece), "tally": piece.tally.to_json()} for piece in self.pieces]
-        for piece in pieces:
-            del piece["part"]
-        index = {"format_version": FORMAT_VERSION, "bytes": part.stat().st_size, "pieces": pieces}
-        disk.write_json(part.with_suffix(".json"), index, None)
-
-    def discard(self) -> None:
-        self.stream = None
-        self.partial.unlink(missing_ok=True)
-
-
-def _batch(documents: Documents) -> pa.RecordBatch:
-    offsets = np.concatenate([[0], np.cumsum(documents.lengths)]).astype(np.int32)
-    labels = pa.nulls(len(documents.lengths), pa.list_(pa.int32()))
-    if documents.labels is not None:
-        labels = pa.ListArray.from_arrays(offsets, documents.labels)
-    ids = pa.ListArray.from_arrays(offsets, documents.ids)
-    return pa.record_batch(
-        {"input_ids": ids, "labels": labels, "continues": documents.continues, "checksum": documents.checksums}
-    )
-
-
-def _read(part: Path) -> pa.Table:
-    with pa.memory_map(str(part)) as file:
-        return pa.ipc.open_stream(file).read_all()
-
-
-def _documents(batch: pa.RecordBatch) -> Documents:
-    ids, labels = batch["input_ids"], batch["labels"]
-    return Documents(
-        ids.flatten().to_numpy(),
-        np.diff(ids.offsets.to_numpy()),
-        batch["continues"].to_numpy(zero_copy_only=False),
-        None if labels.null_count else labels.flatten().to_numpy(),
-        batch["checksum"].to_numpy(),
-    )
+def _is_whole(chain: list[Piece]) -> bool:
+    return bool(chain) and chain[-1].complete

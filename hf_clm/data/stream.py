@@ -4,9 +4,10 @@ Samples are shuffled a window at a time, so the place where a window starts is a
 Every rank reads the whole stream and keeps its share, so the steps are the same on any number of processes.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from ..errors import UserError
 from .documents import Tally
 from .encoder import Encoder
 from .inputs import Input
+from .objects import Exhausted
 from .order import permutation
 from .rows import Chunk
 from .samples import Sample, sample
@@ -75,6 +77,12 @@ class StreamedSource:
             if barren:
                 raise UserError(f"{self.inputs[0].label}: the data set is empty, or all its rows were skipped.")
             place = {**place, "round": place["round"] + 1, "input": 0, "cursor": None, "skip": 0, "count": 0}
+
+    def first_lengths(self, count: int) -> list[int]:
+        """Of the first samples, whose rows are not used up by this."""
+        reading = replace(self.encoder.reading, looks_ahead=True)
+        samples = replace(self, encoder=replace(self.encoder, reading=reading)).samples(None)
+        return [len(row["input_ids"]) for row, _ in itertools.islice(samples, count)]
 
     def _chunks(self, place: Place) -> Iterator[tuple[tuple[int, Any], str, Chunk]]:
         for number in range(place["input"], len(self.inputs)):
@@ -142,13 +150,17 @@ class Stream(IterableDataset):
     def _windows(self, mark: Place) -> Iterator[tuple[list[Sample], Place]]:
         places, given = list(mark["places"]), list(mark["given"])
         readers = [source.samples(place) for source, place in zip(self.sources, places, strict=True)]
-        waiting = None
-        while True:
+        waiting, exhausted = None, None
+        while exhausted is None:
             held: list[list[Sample]] = [[] for _ in readers]
             turns: list[int] = []
             while len(turns) < self.window:
                 turn = int(np.argmin(given / self.shares)) if len(readers) > 1 else 0
-                (drawn, place), waiting = waiting or next(readers[turn]), None
+                try:
+                    (drawn, place), waiting = waiting or next(readers[turn]), None
+                except Exhausted as error:  # no error yet, since the run may end within this window
+                    exhausted = error
+                    break
                 # A lone source is read through before any of it repeats.
                 if len(readers) == 1 and turns and place["round"] != places[0]["round"]:
                     waiting = drawn, place
@@ -165,3 +177,4 @@ class Stream(IterableDataset):
                 "given": list(given),
             }
             yield [held[turn][next(orders[turn])] for turn in turns], mark
+        raise exhausted

@@ -1,6 +1,7 @@
 """What is worth knowing about a training set before the first step."""
 
 import itertools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,19 @@ from .stream import Stream
 _GLANCE = 256  # rows read of a data set that does not state its lengths
 
 
+class Glanced:
+    """An iterable whose first rows have been looked at. It may not give them again, so its first reading goes on."""
+
+    def __init__(self, dataset: Iterable[Any]) -> None:
+        self.dataset, rest = dataset, iter(dataset)
+        self.first = list(itertools.islice(rest, _GLANCE))
+        self._begun: Iterator[Any] | None = itertools.chain(self.first, rest)
+
+    def __iter__(self) -> Iterator[Any]:
+        begun, self._begun = self._begun, None
+        return iter(self.dataset) if begun is None else begun
+
+
 @dataclass(frozen=True)
 class Workload:
     length: int  # of the longest sample
@@ -22,6 +36,11 @@ class Workload:
     isolated: bool = False
     steps: int = 0  # none for evaluation alone
     order: StepOrder | None = None  # none for a stream
+    glanced: Glanced | None = None
+
+    def all_rows_of(self, dataset: Any) -> Any:
+        """The data set, with any rows that the survey took from it."""
+        return self.glanced if self.glanced and self.glanced.dataset is dataset else dataset
 
     @property
     def ragged(self) -> bool:
@@ -41,6 +60,7 @@ def survey(dataset: Any, args: ClmTrainingArguments, trains: bool = True) -> Wor
         return Workload(2, 1)
     sized = hasattr(dataset, "__len__")
     rows: list[Any] = []
+    glanced = None
     if isinstance(dataset, Stream):
         typical, longest = dataset.typical_length, max(source.block_size for source in dataset.sources)
         longest = longest if longest < 2**20 else round(4 * typical)
@@ -48,11 +68,8 @@ def survey(dataset: Any, args: ClmTrainingArguments, trains: bool = True) -> Wor
     else:
         lengths = getattr(dataset, "lengths", None)
         if lengths is None:
-            rows = (
-                [dataset[at] for at in range(min(_GLANCE, len(dataset)))]
-                if sized
-                else list(itertools.islice(dataset, _GLANCE))
-            )
+            glanced = None if sized else Glanced(dataset)
+            rows = glanced.first if glanced else [dataset[at] for at in range(min(_GLANCE, len(dataset)))]
             if not rows or "input_ids" not in rows[0]:
                 raise UserError("ClmTrainer needs rows with input_ids. For text, use hf_clm.train, which tokenizes it.")
             lengths = np.array([len(row["input_ids"]) for row in rows])
@@ -62,7 +79,7 @@ def survey(dataset: Any, args: ClmTrainingArguments, trains: bool = True) -> Wor
         isolated = any(getattr(part, "isolate", False) for part in getattr(dataset, "sources", [dataset]))
         isolated = isolated or any("position_ids" in row for row in rows)
     if not trains:
-        return Workload(longest, typical, isolated)
+        return Workload(longest, typical, isolated, glanced=glanced)
     order = None
     if sized:
         order = StepOrder(
@@ -78,7 +95,8 @@ def survey(dataset: Any, args: ClmTrainingArguments, trains: bool = True) -> Wor
             )
     elif args.max_steps <= 0 and not args.max_tokens:
         raise UserError("a data set without a length has no epochs to count. Set max_steps or max_tokens.")
-    return Workload(longest, typical, isolated, args.total_steps(order.steps_per_epoch if order else 0, typical), order)
+    steps = args.total_steps(order.steps_per_epoch if order else 0, typical)
+    return Workload(longest, typical, isolated, steps=steps, order=order, glanced=glanced)
 
 
 def data_seed(args: ClmTrainingArguments) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import xxhash
 
-from .. import disk, internals
+from .. import disk
 from ..config.arguments import ModelArguments
 
 _INCIDENTAL = ("transformers_version", "_name_or_path", "architectures", "use_cache", "dtype")
@@ -17,7 +17,7 @@ def config_settings(config: Any) -> dict[str, Any]:
     return {key: value for key, value in config.to_dict().items() if key not in _INCIDENTAL and not key.startswith("_")}
 
 
-def weights_digest(options: ModelArguments, config: Any, model: Any = None) -> str | None:
+def weights_digest(options: ModelArguments, model: Any = None) -> str | None:
     if model is not None:
         digest = xxhash.xxh3_64()
         for value in model.state_dict().values():
@@ -27,8 +27,8 @@ def weights_digest(options: ModelArguments, config: Any, model: Any = None) -> s
         return None
     folder = Path(options.model_name_or_path).expanduser()
     if not folder.is_dir():
-        commit = None if options.config_name else internals.hub_commit(config)
-        return f"{options.model_name_or_path}@{commit or options.model_revision or 'main'}"
+        # The commit has an entry of its own in the identity, so that a branch's run keeps its folder.
+        return f"{options.model_name_or_path}@{options.model_revision or 'main'}"
     patterns = ["flax_model*.msgpack"] if options.from_flax else ["model*.safetensors", "pytorch_model*.bin"]
     return disk.digest_of(
         [disk.sampled_digest(file, _WHOLE_BYTES) for pattern in patterns for file in sorted(folder.glob(pattern))]

@@ -9,9 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from ...errors import UserError
+from ...errors import UserError, first_line
+from .. import nulls
 from ..opening import open_bytes, readable
-from ..rows import IDS, MESSAGES, NOT_UTF8, Chunk, Cursor, IdTable, Reading, Rows, find_column
+from ..rows import IDS, MESSAGES, NOT_UTF8, TEXT, Chunk, Cursor, IdTable, Reading, Rows, find_column
 
 _COMPANIONS = {IDS: ("labels", "attention_mask"), MESSAGES: ("tools",)}
 BATCH_ROWS = 1024
@@ -48,9 +49,24 @@ def _held(stream: Any) -> pa.BufferReader:
     return pa.BufferReader(stream.read())
 
 
+def schema_of(path: Path, file_format: str) -> pa.Schema:
+    with readable(path), open_bytes(path) as probe, open_bytes(path) as stream:
+        if file_format == "arrow" and probe.read(6) != b"ARROW1":
+            return pa.ipc.open_stream(stream).schema
+        seekable = stream if stream.seekable() else _held(stream)
+        return pa.ipc.open_file(seekable).schema if file_format == "arrow" else pq.read_schema(seekable)
+
+
+def needs_restoring(schema: pa.Schema, reading: Reading) -> bool:
+    columns = needed_columns("", schema.names, reading) if reading.choose(schema.names) else []
+    return any(nulls.needs_restoring(field.name, field.type) for field in schema if field.name in columns)
+
+
 def needed_columns(label: str, names: list[str], reading: Reading) -> list[str]:
     if (chosen := reading.choose(names)) is None:
         raise UserError(f"{label}: {reading.no_column(names)}")
+    if reading.kind is None and not reading.text_column:  # the first row decides, and a null is no column of its
+        return list(filter(None, (find_column(names, name) for name in (IDS, MESSAGES, TEXT))))
     return [chosen[1], *filter(None, (find_column(names, name) for name in _COMPANIONS.get(chosen[0], ())))]
 
 
@@ -73,13 +89,19 @@ def _parse(batch: Any, first_row: int, reading: Reading) -> Rows:
         records = batch.to_pylist()
     except UnicodeDecodeError:
         records = None
+    types = {field.name: field.type for field in batch.schema}
     for at in range(len(batch)):
         try:
             record = records[at] if records else batch.slice(at, 1).to_pylist()[0]
             # Some writers store text as bytes.
-            rows.add(first_row + at, {k: v.decode() if isinstance(v, bytes) else v for k, v in record.items()})
+            record = {k: v.decode() if isinstance(v, bytes) else v for k, v in record.items()}
+            if reading.restores_json:
+                record = {name: nulls.restored(value, types[name]) for name, value in record.items()}
+            rows.add(first_row + at, record if reading.kind else nulls.without_null_columns(record))
         except UnicodeDecodeError:
             rows.bad.append((first_row + at, NOT_UTF8))
+        except (ValueError, RecursionError) as error:
+            rows.bad.append((first_row + at, f"a value of type Json cannot be read: {first_line(error)}."))
     return rows
 
 
