@@ -211,7 +211,7 @@ class Job:
         check_block_size(self.settings.get("block_size"), config)
         hub = {"cache_dir": options.cache_dir, "token": options.token}
         dataset = next((str(repository) for repository in self._repositories if repository.kind == "dataset"), "")
-        hub["revision"] = self.commits.get(dataset, self.settings.get("dataset_revision"))
+        hub["revision"] = self.commits.get(dataset)
         if self.args.eval_declined and (self.settings.get("validation_file") or objects.eval_dataset is not None):
             console.note("the evaluation data is not used, since eval_strategy or do_eval turns evaluation off.")
         sources = discover(self.settings.data, hub, not self.args.eval_declined, self._train_set, self._eval_set)

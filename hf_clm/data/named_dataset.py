@@ -17,6 +17,7 @@ _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 def load(options: DataArguments, hub: dict[str, Any]) -> tuple[Any, list[Path]]:
     """The data set, and for a local folder the files that it is made from."""
     name, config = os.path.expanduser(str(options.dataset_name)), options.dataset_config_name
+    hub = {**hub, "revision": hub.get("revision") or options.dataset_revision}  # where no commit is known
     try:
         if any(os.path.isfile(os.path.join(name, mark)) for mark in ("dataset_dict.json", "state.json")):
             return datasets.load_from_disk(name), []
