@@ -129,8 +129,8 @@ class Job:
         resume = self.args.resume_from_checkpoint
         if resume is False or not self.args.do_train:
             return []
-        if isinstance(resume, str):
-            return earlier.in_checkpoint(Path(resume).expanduser())
+        if isinstance(resume, str) and (found := earlier.in_checkpoint(Path(resume).expanduser())):
+            return found
         if folder := self._named_folder():
             return earlier.in_folder(folder)
         return earlier.in_default_folders(_RUNS, identity.as_json(identity.of_settings(self.settings, self.args)))
@@ -146,35 +146,40 @@ class Job:
 
     def _prepare_to_continue(self, run: earlier.EarlierRun, sources: Sources) -> bool:
         """False if the run turns out to be another command's. In a named folder that is for the resume to refuse."""
-        is_named = run.default_folder is None
-
-        def continues() -> bool:
-            same_data = self.data.identity.get(identity.DATA) == run.identity.get(identity.DATA)
-            return same_data and (is_named or self.folder == run.default_folder)
-
         self._prepare(sources)
-        if continues():
-            for source in (*sources.train, *sources.evaluation):
-                if source.undecided:
-                    console.note(f"the run goes on reading all that it began with. {source.undecided}")
+        undecided = [source.undecided for source in (*sources.train, *sources.evaluation) if source.undecided]
+        if self._continues(run) or self._continues_as_first_released(run, sources):
+            for advice in undecided:
+                console.note(f"the run goes on reading all that it began with. {advice}")
             return True
+        self._prepare(sources)
+        return run.default_folder is None and not undecided
+
+    def _continues(self, run: earlier.EarlierRun) -> bool:
+        same_data = self.data.identity.get(identity.DATA) == run.identity.get(identity.DATA)
+        return same_data and (run.default_folder is None or self.folder == run.default_folder)
+
+    def _continues_as_first_released(self, run: earlier.EarlierRun, sources: Sources) -> bool:
+        """Some sources once gave other tokens, and the run may have begun on those."""
         former = dataclasses.replace(sources, train=[source.as_first_released() for source in sources.train])
-        if former != sources:
-            # Tokenizing it all again is worth it only for a run that the user has pointed at.
-            at_hand = (
-                is_named or self.settings.get("streaming") or all(map(self._preparation.is_prepared, former.train))
-            )
-            with contextlib.suppress(UserError):
-                if all(ranks.gather(at_hand)):
-                    self._prepare(former)
-                    if continues():
-                        console.note(
-                            "the run continues on the tokens that it began with. One under another run_name would get "
-                            f"others from {', '.join(source.label for source in sources.train)}."
-                        )
-                        return True
-            self._prepare(sources)
-        return is_named and not any(source.undecided for source in sources.train)
+        if former == sources:
+            return False
+        # Tokenizing it all again is worth it only for a run that the user has pointed at.
+        if run.default_folder is not None and not self.settings.get("streaming"):
+            is_prepared = all(map(self._preparation.is_prepared, former.train))
+            if not all(ranks.gather(is_prepared)):
+                return False
+        try:
+            self._prepare(former)
+        except UserError:  # no run can have begun on rows that were refused
+            return False
+        if not self._continues(run):
+            return False
+        console.note(
+            "the run continues on the tokens that it began with. One under another run_name would get others from "
+            f"{', '.join(source.label for source in sources.train)}."
+        )
+        return True
 
     def _prepare(self, sources: Sources) -> None:
         args = self.args

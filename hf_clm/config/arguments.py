@@ -52,13 +52,6 @@ class DataArguments:
     )
     dataset_name: str | None = option(None, "A data set for datasets.load_dataset, in place of train_file.")
     dataset_config_name: str | None = option(None, "The configuration of dataset_name.")
-    dataset_revision: str | None = option(None, "The branch, tag or commit of a hub data set.")
-    dataset_train_split: str | None = option(
-        None, "The split of a data set or folder to train on, or several joined by +. Default: train."
-    )
-    dataset_test_split: str | None = option(
-        None, "The split to evaluate on, by any name, or several joined by +. In place of validation_split."
-    )
     validation_split: Literal["train", "validation", "test"] | None = option(
         None, "The split to evaluate on where the evaluation data has several. Default: validation, else test."
     )
@@ -89,3 +82,10 @@ class DataArguments:
         None, "Threads that parse and tokenize. Default: one for each core, up to 16.", at_least=1
     )
     overwrite_cache: bool = option(False, "Tokenize again, whatever the token store holds.")
+    dataset_revision: str | None = option(None, "The branch, tag or commit of a hub data set.")
+    dataset_train_split: str | None = option(
+        None, "The split of a data set or folder to train on, or several joined by +. Default: train."
+    )
+    dataset_test_split: str | None = option(
+        None, "The split to evaluate on, by any name, or several joined by +. In place of validation_split."
+    )

@@ -52,6 +52,8 @@ class Index:
     def read(cls, part: Path) -> "Index":
         try:
             fields = disk.read_json(part.with_suffix(".json"))
+            if "damaged" in fields:
+                raise Damaged(fields["damaged"])
             is_older = fields.keys() == {"format_version", "bytes", "pieces"}
             if not is_older and fields.pop("checksum") != disk.digest_of(fields):
                 raise Damaged("its index has changed")
@@ -76,6 +78,11 @@ class Index:
         disk.write_json(part.with_suffix(".json"), {**fields, "checksum": disk.digest_of(fields)}, None)
 
 
+def mark_damaged(part: Path, damage: Damaged) -> None:
+    """For the next start. The part stays, so that other processes that read it notice the damage too."""
+    disk.write_json(part.with_suffix(".json"), {"damaged": str(damage)})
+
+
 def remove(part: Path) -> None:
     """The index goes first, since a part without one counts as absent."""
     part.with_suffix(".json").unlink(missing_ok=True)
@@ -88,7 +95,7 @@ class Part:
     def __init__(self, path: Path) -> None:
         self.path, self.index = path, Index.read(path)
         try:
-            self._stamp = _stamp(path)
+            self._stamp: _Stamp | None = _stamp(path)
             with pa.memory_map(str(path)) as file:
                 self._buffer = file.read_buffer()
             self.table = pa.ipc.open_stream(self._buffer).read_all()
@@ -135,13 +142,12 @@ class Part:
 
     def notice_changes(self) -> None:
         """If the file has been written to, verify again all that may have been read from it."""
-        try:
+        stamp = None  # if the file has lost its name, which the mapping outlives
+        with contextlib.suppress(OSError):
             stamp = _stamp(self.path)
-        except OSError:  # the mapping outlives the file's name
+        if stamp == self._stamp:
             return
-        if stamp == self._stamp or stamp.inode != self._stamp.inode:
-            return
-        if stamp.size < self.size:  # touching the lost pages would kill the process
+        if stamp and stamp.size < self.size:  # touching the lost pages would kill the process
             raise Damaged(f"it has {stamp.size} bytes, and not {self.size}")
         for page, unverified in enumerate(self._unverified):
             if not unverified:

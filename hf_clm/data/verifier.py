@@ -1,7 +1,6 @@
 """Verifying tokens as a run reads them from its parts."""
 
 import bisect
-import contextlib
 import itertools
 import time
 from collections.abc import Iterable, Sequence
@@ -9,8 +8,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from ..errors import RunError
-from . import part as parts
-from .part import Damaged, Part
+from .part import Damaged, Part, mark_damaged
 
 _SECONDS_PER_PART = 0.004  # between two looks at the files, so that many parts cost no more than one
 
@@ -51,9 +49,11 @@ class Verifier:
 
 def _stop(part: Part, damage: Damaged) -> RunError:
     """The other ranks would time out while this one tokenized, so it is the next start that makes the part again."""
-    with contextlib.suppress(OSError):
-        parts.remove(part.path)
-    fix = "Remove it, or set another cache_dir, and run" if part.path.exists() else "Run"
+    try:
+        mark_damaged(part.path, damage)
+        fix = "Run"
+    except OSError:
+        fix = "Remove it, or set another cache_dir, and run"
     return RunError(
         f"the token store's {part.path} is damaged: {damage}. "
         f"{fix} the same command again: the part is made anew from its source, and the run continues."

@@ -160,6 +160,19 @@ def test_a_part_that_is_touched_or_removed_while_it_is_open_still_serves():
         assert [samples[at]["input_ids"].tolist() for at in range(9)] == id_rows(9)
 
 
+def test_every_reader_of_a_part_notices_its_damage():
+    rows = write_jsonl("a.jsonl", id_rows(9))
+    first, second, third = (Samples(load(rows)[0], 64, packed=False) for _ in range(3))
+    change_token(only("*.arrow"), id_rows(9)[4])
+    for samples in (first, second):
+        with pytest.raises(RunError, match="is damaged"):
+            samples[0]
+    load(rows)  # removes the part
+    with pytest.raises(RunError, match="is damaged"):
+        third[0]
+    assert documents(rows) == id_rows(9)
+
+
 def test_damage_in_mid_run_stops_it_and_the_same_command_continues(settings):
     class Damage(TrainerCallback):
         def on_step_end(self, args, state, control, **_):
@@ -168,7 +181,7 @@ def test_damage_in_mid_run_stops_it_and_the_same_command_continues(settings):
 
     settings = {**support.without(settings, "validation_file"), "cache_dir": "cache", "save_steps": 2}
     hf_clm.train(settings, output_dir="undisturbed")
-    with pytest.raises(RunError, match="is damaged.*Run the same command again"):
+    with pytest.raises(RunError, match=r"is damaged.*Run the same command again"):
         hf_clm.train(settings, callbacks=[Damage()])
     hf_clm.train(settings)
     assert support.distance("out", "undisturbed") == 0

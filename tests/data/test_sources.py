@@ -201,9 +201,9 @@ def save_splits(layout):
 def test_declared_splits_must_be_chosen_from(layout, key, base):
     save_splits(layout)
     given = {key: str(Path("set").absolute())}
-    with pytest.raises(UserError, match="train_gen.*dataset_train_split"):
+    with pytest.raises(UserError, match=r"train_gen.*dataset_train_split"):
         job(base, **given)
-    with pytest.raises(UserError, match="has no train_dpo split, only .*train_sft.*Change dataset_train_split"):
+    with pytest.raises(UserError, match=r"has no train_dpo split, only .*train_sft.*Change dataset_train_split"):
         job(base, **given, dataset_train_split="train_dpo")
     chosen = job(base, **given, dataset_train_split="train_sft", dataset_test_split="test_gen")
     assert documents_of(chosen.data.train.corpus) == SPLITS["train_sft"]
@@ -251,5 +251,5 @@ def test_datasets_may_not_read_a_runs_files(base):
     write_jsonl("data/rows.jsonl", id_rows(9))
     given = {"dataset_name": str(Path("data").absolute()), "output_dir": "data/out", "max_steps": 1}
     hf_clm.train(given, model_name_or_path=base, use_cpu=True)
-    with pytest.raises(UserError, match="a run wrote it. Move output_dir"):
+    with pytest.raises(UserError, match=r"a run wrote it. Move output_dir"):
         job(base, **given)
