@@ -10,6 +10,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedModel
+
 from . import console, disk, internals, metrics, ranks
 from .checkpoints import earlier, identity
 from .config.settings import Settings
@@ -20,7 +22,7 @@ from .data.preparation import Preparation, cache_folder, check_block_size, check
 from .data.rows import IDS
 from .data.workload import data_seed, survey
 from .errors import UserError
-from .model import commits, fingerprint, loading, lora
+from .model import commits, downloads, fingerprint, loading, lora
 from .model import tokenizer as tokenizers
 from .model.anatomy import language_model, parameter_count
 from .model.skeleton import empty_model
@@ -212,7 +214,8 @@ class Job:
 
     def _config_and_sources(self) -> tuple[Any, Sources]:
         objects, options = self.objects, self.options
-        config = loading.load_config(options) if objects.model is None else language_model(objects.model).config
+        with downloads.naming_cache_errors(options.cache_dir):
+            config = loading.load_config(options) if objects.model is None else language_model(objects.model).config
         check_block_size(self.settings.get("block_size"), config)
         hub = {"cache_dir": options.cache_dir, "token": options.token}
         dataset = next((str(repository) for repository in self._repositories if repository.kind == "dataset"), "")
@@ -334,12 +337,16 @@ class Job:
         )
         return lora.add_adapters(model, self.options, 0, empty=True) if self.options.lora_r else model
 
+    def _load_weights(self) -> PreTrainedModel:
+        with downloads.naming_cache_errors(self.options.cache_dir):
+            return loading.load_model(self.options, copy.deepcopy(self.config), self.args.seed)
+
     def load_model(self) -> Any:
         model, args = self.objects.model, self.args
         if model is None:
             whole = args.backend != "ZeRO-3" or parameter_count(self.skeleton) < _LOADED_WHOLE
             with internals.zero_init_off() if whole else contextlib.nullcontext():
-                model = ranks.together(lambda: loading.load_model(self.options, copy.deepcopy(self.config), args.seed))
+                model = ranks.together(self._load_weights)
             model.base_name = self.options.model_name_or_path
         with contextlib.nullcontext() if internals.is_partitioned(model) else internals.zero_init_off():
             loading.grow_embeddings(language_model(model), self.fitted_to, args.seed)

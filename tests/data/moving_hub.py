@@ -6,6 +6,8 @@ import io
 import json
 import os
 import re
+import resource
+import signal
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from threading import Thread
@@ -57,10 +59,12 @@ os.environ.update(
     HF_HUB_OFFLINE="0", HF_DATASETS_OFFLINE="0", HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HUB_DISABLE_TELEMETRY="1"
 )
 
+import pytest  # noqa: E402
 from transformers import TrainerCallback  # noqa: E402
 
 import hf_clm  # noqa: E402
 from hf_clm.config.settings import from_python  # noqa: E402
+from hf_clm.errors import RunError  # noqa: E402
 from hf_clm.job import Job  # noqa: E402
 from hf_clm.model.tokenizer import from_bpe, train_bpe  # noqa: E402
 from tests import support  # noqa: E402
@@ -122,3 +126,8 @@ del record["identity"]["hub commits"]  # as an earlier release wrote it
 Path("undisturbed/run.json").write_text(json.dumps(record))
 MAIN.update(first)
 assert "has not recorded which commit of the model team/model@main" in train(output_dir="undisturbed")[1]
+
+signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+resource.setrlimit(resource.RLIMIT_FSIZE, (100, -1))
+with pytest.raises(RunError, match=r"cannot write to the cache .*full: File too large. Free space"):
+    train(cache_dir="full")
