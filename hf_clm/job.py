@@ -139,6 +139,7 @@ class Job:
 
     def _load(self, wanted: dict[str, str]) -> Sources:
         self.commits, self._prepared_from = wanted, None
+        vars(self).pop("skeleton", None)  # it may be of another commit's config
         self.options = commits.pinned(self._asked, self._repositories, wanted)
         self.config, sources = ranks.local_main_first(self._config_and_sources)
         self.tokenizer = self._tokenizer(sources)
