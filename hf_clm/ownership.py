@@ -4,6 +4,7 @@ The record is a JSON Lines file that only grows. A file is entered with its chec
 record is right after a kill, and a file that someone has since changed or replaced is no longer the run's.
 """
 
+import functools
 import json
 import os
 import re
@@ -133,13 +134,20 @@ def written_by_a_run(path: Path) -> bool:
             return True
         if not _may_hold_a_run(entry.parent):
             continue
-        written = read(entry.parent)
+        record = entry.parent / RECORD
+        written = _read_once(entry.parent, entry.parent.stat().st_mtime_ns, record.exists() and record.stat().st_size)
         if entry.name in written.scratch or (entry.name in _TRACKERS and written.knows("run.json")):
             return True
         name = path.relative_to(entry.parent).as_posix()
         if written.knows(name) and (path.is_dir() or written.owns(name)):
             return True
     return False
+
+
+@functools.lru_cache(maxsize=16)
+def _read_once(folder: Path, modified: int, record_size: int) -> Written:
+    """A corpus may have a million files to ask about. The other arguments change when the answer does."""
+    return read(folder)
 
 
 def _may_hold_a_run(folder: Path) -> bool:

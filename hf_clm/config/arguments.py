@@ -36,6 +36,10 @@ class ModelArguments:
     attn_implementation: str | None = option(None, "sdpa, eager, flex_attention, flash_attention_2, and so on.")
     cache_dir: str | None = option(None, "Where downloads and the token store go. Default: the Hugging Face cache.")
 
+    def revision_of(self, name: str | None) -> str | None:
+        """Without a model to start from, model_revision is that of the config and the tokenizer."""
+        return self.model_revision if name == self.model_name_or_path or not self.model_name_or_path else None
+
 
 @dataclass
 class DataArguments:
@@ -78,3 +82,10 @@ class DataArguments:
         None, "Threads that parse and tokenize. Default: one for each core, up to 16.", at_least=1
     )
     overwrite_cache: bool = option(False, "Tokenize again, whatever the token store holds.")
+    dataset_revision: str | None = option(None, "The branch, tag or commit of a hub data set.")
+    dataset_train_split: str | None = option(
+        None, "The split of a data set or folder to train on, or several joined by +. Default: train."
+    )
+    dataset_test_split: str | None = option(
+        None, "The split to evaluate on, by any name, or several joined by +. In place of validation_split."
+    )
