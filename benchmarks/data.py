@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import json
+import resource
 import sysconfig
 import tempfile
 import threading
@@ -14,9 +15,10 @@ from typing import Any
 import numpy as np
 import psutil
 
-from . import harness
+from . import harness, long_rows
 
 BLOCK, VOCABULARY = 1024, 32_000
+MEMORY_CAP, CPU_SECONDS_CAP = 5 * 10**9, 600
 
 
 def _rows(megabytes: int) -> Iterator[str]:
@@ -81,6 +83,51 @@ def ours(folder: str, name: str, feed: bool = False) -> dict[str, float]:
     return {**result, "tokens": samples.tokens, "bytes": sum(file.stat().st_size for file in cache.rglob("*.arrow"))}
 
 
+def under_caps(folder: str, name: str, options: dict[str, Any]) -> dict[str, Any]:
+    """Prepare one file with the address space capped. Needs Linux."""
+    from transformers import LlamaConfig
+
+    from hf_clm import DataArguments, UserError
+    from hf_clm.data.discovery import discover
+    from hf_clm.data.preparation import Preparation
+    from hf_clm.model.tokenizer import CHATML
+
+    tokenizer, arguments = _tokenizer(folder), DataArguments(train_file=f"{folder}/{name}", **options)
+    tokenizer.chat_template = CHATML
+    resource.setrlimit(resource.RLIMIT_AS, (MEMORY_CAP, MEMORY_CAP))
+    resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS_CAP, CPU_SECONDS_CAP))
+    with tempfile.TemporaryDirectory(dir=folder) as cache:
+        preparation = Preparation(arguments, tokenizer, LlamaConfig(), VOCABULARY, Path(cache), quiet=True)
+        Path("/proc/self/clear_refs").write_text("5")  # the peak starts again
+        before, started = harness.peak_resident_bytes(), time.process_time()
+        try:
+            data = preparation.prepare(discover(arguments, {}, False), True, False, False, 0)
+            outcome = f"{data.ledger['train']['tokens']:,} tokens"
+        except UserError as error:
+            outcome = "refused: " + str(error).partition(", ")[2][:44]
+        seconds = time.process_time() - started
+        return {"outcome": outcome, "seconds": seconds, "added": harness.peak_resident_bytes() - before}
+
+
+def limits(folder: str, sizes: list[int], only: list[str] | None) -> None:
+    """One row of each size in each format. The limit is 256 MiB."""
+    work = [(case, size) for size in sizes for case in long_rows.cases("".join(_rows(1)))]
+    work += [(bomb, 20_000) for bomb in long_rows.BOMBS if max(sizes) > 256]
+    print("| File | Row, MiB | Result | CPU seconds | Added peak memory, MiB |\n" + "| --- " * 5 + "|")
+    for case, size in work:
+        if only and case.title not in only:
+            continue
+        file = Path(folder, f"long.{case.suffix}")
+        case.write(file, size)
+        result = harness.measure("data", "under_caps", folder=folder, name=file.name, options=case.options)
+        file.unlink()
+        if "error" in result:
+            print(f"| {case.title} | {size} | failed: {result['error'][:60]} | | |", flush=True)
+        else:
+            figures = f"{result['seconds']:.1f} | {result['added'] / 2**20:.0f}"
+            print(f"| {case.title} | {size} | {result['outcome']} | {figures} |", flush=True)
+
+
 def with_datasets(folder: str, name: str, tokenize: bool) -> dict[str, float]:
     import datasets
 
@@ -129,9 +176,12 @@ def main() -> None:
         "parts",
         nargs="*",
         default=["text", "ids", "scale", "open"],
-        help="text, ids, scale (slow) or open (8 GB of disk)",
+        help="text, ids, scale (slow), open (8 GB of disk) or limits",
     )
-    parts = parser.parse_args().parts
+    parser.add_argument("--row_mib", type=int, nargs="+", default=[8, 257], help="for limits: the rows' sizes")
+    parser.add_argument("--only", nargs="+", help="for limits: the files' titles")
+    given = parser.parse_args()
+    parts = given.parts
     print(harness.machine(), flush=True)
     with tempfile.TemporaryDirectory() as folder:
 
@@ -155,6 +205,8 @@ def main() -> None:
             return result
 
         from_bpe(train_bpe(_rows(5), VOCABULARY)).save_pretrained(f"{folder}/tokenizer")
+        if "limits" in parts:
+            limits(folder, given.row_mib, given.only)
         if "text" in parts or "scale" in parts:
             seconds = text("100MB.jsonl", 100)["seconds"]
         if "text" in parts:

@@ -82,6 +82,9 @@ class Documents:
 
     @classmethod
     def join(cls, pieces: Sequence["Documents"]) -> "Documents":
+        if len(pieces) == 1:
+            return pieces[0]
+
         def joined(name: str) -> np.ndarray:
             return np.concatenate([getattr(piece, name) for piece in pieces])
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..errors import UserError
+from ..errors import RunError, UserError
 from .documents import Documents, Tally
 from .opening import SKIP_ADVICE, TOO_LONG
 from .row_size import is_too_long, too_many_ids
@@ -71,7 +71,12 @@ class Encoder:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def encode(self, chunk: Chunk, label: str) -> tuple[Documents, Tally]:
-        rows = chunk.parse()
+        try:
+            return self._encode(chunk.parse(), label)
+        except MemoryError:
+            raise RunError(f"{label}: memory ran out while its rows were encoded. Split its longest rows.") from None
+
+    def _encode(self, rows: Rows, label: str) -> tuple[Documents, Tally]:
         _drop_too_long(rows)
         if rows.bad and not self.skip_bad_rows and self.reading.kind == TEXT:  # before the slow part
             self.check(Tally(first_bad=_first_bad(rows)), label)
@@ -119,7 +124,7 @@ class Encoder:
 
     def _table(self, rows: Rows) -> IdTable:
         if self.text is None:
-            return rows.table or IdTable.of(rows.values)
+            return rows.table or _table_of(rows.values)
         if self.reading.kind == MESSAGES:
             numbers, encoded = [], []
             for number, (messages, tools) in zip(rows.numbers, rows.values, strict=True):
@@ -129,7 +134,7 @@ class Encoder:
                 except ValueError as error:
                     rows.bad.append((number, str(error)))
             rows.numbers = numbers
-            return IdTable.of(encoded)
+            return _table_of(encoded)
         return IdTable(*self.text.texts(rows.values))
 
     @staticmethod
@@ -145,6 +150,13 @@ class Encoder:
                 rows.bad += [(int(number), reason) for number in numbers[found]]
                 bad |= found
         return bad
+
+
+def _table_of(rows: list[tuple[np.ndarray, Any, Any]]) -> IdTable:
+    if len(rows) == 1:  # it may be huge, and needs no copy
+        ids, labels, mask = rows[0]
+        return IdTable(ids, np.array([len(ids)]), labels, mask)
+    return IdTable.of(rows)
 
 
 def _drop_too_long(rows: Rows) -> None:

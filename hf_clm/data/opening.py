@@ -20,6 +20,7 @@ MAX_ROW_BYTES = 256 << 20
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_BYTES >> 20} MiB. Split it into several rows."
 SKIP_ADVICE = "To leave out such rows, set skip_bad_rows: true."
 LONG_ROW_BYTES = 1 << 20  # a longer row is parsed in pieces, since the libraries' parsers take many times its size
+_FIRST_LINE_ENDS_IN_CR = re.compile(r"[^\r\n]+\r+[^\r\n\ufffd]")
 # zip, lz4, 7z, lzma, tar, and a second layer of gzip, bz2, xz or zstd.
 _OTHER_ARCHIVE = re.compile(
     rb"PK\x03\x04|\x04\x22\x4d\x18|7z\xbc\xaf\x27\x1c|\x5d\x00\x00[\x00-\x80].\xff{8}|.{257}ustar(\x0000|  \x00)"
@@ -40,8 +41,11 @@ def readable(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def open_utf8(path: Path, offset: int = 0) -> Iterator[io.BufferedReader]:
-    """The file from `offset`, which counts the bytes that this stream has given before."""
+def open_utf8(path: Path, offset: int = 0, has_header: bool = False) -> Iterator[io.BufferedReader]:
+    """The file from `offset`, which counts the bytes that this stream has given before.
+
+    Where it `has_header`, that line's end shows how lines end: Excel for Mac ends them with CR, but uses LF in cells.
+    """
     with readable(path), ExitStack() as stack:
         with open_bytes(path) as file:
             head = file.read(1 << 16)
@@ -49,6 +53,7 @@ def open_utf8(path: Path, offset: int = 0) -> Iterator[io.BufferedReader]:
         if encoding == "utf-8":
             _refuse_unread_archive(path, head)
         old_mac = b"\r" in head[:-4] and b"\n" not in head
+        old_mac = old_mac or (has_header and bool(_FIRST_LINE_ENDS_IN_CR.match(head.decode(encoding, "replace"))))
         stream = stack.enter_context(open_bytes(path))
         if encoding == "utf-8" and not old_mac and isinstance(stream, io.BufferedReader):
             stream.seek(mark + offset)
@@ -67,8 +72,7 @@ def _refuse_unread_archive(path: Path, head: bytes) -> None:
         raise UserError(
             f"{path} is an archive, and only one layer of gzip, zstd, bz2 or xz is read. Unpack or convert it."
         )
-    # pandas gives such names to Parquet files, which compress their own pages.
-    if path.suffix.lower() not in COMPRESSED or is_compressed(path) or head.startswith(b"PAR1"):
+    if path.suffix.lower() not in COMPRESSED or is_compressed(path):
         return
     if len(head) < len(b"BZh91AY&SY") or b"\0" in head or not _is_utf8(head[:1024]):
         raise OSError(f"it does not start as a {path.suffix} file does")

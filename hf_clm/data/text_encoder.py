@@ -15,8 +15,8 @@ from ..errors import UserError, first_line
 from .long_text import WINDOW, LongText, Window
 from .rows import IGNORED, Fragment, check_unicode
 
-_BATCH = 1 << 18  # characters that the tokenizer is given at once
-_COST_OF_A_TEXT = 16  # in characters, so that a batch of very short texts stays small too
+_BATCH_BYTES = 1 << 18  # what the tokenizer is given at once
+_COST_OF_A_TEXT = 16  # in bytes, so that a batch of very short texts stays small too
 
 
 class TextEncoder:
@@ -113,6 +113,8 @@ class TextEncoder:
         try:
             tools = (json.loads(tools) if isinstance(tools, str) else tools) or None
             text = self.tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
+        except MemoryError:
+            raise
         except Exception as error:  # a template may raise anything
             raise ValueError(f"the chat template rejects these messages: {first_line(error)}.") from error
         check_unicode(text)
@@ -170,8 +172,8 @@ def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
     batch, size = [], 0
     for text in texts:
         batch.append(text)
-        size += len(text) + _COST_OF_A_TEXT
-        if size >= _BATCH:
+        size += len(text if text.isascii() else text.encode()) + _COST_OF_A_TEXT
+        if size >= _BATCH_BYTES:
             yield batch
             batch, size = [], 0
     if batch:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ...errors import UserError
-from ..compression import COMPRESSED
-from ..opening import open_utf8
+from ..compression import COMPRESSED, open_bytes
+from ..opening import open_utf8, readable
 from ..rows import Chunk, Cursor, Reading
 from . import columnar, delimited, json_lines, plain_text
 
@@ -35,10 +35,12 @@ def format_of(path: Path) -> str:
     """The format that the name gives, or else the content."""
     if named := named_format(path):
         return named
+    with readable(path), open_bytes(path) as stream:
+        raw = stream.read(1 << 16)
+    if raw.startswith(b"PAR1") and b"\0" in raw:
+        return "parquet"
     with open_utf8(path) as stream:
         head = stream.read(1 << 16)
-    if head.startswith(b"PAR1") and b"\0" in head:
-        return "parquet"
     if b"\0" in head:
         raise UserError(f"{path} is not text, JSON, CSV, Parquet or Arrow. Unpack or convert it, or leave it out.")
     try:

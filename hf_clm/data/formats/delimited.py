@@ -71,7 +71,7 @@ def read(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
     if not header:
         return
     offset, line = cursor or start
-    with open_utf8(path, offset) as stream:
+    with open_utf8(path, offset, has_header=True) as stream:
         records, rows = _Records(path, stream, [offset, line], header, delimiter), Rows(reading)
         while _add_next(records, header, rows):
             if records.offset - offset >= reading.chunk_bytes:
@@ -107,7 +107,7 @@ def _add_next(records: _Records, header: list[str], rows: Rows) -> bool:
 
 def _header(path: Path, reading: Reading) -> tuple[list[str], str, Cursor]:
     """The delimiter is the one that makes a column that we want appear."""
-    with open_utf8(path) as stream:
+    with open_utf8(path, has_header=True) as stream:
         filled = _filled_lines(path, stream)
         text, start = next(filled, ("", None))
         delimiters = ",;\t|"
@@ -121,10 +121,24 @@ def _header(path: Path, reading: Reading) -> tuple[list[str], str, Cursor]:
     delimiter = max(fitting or delimiters, key=lambda mark: len(splits[mark]))
     header, where = splits[delimiter], f"{path}, line {start[1] - 1}"
     if (chosen := reading.choose(header)) is None:
+        if line := _later_header(path, delimiters, reading):
+            raise UserError(
+                f"{where}: {reading.no_column(header)} If line {line} is the header, remove those above it."
+            )
         raise UserError(f"{where}: {reading.no_column(header)}")
     if header.count(chosen[1]) > 1:
         raise UserError(f"{where}: two columns are named {chosen[1]!r}, so it is unclear which to read. Rename one.")
     return header, delimiter if len(header) > 1 else _NO_DELIMITER, start
+
+
+def _later_header(path: Path, delimiters: str, reading: Reading) -> int | None:
+    """The number of a line near the top that names a column that we want, as under a report's title."""
+    with open_utf8(path, has_header=True) as stream:
+        lines = stream.read(1 << 14).decode("utf-8", "replace").split("\n")[:10]
+    for number, line in enumerate(lines, 1):
+        if any(reading.choose(line.replace('"', "").split(mark)) for mark in delimiters):
+            return number
+    return None
 
 
 def _filled_lines(path: Path, stream: io.BufferedReader) -> Iterator[tuple[str, Cursor]]:

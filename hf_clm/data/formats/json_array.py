@@ -89,12 +89,11 @@ def read(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
 
 def _long_row(path: Path, line: int, data: bytearray, stream: BinaryIO, reading: Reading) -> tuple[Rows, int]:
     """Read on into `data` until it holds the row that it starts with. Also gives the row's size."""
-    rows, scanner, scanned = Rows(reading), long_json.Scanner(), 0
-    while (size := scanner.find_end(data[scanned:])) is None and len(data) <= MAX_ROW_BYTES:
-        scanned = len(data)
-        data += stream.read(LONG_ROW_BYTES)
-        if len(data) == scanned:
+    rows, scanner = Rows(reading), long_json.Scanner()
+    while (size := scanner.find_end(data)) is None and len(data) <= MAX_ROW_BYTES:
+        if not (block := stream.read(LONG_ROW_BYTES)):
             break
+        data += block
     if (size or len(data)) > MAX_ROW_BYTES:
         raise UserError(f"{path}, line {line}: {TOO_LONG} If it is not that long, it lacks a closing quote or bracket.")
     size = size or len(data)

@@ -35,10 +35,14 @@ class Scanner:
 
     def __init__(self) -> None:
         self.scanned, self.depth, self.in_string, self.escaped = 0, 0, False, False
+        self.deepest = 0
 
-    def find_end(self, block: bytes | bytearray) -> int | None:
-        """The value's size, if it ends in this block."""
-        return self.scan(block)[1]
+    def find_end(self, data: bytearray) -> int | None:
+        """The value's size, if it ends within `data`, which starts with it and may have grown since the last call."""
+        for at in range(self.scanned, len(data), _PIECE):
+            if size := self.scan(data[at : at + _PIECE])[1]:
+                return size
+        return None
 
     def scan(self, block: bytes | bytearray) -> tuple[np.ndarray, int | None]:
         """Where commas separate the value's own members in this block, and its size if it ends here."""
@@ -58,6 +62,7 @@ class Scanner:
         self.depth, self.in_string = int(depth[-1]), bool(in_string[-1])
         closed = (depth == 0) & ~in_string
         size = int(closed.argmax()) + 1 if closed.any() else None
+        self.deepest = max(self.deepest, int(depth[:size].max()))
         commas = np.flatnonzero(((data == _COMMA) & (depth == 1) & ~in_string)[:size])
         return start + commas, None if size is None else start + size
 
@@ -84,9 +89,9 @@ class _Parser:
         start = self._skip_space(start, end)
         opener = bytes(self.data[start : min(start + 1, end)])
         if opener not in (b"[", b"{") or end - start <= 2 * _PIECE:
-            return self._loads(start, end, depth)
-        if depth > MAX_NESTING:
-            raise RecursionError
+            value = self._loads(start, end)
+            check_depth(value, depth)
+            return value
         if opener == b"{":
             return self._object(start, end, depth, column)
         return self._list(start, end, depth, column)
@@ -96,7 +101,7 @@ class _Parser:
         arrays: list[np.ndarray] = []
         for first, last in self._members(start, end, depth, b"]"):
             if last - first <= 2 * _PIECE:
-                items = self._loads(first, last, depth, "[]")
+                items = self._loads(first, last, "[]")
             else:
                 items = [self.value(first, last, depth + 1, column if column in _NESTED_COLUMNS else "")]
             if column in _ID_COLUMNS and (array := _as_array(items, column)) is not None:
@@ -111,9 +116,9 @@ class _Parser:
         kept: list[tuple[str, Any]] = []
         for first, last in self._members(start, end, depth, b"}"):
             if last - first <= 2 * _PIECE:
-                pairs = self._pairs(first, last, depth)
+                pairs = self._pairs(first, last)
             elif named := _KEY.match(self.data, first, last):
-                key = self._loads(*named.span(1), depth)
+                key = self._loads(*named.span(1))
                 within = key.strip().lower() if is_row else column
                 pairs = [(key, self.value(named.end(), last, depth + 1, within))]
             else:
@@ -133,7 +138,7 @@ class _Parser:
         scanner, first = Scanner(), start + 1
         for at in range(start, end, _PIECE):
             commas, size = scanner.scan(bytes(self.data[at : min(at + _PIECE, end)]))
-            if size is None and depth - 1 + scanner.depth > MAX_NESTING:
+            if depth - 1 + scanner.deepest > MAX_NESTING:
                 raise RecursionError
             cuts = sorted({int(commas[0]), int(commas[-1])}) if len(commas) else []
             for cut in [start + cut for cut in cuts] + ([] if size is None else [start + size - 1]):
@@ -159,9 +164,9 @@ class _Parser:
         elif named := _KEY.match(self.data, start, end):
             self.value(named.end(), end, depth + 1)
         else:
-            self._loads(start, end, depth, "{")
+            self._loads(start, end, "{")
 
-    def _pairs(self, start: int, end: int, depth: int) -> list[tuple[str, Any]]:
+    def _pairs(self, start: int, end: int) -> list[tuple[str, Any]]:
         """Some members of an object, with any key that is repeated."""
         outermost: list[tuple[str, Any]] = []
 
@@ -169,20 +174,18 @@ class _Parser:
             outermost[:] = pairs  # the outermost object is the last to be complete
             return dict(pairs)
 
-        self._loads(start, end, depth, "{}", object_pairs_hook=remember)
+        self._loads(start, end, "{}", object_pairs_hook=remember)
         return outermost
 
-    def _loads(self, start: int, end: int, depth: int, brackets: str = "", **hooks: Any) -> Any:
+    def _loads(self, start: int, end: int, brackets: str = "", **hooks: Any) -> Any:
         text = str(self.data[start:end], "utf-8", self.errors)
         try:
-            value = json.loads(brackets[:1] + text + brackets[1:], **hooks)
+            return json.loads(brackets[:1] + text + brackets[1:], **hooks)
         except json.JSONDecodeError as error:
             at = min(max(0, error.pos - len(brackets[:1])), len(text))
             near_the_end = at >= len(text) - 16 or error.msg.startswith("Unterminated")
             position = start + len(text[:at].encode("utf-8", self.errors))
             raise InvalidJson(error.msg, position, cut_off=near_the_end and end == len(self.data)) from None
-        check_depth(value, depth)
-        return value
 
     def _skip_space(self, start: int, end: int) -> int:
         return _SPACE.match(self.data, start, end).end()  # type: ignore[union-attr]
