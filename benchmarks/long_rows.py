@@ -51,6 +51,7 @@ def cases(source: str) -> Iterator[Case]:
     chat = '{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "'
     turns = '{"role": "user", "content": "What is it?"}, {"role": "assistant", "content": "A cat."}, '
     yield Case("JSON Lines", "jsonl", '{"text": "', escaped, '"}\n')
+    yield Case("after short rows", "jsonl", '{"text": "a b"}\n' * 5000 + '{"text": "', letters, '"}\n')
     yield Case("with an emoji", "jsonl", '{"text": "😀', escaped, '"}\n')
     yield Case("no spaces", "jsonl", '{"text": "', letters, '"}\n')
     yield Case("Chinese", "jsonl", '{"text": "', chinese, '"}\n')

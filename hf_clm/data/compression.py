@@ -49,7 +49,7 @@ def _zstd_stream() -> tuple[Decompressor, type[Exception]]:
     else:
         from backports import zstd
 
-    options = {zstd.DecompressionParameter.window_log_max: _LARGEST_ZSTD_WINDOW_LOG}
+    options: dict[int, int] = {zstd.DecompressionParameter.window_log_max: _LARGEST_ZSTD_WINDOW_LOG}
     return zstd.ZstdDecompressor(options=options), zstd.ZstdError
 
 

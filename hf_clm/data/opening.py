@@ -60,7 +60,7 @@ def open_utf8(path: Path, offset: int = 0, has_header: bool = False) -> Iterator
             yield stream
             return
         stream.read(mark)
-        transcoded = io.BufferedReader(_Transcoder(stream, encoding, old_mac), 1 << 20)
+        transcoded: io.BufferedReader[Any] = io.BufferedReader(_Transcoder(stream, encoding, old_mac), 1 << 20)
         while offset and (skipped := len(transcoded.read(min(offset, 1 << 22)))):
             offset -= skipped
         yield transcoded

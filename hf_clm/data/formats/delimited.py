@@ -109,10 +109,10 @@ def _header(path: Path, reading: Reading) -> tuple[list[str], str, Cursor]:
     """The delimiter is the one that makes a column that we want appear."""
     with open_utf8(path, has_header=True) as stream:
         filled = _filled_lines(path, stream)
-        text, start = next(filled, ("", None))
+        text, start = next(filled, ("", [0, 1]))
         delimiters = ",;\t|"
         if stated := re.fullmatch(r"sep=(.)\n", text):  # Excel's own hint
-            text, start = next(filled, ("", None))
+            text, start = next(filled, ("", [0, 1]))
             delimiters = stated.group(1)
     if not text:
         return [], "", None
