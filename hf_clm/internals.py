@@ -154,8 +154,9 @@ def allow_fsdp_on_cpu() -> None:
     PartialState._shared_state["distributed_type"] = DistributedType.MULTI_GPU
 
 
-def hub_commit(config: Any) -> str | None:
-    return getattr(config, "_commit_hash", None)
+def has_format(dataset: Any) -> bool:
+    """Whether `with_format` was called on a `datasets.IterableDataset`."""
+    return dataset._formatting is not None and dataset._formatting.format_type is not None
 
 
 def attention_of(config: Any) -> str:

@@ -135,7 +135,7 @@ class ClmTrainer(TrainerInternals, Lifecycle):
         by_length = args.fast and not self.tuning.objective.auxiliary and not args.neftune_noise_alpha
         by_length |= args.train_sampling_strategy == "batch_rebalance"
         return StepLoader(
-            self.train_dataset,
+            self.work.all_rows_of(self.train_dataset),
             self.work.order,
             self.data_collator,
             args.per_device_train_batch_size,
@@ -208,7 +208,7 @@ class ClmTrainer(TrainerInternals, Lifecycle):
             raise UserError("there is nothing to evaluate on. Pass an eval_dataset.")
         if use_averaged_weights := getattr(self.optimizer, "eval", None):  # of a schedule-free optimizer
             use_averaged_weights()
-        results = self.evaluator(dataset, metric_key_prefix)
+        results = self.evaluator(self.work.all_rows_of(dataset), metric_key_prefix)
         if self.compute_metrics is not None and not isinstance(dataset, Mapping):
             theirs = self.predict(dataset, ignore_keys, metric_key_prefix).metrics
             results = {**theirs, **results}

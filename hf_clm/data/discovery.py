@@ -84,7 +84,8 @@ def discover(
     eval_set: Input | dict[str, Input] | None = None,
 ) -> Sources:
     """`train_set` and `eval_set` come from `as_inputs`. `hub` holds the cache folder, the token and the revision."""
-    reading, found = Reading(None, options.text_column, options.text_split), Sources()
+    reading = Reading(None, options.text_column, options.text_split, skip_bad_rows=options.skip_bad_rows)
+    found = Sources()
     for_training = splits.Choice("dataset_train_split", options.dataset_train_split)
     for_evaluation = splits.Choice("dataset_test_split", options.dataset_test_split)
     if options.dataset_test_split and options.validation_split:

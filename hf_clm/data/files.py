@@ -10,7 +10,9 @@ from pathlib import Path
 
 from ..config.sources import PYTHON_STDLIB
 from ..errors import UserError
+from . import splits as split_names
 from .formats import format_of, named_format
+from .generated import is_generated, is_generated_match
 
 # The words and separators by which `datasets` infers splits.
 _SPLITS = {"train": "train|training", "validation": "validation|valid|dev|val", "test": "test|testing|eval|evaluation"}
@@ -26,10 +28,11 @@ class Selection:
     files: list[Path] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)  # path → why
     in_folder: set[Path] = field(default_factory=set)  # found by us, not named by the user
+    folders: dict[Path, list[Path]] = field(default_factory=dict)  # each folder, and the files taken from it
 
 
-def select(patterns: tuple[str, ...], splits: tuple[str, ...]) -> Selection:
-    """`splits` are those to take from a folder that has several, best first."""
+def select(patterns: tuple[str, ...], splits: tuple[str, ...], choice: split_names.Choice | None = None) -> Selection:
+    """`splits` are those to take from a folder that has several, best first, unless the user made a `choice`."""
     selection = Selection()
     for pattern in patterns:
         path = Path(pattern).expanduser()
@@ -37,7 +40,7 @@ def select(patterns: tuple[str, ...], splits: tuple[str, ...]) -> Selection:
             library = Path(sysconfig.get_path("stdlib"))
             selection.files += sorted(file for file in library.glob("*.py") if not file.name.startswith("_"))
         elif path.is_dir():
-            _folder(path, splits, selection)
+            _folder(path, splits, choice, selection)
         elif path.is_file():
             selection.files.append(path)
         elif path.exists():
@@ -45,8 +48,10 @@ def select(patterns: tuple[str, ...], splits: tuple[str, ...]) -> Selection:
         else:
             matches = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]
             for match in matches:
-                if match.is_dir() and "**" not in pattern:
-                    _folder(match, splits, selection)
+                if is_generated_match(path, match):
+                    selection.left_out[str(match)] = "written by a run"
+                elif match.is_dir() and "**" not in pattern:
+                    _folder(match, splits, choice, selection)
                 elif _NOT_DATA.fullmatch(match.name) and len(matches) > 1:
                     selection.left_out[str(match)] = "not data"
                 elif not match.is_dir():
@@ -56,11 +61,14 @@ def select(patterns: tuple[str, ...], splits: tuple[str, ...]) -> Selection:
     return selection
 
 
-def _folder(folder: Path, splits: tuple[str, ...], selection: Selection) -> None:
+def _folder(folder: Path, splits: tuple[str, ...], choice: split_names.Choice | None, selection: Selection) -> None:
     files = _walk(folder, selection, set())
     known = [file for file in files if named_format(file)] or [file for file in files if _is_readable(file)]
     selection.left_out |= dict.fromkeys(map(str, sorted(set(files) - set(known))), "not a known format")
-    if groups := _by_split(folder, known):
+    groups = _by_split(folder, known)
+    if choice and choice.value:
+        splits, groups = (choice.value,), {choice.value: split_names.chosen_files(folder, known, choice, groups)}
+    if groups:
         split = next((split for split in splits if split in groups), None)
         if split is None:
             raise UserError(
@@ -71,6 +79,7 @@ def _folder(folder: Path, splits: tuple[str, ...], selection: Selection) -> None
         known = groups[split]
     selection.files += known
     selection.in_folder.update(known)
+    selection.folders[folder] = known
 
 
 def _walk(folder: Path, selection: Selection, parents: set[Path]) -> list[Path]:
@@ -84,7 +93,9 @@ def _walk(folder: Path, selection: Selection, parents: set[Path]) -> list[Path]:
     for path in (folder / name for name in names):
         if path.name.startswith(".") or (path.name.startswith("__") and path.is_dir()):
             continue
-        if path.is_dir():
+        if is_generated(path):
+            selection.left_out[str(path)] = "written by a run"
+        elif path.is_dir():
             files += [] if path.resolve() in parents else _walk(path, selection, parents)
         elif _NOT_DATA.fullmatch(path.name) or (path.exists() and not path.is_file()):
             selection.left_out[str(path)] = "not data"

@@ -14,12 +14,12 @@ from .. import disk
 from ..errors import UserError
 from .compression import BZ2, XZ, codec_of, open_bytes
 from .documents import Tally
-from .inputs import FileInput
+from .inputs import FileInput, StoredInput
 from .opening import readable
 from .rows import Reading
 
 
-def uncounted(source: object, reading: Reading, stored: Sequence[Tally], memo: Path) -> Tally:
+def uncounted(source: StoredInput, reading: Reading, stored: Sequence[Tally], memo: Path) -> Tally:
     """The rows of `source` that its `stored` tallies lack. The file is read once, and `memo` keeps the answer."""
     if not isinstance(source, FileInput) or all(tally.counts_blank_lines for tally in stored):
         return Tally()

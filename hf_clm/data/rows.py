@@ -1,6 +1,7 @@
 """What every format hands on: chunks of rows, each row with its number, reduced to the column that we train on."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,6 +27,8 @@ class Reading:
     restores_json: bool = field(default=False, repr=False)  # undo what a columnar format did to nested values
     looks_ahead: bool = field(default=False, repr=False)  # the rows will be read again
     chunk_bytes: int = 2 << 20
+    # Without it, a reader need not find the end of a row past the limit. The repr names a cached tokenizer.
+    skip_bad_rows: bool = field(default=False, repr=False)
 
     def choose(self, columns: Iterable[Any]) -> tuple[str, str] | None:
         """The kind of row, and the column that holds it."""
@@ -74,12 +77,12 @@ class IdTable:
     @classmethod
     def of(cls, rows: Sequence[tuple[np.ndarray, Any, Any]]) -> "IdTable":
         table = cls(
-            np.concatenate([np.empty(0, int), *(row[0] for row in rows)]), np.array([len(r[0]) for r in rows], int)
+            np.concatenate([np.empty(0, np.int32), *(row[0] for row in rows)]), np.array([len(r[0]) for r in rows], int)
         )
         if any(labels is not None for _, labels, _ in rows):
             table.labels = np.concatenate([ids if labels is None else labels for ids, labels, _ in rows])
         if any(mask is not None for _, _, mask in rows):
-            table.mask = np.concatenate([np.ones_like(ids) if mask is None else mask for ids, _, mask in rows])
+            table.mask = np.concatenate([np.ones_like(ids, bool) if mask is None else mask for ids, _, mask in rows])
         return table
 
 
@@ -92,6 +95,7 @@ class Rows:
     values: list[Any] = field(default_factory=list)
     table: IdTable | None = None  # in place of `values`, where a format can give whole columns
     bad: list[tuple[int, str]] = field(default_factory=list)
+    skipped: Counter[str] = field(default_factory=Counter)  # rows that the reader only counted, by reason
 
     def add_text(self, number: int, text: str | Fragment) -> None:
         if self.reading.kind not in (None, TEXT):
@@ -139,10 +143,11 @@ class Chunk:
 
     parse: Callable[[], Rows]
     end: Cursor
+    size: int = 0  # the bytes that it holds, where known
 
 
-def ready(rows: Rows, end: Cursor) -> Chunk:
-    return Chunk(lambda: rows, end)
+def ready(rows: Rows, end: Cursor, size: int = 0) -> Chunk:
+    return Chunk(lambda: rows, end, size)
 
 
 def check_unicode(text: str) -> None:
@@ -165,6 +170,8 @@ def _id_row(record: dict, value: Any) -> tuple[np.ndarray, np.ndarray | None, np
 
 
 def _integers(name: str, value: Any) -> np.ndarray:
+    if isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype in (np.int8, np.int32, np.int64):
+        return value
     value = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(value, list):
         raise ValueError(f"{name} must be a list of whole numbers, not {_describe(value)}.")

@@ -20,6 +20,7 @@ import filelock
 from .. import console, disk
 from ..errors import RunError, UserError
 from . import part as parts
+from . import recount
 from .documents import Documents, Tally
 from .encoder import Encoder
 from .inputs import StoredInput
@@ -80,6 +81,8 @@ class TokenStore:
         total = Tally()
         spans: list[list[Any]] = []
         for source, chain in zip(inputs, chains, strict=True):
+            memo = self.folder / f"recount-{chain[0].input}.json"
+            total.add(recount.uncounted(source, self.encoder.reading, [piece.tally for piece in chain], memo))
             for piece in chain:
                 self.encoder.check(piece.tally, source.label)
                 total.add(piece.tally, source.label)

@@ -22,7 +22,7 @@ from . import flax, overrides
 
 
 def hub_options(options: ModelArguments, name: str | None) -> dict[str, Any]:
-    revision = options.model_revision if name == options.model_name_or_path or not options.model_name_or_path else None
+    revision = options.revision_of(name)
     return {"cache_dir": options.cache_dir, "token": options.token, **({"revision": revision} if revision else {})}
 
 

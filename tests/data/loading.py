@@ -14,7 +14,7 @@ from tests import support
 def opened(path, tokenizer=None, skip_bad_rows=False, vocabulary=1000, end_ids_with=None, **reading):
     tokenizer = tokenizer or support.tiny_tokenizer()
     inputs = [FileInput(file) for file in files.select((str(path),), ("train",)).files]
-    reading = settle_kind(inputs, Reading(**reading))
+    reading = settle_kind(inputs, Reading(**reading, skip_bad_rows=skip_bad_rows))
     text = None if reading.kind == "input_ids" else TextEncoder(tokenizer, tokenizer.eos_token_id)
     return inputs, Encoder(reading, vocabulary, text, end_ids_with, skip_bad_rows=skip_bad_rows)
 

@@ -43,6 +43,10 @@ def read_arrow(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
             file = batches = pa.ipc.open_stream(stream)
         columns = needed_columns(str(path), file.schema.names, reading)
         yield from chunks((batch.select(columns) for batch in batches), 0, reading, cursor)
+        # Arrow stops at its end mark, ahead of an archive's checksum and of anything joined to the file.
+        while file is batches and (rest := stream.read(1 << 20)):
+            if rest.strip(b"\0"):
+                raise UserError(f"{path} goes on after its table ends. Keep each Arrow stream in a file of its own.")
 
 
 def _held(stream: Any) -> pa.BufferReader:
@@ -76,7 +80,7 @@ def chunks(batches: Iterable[Any], start: int, reading: Reading, cursor: Cursor)
         step = max(1, len(batch) * reading.chunk_bytes // max(1, batch.nbytes))
         for at in range(max(0, (cursor or 0) - start), len(batch), step):
             piece = batch.slice(at, step)
-            yield Chunk(partial(_parse, piece, start + at + 1, reading), start + at + len(piece))
+            yield Chunk(partial(_parse, piece, start + at + 1, reading), start + at + len(piece), piece.nbytes)
         start += len(batch)
 
 
