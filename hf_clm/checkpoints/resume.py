@@ -204,8 +204,8 @@ def _refuse_foreign_models(folder: RunFolder) -> None:
             folder.refuse_collisions([path.name] if path.name in folder.inputs else [])
             named = f", or continue from it with `--resume_from_checkpoint {path}`" if stock.is_stock(path) else ""
             raise UserError(
-                f"{folder.path} holds a different run: it has {path.name}, which hf-clm did not write and will not "
-                f"replace. Choose another output_dir or run_name{named}."
+                f"{folder.path} holds a different run: hf-clm did not write {path}, and will not replace it. "
+                f"Choose another output_dir or run_name{named}."
             )
 
 

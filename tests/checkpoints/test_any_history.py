@@ -105,7 +105,7 @@ def test_the_users_files_are_unchanged_and_a_whole_checkpoint_exists(seed, text_
     user.add_a_file()
     while len(statuses) < 10 or not (had_a_checkpoint and KILLED in statuses):
         assert len(statuses) < 40, "the history never got as far as a checkpoint and a kill"
-        if draw.random() < 0.5:
+        if draw.random() < 0.5 and statuses[-1:] != [2]:
             user.add_a_file()
         name, before = draw.choice(COMMANDS), support.contents("out")
         kill_at = draw.choice([0, draw.randint(1, 40), draw.randint(1, 160)])
