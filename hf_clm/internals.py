@@ -139,12 +139,13 @@ def collectives_begun() -> int:
     """How many collectives this rank has entered, on the groups that hold every rank."""
     groups = list(torch.distributed.distributed_c10d._world.pg_map)
     everyone = torch.distributed.get_world_size()
-    return sum(group._get_sequence_number_for_group() for group in groups if group.size() == everyone)
+    counts = [group._get_sequence_number_for_group() for group in groups if group.size() == everyone]  # type: ignore[attr-defined]
+    return sum(counts)
 
 
 def own_store_connection() -> torch.distributed.Store:
     """To the store where the ranks met. A call that blocks on the usual connection does not hold this one up."""
-    return torch.distributed.distributed_c10d._get_default_store().clone()
+    return torch.distributed.distributed_c10d._get_default_store().clone()  # type: ignore[attr-defined]
 
 
 def allow_fsdp_on_cpu() -> None:

@@ -252,7 +252,7 @@ def test_a_file_system_that_cannot_flush_a_folder(settings, monkeypatch):
 def test_a_write_error_names_its_cause():
     from safetensors.torch import save_file
 
-    with pytest.raises(Exception) as missing_folder:  # noqa: B017
+    with pytest.raises(Exception) as missing_folder:
         save_file(support.tiny_model("llama").state_dict(), "nowhere/model.safetensors")
     assert "space" not in str(write_error(Path("out"), missing_folder.value))
     assert "ValueError: bad config. Earlier" in str(write_error(Path("out"), ValueError("bad config")))
