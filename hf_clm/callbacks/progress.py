@@ -1,7 +1,6 @@
 """The training progress bar."""
 
 import math
-import sys
 from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
@@ -12,7 +11,7 @@ from .eval_logging import number
 
 
 class ProgressBarCallback(TrainerCallback):
-    """A bar with the epoch and the loss. Where no terminal shows it, each log is also a line."""
+    """A bar with the epoch and the loss. Each log is also a line, which stays when the bar is redrawn."""
 
     bar: Any = None
 
@@ -32,14 +31,14 @@ class ProgressBarCallback(TrainerCallback):
         logs = finite_or_null(kwargs["logs"])
         if "loss" not in logs or self.bar is None:
             return
-        text = f"loss {number(logs['loss'])}"
-        if speed := logs.get("tokens_per_second"):
+        speed = logs.get("tokens_per_second")
+        text = "no data" if speed == 0 and logs["loss"] is None else f"loss {number(logs['loss'])}"
+        if speed:
             text += f", {console.count(speed)} tokens/s"
         self.bar.set_postfix_str(text, refresh=False)
-        if args.disable_tqdm or not sys.stderr.isatty():
-            console.say(
-                f"step {state.global_step:,}/{state.max_steps:,}: {text}, learning rate {logs['learning_rate']:.3g}"
-            )
+        if (rate := logs.get("learning_rate")) is not None:
+            text += f", learning rate {rate:.3g}"
+        console.say(f"step {state.global_step:,}/{state.max_steps:,}: {text}")
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerState
+from transformers.integrations import get_reporting_integration_callbacks
 
 from ..checkpoints.saver import Saver
 from ..checkpoints.state import RunFacts
@@ -12,6 +13,7 @@ from ..config.training import ClmTrainingArguments
 from ..data.workload import Workload
 from ..speed.speed_up import Tuning
 from .checkpoint_timing import CheckpointTimingCallback
+from .closing_loss import ClosingLossCallback
 from .epoch_export import EpochExportCallback
 from .eval_logging import EvalLoggingCallback
 from .eval_timing import EvalTimingCallback
@@ -19,10 +21,12 @@ from .metrics_file import MetricsFileCallback
 from .plan_watch import PlanWatchCallback
 from .profile import ProfileCallback
 from .progress import ProgressBarCallback
+from .recipe import RecipeCallback
 from .samples import SampleCallback
 from .spike_guard import SpikeGuardCallback
 from .stop_signal import StopSignalCallback
 from .throughput import ThroughputCallback
+from .user_callbacks import allow_early_stopping, restore_states
 from .wandb_logging import WandbLoggingCallback
 
 
@@ -40,13 +44,17 @@ def standard_callbacks(
 
     A user's callback of one of our classes takes the place of ours.
     """
+    theirs = [callback() if isinstance(callback, type) else callback for callback in theirs]
+    allow_early_stopping(theirs, args, work, evaluates)
     chat = any(source["column"] == "messages" for source in facts.ledger.get("train", {}).get("sources", []))
     wanted: list[tuple[Any, TrainerCallback]] = [
         (args.profile_steps, ProfileCallback(args.profile_steps)),
         (True, PlanWatchCallback(tuning)),
+        (True, RecipeCallback()),
         (evaluates, EvalTimingCallback(args.eval_each_epoch)),
         (True, CheckpointTimingCallback(saver, args.save_minutes, args.own_checkpoints)),
         (True, StopSignalCallback(args.max_minutes, facts.started, args.own_checkpoints or args.save_strategy != "no")),
+        (True, ClosingLossCallback(facts.passed_over)),
         (True, ThroughputCallback()),
         (True, SpikeGuardCallback(args.spike_guard, args.spike_factor, facts.passed_over, work.samples_of)),
         (args.export_epochs and work.order, EpochExportCallback(export_dtype, facts.ledger)),
@@ -56,6 +64,26 @@ def standard_callbacks(
         (args.sample_prompts, SampleCallback(args.sample_prompts or [], args.sample_max_new_tokens, chat)),
         ("wandb" in (args.report_to or []), WandbLoggingCallback(facts.settings, facts.tracker_id)),
     ]
-    theirs = [callback() if isinstance(callback, type) else callback for callback in theirs]
     ours = [next((own for own in theirs if isinstance(own, type(default))), default) for on, default in wanted if on]
     return [*ours, *(callback for callback in theirs if callback not in ours)]
+
+
+def ready_callbacks(
+    callbacks: list[TrainerCallback], args: ClmTrainingArguments, state: TrainerState, work: Workload
+) -> None:
+    """Call this with a trainer's own list, which is whole only when training starts, and the state that it resumes."""
+    evaluates = any(isinstance(callback, EvalTimingCallback) for callback in callbacks)
+    allow_early_stopping(callbacks, args, work, evaluates)
+    if state.global_step:
+        restore_states(callbacks, state)
+    _move_trackers_back(callbacks, args)
+
+
+def _move_trackers_back(callbacks: list[TrainerCallback], args: ClmTrainingArguments) -> None:
+    """Trainer puts the trackers of report_to first, where they would miss what our callbacks add to a log."""
+    kinds = tuple(get_reporting_integration_callbacks(args.report_to))
+    adders = [
+        at for at, callback in enumerate(callbacks) if isinstance(callback, ThroughputCallback | SpikeGuardCallback)
+    ]
+    end = max(adders, default=-1) + 1
+    callbacks[:end] = sorted(callbacks[:end], key=lambda callback: isinstance(callback, kinds))

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from ..checkpoints.state import remembered
+from ..checkpoints.state import finished_epoch, remembered
 from ..device import device_at
 from ..model.anatomy import flops_per_token
 
@@ -21,6 +21,8 @@ class ThroughputCallback(TrainerCallback):
         self.tokens, self.step, self.seconds, self.since = _tokens(state), state.global_step, 0.0, time.perf_counter()
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        if finished_epoch(state):  # an export may come between here and the log
+            device_at(args.device).synchronize()
         self._count_time()
         if state.global_step >= state.max_steps and args.logging_strategy != "no":
             control.should_log = True  # so that the last steps, or all of a short run, are logged too
@@ -30,7 +32,7 @@ class ThroughputCallback(TrainerCallback):
         if "loss" not in logs:
             return
         device = device_at(args.device)
-        if not device.is_cpu:  # the device may only now have finished the steps
+        if not device.is_cpu and not finished_epoch(state):  # the device may only now have finished the steps
             self._count_time()
         tokens, steps = _tokens(state) - self.tokens, state.global_step - self.step
         figures = {"tokens": _tokens(state), "tokens_per_second": round(tokens / max(self.seconds, 1e-9), 1)}

@@ -1,32 +1,15 @@
-"""hf-clm eval: score a model or an export. Given a run folder, compare its epochs."""
+"""hf-clm eval: score a model or an export. Given a run folder, compare the models in it."""
 
 import contextlib
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .flags import Parser, positive
 
-_DATA_KEYS = (
-    "train_file",
-    "dataset_name",
-    "dataset_config_name",
-    "validation_file",
-    "validation_split",
-    "validation_split_percentage",
-    "max_eval_samples",
-)
-_READING_KEYS = (
-    "text_column",
-    "text_split",
-    "block_size",
-    "packing",
-    "isolate_documents",
-    "assistant_only_loss",
-    "skip_bad_rows",
-    "cache_dir",
-)
+if TYPE_CHECKING:
+    from .stored_run import StoredRun
 
 
 def command(argv: Sequence[str]) -> int:
@@ -55,41 +38,28 @@ def command(argv: Sequence[str]) -> int:
 
 
 def _compare(model: str, flags: Sequence[str], stride: int | None) -> dict[str, Any]:
-    from .. import console, disk
+    from .. import console
     from ..callbacks.eval_logging import describe
-    from ..config import args_file
+    from . import stored_run
 
     folder = Path(model).expanduser()
-    epochs = sorted(
-        (path for path in folder.glob("epoch-*") if path.name[6:].isdigit()), key=lambda path: int(path.name[6:])
-    )
-    if not epochs:
-        scores = _score(model, flags, {}, stride)
+    run = stored_run.StoredRun.around(folder)
+    models = stored_run.models_in(folder)
+    if not models:
+        scores = _score(model, flags, run, stride)
         console.say("\n".join(describe(scores)))
         return scores
-    # The run's own data is the default, read as the run read it.
-    given = (
-        args_file.given_keys(disk.read_json(folder / "args.json"), "args.json")
-        if (folder / "args.json").exists()
-        else {}
-    )
-    own_data = not any(
-        flag.partition("=")[0].replace("-", "_") in ("__validation_file", "__dataset_name") for flag in flags
-    )
-    defaults = {key: given[key] for key in (*_READING_KEYS, *_DATA_KEYS * own_data) if key in given}
-    models = {path.name: path for path in epochs} | ({"final": folder} if (folder / "config.json").exists() else {})
-    results = {name: _score(str(path), flags, defaults, stride) for name, path in models.items()}
-    best = min(
-        results, key=lambda name: float("inf") if results[name]["eval/loss"] is None else results[name]["eval/loss"]
-    )
-    console.table(
-        f"Scores of {folder}",
-        [*((name, "\n".join(describe(scores))) for name, scores in results.items()), ("best", best)],
-    )
+    results = {name: _score(str(path), flags, run, stride) for name, path in models.items()}
+    rows = [(name, "\n".join(describe(scores))) for name, scores in results.items()]
+    losses = {name: scores["eval/loss"] for name, scores in results.items() if scores["eval/loss"] is not None}
+    best = min(losses, key=losses.__getitem__, default=None)
+    if best and len(results) > 1:
+        rows.append(("best", best))
+    console.table(f"Scores of {folder}", rows)
     return {**list(results.values())[-1], "models": results, "best": best}
 
 
-def _score(model: str, flags: Sequence[str], defaults: dict[str, Any], stride: int | None) -> dict[str, Any]:
+def _score(model: str, flags: Sequence[str], run: "StoredRun | None", stride: int | None) -> dict[str, Any]:
     from .. import metrics
     from ..config.settings import from_command_line
     from ..data.collator import ClmCollator
@@ -99,9 +69,12 @@ def _score(model: str, flags: Sequence[str], defaults: dict[str, Any], stride: i
     from ..job import Job
     from ..speed.tuning import tune
 
+    defaults = run.settings_for(flags) if run else {}
     job = Job(
         from_command_line(flags, defaults={**defaults, "model_name_or_path": model, "do_eval": True, "do_train": False})
     )
+    if run:
+        run.check_held_out(job.data.ledger, flags)
     args, sets = job.args, dict(job.data.evaluation)
     for name, samples in sets.items() if stride else ():
         if stride is None or stride > samples.block_size:

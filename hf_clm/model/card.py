@@ -7,14 +7,16 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ..config.args_file import plain
+import torch
+from torch import nn
+from transformers import TrainingArguments
+
+from ..console import plural
 from ..metrics import public_names
+from .adapter_facts import adapter_methods, base_parameter_count, describe_adapters
 from .anatomy import language_model, parameter_count
 
-_RECIPE = (
-    *("optim", "learning_rate", "lr_scheduler_type", "weight_decay", "adam_beta2", "max_grad_norm", "global_batch"),
-    *("bf16", "seed"),
-)
+_NOT_SCORES = ("runtime", "second", "tokens", "preparation_time")
 
 
 def _text(value: Any) -> str:
@@ -31,52 +33,98 @@ def _table(rows: Mapping[str, Any]) -> list[str]:
 
 
 def model_card(
-    model: Any,
-    args: Any,
+    model: nn.Module,
+    args: TrainingArguments,
     step: int,
     epoch: float | None,
     tokens: int | None,
     ledger: Mapping[str, Any],
     scores: Mapping[str, Any],
     adapter: bool = False,
+    recipe: Mapping[str, str] | None = None,
 ) -> str:
-    config = language_model(model).config
-    base = getattr(language_model(model), "base_name", config.name_or_path)
-    header = {
-        "library_name": "peft" if adapter else "transformers",
-        "pipeline_tag": "text-generation",
-        "tags": ["hf-clm"],
-    }
-    if base and not os.path.exists(base) and re.fullmatch(r"[\w.-]+(/[\w.-]+)?", base):
-        header["base_model"] = base
-    facts = {
-        "Base model": base or "none: trained from scratch",
-        "Architecture": f"{config.model_type}, {parameter_count(model):,} parameters" + ", as a LoRA adapter" * adapter,
-        "Steps": f"{step:,}" + (f" (epoch {epoch:.3g})" if epoch else ""),
-    }
+    """With `adapter`, it goes with the adapters alone. `recipe` says what the optimizer and the scheduler did."""
+    facts = {**_model_facts(model, adapter), "Steps": f"{step:,}"}
+    if epoch and not ledger.get("train", {}).get("streaming"):  # Trainer takes a whole stream for one epoch
+        facts["Steps"] += f" (epoch {epoch:.3g})"
     if tokens:
         facts["Tokens seen"] = f"{tokens:,}"
     for number, source in enumerate(ledger.get("train", {}).get("sources", []), 1):
-        size = f" ({source['tokens']:,} tokens, {source['documents']:,} documents)" if source["tokens"] else ""
-        facts["Data" if number == 1 else f"Data {number}"] = source["path"] + size
-    lines = ["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---", ""]
-    lines += [
-        f"# {_text(os.path.basename(os.path.abspath(args.output_dir)))}",
-        "",
-        "A causal language model trained with hf-clm.",
-        "",
-    ]
-    lines += [
-        *_table(facts),
-        "## Recipe",
-        "",
-        *_table({key: plain(getattr(args, key)) for key in _RECIPE if hasattr(args, key)}),
-    ]
+        facts["Data" if number == 1 else f"Data {number}"] = _source(source)
     shown = {
-        key: f"{value:.4f}"
+        key: "not finite" if value is None else f"{value:.4f}"
         for key, value in public_names(scores, step).items()
-        if key.startswith("eval/") and value is not None and not key.endswith(("runtime", "second", "tokens"))
+        if key.startswith("eval/") and isinstance(value, int | float | None) and not key.endswith(_NOT_SCORES)
     }
     return "\n".join(
-        [*lines, "## Scores", "", *(_table(shown) if shown else ["It was not evaluated at this step.", ""])]
+        [
+            "---",
+            *(f"{key}: {json.dumps(value)}" for key, value in _header(model, adapter).items()),
+            "---\n",
+            f"# {_text(os.path.basename(os.path.abspath(args.output_dir)))}\n",
+            "A causal language model trained with hf-clm.\n",
+            *_table(facts),
+            "## Recipe\n",
+            *_table({**(recipe or {}), **_settings(args)}),
+            "## Scores\n",
+            *(_table(shown) if shown else ["It was not evaluated at this step.\n"]),
+        ]
     )
+
+
+def _header(model: nn.Module, adapter: bool) -> dict[str, str | list[str]]:
+    header: dict[str, str | list[str]] = {
+        "library_name": "peft" if adapter else "transformers",
+        "pipeline_tag": "text-generation",
+        "tags": ["hf-clm", *(method.lower() for method in adapter_methods(model))],
+    }
+    base = _base_name(model)
+    if base and not os.path.exists(base) and re.fullmatch(r"[\w.-]+(/[\w.-]+)?", base):
+        header["base_model"] = base
+    return header
+
+
+def _base_name(model: nn.Module) -> str | None:
+    """None for a model that we started from scratch."""
+    base = language_model(model)
+    return getattr(base, "base_name", base.config.name_or_path)
+
+
+def _model_facts(model: nn.Module, adapter: bool) -> dict[str, str]:
+    base, name = language_model(model), _base_name(model)
+    origin = "none: trained from scratch" if name is None else name or "a model object without a name"
+    if earlier := getattr(base, "earlier_adapter", None):
+        origin += f", with the adapter {earlier.folder} merged in"
+    size, trained = base_parameter_count(model), parameter_count(model, trainable=True)
+    facts = {"Base model": origin, "Architecture": f"{base.config.model_type}, {size:,} parameters"}
+    if adapter_methods(model):
+        facts["Architecture"] += " without the adapters"
+        where = "saved alone, to be loaded onto the base model" if adapter else "merged into these weights"
+        facts["Adapters"] = f"{describe_adapters(model)}; {trained:,} trained parameters, {where}"
+    elif trained != size:
+        facts["Architecture"] += f", of which {trained:,} were trained"
+    return facts
+
+
+def _source(source: Mapping[str, Any]) -> str:
+    if "samples" not in source:
+        return f"{source['path']} (streamed)"
+    amount = f"{source['tokens']:,} tokens, {source['documents']:,} documents"
+    if unused := source.get("tokens_past_max_samples"):
+        amount = f"the first {source['tokens'] - unused:,} of {amount}"
+    if "share" in source:
+        amount += f"; {source['share']:.1%} of the mixture"
+    return f"{source['path']} ({amount})"
+
+
+def _settings(args: TrainingArguments) -> dict[str, str]:
+    samples = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+    settings = {"Global batch": plural(samples, "sample")}
+    if hasattr(args, "compute_dtype"):  # our arguments know what DeepSpeed and the device make of bf16 and fp16
+        mixed = args.compute_dtype
+    else:
+        mixed = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(args.mixed_precision)
+    settings["Mixed precision"] = str(mixed or "none").removeprefix("torch.")
+    settings["Gradient clipping"] = f"{args.max_grad_norm:g}" if args.max_grad_norm else "none"
+    settings["Seed"] = str(args.seed)
+    return settings

@@ -38,7 +38,9 @@ def _text(value: Any) -> str:
 
 def _cell(value: Any) -> str:
     if isinstance(value, float):
-        return f"{value:,.0f}" if abs(value) >= 1000 or value.is_integer() else f"{value:.4f}".rstrip("0")
+        if abs(value) >= 1000 or value.is_integer():
+            return f"{value:,.0f}"
+        return f"{value:.3g}" if abs(value) < 0.001 else f"{value:.4f}".rstrip("0").rstrip(".")
     return "–" if value is None else f"{value:,}" if type(value) is int else _text(value)
 
 
@@ -83,9 +85,7 @@ def _overview(runs: list[Run]) -> str:
         "evaluation loss": "eval/loss",
         "perplexity": "eval/perplexity",
     }
-    rows = [
-        [run.name, "finished" if run.finished else "not finished", *map(run.last, columns.values())] for run in runs
-    ]
+    rows = [[run.name, run.state, *map(run.last, columns.values())] for run in runs]
     return _table(["run", "state", *columns], rows)
 
 
@@ -134,9 +134,13 @@ def _evaluations(run: Run) -> str:
     shown = sorted({best, *_spread(len(records), _MOST_EVALUATIONS)})
     keys = [key for key in records[-1] if key.startswith("eval/") and not key.endswith(("tokens", "runtime", "second"))]
     keys = [key for key in keys if key.count("/") == 1 or key.endswith("/loss") or not key.endswith(_SCORES)]
-    rows = [[records[n][STEP], records[n].get("train/epoch"), *map(records[n].get, keys)] for n in shown]
-    header = ["step", "epoch", *(key[5:].replace("/", " ").replace("_", " ") for key in keys)]
+    if not run.settings.get("streaming"):  # Trainer takes a whole stream for one epoch
+        keys.insert(0, "train/epoch")
+    rows = [[records[n][STEP], *map(records[n].get, keys)] for n in shown]
+    header = ["step", *(key.partition("/")[2].replace("/", " ").replace("_", " ") for key in keys)]
     some = f" {len(shown)} of {len(records):,} are shown." if len(shown) < len(records) else ""
+    if records[best]["eval/loss"] is None:
+        return _table(header, rows) + f"<p>No loss was finite.{some}</p>"
     return _table(header, rows, shown.index(best)) + f"<p>The lowest loss is in bold.{some}</p>"
 
 
@@ -164,13 +168,25 @@ def _ledger(run: Run) -> str:
         for use, split in (("training", "train"), ("evaluation", "eval"))
         for source in run.ledger.get(split, {}).get("sources", [])
     ]
-    left = run.ledger.get("train", {}).get("left_over_samples_per_epoch")
+    if not rows:
+        return ""
     header = ["use", "source", "documents", "tokens", "samples", "rows skipped", "why", "files left out"]
-    return (
-        _table(header, rows) + (f"<p>Samples left over by each epoch: {_cell(left)}.</p>" if left else "")
-        if rows
-        else ""
-    )
+    return _table(header, rows) + "".join(f"<p>{_text(remark)}</p>" for remark in _remarks(run.ledger.get("train", {})))
+
+
+def _remarks(train: dict[str, Any]) -> Iterator[str]:
+    """Why the table's data is not just what the model learned from."""
+    if train.get("streaming"):
+        yield "The training data is streamed. Its counts are of what had been read when the run last stopped."
+    if left := train.get("left_over_samples_per_epoch"):
+        yield f"Samples left over by each epoch: {left:,}."
+    for source in train.get("sources", []):
+        if unused := source.get("tokens_past_max_samples"):
+            yield f"Tokens of {source.get('path')} past max_train_samples: {unused:,}."
+    if steps := train.get("passed_over_steps"):
+        yield f"Steps whose data a rollback passed over: {len(steps):,}."
+    if steps := train.get("skipped_steps"):
+        yield f"Steps that were skipped for their gradient: {len(steps):,}."
 
 
 def _settings(runs: list[Run]) -> str:

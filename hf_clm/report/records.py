@@ -1,5 +1,6 @@
 """Reading a run folder, also one that is being written."""
 
+import bisect
 import json
 import math
 from array import array
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import disk
+from ..checkpoints.final_model import step_of_checkpoint
 from ..errors import UserError
 from ..metrics import STEP
 
@@ -19,14 +21,22 @@ class Run:
     settings: dict[str, Any]
     given: set[str]
     ledger: dict[str, Any]
-    finished: bool
+    state: str  # in words
     samples: list[dict[str, Any]]
     series: dict[str, tuple[array, array]] = field(default_factory=dict)  # steps and values; NaN where not finite
     evaluations: list[dict[str, Any]] = field(default_factory=list)
+    totals: dict[str, int] = field(default_factory=dict)  # of a finished run, whose last steps may not be logged
+    best_step: int | None = None  # where the final model is an earlier checkpoint's
 
     def last(self, metric: str) -> float | None:
-        value = self.series[metric][1][-1] if metric in self.series else math.nan
-        return value if math.isfinite(value) else None
+        """The latest value. The scores are those of the model that the run saved."""
+        if metric in self.totals:
+            return self.totals[metric]
+        steps, values = self.series.get(metric, ((), ()))
+        end = len(steps)
+        if self.best_step is not None and metric.startswith("eval/"):
+            end = bisect.bisect_right(steps, self.best_step)
+        return values[end - 1] if end and math.isfinite(values[end - 1]) else None
 
 
 def read_run(folder: Path, name: str) -> Run:
@@ -37,13 +47,17 @@ def read_run(folder: Path, name: str) -> Run:
     settings = _mapping(folder / "args.json")
     defaults = settings.pop("_defaults", {})
     settings.pop("_format_version", None)
-    finished = _mapping(folder / "run.json").get("status") == "finished"
+    status = _mapping(folder / "run.json").get("status")
+    if status is not None:
+        state = "finished" if status == "finished" else "not finished"
+    else:  # only a training job records it
+        state = "evaluation only" if settings.get("do_train") is False else "not recorded"
     run = Run(
         name,
         settings,
         settings.keys() - defaults.keys(),
         _mapping(folder / "ledger.json"),
-        finished,
+        state,
         list(_lines(folder / "samples.jsonl")),
     )
     for record in _lines(folder / "metrics.jsonl"):
@@ -55,7 +69,22 @@ def read_run(folder: Path, name: str) -> Run:
                 values.append(math.nan if value is None else value)
         if "eval/loss" in record:
             run.evaluations.append(record)
+    if status == "finished":
+        _add_ending(run, _mapping(folder / "trainer_state.json"))
     return run
+
+
+def _add_ending(run: Run, state: dict[str, Any]) -> None:
+    if "global_step" not in state:
+        return
+    run.totals[STEP] = state["global_step"]
+    if tokens := state["stateful_callbacks"].get("hf_clm", {}).get("tokens"):
+        run.totals["train/tokens"] = tokens
+    if state["global_step"] < state["max_steps"]:
+        run.state += f" early, of {state['max_steps']:,} steps"
+    if run.settings.get("load_best_model_at_end") and state["best_model_checkpoint"]:
+        run.best_step = step_of_checkpoint(state["best_model_checkpoint"])
+        run.state += f", with the model and scores of step {run.best_step:,}"
 
 
 def _mapping(path: Path) -> dict[str, Any]:
