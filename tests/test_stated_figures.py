@@ -18,14 +18,9 @@ from tests import support
 from tests.callbacks.test_wandb_logging import RaiseOnce, Spike
 from tests.support import id_rows, logged
 
+pytestmark = pytest.mark.usefixtures("no_charts")
 HELD = id_rows(7, seed=1)
 RISING = {"learning_rate": 2.0, "lr_scheduler_type": "linear", "warmup_steps": 12}
-
-
-@pytest.fixture(autouse=True)
-def _no_charts(monkeypatch):
-    """They take most of a tiny run's time, and state no figure."""
-    monkeypatch.setattr("hf_clm.report.page.chart", lambda *_, **__: "")
 
 
 def table(output, title):
@@ -113,6 +108,20 @@ def test_the_peak_of_a_long_schedule_is_found_without_moving_it(name):
         scheduler.step()
     steps = (1, rates.index(max(rates)) + 1, 5000)
     assert [update[:2] for update in course] == [(step, rates[step - 1]) for step in steps]
+
+
+def test_deepspeeds_schedulers_are_read_as_its_engine_steps_them():
+    from deepspeed.runtime.lr_schedules import WarmupDecayLR
+
+    optimizer = torch.optim.AdamW([torch.zeros(1)])
+    scheduler, rates, forecasts = WarmupDecayLR(optimizer, 20, 1e-5, 1e-3, 5), [], []
+    for done in range(20):
+        forecasts.append(Forecast(optimizer, scheduler, done).until(20))
+        rates.append(optimizer.param_groups[0]["lr"])
+        scheduler.step()
+    for done, course in enumerate(forecasts):
+        assert [update.rate for update in course] == [rates[done], max(rates[done:]), rates[-1]]
+        assert rates[course.peak.step - 1] == course.peak.rate
 
 
 @pytest.mark.parametrize(("name", "jumps"), [("onecycle", True), ("cosine", True), ("inverse_sqrt", False)])

@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
 from threading import Thread
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from transformers import TrainingArguments
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     import wandb
 
 _ANSWER_SECONDS, _START_SECONDS, _FINISH_SECONDS = 3, 8, 10
+_Mode = Literal["online", "offline", "disabled", "shared"]
 _PREEMPTED = 143  # the exit status after SIGTERM
 
 
@@ -102,7 +103,7 @@ def _start(args: TrainingArguments, config: Mapping[str, object], run_id: str) -
     os.makedirs(args.output_dir, exist_ok=True)
     ambient = wandb.setup().settings
 
-    def start(mode: str) -> "wandb.Run":
+    def start(mode: _Mode) -> "wandb.Run":
         # Without metadata, since that holds the command line and so any token on it.
         settings = wandb.Settings(
             silent=True,
@@ -116,7 +117,7 @@ def _start(args: TrainingArguments, config: Mapping[str, object], run_id: str) -
             project=args.project,
             name=os.environ.get("WANDB_NAME") or args.run_name or os.path.basename(os.path.abspath(args.output_dir)),
             id=run_id,
-            resume=os.environ.get("WANDB_RESUME") or "allow",  # offline too, where `wandb sync` then appends
+            resume=ambient.resume or "allow",  # offline too, where `wandb sync` then appends
             config=dict(config),
             mode=mode,
             dir=os.path.abspath(os.environ.get("WANDB_DIR", args.output_dir)),  # its service may have another cwd
@@ -124,13 +125,14 @@ def _start(args: TrainingArguments, config: Mapping[str, object], run_id: str) -
             reinit="create_new",
         )
 
-    mode = {"dryrun": "offline", "run": "online"}.get(ambient.mode, ambient.mode)
-    if mode != "online":
-        return start(mode)
+    if ambient.mode == "dryrun":  # this and "run" are older names
+        return start("offline")
+    if ambient.mode != "online" and ambient.mode != "run":
+        return start(ambient.mode)
     reason = _missing_key(ambient) or _unresponsive(ambient.base_url)
     if reason is None:
         try:
-            run = start(mode)
+            run = start("online")
         except wandb.Error as error:
             reason = first_line(error)
             # Its service still holds the run's id, so we need another, also where a parent process owns this one.

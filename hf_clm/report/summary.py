@@ -20,7 +20,7 @@ Scores = dict[str, float]  # one evaluation, under the public names; None where 
 
 def summary_rows(trainer: ClmTrainer, seconds: float) -> Iterator[Row]:
     args, state = trainer.args, trainer.state
-    folder, saved_step = Path(args.output_dir), step_of_final_model(state, args.load_best_model_at_end)
+    folder, saved_step = Path(str(args.output_dir)), step_of_final_model(state, args.load_best_model_at_end)
     scores = [public_names(entry, entry["step"]) for entry in evaluations(state)]
     yield from _training(state, seconds, trainer.facts.passed_over)
     yield from _before_and_after(scores, saved_step)
