@@ -222,6 +222,7 @@ def test_a_stream_that_a_callback_ends_between_logs(settings, capsys):
     rows = support.write_jsonl("even.jsonl", id_rows(50, 5, 5))
     hf_clm.train(settings, train_file=rows, streaming=True, max_steps=9, logging_steps=2, callbacks=[StopAt()])
     assert table(capsys.readouterr().out, "Finished")["Trained"].startswith("3 of 9 steps")
+    assert logged("out", "train/tokens") == [80, 120]
     assert [overview("out")[key] for key in ("state", "steps", "tokens")] == ["finished early, of 9 steps", "3", "120"]
     assert [card("out")[key] for key in ("Steps", "Tokens seen", "Data")] == ["3", "120", "even.jsonl (streamed)"]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from ..checkpoints.state import finished_epoch, remembered
+from ..checkpoints.state import finished_epoch, remembered, stopped_by
 from ..device import device_at
 from ..model.anatomy import flops_per_token
 
@@ -26,6 +26,12 @@ class ThroughputCallback(TrainerCallback):
         self._count_time()
         if state.global_step >= state.max_steps and args.logging_strategy != "no":
             control.should_log = True  # so that the last steps, or all of a short run, are logged too
+
+    def on_epoch_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if control.should_training_stop and not stopped_by(state) and args.logging_strategy != "no":
+            control.should_log = True  # the last steps of a run that a callback has ended
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         logs = kwargs["logs"]

@@ -41,5 +41,5 @@ def describe_adapters(model: nn.Module) -> str:
             text += f" of rank {config.r}, alpha {config.lora_alpha:g}, dropout {config.lora_dropout:g}"
         texts.append(text)
     targets = [*getattr(model, "targeted_module_names", []), *getattr(model, "targeted_parameter_names", [])]
-    layers = ", ".join(sorted({target.rpartition(".")[2] for target in targets}))
+    layers = ", ".join(sorted({target.removesuffix(".weight").rpartition(".")[2] for target in targets}))
     return " and ".join(texts) + (f", on {layers}" if layers else "")

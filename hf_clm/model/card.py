@@ -109,7 +109,7 @@ def _model_facts(model: nn.Module, adapter: bool) -> dict[str, str]:
 def _source(source: Mapping[str, Any]) -> str:
     if "samples" not in source:
         return f"{source['path']} (streamed)"
-    amount = f"{source['tokens']:,} tokens, {source['documents']:,} documents"
+    amount = f"{source['tokens']:,} tokens, {plural(source['documents'], 'document')}"
     if unused := source.get("tokens_past_max_samples"):
         amount = f"the first {source['tokens'] - unused:,} of {amount}"
     if "share" in source:
