@@ -1,17 +1,18 @@
 """Publishing a model for use: after an epoch, or at the end."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from .. import ranks
+from .. import console, ranks
 from ..model.export import has_adapters, whole_weights, write_model
-from . import atomic
+from ..model.verification import first_not_finite, require_finite, verify_export
+from .run_folder import FINAL, RunFolder
 
 
 def export(
-    folder: Path,
+    folder: RunFolder,
+    name: str,
     model: Any,
     tokenizer: Any,
     *,
@@ -19,23 +20,30 @@ def export(
     card: str,
     facts: dict[str, Any],
     dtype: torch.dtype | None = None,
-    final: bool = False,
 ) -> None:
     """Every rank must call this, and it writes where `here` holds.
 
-    The `final` model joins what the folder already holds, and has any adapters merged into it.
+    The FINAL model joins what the folder already holds, and has any adapters merged into it.
     """
+    final = name == FINAL
     weights = whole_weights(model, here, dtype, adapters_only=has_adapters(model) and not final)
 
     def write() -> None:
-        with atomic.writing(folder / "model" if final else folder) as staged:
+        if final:
+            require_finite(weights, model)
+        elif tensor := first_not_finite(weights, model):  # no error, since the spike guard may yet roll back
+            console.warn(f"{name} is not exported: {tensor} holds values that are not finite.")
+            return
+        folder.open_staging(name)
+        with folder.writing(name) as staged:
             write_model(staged, model, weights, tokenizer, merge=final)
             if final and has_adapters(model):
                 write_model(staged / "adapter", model, weights, tokenizer)
             (staged / "README.md").write_text(card, encoding="utf-8")
             if final:
-                atomic.publish_into(folder, "model", facts)
+                verify_export(staged, model, weights)
+                folder.publish_final(facts)
             else:
-                atomic.publish(folder, facts)
+                folder.publish(name, facts)
 
     ranks.together(write, here=here)
