@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import disk
-from ..checkpoints import catalog
+from ..checkpoints import atomic, catalog
 from ..checkpoints.run_folder import RunFolder
 from ..config import args_file, old_names
 from ..config.arguments import DataArguments
@@ -65,13 +65,15 @@ def models_in(folder: Path) -> dict[str, Path]:
     epochs = [path for path in folder.glob("epoch-*") if path.name.removeprefix("epoch-").isdigit()]
     models = {path.name: path for path in sorted(epochs, key=lambda path: int(path.name.removeprefix("epoch-")))}
     has_final = (folder / "config.json").exists() or (folder / "adapter_config.json").exists()
-    status = RunFolder(folder).read().get("status")
+    record = RunFolder(folder).read()
+    status = record.get("status")
     if has_final and (models or status):
         models["final"] = folder
     # A run that is being extended still has its earlier final model.
-    is_behind = not has_final or status not in (None, "finished")
-    if is_behind and (checkpoint := catalog.newest_whole(folder)):
-        models[checkpoint.path.name] = checkpoint.path
+    if not has_final or status not in (None, "finished"):
+        paths = (checkpoint.path for checkpoint in catalog.current(folder, record))
+        if newest := next((path for path in paths if atomic.damage(path) is None), None):
+            models[newest.name] = newest
     if status and not models:
         raise UserError(f"the run in {folder} has saved no model yet. Try again after its first checkpoint.")
     return models

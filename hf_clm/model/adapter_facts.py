@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
+from .adapter_files import is_part_of_an_adapter
 from .anatomy import language_model, parameter_count
 
 if TYPE_CHECKING:
@@ -26,9 +27,9 @@ def adapter_methods(model: nn.Module) -> list[str]:
 
 
 def base_parameter_count(model: nn.Module) -> int:
-    """Without the adapters, whose parameters have their adapter's name as a part of their own."""
-    adapters = _configs(model).keys()
-    own = nn.ParameterList(p for name, p in model.named_parameters() if adapters.isdisjoint(name.split(".")))
+    if not _configs(model):
+        return parameter_count(model)
+    own = nn.ParameterList(p for name, p in model.named_parameters() if not is_part_of_an_adapter(model, name))
     return parameter_count(own)
 
 

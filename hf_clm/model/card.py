@@ -14,6 +14,7 @@ from transformers import TrainingArguments
 from ..console import plural
 from ..metrics import public_names
 from .adapter_facts import adapter_methods, base_parameter_count, describe_adapters
+from .adapter_files import earlier_adapter
 from .anatomy import language_model, parameter_count
 
 _NOT_SCORES = ("runtime", "second", "tokens", "preparation_time")
@@ -93,7 +94,7 @@ def _base_name(model: nn.Module) -> str | None:
 def _model_facts(model: nn.Module, adapter: bool) -> dict[str, str]:
     base, name = language_model(model), _base_name(model)
     origin = "none: trained from scratch" if name is None else name or "a model object without a name"
-    if earlier := getattr(base, "earlier_adapter", None):
+    if earlier := earlier_adapter(model):
         origin += f", with the adapter {earlier.folder} merged in"
     size, trained = base_parameter_count(model), parameter_count(model, trainable=True)
     facts = {"Base model": origin, "Architecture": f"{base.config.model_type}, {size:,} parameters"}
