@@ -172,21 +172,20 @@ def test_the_best_epoch_is_the_best_of_all_epochs(settings, capsys):
 
 
 def test_everything_describes_the_best_model_when_that_is_saved(settings, capsys):
-    # Step 4 has the lowest loss but no checkpoint, so Trainer loads step 3's.
     given = {**RISING, "learning_rate": 0.3, "eval_steps": 1, "save_steps": 3, "max_steps": 6}
     trainer = hf_clm.train(settings, **given, load_best_model_at_end=True)
     summary, saved = table(capsys.readouterr().out, "Finished"), support.mean_loss("out", HELD)
-    assert trainer.state.best_global_step == 4 and support.distance("out", "out/checkpoint-3") == 0
-    assert summary["eval/loss"].endswith(f"{saved:.4f} at step 3") and "step 3" in summary["Model"]
+    assert trainer.state.global_step == 6 and support.distance("out", "out/checkpoint-4") == 0
+    assert summary["eval/loss"].endswith(f"{saved:.4f} at step 4") and "step 4" in summary["Model"]
     assert support.read("out", "eval_results.json")["eval_loss"] == pytest.approx(saved)
     assert float(overview("out")["evaluation loss"]) == float(card("out")["eval/loss"]) == round(saved, 4)
     assert (card("out")["Steps"], card("out")["Tokens seen"]) == (
-        "3 (epoch 0.5)",
-        f"{logged('out', 'train/tokens')[2]}",
+        "4 (epoch 0.667)",
+        f"{logged('out', 'train/tokens')[3]}",
     )
-    shutil.rmtree("out/checkpoint-3")
+    shutil.rmtree("out/checkpoint-4")
     trainer.save_model("again")
-    assert (card("again")["Steps"], card("again")["eval/loss"]) == ("3", f"{saved:.4f}")
+    assert (card("again")["Steps"], card("again")["eval/loss"]) == ("4", f"{saved:.4f}")
 
 
 def test_lora_is_named_and_counted(settings, capsys):

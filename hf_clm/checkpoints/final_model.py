@@ -10,7 +10,7 @@ def step_of_checkpoint(path: str) -> int:
 
 
 def step_of_final_model(state: TrainerState, loads_best: bool) -> int:
-    """Trainer's `best_global_step` will not do: it may name an evaluation that had no checkpoint to load."""
+    """From the checkpoint that Trainer loads. Its `best_global_step` may name an evaluation that had none."""
     if loads_best and state.best_model_checkpoint:
         return step_of_checkpoint(state.best_model_checkpoint)
     return state.global_step
