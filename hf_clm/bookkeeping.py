@@ -93,15 +93,17 @@ class Books:
             lambda: {"tracker_id": fresh_id, **({} if start.fresh else self.folder.read())}, here=ranks.is_main()
         )
         passes = None if start.fresh else recovery.stored_passes(self.folder, job.args)
+        ended = start.checkpoint is not None and start.checkpoint.manifest.get("ends_a_run_of") == job.work.steps
         return RunFacts(
-            job.identity,
-            self.settings,
-            job.data.ledger,
-            record["tracker_id"],
-            passes,
-            record.get("passed_over", []),
-            started,
-            self.folder,
+            identity=job.identity,
+            settings=self.settings,
+            ledger=job.data.ledger,
+            tracker_id=record["tracker_id"],
+            passes=passes,
+            passed_over=record.get("passed_over", []),
+            started=started,
+            folder=self.folder,
+            ended_early=ended and "resumed_from" not in start.remember,  # naming that checkpoint asks to go on
         )
 
     def begin(self, trainer: ClmTrainer, start: resume.Start) -> None:
@@ -134,12 +136,7 @@ class Books:
         self._write(write)
         self.resume = self.resume or None  # a start over happens once
         if not self.begun:
-            console.table(
-                "Plan",
-                plan.plan_rows(
-                    job, trainer.model, trainer.tuning.parts, start.checkpoint.step if start.checkpoint else 0
-                ),
-            )
+            plan.show_when_training_begins(job, trainer, start.step)
         self.begun = True
 
     def _check_space(self, needed_at_once: float, needed_in_all: float) -> None:

@@ -9,12 +9,14 @@ from transformers import Trainer
 
 from . import ranks, schedule
 from .callbacks.epoch_export import current_card
+from .callbacks.standard import ready_callbacks
 from .checkpoints import best, catalog, hub, stock
 from .checkpoints.collisions import numbered_ahead
 from .checkpoints.exports import export
+from .checkpoints.final_model import state_of_final_model
 from .checkpoints.run_folder import FINAL, RunFolder
 from .checkpoints.snapshot import restore_device_random_state
-from .checkpoints.state import final_scores, remembered, stopped_by
+from .checkpoints.state import remembered, stopped_by
 from .data.stream import Stream
 from .errors import UserError, first_line
 from .loss_meter import LossMeter
@@ -58,6 +60,7 @@ class Lifecycle(Trainer):
         return super().create_scheduler(num_training_steps, optimizer)
 
     def before_first_step(self) -> None:
+        ready_callbacks(self.callback_handler.callbacks, self.args, self.state, self.work)
         self.state.compute_steps(self.args, self.work.steps)  # a checkpoint brings the intervals of its own start
         self.meter = LossMeter(remembered(self.state), self.args.hardware)
         buckets.settle(self.model_wrapped, self.tuning.objective)
@@ -94,13 +97,14 @@ class Lifecycle(Trainer):
         args, state = self.args, self.state
         # The job's own export must spare the job's inputs. A later call by the user is free to replace a model of ours.
         own_folder = self.facts.folder if _internal_call and output_dir is None else None
+        described = state if self.is_in_train else state_of_final_model(args, state)
         export(
             own_folder or RunFolder(Path(output_dir or args.output_dir)),
             FINAL,
             self.model,
             self.processing_class,
             here=args.should_save,
-            card=current_card(self.model, args, state, self.facts.ledger, False, final_scores(args, state)),
+            card=current_card(self.model, args, described, self.facts.ledger, False),
             facts={"step": state.global_step},
             dtype=self.export_dtype,
         )

@@ -17,15 +17,17 @@ from typing import Any
 
 import psutil
 
-from . import console, plan, ranks, recovery
+from . import console, ranks, recovery
 from .bookkeeping import Books
 from .callbacks.spike_guard import Spike
 from .callbacks.stop_signal import EXIT_STATUS
+from .callbacks.wandb_logging import one_wandb_run
 from .checkpoints.state import RunFacts, final_scores, stopped_by
 from .config import settings as configuration
 from .device import is_out_of_memory
 from .errors import UserError
 from .job import Job, Objects
+from .report.summary import summary_rows
 from .trainer import ClmTrainer
 
 
@@ -69,7 +71,7 @@ def run(job: Job, started: float) -> ClmTrainer | None:
     books = Books(job)
     if not job.args.do_train:
         return _evaluate(job, books)
-    with books.held():
+    with books.held(), one_wandb_run():
         restore = recovery.keep_initial_weights(job)
         while True:
             start = books.where_to_start()
@@ -103,9 +105,7 @@ def run(job: Job, started: float) -> ClmTrainer | None:
             with contextlib.closing(trainer), ranks.in_step(job.args.ddp_timeout):
                 trainer.evaluate()
         books.finish(trainer, output.metrics)
-    console.table(
-        "Finished", plan.summary_rows(trainer.state, job.folder, time.time() - started, trainer.facts.passed_over)
-    )
+    console.table("Finished", summary_rows(trainer, time.time() - started))
     return trainer
 
 

@@ -16,7 +16,7 @@ from .checkpoints.saver import Saver
 from .checkpoints.state import RunFacts
 from .config.training import ClmTrainingArguments, OurChoice
 from .data.collator import ClmCollator
-from .data.loader import StepLoader
+from .data.loader import FILLER, StepLoader
 from .data.workload import survey
 from .errors import UserError
 from .evaluation import Evaluator
@@ -154,7 +154,7 @@ class ClmTrainer(TrainerInternals, Lifecycle):
     def set_initial_training_values(self, args: TrainingArguments, dataloader: StepLoader) -> tuple[int, ...]:
         steps, per_epoch = self.work.steps, -(-len(dataloader) // dataloader.passes)
         # Trainer would take one step more from a checkpoint at the last one.
-        epochs = 0 if self.resumed_at >= steps else -(-steps // per_epoch)
+        epochs = 0 if self.resumed_at >= steps or self.facts.ended_early else -(-steps // per_epoch)
         batch = dataloader.global_batch
         return epochs, per_epoch, per_epoch * batch, steps * batch, batch, len(dataloader), steps
 
@@ -168,7 +168,8 @@ class ClmTrainer(TrainerInternals, Lifecycle):
         batches = list(itertools.islice(epoch_iterator, num_batches))
         passes = [self.tuning.objective.arrange(batch) for batch in batches]
         own = sum(batch.predicted for batch in passes)
-        predicted = self.meter.count(sum(batch.tokens for batch in passes), own)
+        with_data = [batch for batch in passes if batch.predicted or batch.tokens > len(FILLER["input_ids"])]
+        predicted = self.meter.count(sum(batch.tokens for batch in with_data), own)
         if self.args.include_num_input_tokens_seen != "no":
             self.state.num_input_tokens_seen = self.meter.memory["tokens"]
         count = predicted if self.args.average_tokens_across_devices else own * self.args.world_size

@@ -45,6 +45,12 @@ def _in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture
+def no_charts(monkeypatch):
+    """The report's charts take most of a tiny run's time."""
+    monkeypatch.setattr("hf_clm.report.page.chart", lambda *_, **__: "")
+
+
 @pytest.fixture(scope="session")
 def tokenizer():
     return support.tiny_tokenizer()

@@ -13,6 +13,7 @@ from ..checkpoints.run_folder import RunFolder
 from ..checkpoints.state import evaluated_now, evaluations, finished_epoch, remembered, stopped_by
 from ..model.card import model_card
 from ..model.export import has_adapters
+from .recipe import record_step, recorded_recipe
 
 
 def current_card(
@@ -21,11 +22,12 @@ def current_card(
     state: TrainerState,
     ledger: Mapping[str, Any],
     adapter: bool,
-    scores: Mapping[str, Any] | None = None,
 ) -> str:
-    scores = scores or (evaluations(state)[-1] if evaluated_now(state) else {})
+    scores = evaluations(state)[-1] if evaluated_now(state) else {}
     tokens = remembered(state).get("tokens", state.num_input_tokens_seen)
-    return model_card(model, args, state.global_step, state.epoch, tokens, ledger, scores, adapter)
+    return model_card(
+        model, args, state.global_step, state.epoch, tokens, ledger, scores, adapter, recorded_recipe(state)
+    )
 
 
 class EpochExportCallback(TrainerCallback):
@@ -40,6 +42,11 @@ class EpochExportCallback(TrainerCallback):
         # A kill may have come between an epoch's checkpoint and its export.
         if (folder := _folder(args, state)) and any(ranks.gather(args.should_save and not folder.exists())):
             self.on_step_end(args, state, control, **kwargs)
+
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        record_step(state, kwargs["optimizer"], kwargs["lr_scheduler"])  # for the card, on a stock Trainer
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if (folder := _folder(args, state)) and not stopped_by(state):

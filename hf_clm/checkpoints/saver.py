@@ -14,7 +14,7 @@ from .. import ranks
 from ..model.export import has_adapters, whole_weights, write_model
 from . import atomic, catalog, hub, retention
 from .snapshot import Snapshot, random_state
-from .state import remembered
+from .state import remembered, stopped_by
 
 
 class Saver:
@@ -67,6 +67,8 @@ class Saver:
                 ranks.together(lambda: self._write_shards(trainer, name))
         facts = {"step": state.global_step, "kind": kind, "resumable": not args.save_only_model}
         facts |= {"backend": args.backend, "processes": args.processes, "identity": self.identity}
+        if trainer.control.should_training_stop and not stopped_by(state):
+            facts["ends_a_run_of"] = state.max_steps
         if state.best_model_checkpoint:
             facts["best_step"] = int(Path(state.best_model_checkpoint).name.rpartition("-")[2])
         if args.should_save:

@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import TrainerState
 
+from .final_model import step_of_final_model
 from .run_folder import RunFolder
 
 
@@ -36,7 +37,7 @@ def evaluated_now(state: TrainerState) -> bool:
 
 def final_scores(args: Any, state: TrainerState) -> dict[str, Any]:
     """The evaluation of the model as training leaves it, if there is one."""
-    step = state.best_global_step if args.load_best_model_at_end and state.best_model_checkpoint else state.global_step
+    step = step_of_final_model(state, args.load_best_model_at_end)
     return next((entry for entry in reversed(evaluations(state)) if entry["step"] == step), {})
 
 
@@ -52,3 +53,4 @@ class RunFacts:
     passed_over: list[int] = field(default_factory=list)
     started: float = field(default_factory=time.time)
     folder: RunFolder | None = None  # which knows what the run reads
+    ended_early: bool = False  # a callback ended the run at the checkpoint, and only the export is left to do

@@ -101,6 +101,8 @@ def show_plan(job: Job, device_memory: float | None) -> memory.Memory | None:
     for line in (*start.warnings, *start.notes, *["this run is already finished."] * start.finished):
         console.note(line)
     console.table("Plan", plan.plan_rows(job, model, speed_ups, start.step))
+    if start.checkpoint:
+        plan.announce_expected_jump(job, start.checkpoint.path)
     needs = plan.disk_needs(job, model)
     rows = [(f"{kind}s" if n > 1 else kind, f"{n} × {console.size(size)}") for kind, (n, size) in needs.items() if n]
     console.table("Disk, at most", [*rows, ("total", console.size(sum(n * size for n, size in needs.values())))])

@@ -60,6 +60,12 @@ class Rehearsal:
                     if step < steps and (isinstance(rate, complex) or not 0 <= rate < math.inf):
                         raise ValueError(f"the rate of step {step + 1} of {steps} would be {rate:.3g}")
 
+    def built(self, steps: int) -> tuple[Optimizer, Any]:
+        """The optimizer and the scheduler as they would be before step 1."""
+        with _quietly():
+            optimizer = self._optimizer(steps)
+            return optimizer, self._scheduler(optimizer, steps)
+
     def _optimizer(self, steps: int | None) -> Optimizer:
         args = self.args
         if self.file:

@@ -133,6 +133,20 @@ def test_a_lost_final_model_is_explained(strategy, remedy, settings, capsys):
     assert "model.safetensors is missing" in warning and remedy in warning
 
 
+def test_a_run_that_a_callback_ended_is_not_trained_further_after_a_kill_before_its_export(settings):
+    class Ends(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop = state.global_step == 3
+
+        def on_train_end(self, *_, **__):
+            raise Killed
+
+    with pytest.raises(Killed):
+        hf_clm.train(settings, callbacks=[Ends()])
+    assert hf_clm.train(settings).state.global_step == 3 and distance("out", "out/checkpoint-3") == 0
+    assert hf_clm.train(settings, num_train_epochs=3).state.global_step == 18
+
+
 def test_checkpoints_without_an_optimizer_do_not_push_out_the_one_with(settings):
     killed(settings, 5, save_steps=2)
     hf_clm.train(settings, save_steps=2, save_total_limit=1, save_only_model=True)
