@@ -45,10 +45,11 @@ def _in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.fixture
-def no_charts(monkeypatch):
+@pytest.fixture(autouse=True)
+def _no_charts(request, monkeypatch):
     """The report's charts take most of a tiny run's time."""
-    monkeypatch.setattr("hf_clm.report.page.chart", lambda *_, **__: "")
+    if not request.node.get_closest_marker("charts"):
+        monkeypatch.setattr("hf_clm.report.page.chart", lambda *_, **__: "")
 
 
 @pytest.fixture(scope="session")

@@ -18,7 +18,6 @@ from tests import support
 from tests.callbacks.test_wandb_logging import RaiseOnce, Spike
 from tests.support import id_rows, logged
 
-pytestmark = pytest.mark.usefixtures("no_charts")
 HELD = id_rows(7, seed=1)
 RISING = {"learning_rate": 2.0, "lr_scheduler_type": "linear", "warmup_steps": 12}
 

@@ -11,8 +11,6 @@ import hf_clm
 from hf_clm.metrics import public_names
 from tests import support
 
-pytestmark = pytest.mark.usefixtures("no_charts")
-
 
 def scrollback(written):
     """The lines that are left once a terminal has obeyed the carriage returns and the moves up."""

@@ -8,7 +8,6 @@ import hf_clm
 from tests import support
 from tests.callbacks.test_stop_signal import Send
 
-pytestmark = pytest.mark.usefixtures("no_charts")
 # No evaluation after the first improves by this much, so the third ends the run.
 IMPATIENT = {"early_stopping_patience": 2, "early_stopping_threshold": 10.0}
 

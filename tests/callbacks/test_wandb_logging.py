@@ -13,7 +13,6 @@ from tests import support
 from tests.callbacks.test_stop_signal import Send
 from tests.servers import serving
 
-pytestmark = pytest.mark.usefixtures("no_charts")
 KEY = "k" * 40
 
 

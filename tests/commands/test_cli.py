@@ -156,6 +156,7 @@ def test_samples_leave_the_random_state_alone(text_settings):
     assert len(support.lines("out", "samples.jsonl")) == 3 * len(logged("out", "eval/loss"))
 
 
+@pytest.mark.charts
 def test_the_report_keeps_text_as_text_and_shows_what_differs(text_settings):
     trap = "<script>alert(1)</script>"
     hf_clm.train(text_settings, run_name="<img src=x>", sample_prompts=[trap])
@@ -174,6 +175,7 @@ def test_the_report_keeps_text_as_text_and_shows_what_differs(text_settings):
     assert main(["report", "out"]) == 2
 
 
+@pytest.mark.charts
 def test_the_report_of_a_long_run_is_small():
     support.write_jsonl(
         "long/metrics.jsonl",

@@ -12,8 +12,6 @@ from hf_clm.cli import main
 from tests import support
 from tests.callbacks.test_stop_signal import Send
 
-pytestmark = pytest.mark.usefixtures("no_charts")
-
 
 def scores(capsys, *arguments):
     capsys.readouterr()
