@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from . import console, disk, internals, metrics, ranks
 from .checkpoints import earlier, identity
@@ -116,7 +116,7 @@ class Job:
                 if loaded is None or wanted != self.commits:
                     loaded = None  # until all of it has loaded
                     loaded = self._load(wanted)
-                if self._prepare_to_continue(run, loaded):
+                if self._continues_with_its_config(run, loaded) or self._prepare_to_continue(run, loaded):
                     commits.announce(wanted, newest, recorded)
                     return loaded
             except UserError as error:
@@ -152,6 +152,38 @@ class Job:
         self._preparation = self._new_preparation()
         self._preparation.read_objects(sources, bool(self.args.do_train))
         return sources
+
+    def _continues_with_its_config(self, run: earlier.EarlierRun, sources: Sources) -> bool:
+        """Some config_overrides once gave another config, and the run may have begun with that."""
+
+        def differences(config: PreTrainedConfig) -> dict[str, str]:
+            now = identity.as_json(fingerprint.config_settings(config))
+            return identity.differences(run.identity.get("model config", {}), now)
+
+        corrected = self.config
+        if not self.options.config_overrides or not differences(corrected):
+            return False
+        try:
+            former = loading.load_config(self.options, as_first_released=True)
+        except Exception:  # no run can have begun with overrides that failed
+            return False
+        loading.fit_to_tokenizer(former, self.fitted_to, self.options)
+        if differences(former):
+            return False
+        self._use_config(former)
+        if not self._prepare_to_continue(run, sources):
+            self._use_config(corrected)
+            return False
+        console.note(
+            "the run continues with the config that it began with. One under another run_name would get another from "
+            f"config_overrides: {'; '.join(differences(corrected).values())}."
+        )
+        return True
+
+    def _use_config(self, config: PreTrainedConfig) -> None:
+        self.config = config
+        for name in ("identity", "folder", "skeleton"):
+            vars(self).pop(name, None)
 
     def _prepare_to_continue(self, run: earlier.EarlierRun, sources: Sources) -> bool:
         """False if the run turns out to be another command's. In a named folder that is for the resume to refuse."""

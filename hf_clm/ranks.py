@@ -152,6 +152,7 @@ def leave() -> None:
     """Close the process group, once every rank has got this far."""
     if dist.is_available() and dist.is_initialized():
         largest(0)
-        _watches.pop(dist.group.WORLD).stop()
+        if watch := _watches.pop(dist.group.WORLD, None):
+            watch.stop()
         _groups.clear()
         dist.destroy_process_group()

@@ -240,9 +240,8 @@ def test_the_best_model_is_loaded_at_the_end(settings):
     assert trainer.state.global_step < 54 and min(losses) < losses[-1]
     assert support.mean_loss("out", unlike) == pytest.approx(min(losses), abs=1e-5)
     assert support.read("out", "all_results.json")["eval_loss"] == min(losses)
-    assert [path.name for path in Path("out").glob("checkpoint-*")] == [
-        f"checkpoint-{6 * (losses.index(min(losses)) + 1)}"
-    ]
+    best, last = 6 * (losses.index(min(losses)) + 1), trainer.state.global_step
+    assert {path.name for path in Path("out").glob("checkpoint-*")} == {f"checkpoint-{best}", f"checkpoint-{last}"}
 
 
 def test_evaluation_alone(settings, base):
@@ -254,7 +253,8 @@ def test_evaluation_alone(settings, base):
     hf_clm.train(settings)
     before = support.contents("out")
     hf_clm.train(settings, do_eval=True, model_name_or_path="out")
-    assert {path.name for path, now in support.contents("out").items() if before[path] != now} == {"eval_results.json"}
+    changed = {path.name for path, now in support.contents("out").items() if before[path] != now}
+    assert changed == {"eval_results.json", "_hf-clm-files.jsonl"}
 
 
 @pytest.mark.parametrize(

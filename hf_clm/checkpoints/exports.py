@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from .. import console, ranks
+from ..errors import RunError
 from ..model.export import has_adapters, whole_weights, write_model
 from ..model.verification import first_not_finite, require_finite, verify_export
 from .run_folder import FINAL, RunFolder
@@ -41,7 +42,10 @@ def export(
                 write_model(staged / "adapter", model, weights, tokenizer)
             (staged / "README.md").write_text(card, encoding="utf-8")
             if final:
-                verify_export(staged, model, weights)
+                try:
+                    verify_export(staged, model, weights)
+                except RunError as error:  # there may be no checkpoint, and the weights are the run's work
+                    raise RunError(f"{error} Its files are kept in {folder.set_final_aside()}.") from error
                 folder.publish_final(facts)
             else:
                 folder.publish(name, facts)

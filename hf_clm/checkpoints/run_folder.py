@@ -209,19 +209,24 @@ class RunFolder:
         """Put the staged final model in the place of an earlier one, beside all else that the folder holds."""
         staged, written = self.staging(FINAL), self.written()
         files = atomic.seal(staged, facts)
-        for name in list(files):
-            theirs = (self.path / name).is_file() and (name in self.inputs or not written.owns(name))
-            if theirs and filecmp.cmp(staged / name, self.path / name, shallow=False):  # as good as ours, so it stays
-                (staged / name).unlink()
-                del files[name]
-        names = {*files, *collisions.weights_in(self.path)}
+        theirs = [name for name in files if (self.path / name).is_file() and not self._removable(written, name)]
+        # A file that is the same as ours, such as a tokenizer that the user has saved there, stays in its place.
+        same = {name for name in theirs if filecmp.cmp(staged / name, self.path / name, shallow=False)}
+        names = {*files, *collisions.weights_in(self.path)} - same
         if found := collisions.obstacles(written, self.inputs, sorted(names)):
-            kept = staged.rename(self.path / f"{FINAL}-{uuid.uuid4().hex[:8]}")
+            kept = self.set_final_aside()
             raise RunError(f"the model is saved in {kept}, since it would have overwritten {'; '.join(found)}.")
+        for name in same:
+            (staged / name).unlink()
+            del files[name]
         self._remove_final_model(written)
         ownership.enter(self.path, files=files)
         _move_files(staged, self.path)
         self._close_scratch(staged.name)
+
+    def set_final_aside(self) -> Path:
+        """Keep a staged final model that cannot be published. It is the user's from then on."""
+        return self.staging(FINAL).rename(self.path / f"{FINAL}-{uuid.uuid4().hex[:8]}")
 
     # Removing
 

@@ -9,21 +9,29 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
+from torch import nn
+
 from .. import console, footprint, measurement, plan, ranks
 from ..checkpoints import resume
 from ..config import launch
 from ..config.args_file import plain
 from ..config.registry import SECRETS, all_options
 from ..config.settings import Settings, from_command_line
+from ..device import cpu
 from ..errors import UserError
 from ..job import Job
-from ..model.anatomy import has_dropout, parameter_count
+from ..model.anatomy import has_dropout, language_model, parameter_count
+from ..model.causality import require_causal
 from ..model.rehearsal import rehearse_export
+from ..model.skeleton import with_few_layers
 from ..speed import memory, passes
 from ..speed.objective import Objective
 from ..speed.tuning import expected_tuning
 from . import measure
 from .flags import Parser, positive
+
+_QUICK_TO_MAKE = 150e6  # parameters
 
 
 def command(argv: Sequence[str]) -> int:
@@ -78,6 +86,7 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
 def show_plan(job: Job, device_memory: float | None) -> memory.Memory | None:
     """Returns the memory estimate, unless the run only evaluates."""
     args, model = job.args, job.skeleton
+    _check_causality(model)
     console.table("Settings that differ from the defaults", _settings(job.settings))
     processes_here = int(os.environ.get("LOCAL_WORLD_SIZE", args.processes))
     capacity = device_memory * 2**30 if device_memory else args.hardware.capacity(processes_here)
@@ -124,6 +133,20 @@ def show_plan(job: Job, device_memory: float | None) -> memory.Memory | None:
     else:
         console.say("The run is ready to start.")
     return estimate
+
+
+def _check_causality(skeleton: nn.Module) -> None:
+    """On a few layers with random weights, where those are quick to make."""
+    base, small = language_model(skeleton), None
+    with contextlib.suppress(Exception):  # not every architecture can be built with fewer layers
+        with torch.device("meta"):
+            size = parameter_count(with_few_layers(base))
+        if size < _QUICK_TO_MAKE:
+            small = with_few_layers(base).float()
+    if small is None:
+        console.note("whether this model is causal is checked when the run starts.")
+    else:
+        require_causal(small, cpu())
 
 
 def _settings(settings: Settings) -> Iterator[tuple[str, str]]:

@@ -69,7 +69,7 @@ def _score(model: str, flags: Sequence[str], run: "StoredRun | None", stride: in
     from ..job import Job
     from ..speed.tuning import tune
 
-    defaults = run.settings_for(flags) if run else {}
+    defaults = run.settings_for(Path(model).expanduser(), flags) if run else {}
     job = Job(
         from_command_line(flags, defaults={**defaults, "model_name_or_path": model, "do_eval": True, "do_train": False})
     )

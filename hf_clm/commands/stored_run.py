@@ -41,7 +41,7 @@ class StoredRun:
             return None
         return cls(folder, args_file.given_keys(recorded, str(folder / "args.json")))
 
-    def settings_for(self, flags: Sequence[str]) -> dict[str, Any]:
+    def settings_for(self, model: Path, flags: Sequence[str]) -> dict[str, Any]:
         """The run's way of reading, and its own evaluation data unless `flags` name other data."""
         left_out = set(_TRAINING_ONLY)
         if _names_data(flags):
@@ -49,6 +49,8 @@ class StoredRun:
         elif self.given.get("validation_file"):  # the training data is not needed, and may be gone
             left_out.update(_TRAINING_SOURCES)
         keys = [*(field.name for field in dataclasses.fields(DataArguments)), *_BESIDES_THE_DATA]
+        if not (model / "config.json").exists():  # an adapter, whose base must be built as the run built it
+            keys += ["config_name", "config_overrides"]
         return {key: self.given[key] for key in keys if key in self.given and key not in left_out}
 
     def check_held_out(self, ledger: Mapping[str, Any], flags: Sequence[str]) -> None:
@@ -56,7 +58,7 @@ class StoredRun:
         recorded = _read(self.folder / "ledger.json")
         if recorded and not _names_data(flags) and _holds_out(ledger) and not _holds_out(recorded):
             raise UserError(
-                f"the run in {self.folder} had no evaluation data, and was trained on all of its own. "
+                f"the run in {self.folder} names no evaluation files, and was trained on all of its training data. "
                 "Give --validation_file."
             )
 
@@ -65,6 +67,7 @@ def models_in(folder: Path) -> dict[str, Path]:
     """A run's models by name, the most advanced last. Empty for a folder that is just a model, and no run."""
     epochs = [path for path in folder.glob("epoch-*") if path.name.removeprefix("epoch-").isdigit()]
     models = {path.name: path for path in sorted(epochs, key=lambda path: int(path.name.removeprefix("epoch-")))}
+    models = {name: _only_adapter_in(path) or path for name, path in models.items()}
     has_final = (folder / "config.json").exists() or (folder / "adapter_config.json").exists()
     record = RunFolder(folder).read()
     status = record.get("status")
@@ -74,10 +77,17 @@ def models_in(folder: Path) -> dict[str, Path]:
     if not has_final or status not in (None, "finished"):
         paths = (checkpoint.path for checkpoint in catalog.current(folder, record))
         if newest := next((path for path in paths if atomic.damage(path) is None), None):
-            models[newest.name] = newest
+            models[newest.name] = _only_adapter_in(newest) or newest
     if status and not models:
         raise UserError(f"the run in {folder} has saved no model yet. Try again after its first checkpoint.")
     return models
+
+
+def _only_adapter_in(folder: Path) -> Path | None:
+    """peft saves an adapter that is not named "default" in a folder of its name."""
+    inner = list(folder.glob("*/adapter_config.json"))
+    is_a_model = (folder / "config.json").exists() or (folder / "adapter_config.json").exists()
+    return inner[0].parent if len(inner) == 1 and not is_a_model else None
 
 
 def _read(path: Path) -> dict[str, Any]:

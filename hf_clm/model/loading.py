@@ -30,7 +30,7 @@ def expanded(name: str) -> str:
     return str(Path(name).expanduser()) if name.startswith("~") else name
 
 
-def load_config(options: ModelArguments) -> Any:
+def load_config(options: ModelArguments, as_first_released: bool = False) -> Any:
     key, name = (
         ("config_name", options.config_name)
         if options.config_name
@@ -59,7 +59,8 @@ def load_config(options: ModelArguments) -> Any:
     if options.from_flax:
         flax.check_architecture(config)
     check_weights_exist(options)
-    return overrides.applied(config, parse_overrides(options.config_overrides), from_defaults=not name)
+    apply = overrides.as_first_released if as_first_released else overrides.applied
+    return apply(config, parse_overrides(options.config_overrides), from_defaults=not name)
 
 
 def _not_found(key: str, name: str, error: Exception) -> str:

@@ -4,21 +4,59 @@ import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+import psutil
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from .. import console
 from .anatomy import language_model
 from .twin import twin_of
 
 if TYPE_CHECKING:
     from peft import PeftModel
 
+_ENOUGH_KEPT = 0.9
+_LAYERS_MEASURED = 16
+
 
 def merged_copy(model: "PeftModel", weights: Mapping[str, Tensor]) -> PreTrainedModel:
     """From gathered `weights`, so it suits every backend. On the host, where a second copy is likeliest to fit."""
     copies = {name: value.to("cpu", copy=True) for name, value in weights.items()}
-    return merge_in_place(twin_of(model, copies).cpu())
+    twin = twin_of(model, copies).cpu()
+    kept = _share_that_survives_rounding(twin)
+    if kept < _ENOUGH_KEPT:
+        loss = f"merged into half-precision weights, only {kept:.0%} of the adapters' update would survive rounding"
+        if 8 * sum(parameter.numel() for parameter in twin.parameters()) < psutil.virtual_memory().total:
+            console.note(f"{loss}, so the final model is float32.")
+            twin.float()
+        else:
+            console.note(f"{loss}, and float32 would not fit in memory. Use adapter/, which holds all of it.")
+    return merge_in_place(twin)
+
+
+@torch.no_grad()
+def _share_that_survives_rounding(model: "PeftModel") -> float:
+    """A change of less than half the gap between two bfloat16 values leaves the weight as it was."""
+    layers = [
+        layer
+        for layer in model.modules()
+        if hasattr(layer, "get_delta_weight") and getattr(layer.get_base_layer(), "weight", None) is not None
+    ]
+    layers = [layer for layer in layers if layer.get_base_layer().weight.element_size() == 2]
+    kept = whole = 0.0
+    for layer in layers[:: 1 + len(layers) // _LAYERS_MEASURED]:
+        weight = layer.get_base_layer().weight
+        for adapter in layer.active_adapters:
+            try:
+                update = layer.get_delta_weight(adapter).float()
+            except (KeyError, TypeError):  # it is not on this layer, or its method is no sum
+                continue
+            if update.shape == weight.shape:
+                survives = (weight.float() + update).to(weight.dtype).float() - weight.float()
+                kept += float((survives * update).sum())
+                whole += float(update.square().sum())
+    return kept / whole if whole else 1.0
 
 
 def require_a_merge(model: "PeftModel") -> None:

@@ -48,6 +48,20 @@ def applied(config: PreTrainedConfig, overrides: dict[str, Any], from_defaults: 
     return result
 
 
+def as_first_released(config: PreTrainedConfig, overrides: dict[str, Any], from_defaults: bool) -> PreTrainedConfig:
+    """For stored runs: rope_scaling once replaced all the rotary settings, and layer_types followed only the depth."""
+    changes = _checked(config, overrides)
+    base = {} if from_defaults else _without_derived(config, changes)
+    base.pop("layer_types", None)
+    if not from_defaults and "num_hidden_layers" not in changes and getattr(config, "layer_types", None):
+        base["layer_types"] = config.layer_types
+    if "rope_theta" in changes and isinstance(base.get("rope_parameters"), dict):
+        base["rope_parameters"] = {**base["rope_parameters"], "rope_theta": changes.pop("rope_theta")}
+    result = type(config).from_dict(copy.deepcopy({**base, **changes}))
+    result.name_or_path = config.name_or_path
+    return result
+
+
 def _read(config: PreTrainedConfig, key: str, default: object = None) -> object:
     """A value that may differ by layer cannot be read as an attribute."""
     return vars(config)[key] if key in vars(config) else getattr(config, key, default)

@@ -12,15 +12,15 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 from transformers.trainer_utils import align_special_tokens
 
-from .. import internals
+from .. import console, internals
 from ..errors import RunError, UserError, first_line
 from .adapter_files import write_adapters
 from .anatomy import is_quantized, language_model
 from .export import has_adapters, whole_weights, write_whole_model
 from .merging import merge_in_place, require_a_merge
 from .skeleton import empty_model, is_built_from_its_config
-from .twin import weightless_twin_of
-from .verification import difference_when_loaded
+from .twin import twin_of, weightless_twin_of
+from .verification import difference_when_loaded, difference_without_hooks
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -49,6 +49,7 @@ def rehearse_export(model: nn.Module, tokenizer: PreTrainedTokenizerBase | None)
         _rehearse_whole_model(folder, twin)
         if _may_be_changed_by_hand(model):
             _check_same_logits(model, folder)
+            _warn_of_hooks(model)
         return {path.name for path in folder.iterdir()} | {"README.md", "manifest.json"}
 
 
@@ -109,17 +110,31 @@ def _check_same_weights(model: PreTrainedModel, rebuilt: PreTrainedModel) -> Non
 
 def _may_be_changed_by_hand(model: nn.Module) -> bool:
     """A model that came as an object, with its weights at hand. One that we loaded was built from its config."""
-    if hasattr(model, "base_name") or has_adapters(model) or is_quantized(model) or internals.is_partitioned(model):
+    if hasattr(model, "base_name") or is_quantized(model) or internals.is_partitioned(model):
         return False
     return all(type(parameter) is nn.Parameter and not parameter.is_meta for parameter in model.parameters())
 
 
-def _check_same_logits(model: PreTrainedModel, folder: Path) -> None:
-    weights, saved_config = whole_weights(model, keep=True), type(model.config).from_pretrained(folder)
-    if difference := difference_when_loaded(model, weights, None, config=saved_config, state_dict=dict(weights)):
+def _check_same_logits(model: nn.Module, folder: Path) -> None:
+    """Adapters are left out, since peft merges them into whatever base they are on."""
+    base = twin_of(model, whole_weights(model, keep=True))
+    if has_adapters(base):
+        base = base.unload()
+    weights, saved_config = whole_weights(base, keep=True), type(base.config).from_pretrained(folder)
+    saved = internals.as_in_the_files(base, weights)
+    if difference := difference_when_loaded(base, weights, None, config=saved_config, state_dict=saved):
         raise UserError(
             f"the saved model would not be this one: {difference}. A loader builds it from its config, so change the "
             "config before the model is built, and not the layers or the config afterwards."
+        )
+
+
+def _warn_of_hooks(model: nn.Module) -> None:
+    """No error, since the user may mean to put them on the export too."""
+    if difference := difference_without_hooks(model):
+        console.warn(
+            f"the model has a hook or a replaced forward, which no export holds. Without it, {difference}. "
+            "Add it again after loading the export."
         )
 
 

@@ -44,6 +44,11 @@ def stand_in(model: nn.Module, device: Device, sharded: bool) -> nn.Module:
         model.to(device.place)
     if not too_large:
         return model
+    return with_few_layers(model).to(device.place)
+
+
+def with_few_layers(model: nn.Module) -> nn.Module:
+    """A fresh model like this one, with a layer of each kind."""
     real = language_model(model)
     config = copy.deepcopy(real.config)
     text = config.get_text_config()
@@ -57,7 +62,7 @@ def stand_in(model: nn.Module, device: Device, sharded: bool) -> nn.Module:
             from peft import get_peft_model
 
             fresh = get_peft_model(fresh, copy.deepcopy(model.active_peft_config))
-    return fresh.to(device.place)
+    return fresh
 
 
 def _too_large(model: nn.Module, device: Device, sharded: bool) -> bool:

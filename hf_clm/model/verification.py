@@ -24,7 +24,6 @@ _LENGTH = 8  # tokens
 _FLOAT32_TOLERANCE = 1e-3
 _HALF_TOLERANCE = 0.2
 _ROOM = 1.5  # times the weights' size must be free, to load them again
-_KEPT = "It was not published, and the checkpoints are as they were."
 
 
 def first_not_finite(weights: Mapping[str, Tensor], model: nn.Module) -> str | None:
@@ -51,7 +50,7 @@ def verify_export(folder: Path, model: nn.Module, weights: Mapping[str, Tensor])
     with torch.random.fork_rng([]):
         _compare_tensors(folder, merged_copy(model, weights) if has_adapters(model) else twin_of(model, weights))
     if difference := difference_when_loaded(model, weights, folder):
-        raise RunError(f"the export is not the trained model: {difference}. {_KEPT}")
+        raise RunError(f"the export is not the trained model: {difference}.")
 
 
 def difference_when_loaded(
@@ -62,8 +61,7 @@ def difference_when_loaded(
     if not _can_load_again(trained, device):
         return None
     base = anatomy.language_model(trained)
-    length = min(_LENGTH, anatomy.context_length(base.config) or _LENGTH)
-    ids = torch.randint(anatomy.vocabulary_size(base), (1, length), generator=torch.Generator().manual_seed(0))
+    ids = _some_ids(base)
     loading |= {"attn_implementation": internals.attention_of(base.config), "use_kernels": False}
     with undisturbed(trained, device), torch.no_grad(), internals.zero_init_off():
         try:
@@ -78,13 +76,36 @@ def difference_when_loaded(
             if is_out_of_memory(error):
                 return None
             return f"it does not load and run ({first_line(error)})"
+    return _difference(wanted, found, _tolerance(model))
+
+
+def difference_without_hooks(model: nn.Module) -> str | None:
+    """How the live model differs from its layers and weights alone. It must be whole, and on one device."""
+    places = {parameter.device for parameter in model.parameters()}
+    device, ids = device_at(next(iter(places))), _some_ids(anatomy.language_model(model))
+    if len(places) > 1:
+        return None
+    with undisturbed(model, device), torch.no_grad():
+        try:
+            live, bare = (_logits(version, ids, device) for version in (model, twin_of(model, {})))
+        except Exception:  # a model may refuse so short a row, which the export's own check reports
+            return None
+    return _difference(live, bare, _tolerance(model))
+
+
+def _some_ids(model: PreTrainedModel) -> Tensor:
+    length = min(_LENGTH, anatomy.context_length(model.config) or _LENGTH)
+    return torch.randint(anatomy.vocabulary_size(model), (1, length), generator=torch.Generator().manual_seed(0))
+
+
+def _difference(wanted: Tensor, found: Tensor, tolerance: float) -> str | None:
     if not wanted.isfinite().all():  # as in float16, where a model may overflow on random tokens
         return None
     if found.shape != wanted.shape:
-        return "their logits differ in shape"
+        return "the logits differ in shape"
     # The median, since rounding can send a token to another expert.
     error_size = float(((found - wanted).norm(dim=-1) / wanted.norm(dim=-1).clamp(min=1e-30)).median())
-    return None if error_size <= _tolerance(model) else f"their logits differ by {error_size:.1%}"
+    return None if error_size <= tolerance else f"the logits differ by {error_size:.1%}"
 
 
 def _compare_tensors(folder: Path, model: PreTrainedModel) -> None:
@@ -101,9 +122,9 @@ def _compare_tensors(folder: Path, model: PreTrainedModel) -> None:
         with safe_open(path, "pt") as file:
             for name in file.keys():  # noqa: SIM118 (it is no mapping)
                 if name not in wanted or not torch.equal(file.get_tensor(name), wanted.pop(name).cpu()):
-                    raise RunError(f"the export is not the trained model: {name} differs in {path.name}. {_KEPT}")
+                    raise RunError(f"the export is not the trained model: {name} differs in {path.name}.")
     if wanted:
-        raise RunError(f"the export is not the trained model: it lacks {next(iter(wanted))}. {_KEPT}")
+        raise RunError(f"the export is not the trained model: it lacks {next(iter(wanted))}.")
 
 
 def _can_load_again(model: nn.Module, device: Device) -> bool:

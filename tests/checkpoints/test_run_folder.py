@@ -263,8 +263,8 @@ def test_a_write_error_names_its_cause():
 def test_no_other_module_removes_replaces_or_truncates():
     """test_any_history.py watches what really happens, in the libraries too."""
     destructive = {"unlink", "rmtree", "rmdir", "rename", "truncate", "move", "removedirs"}
-    # None of these is ever given a path in a run folder.
-    elsewhere = {"disk.py", "exit_status.py", "data/store.py"}
+    # These remove only their own temporary files, and parts of the token store.
+    elsewhere = {"disk.py", "exit_status.py", "data/store.py", "data/part.py"}
     package, found = Path(hf_clm.__file__).parent, set()
     for file in package.rglob("*.py"):
         calls = [node for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.Call)]

@@ -58,6 +58,14 @@ def test_a_run_with_only_checkpoints_is_scored_by_its_newest(given, settings, ca
 def test_a_run_is_not_scored_on_data_that_it_was_trained_on(settings, capsys):
     settings = {**support.without(settings, "validation_file"), "max_steps": 1}
     hf_clm.train(settings)
-    assert main(["eval", "out"]) == 2 and "had no evaluation data" in capsys.readouterr().err
+    assert main(["eval", "out"]) == 2 and "names no evaluation files" in capsys.readouterr().err
     hf_clm.train(settings, output_dir="held", validation_split_percentage=20)
     assert [scores(capsys, "held")["eval/loss"]] == pytest.approx(support.logged("held", "eval/loss"))
+
+
+def test_adapters_are_scored_on_the_base_as_the_run_built_it(settings, capsys):
+    hf_clm.train(settings, lora_r=2, config_overrides={"rms_norm_eps": 0.1})
+    found = scores(capsys, "out")["models"]
+    assert [found[name]["eval/loss"] for name in ("epoch-1", "epoch-2")] == pytest.approx(
+        support.logged("out", "eval/loss"), abs=1e-5
+    )

@@ -4,11 +4,14 @@ import json
 import pytest
 from transformers import AutoConfig, AutoModelForCausalLM
 
+import hf_clm
 from hf_clm import UserError, console
 from hf_clm.config.arguments import ModelArguments
 from hf_clm.config.settings import from_python
+from hf_clm.model import overrides
 from hf_clm.model.loading import load_config
 from tests import support
+from tests.checkpoints.test_resume import killed
 
 LINEAR = {"rope_type": "linear", "factor": 2.0}
 THETA = {"rope_type": "default", "rope_theta": 5e5}
@@ -119,3 +122,17 @@ def test_the_model_is_the_one_that_an_edited_config_json_gives(base):
 def test_refusals(overrides, message, base):
     with pytest.raises(UserError, match=message):
         load_config(ModelArguments(config_name=base, config_overrides=overrides))
+
+
+@pytest.mark.parametrize("folder", ["out", None])
+def test_a_run_that_began_with_the_lost_theta_continues_with_it(folder, settings, monkeypatch, capsys):
+    support.tiny_model("llama", rope_parameters=THETA).save_pretrained("theta")
+    settings |= {"model_name_or_path": "theta", "config_overrides": {"rope_scaling": LINEAR}, "output_dir": folder}
+    with monkeypatch.context() as patch:
+        patch.setattr(overrides, "applied", overrides.as_first_released)
+        killed(settings, 8)
+    config = hf_clm.train(settings).model.config
+    output = capsys.readouterr().out
+    assert config.rope_parameters["rope_theta"] == 10_000
+    assert "resuming after step 6" in output and "rope_theta was 10000.0 and is now 500000.0" in output
+    assert hf_clm.train(settings, run_name="new", max_steps=1).model.config.rope_parameters["rope_theta"] == 5e5

@@ -92,3 +92,11 @@ def test_a_causal_model_passes_and_is_left_as_it_was(kind, changes, dtype, capsy
     assert "could not check" not in "".join(capsys.readouterr())
     assert support.distance(before, model.state_dict()) == 0 and torch.equal(random_state, torch.get_rng_state())
     assert model.training and all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_check_refuses_it_too(settings, capsys):
+    from hf_clm.cli import main
+
+    support.tiny_model("bert").save_pretrained("bert")
+    assert main(["check", support.command({**settings, "model_name_or_path": "bert"})[-1]]) == 2
+    assert "is_decoder: true" in capsys.readouterr().err

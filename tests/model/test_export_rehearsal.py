@@ -59,7 +59,7 @@ def share_a_layer(model):
         (lambda model: setattr(model.config, "note", object()), "model cannot be saved.*JSON"),
         (lambda model: model.model.layers.pop(1), r"config asks for model\.layers\.1\."),
         (lambda model: setattr(model.config, "intermediate_size", 50), r"\[50, 32\], and the model's is \[48, 32\]"),
-        (lambda model: setattr(model.config, "hidden_act", "relu"), "would not be this one: their logits differ"),
+        (lambda model: setattr(model.config, "hidden_act", "relu"), "would not be this one: the logits differ"),
         (share_a_layer, "model cannot be saved.*shared tensors"),
     ],
 )

@@ -89,3 +89,49 @@ def test_a_right_export_passes_and_nothing_is_disturbed(kind):
     verify_export(FOLDER, model, weights)
     assert torch.equal(random_state, torch.get_rng_state())
     assert model.training and not any(parameter.is_meta for parameter in model.parameters())
+
+
+@pytest.mark.parametrize(("rate", "dtype"), [(2e-5, torch.float32), (1e-2, torch.bfloat16)])
+def test_a_merge_does_not_round_the_training_away(rate, dtype, settings, base):
+    from peft import PeftModel
+
+    hf_clm.train(settings, dtype="bfloat16", lora_r=2, learning_rate=rate)
+    assert {weight.dtype for weight in support.weights("out").values()} == {dtype}
+    rows = support.id_rows(50)
+    start = LlamaForCausalLM.from_pretrained(base, dtype=torch.bfloat16).float()
+    before = support.mean_loss(start, rows)
+    trained = support.mean_loss(PeftModel.from_pretrained(start, "out/adapter"), rows)
+    merged = support.mean_loss(LlamaForCausalLM.from_pretrained("out", dtype=torch.float32), rows)
+    assert before - merged == pytest.approx(before - trained, rel=0.1)
+
+
+def test_a_hook_that_changes_the_logits_gets_a_warning(settings, base, capsys):
+    for factor in (1, 50):
+        model = LlamaForCausalLM.from_pretrained(base)
+        model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output, by=factor: output * by)
+        hf_clm.train(support.without(settings, "model_name_or_path"), model=model, max_steps=1, run_name=str(factor))
+        assert ("no export holds" in capsys.readouterr().err) == (factor != 1)
+
+
+@pytest.mark.parametrize("given", [{}, {"lora_r": 2}], ids=str)
+@pytest.mark.parametrize("change", ["config", "tie"])
+def test_a_model_that_was_changed_by_hand_is_refused_before_step_1(change, given, settings, base):
+    model = LlamaForCausalLM.from_pretrained(base)
+    if change == "config":
+        model.config.rms_norm_eps = 0.1
+    else:
+        model.lm_head.weight = model.model.embed_tokens.weight
+    with pytest.raises(hf_clm.UserError, match="would not be this one"):
+        hf_clm.train(support.without(settings, "model_name_or_path"), model=model, **given)
+    assert not Path("out").exists()
+
+
+def test_an_export_that_fails_its_check_keeps_the_weights(base):
+    model = LlamaForCausalLM.from_pretrained(base)
+    model.config.rms_norm_eps = 0.1
+    trainer = hf_clm.ClmTrainer(
+        model, hf_clm.ClmTrainingArguments("out", use_cpu=True), None, [{"input_ids": [1, 2]}] * 8
+    )
+    with pytest.raises(RunError, match=r"not the trained model.*kept in out/model-"):
+        trainer.save_model()
+    assert support.distance(next(Path("out").glob("model-*")), base) == 0 and not Path("out/config.json").exists()

@@ -129,7 +129,11 @@ def test_nothing_recompiles_after_the_start(packing, settings):
 
 
 def test_a_compiler_that_fails_turns_only_itself_off(settings, capsys):
-    trainer = hf_clm.train(settings, torch_compile_backend="no_such_backend", max_steps=1)
+    @torch._dynamo.register_backend
+    def always_fails(graph, inputs):
+        raise RuntimeError("no compiler here")
+
+    trainer = hf_clm.train(settings, torch_compile_backend="always_fails", max_steps=1)
     assert "compilation is off" in capsys.readouterr().out and trainer.tuning.objective.head
 
 

@@ -1,0 +1,69 @@
+"""The seconds that the checks and rehearsals add to a run's start, and the export's verification to its end."""
+
+import json
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+from . import harness
+
+_SMOL = {"model_name_or_path": "HuggingFaceTB/SmolLM2-135M-Instruct", "train_file": "builtin:python-stdlib"}
+_SHORT = {"block_size": 64, "per_device_train_batch_size": 1}
+RUNS = {
+    "quickstart": json.loads((harness.ROOT / "run_configs/quickstart.json").read_text()),
+    "SmolLM2-135M": {**_SMOL, **_SHORT},
+    "SmolLM2-135M, LoRA": {**_SMOL, **_SHORT, "lora_r": 8},
+}
+AT_THE_START = ("Optimizer", "Collisions", "Causality", "Export rehearsal")
+
+
+def one_step(name: str) -> dict[str, float]:
+    import hf_clm
+    from hf_clm import bookkeeping, footprint
+    from hf_clm.checkpoints import exports
+    from hf_clm.job import Job
+    from hf_clm.optim.rehearsal import Rehearsal
+    from hf_clm.speed import tuning
+
+    seconds: dict[str, float] = defaultdict(float)
+
+    def timed(part: str, function: Callable) -> Callable:
+        def call(*arguments: object) -> object:
+            started = time.perf_counter()
+            try:
+                return function(*arguments)
+            finally:
+                seconds[part] += time.perf_counter() - started
+
+        return call
+
+    for part, owner, function in (
+        ("Optimizer", Job, "_rehearse_optimizer"),
+        ("Optimizer", Rehearsal, "check_schedule"),
+        ("Collisions", footprint, "refuse_collisions"),
+        ("Causality", tuning, "require_causal"),
+        ("Export rehearsal", bookkeeping, "rehearse_export"),
+        ("Verification", exports, "verify_export"),
+    ):
+        setattr(owner, function, timed(part, getattr(owner, function)))
+    with tempfile.TemporaryDirectory() as folder:
+        hf_clm.train(RUNS[name], max_steps=1, warmup_steps=0, output_dir=Path(folder), save_strategy="no")
+    return seconds
+
+
+def main() -> None:
+    print(f"{harness.machine()}\n")
+    rows = []
+    for name in RUNS:
+        found = harness.measure("checks", "one_step", name=name)
+        if "error" in found:
+            raise RuntimeError(f"{name}: {found['error']}")
+        start = [found[part] for part in AT_THE_START]
+        rows.append([name, *(f"{seconds:.2f}" for seconds in (*start, sum(start), found["Verification"]))])
+    harness.print_table(["Seconds", *AT_THE_START, "Added to the start", "Verifying the export"], rows)
+
+
+if __name__ == "__main__":
+    main()
