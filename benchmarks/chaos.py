@@ -18,6 +18,7 @@ from .forked import Ranks
 _FROM_BASE = {"model_name_or_path": "../base", "model_type": None, "config_overrides": None}
 _BEST = {"load_best_model_at_end": True, "eval_steps": 2, "eval_strategy": "steps", "learning_rate": 0.1}
 _ROLLBACK = {"spike_guard": "rollback", "spike_factor": 1.1, "max_rollbacks": 30, "learning_rate": 0.01}
+_EARLY_BEST = {"greater_is_better": True}  # the highest loss
 SETUPS = {
     "one process": (0, {}),
     "two processes": (2, {}),
@@ -26,7 +27,7 @@ SETUPS = {
     "pruning": (0, {"save_steps": 1, "save_total_limit": 1}),
     "best model": (0, {**_BEST, "save_total_limit": 1}),
     "rollback": (0, {**_ROLLBACK, "save_total_limit": 1}),
-    "all together": (2, {**_FROM_BASE, **_BEST, **_ROLLBACK, "lora_r": 2, "save_total_limit": 3}),
+    "all together": (2, {**_FROM_BASE, **_BEST, **_ROLLBACK, "lora_r": 2, "save_total_limit": 3, **_EARLY_BEST}),
 }
 # What shows on disk while each phase is under way, and how long a kill may then wait, in seconds.
 PHASES = {

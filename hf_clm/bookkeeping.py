@@ -72,6 +72,8 @@ class Books:
             )
 
         start = ranks.together(choose, here=ranks.is_main())
+        for warning in start.warnings:
+            console.warn(warning)
         if not start.finished:
             self._write(lambda: footprint.refuse_collisions(self.job, self.folder, start))
         if start.checkpoint and not all(ranks.gather((start.checkpoint.path / "trainer_state.json").exists())):
@@ -80,8 +82,6 @@ class Books:
                 "Copy it to each, and for later checkpoints put output_dir "
                 "on a shared disk or set save_on_each_node."
             )
-        for warning in start.warnings:
-            console.warn(warning)
         for note in start.notes:
             console.note(note)
         return start

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from .checkpoints import collisions
 from .checkpoints.resume import Start
-from .checkpoints.run_folder import RECORDS, RESULTS, RunFolder
+from .checkpoints.run_folder import RECORDS, RunFolder, is_result
 from .job import Job
 
 _EVERY_EXPORT = ("config.json", "model.safetensors", "README.md", "manifest.json")
@@ -24,7 +24,7 @@ def _inputs(job: Job) -> dict[Path, str]:
     for key, value in named:
         path = Path(value).expanduser() if value else None
         if path is not None and path.is_dir():  # which may be a run folder, whose records are no part of its model
-            found |= {file: key for file in path.iterdir() if file.name not in (*RECORDS, *RESULTS)}
+            found |= {file: key for file in path.iterdir() if file.name not in RECORDS and not is_result(file.name)}
         elif path is not None and path.is_file():
             found[path] = key
     if isinstance(job.args.resume_from_checkpoint, str):
@@ -44,7 +44,7 @@ def refuse_collisions(job: Job, folder: RunFolder, start: Start, more_names: Ite
         names.append("args.json")
     if job.data.evaluation:
         names.append("eval_results.json")
-    if args.sample_prompts:
+    if args.sample_prompts or folder.written().owns("samples.jsonl"):
         names.append("samples.jsonl")
     if args.profile_steps:
         names += [f"profile/trace-rank{rank}.json" for rank in range(args.processes)]

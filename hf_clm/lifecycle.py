@@ -1,5 +1,8 @@
 """How a ClmTrainer starts, saves and ends."""
 
+import contextlib
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +13,8 @@ from transformers import Trainer
 from . import ranks, schedule
 from .callbacks.epoch_export import current_card
 from .callbacks.standard import ready_callbacks
-from .checkpoints import best, catalog, hub, stock
-from .checkpoints.collisions import numbered_ahead
+from .checkpoints import best, catalog, hub, resume, stock
+from .checkpoints.collisions import foreign_scratch, numbered_ahead
 from .checkpoints.exports import export
 from .checkpoints.final_model import state_of_final_model
 from .checkpoints.run_folder import FINAL, RunFolder
@@ -34,8 +37,8 @@ class Lifecycle(Trainer):
         path, checkpoint = Path(self.args.output_dir), resume_from_checkpoint
         named = Path(checkpoint).rglob("*") if isinstance(checkpoint, str | Path) else ()
         self.folder = self.facts.folder or RunFolder(path, reads=dict.fromkeys(named, "resume_from_checkpoint"))
-        if checkpoint is True and (whole := catalog.newest_whole(catalog.current(path, self.folder.read()), [])):
-            checkpoint = whole.path
+        if checkpoint is True:
+            checkpoint = resume.newest_checkpoint(self.folder)
         self.resumed_from = Path(checkpoint) if isinstance(checkpoint, str | Path) else None
         self.resumed_at = catalog.Checkpoint.at(self.resumed_from).step if self.resumed_from else 0
         if self.facts.folder is None:  # otherwise the job has done this, for all that it writes
@@ -50,7 +53,7 @@ class Lifecycle(Trainer):
 
     def _refuse_collisions(self) -> None:
         ahead = numbered_ahead(self.folder.path, self.args, self.work, self.resumed_at)
-        self.folder.refuse_collisions(["metrics.jsonl", *ahead])
+        self.folder.refuse_collisions(["metrics.jsonl", *ahead, *foreign_scratch(self.folder.written())])
 
     def create_scheduler(self, num_training_steps: int, optimizer: Optimizer | None = None) -> LRScheduler:
         """Trainer's last public step before it loads a checkpoint's optimizer state."""
@@ -110,6 +113,39 @@ class Lifecycle(Trainer):
         )
         if args.push_to_hub and not _internal_call:
             self.push_to_hub()
+
+    def save_state(self) -> None:
+        with self._written_by_the_owner():
+            super().save_state()
+
+    def save_metrics(self, split: str, metrics: dict[str, float], combined: bool = True) -> None:
+        with self._written_by_the_owner("all_results.json"):
+            super().save_metrics(split, metrics, combined)
+
+    def create_model_card(self, *arguments: Any, **options: Any) -> None:
+        with self._written_by_the_owner("README.md"):
+            super().create_model_card(*arguments, **options)
+
+    @contextlib.contextmanager
+    def _written_by_the_owner(self, *read_first: str) -> Iterator[None]:
+        """Trainer writes to a temporary folder of the same name, and RunFolder takes the files from there."""
+        own = self.args.output_dir
+        with tempfile.TemporaryDirectory() as temporary:
+            stand_in = Path(temporary, Path(own).absolute().name)
+            stand_in.mkdir(exist_ok=True)
+            before = {name: Path(own, name).read_bytes() for name in read_first if Path(own, name).is_file()}
+            for name, content in before.items():
+                (stand_in / name).write_bytes(content)
+            self.args.output_dir = str(stand_in)
+            try:
+                yield
+            finally:
+                self.args.output_dir = own
+            changed = [file for file in stand_in.iterdir() if file.read_bytes() != before.get(file.name)]
+            folder = RunFolder(Path(own))
+            folder.refuse_collisions(file.name for file in changed)
+            for file in changed:
+                folder.write_text(file.name, file.read_text("utf-8"))
 
     def init_hf_repo(self, *arguments: Any, **options: Any) -> None:
         try:

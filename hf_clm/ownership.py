@@ -21,6 +21,7 @@ FORMAT_VERSION = 1
 RECORD = "_hf-clm-files.jsonl"
 MANIFEST = "manifest.json"
 LOGS = ("metrics.jsonl", "samples.jsonl")
+STEP_KEY = b'"optimizer_step": '  # in every line of a log
 CHECKPOINT = re.compile(r"checkpoint-(0|[1-9]\d*)")
 NUMBERED = re.compile(r"(checkpoint|epoch)-(0|[1-9]\d*)")
 SCRATCH = re.compile(r"_(partial|replaced|removed)-((checkpoint|epoch)-\d+|model)")
@@ -58,7 +59,7 @@ class Written:
             for witness in (f"{parts[0]}/{MANIFEST}", f"{parts[0]}/trainer_state.json"):
                 if self._is_unchanged(witness):
                     return True
-        return self._is_unchanged(name)
+        return self._is_unchanged(name) and (name not in LOGS or _holds_only_records(path))
 
     def _is_unchanged(self, name: str) -> bool:
         path = self.folder / name
@@ -71,6 +72,12 @@ def checksum(path: Path) -> str:
         with open(path, "rb") as file:
             return checksum_of(file.readline(1 << 24))
     return disk.file_digest(path)
+
+
+def _holds_only_records(log: Path) -> bool:
+    """A kill may cut the last line short, and a power cut may leave zeros."""
+    with open(log, "rb") as file:
+        return all(STEP_KEY in line or b"\0" in line or not line.endswith(b"\n") for line in file)
 
 
 def checksum_of(content: bytes) -> str:
@@ -115,10 +122,10 @@ def enter(
     path = folder / RECORD
     if not path.exists():
         before = read(folder)
-        known = {name: min(values) for name, values in before.checksums.items()}
+        lines: list[dict] = [{"format": _FORMAT, "format_version": FORMAT_VERSION}, {"opened": sorted(before.scratch)}]
+        lines += [{"files": {name: value}} for name, values in before.checksums.items() for value in sorted(values)]
         folder.mkdir(parents=True, exist_ok=True)
-        header = json.dumps({"format": _FORMAT, "format_version": FORMAT_VERSION})
-        disk.write_text(path, header + "\n" + json.dumps({"files": known, "opened": sorted(before.scratch)}))
+        disk.write_text(path, "\n".join(map(json.dumps, lines)))
     entry = {"files": files, "opened": opened and [opened], "closed": closed and [closed]}
     with open(path, "a", encoding="utf-8") as file:
         # The line break comes first, so that a line that was cut short cannot spoil this one.

@@ -65,6 +65,14 @@ def in_step(timeout: float) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def may_take_long() -> Iterator[None]:
+    """While any thread is within this, its rank has not stalled, however far behind it is."""
+    watch = _watches.get(dist.group.WORLD) if world_size() > 1 else None
+    with watch.excused() if watch else contextlib.nullcontext():
+        yield
+
+
 def set_timeout(seconds: float) -> None:
     """How long a rank may be silent, also while the others wait for it to prepare data."""
     if world_size() > 1:

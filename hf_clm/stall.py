@@ -38,7 +38,7 @@ class StallWatch:
     def __init__(self, store: dist.Store, rank: int, ranks: int) -> None:
         self.store, self.rank, self.ranks = store, rank, ranks
         self.timeout = 1800.0
-        self._keeps_pace = self._waits = False
+        self._keeps_pace = self._waits = self._excused = False
         self._stopped, self._changed = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="hf-clm-stall-watch", daemon=True)
         self._last: dict[int, Report] = {}
@@ -74,6 +74,14 @@ class StallWatch:
             self._keeps_pace = before
 
     @contextlib.contextmanager
+    def excused(self) -> Iterator[None]:
+        self._excused = True
+        try:
+            yield
+        finally:
+            self._excused = False
+
+    @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
         self._waits = True
         try:
@@ -102,7 +110,8 @@ class StallWatch:
                 before = own.collectives
 
     def _post(self, pulse: int) -> Report:
-        report = Report(socket.gethostname(), pulse, internals.collectives_begun(), self._keeps_pace)
+        keeps_pace = self._keeps_pace and not self._excused
+        report = Report(socket.gethostname(), pulse, internals.collectives_begun(), keeps_pace)
         self.store.set(str(self.rank), json.dumps(asdict(report)))
         return report
 

@@ -8,7 +8,7 @@ import json
 import re
 from pathlib import Path
 
-from .ownership import LOGS, MANIFEST, NUMBERED, SCRATCH, Written, checksum
+from .ownership import LOGS, MANIFEST, NUMBERED, SCRATCH, STEP_KEY, Written, checksum
 
 # Keys that each of these files always has.
 _KEYS = {
@@ -17,7 +17,7 @@ _KEYS = {
     "args.json": {"_format_version", "_defaults"},
     "ledger.json": {"format_version", "train", "eval"},
     "trainer_state.json": {"global_step", "stateful_callbacks"},
-    "train_results.json": {"train_loss", "train_samples"},
+    "train_results.json": {"train_loss", "train_runtime"},
     "eval_results.json": {"eval_loss", "eval_tokens"},
 }
 _REPORT_HEAD = (
@@ -40,25 +40,31 @@ def recognise(folder: Path) -> Written:
         written.add(_files_of_model(model, folder))
     names = [name for name, keys in _KEYS.items() if keys <= _mapping(folder / name).keys()]
     trained = "run.json" in names
-    if trained:
+    if trained or written.checksums:
         written.scratch = {path.name for path in folder.iterdir() if SCRATCH.fullmatch(path.name) and path.is_dir()}
-        for path in numbered:
-            if not written.knows(path.name) and not (path / "training_args.bin").exists():  # its manifest is lost
-                written.add(_usual_files_of_checkpoint(path))
-        for path in (folder / name for name in written.scratch if name.startswith(("_replaced-", "_removed-"))):
-            former = path.name.split("-", 1)[1]
-            written.add({f"{former}/{name}": value for name, value in _files_of_model(path, path).items()})
+    for name in written.scratch:
+        # A kill may have come while these files were on their way into or out of this folder.
+        place = "" if name == "_partial-model" else name.split("-", 1)[1] + "/"
+        files = _files_of_model(folder / name, folder / name)
+        written.add({place + file: value for file, value in files.items()})
+        if files and not place and _is_our_card(folder / "README.md"):
+            written.add({"README.md": checksum(folder / "README.md")})
+    for path in numbered if trained else []:
+        if not written.knows(path.name) and not (path / "training_args.bin").exists():  # its manifest is lost
+            written.add(_usual_files_of_checkpoint(path))
 
     if written.checksums or trained or {"args.json", "ledger.json"} <= set(names):
-        if _mapping(folder / "all_results.json").keys() & {"train_samples", "eval_tokens"}:
+        if _mapping(folder / "all_results.json").keys() & {"train_loss", "eval_tokens"}:
             names.append("all_results.json")
         if is_report(folder / "report.html"):
             names.append("report.html")
         names += [path.relative_to(folder).as_posix() for path in folder.glob("profile/trace-rank*.json") if trained]
         names += [name for name in LOGS if _is_log(folder / name, may_be_empty=trained)]
     else:
-        # `hf-clm prepare` leaves only a ledger, and our callbacks leave logs beside a stock Trainer's checkpoints.
-        names = [name for name in names if name == "ledger.json"]
+        # `hf-clm prepare` leaves only a ledger, an evaluation leaves its scores beside the model, and our callbacks
+        # leave logs beside a stock Trainer's checkpoints.
+        alone = ["ledger.json", "eval_results.json"] if (folder / "config.json").exists() else ["ledger.json"]
+        names = [name for name in names if name in alone]
         names += [name for name in LOGS if numbered and _is_log(folder / name, may_be_empty=False)]
     written.add({name: checksum(folder / name) for name in names})
     return written
@@ -76,10 +82,14 @@ def _files_of_model(model: Path, folder: Path) -> dict[str, str]:
     files[model / MANIFEST] = checksum(model / MANIFEST)
     # Manifests leave out the model cards. Those in subfolders and checkpoints are peft's.
     for card in {path.with_name("README.md") for path in files}:
-        text = _start_of(card)
-        if b"hf-clm" in text or (b"library_name: peft" in text and card.parent != folder):
+        if _is_our_card(card) or (b"library_name: peft" in _start_of(card) and card.parent != folder):
             files[card] = checksum(card)
     return {path.relative_to(folder).as_posix(): value for path, value in files.items() if path.is_relative_to(model)}
+
+
+def _is_our_card(path: Path) -> bool:
+    """The second mark is that of ClmTrainer.create_model_card."""
+    return any(mark in _start_of(path) for mark in (b"trained with hf-clm", b"- generated_from_trainer"))
 
 
 def _usual_files_of_checkpoint(checkpoint: Path) -> dict[str, str]:
@@ -96,7 +106,7 @@ def _usual_files_of_checkpoint(checkpoint: Path) -> dict[str, str]:
 def _is_log(path: Path, may_be_empty: bool) -> bool:
     if path.is_file() and path.stat().st_size == 0:
         return may_be_empty
-    return _start_of(path).startswith(b"{") and b'"optimizer_step": ' in _start_of(path).partition(b"\n")[0]
+    return _start_of(path).startswith(b"{") and STEP_KEY in _start_of(path).partition(b"\n")[0]
 
 
 def _start_of(path: Path) -> bytes:

@@ -33,9 +33,10 @@ def test_it_ends_the_job_and_is_named(event, how, settings):
     assert "Traceback" not in output and Path("out/checkpoint-6").is_dir()
 
 
-def test_waiting_for_data_is_not_a_stall(settings):
+def test_waiting_for_data_or_for_an_upload_is_not_a_stall(settings):
     source = """
 import time
+import hf_clm.checkpoints.hub
 from hf_clm.data.preparation import Preparation
 
 prepare = Preparation.prepare
@@ -45,6 +46,8 @@ def slowly(*arguments, **options):
     return prepare(*arguments, **options)
 
 Preparation.prepare = slowly
-hf_clm.train(settings)
+hf_clm.ClmTrainer.init_hf_repo = lambda trainer, *_, **__: setattr(trainer, "hub_model_id", "me/model")
+hf_clm.checkpoints.hub.push = lambda folder, *_, **__: time.sleep(10 if folder.name == "checkpoint-6" else 0)
+hf_clm.train(settings, push_to_hub=True)
 """
     assert "Finished" in support.forked({**settings, "ddp_timeout": 8}, 2, support.script(source))

@@ -61,6 +61,7 @@ def checkpoints(run: Path) -> list[Checkpoint]:
     """Those that hf-clm wrote, newest first. One that has lost its manifest leads, so that its loss is reported."""
     folders = [path for path in run.glob("checkpoint-*") if ownership.CHECKPOINT.fullmatch(path.name)]
     found = [Checkpoint.at(path) for path in folders if _holds_a_model(path)]
+    found = [c for c in found if not c.manifest or "sequence" in c.manifest]  # and not an export under such a name
     if not all(checkpoint.manifest for checkpoint in found):
         written = ownership.read(run)
         found = [c for c in found if c.manifest or any(written.owns(f"{c.path.name}/{name}") for name in _STATE_FILES)]

@@ -4,7 +4,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .. import disk
+from transformers.trainer_utils import get_last_checkpoint
+
+from .. import console, disk
 from ..errors import UserError
 from ..ownership import MANIFEST
 from . import catalog, stock
@@ -77,6 +79,19 @@ def choose(
     if record.get("status") == "finished" and catalog.final_model_problem(folder.path) is None:
         start.remember["finished_before"] = {"identity": record["identity"], "manifest": _final_digest(folder)}
     return start
+
+
+def newest_checkpoint(folder: RunFolder) -> Path:
+    """For a trainer on its own, which is asked to resume and has no settings to compare."""
+    warnings: list[str] = []
+    if whole := catalog.newest_whole(catalog.current(folder.path, folder.read()), warnings):
+        for warning in warnings:
+            console.warn(warning)
+        return whole.path
+    last = get_last_checkpoint(folder.path) if folder.path.is_dir() else None
+    if last is not None and stock.is_stock(Path(last)):
+        return Path(last)
+    raise UserError(" ".join([f"{folder.path} holds no whole checkpoint to resume from.", *warnings]))
 
 
 def _is_finished(folder: RunFolder, record: dict[str, Any], identity: dict[str, Any], start: Start) -> bool:
@@ -166,11 +181,14 @@ def _going_back_to(named: Checkpoint, folder: RunFolder, record: dict[str, Any])
     """What is newer than the named checkpoint is of another line of training, and is never continued by itself."""
     own, is_own = catalog.checkpoints(folder.path), named.path.parent.resolve() == folder.path.resolve()
     later = [c for c in own if c.step > named.step or (is_own and named.manifest and c.sequence > named.sequence)]
+    abandoned = {*record.get("abandoned", []), *(checkpoint.sequence for checkpoint in later if checkpoint.manifest)}
+    if is_own:
+        abandoned.discard(named.sequence)
     return {
         "resumed_from": str(named.path),
         "resumed_digest": named.digest(),
         "resumed_after": catalog.next_sequence(folder.path, record) - 1,
-        "abandoned": [checkpoint.sequence for checkpoint in later if checkpoint.manifest],
+        "abandoned": sorted(abandoned),
     }
 
 

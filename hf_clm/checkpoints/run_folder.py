@@ -25,9 +25,12 @@ from .write_errors import write_error
 FORMAT_VERSION = 1
 FINAL = "model"  # the name under which the final model is staged; its files go into the run folder itself
 RECORDS = ("run.json", "passes.json", "args.json", "ledger.json", *ownership.LOGS, "report.html")
-RESULTS = ("all_results.json", "train_results.json", "eval_results.json", "trainer_state.json")
 _LOADED_BY = ("config.json", "adapter_config.json")  # without these, half a model cannot be taken for a whole one
 _HALF_WRITTEN = re.compile(r"_.+\.(jsonl?|html|md)\.[0-9a-f]{8}\.partial")
+
+
+def is_result(name: str) -> bool:
+    return name == "trainer_state.json" or name.endswith("_results.json")
 
 
 class RunFolder:
@@ -106,6 +109,7 @@ class RunFolder:
     def clear_leftovers(self) -> None:
         self.restore_replaced()
         for name in self.written().scratch:
+            ownership.enter(self.path)  # it may hold the proof of an older release's files
             self._close_scratch(name)
         for path in self.path.glob("_*.partial"):
             if _HALF_WRITTEN.fullmatch(path.name):
@@ -165,6 +169,8 @@ class RunFolder:
         return self.path / f"_partial-{name}"
 
     def open_staging(self, name: str) -> None:
+        if "sequence" in (atomic.read_manifest(self.path) or {}):
+            raise UserError(f"{self.path} is a checkpoint, which a model would replace. Save it to another folder.")
         with self.writing(name):
             self._open_scratch(self.staging(name).name).mkdir()
 
@@ -247,13 +253,13 @@ class RunFolder:
         self._remove_final_model(written)
         numbered = [path for path in self.path.iterdir() if NUMBERED.fullmatch(path.name)]
         numbered.sort(key=lambda path: (atomic.read_manifest(path) or {}).get("sequence", 0))
-        for name in (*(path.name for path in numbered), "profile", *RESULTS, *reversed(RECORDS)):
+        results = [name for name in written.checksums if is_result(name)]
+        for name in (*(path.name for path in numbered), "profile", *results, *reversed(RECORDS)):
             self.remove(name)
 
     def _remove_final_model(self, written: Written) -> None:
-        others = (*RECORDS, *RESULTS, "profile")
         tops = {Path(name).parts[0] for name in written.checksums}
-        tops = {top for top in tops if top not in others and not NUMBERED.fullmatch(top)}
+        tops = {top for top in tops if not (top in (*RECORDS, "profile") or is_result(top) or NUMBERED.fullmatch(top))}
         self._unlink([file for top in sorted(tops) for file in self._removable(written, top)])
 
     def _unlink(self, files: list[str]) -> None:

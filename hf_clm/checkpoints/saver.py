@@ -100,9 +100,10 @@ class Saver:
     @staticmethod
     def _write(trainer: Any, name: str, contents: dict[str, Any], state: dict[str, Any], facts: dict[str, Any]) -> None:
         run, args = trainer.folder, trainer.args
-        # The checkpoint that this start began from has the same weights. It can be swapped in one move only if
-        # nothing in it has to stay.
-        if facts["step"] == trainer.resumed_at and not run.is_all_ours(name):
+        # A step may be saved twice, with the same weights. The first checkpoint may be the only one, so it is replaced
+        # only where that takes a single move: where nothing in it has to stay.
+        newest = [checkpoint.path.name for checkpoint in catalog.current(run.path, run.read()) if checkpoint.manifest]
+        if (facts["step"] == trainer.resumed_at or newest[:1] == [name]) and not run.is_all_ours(name):
             run.discard_staging(name)
             return
         with run.writing(name) as folder:
@@ -116,7 +117,8 @@ class Saver:
             run.publish(name, {**facts, "sequence": catalog.next_sequence(run.path, run.read())})
             retention.prune(run, args.save_total_limit, rolls_back=args.spike_guard == "rollback")
         if args.push_to_hub and args.process_index == 0:
-            hub.push_checkpoint(run.path / name, trainer.hub_model_id, args)
+            with ranks.may_take_long():
+                hub.push_checkpoint(run.path / name, trainer.hub_model_id, args)
 
 
 def _reads_checkpoints(callback: TrainerCallback) -> bool:

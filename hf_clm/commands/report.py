@@ -34,7 +34,7 @@ def _write(output: Path, page: str) -> None:
     from ..checkpoints.run_folder import RunFolder
 
     written = ownership.read(output.parent)
-    in_a_run = bool(written.checksums) and output.name == "report.html"
+    in_a_run = (output.parent / ownership.RECORD).exists() and output.name == "report.html"
     if os.path.lexists(output) and not (written.owns(output.name) if in_a_run else is_report(output)):
         raise UserError(f"{output} is not a report as hf-clm wrote it. Choose another --output, or move it away.")
     if in_a_run:

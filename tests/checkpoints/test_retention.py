@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, Trainin
 
 import hf_clm
 from hf_clm import UserError
-from hf_clm.checkpoints import atomic, retention
+from hf_clm.checkpoints import atomic, retention, run_folder
 from tests import support
 from tests.callbacks.test_spike_guard import Poison
 from tests.checkpoints.test_resume import Killed, flip, kept, killed
@@ -164,6 +164,22 @@ def test_a_users_on_save_finds_the_checkpoint(settings):
     assert seen == dict.fromkeys([4, 6, 8, 12])
 
 
+def test_a_step_that_is_saved_twice_is_never_without_its_checkpoint(settings, monkeypatch):
+    class Notes(TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            Path(args.output_dir, f"checkpoint-{state.global_step}", "note.txt").write_text("mine")
+
+    def move_files(staged, folder):
+        if folder.name.startswith("checkpoint-"):
+            assert any(atomic.damage(path) is None for path in Path("out").glob("checkpoint-*"))
+        move(staged, folder)
+
+    move = run_folder._move_files
+    monkeypatch.setattr(run_folder, "_move_files", move_files)
+    hf_clm.train(settings, save_steps=3, save_total_limit=1, eval_strategy="epoch", callbacks=[Notes()])
+    assert atomic.damage(Path("out/checkpoint-12")) is None
+
+
 def stock_checkpoint(base, **given):
     rows = [{"input_ids": row} for row in support.id_rows(50)]
     args = TrainingArguments("stock", max_steps=12, save_steps=3, use_cpu=True, **given)
@@ -189,6 +205,15 @@ def test_a_stock_checkpoint_goes_on_under_our_defaults_with_each_parameters_own_
     assert "weight_decay was 0.0 and is now 0.01" in capsys.readouterr().out
     hf_clm.train(settings, output_dir="whole")
     assert support.logged("out", "train/learning_rate") == support.logged("whole", "train/learning_rate")[3:]
+
+
+def test_a_trainer_on_its_own_finds_a_stock_trainers_last_checkpoint(base):
+    rows = stock_checkpoint(base).train_dataset
+    args = hf_clm.ClmTrainingArguments("stock", max_steps=13, use_cpu=True)
+    hf_clm.ClmTrainer(AutoModelForCausalLM.from_pretrained(base), args, None, rows, callbacks=[steps := Steps()]).train(
+        True
+    )
+    assert steps.starts == [12]
 
 
 def test_a_stock_checkpoint_of_another_optimizer_is_refused(settings, base):

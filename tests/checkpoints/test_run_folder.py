@@ -220,6 +220,44 @@ def test_a_folder_of_the_last_release_starts_over_and_keeps_others_files(finish_
     assert support.logged("out", "optimizer_step") == [1, 1]
 
 
+def test_a_folder_of_the_last_release_that_was_killed_while_its_final_model_was_moved_in():
+    shutil.copytree(RELEASE, ".", dirs_exist_ok=True)
+    hf_clm.train("out/args.json")
+    finished = support.weights("out")
+    Path("out", ownership.RECORD).unlink()
+    Path("out/_partial-model").mkdir()
+    for name in ("config.json", "manifest.json"):
+        Path("out", name).rename(f"out/_partial-model/{name}")
+    hf_clm.train("out/args.json")
+    assert distance("out", finished) == 0 and Path("out/config.json").exists()
+
+
+def test_trainers_other_writers_keep_the_rule(settings):
+    def write_all(trainer):
+        trainer.save_metrics("test", {"test_loss": 1.0})
+        trainer.save_state()
+        trainer.create_model_card()
+
+    write_all(hf_clm.train(settings))
+    assert support.read("out", "all_results.json").keys() >= {"test_loss", "train_loss"}
+    assert "generated_from_trainer" in Path("out/README.md").read_text()
+    trainer = hf_clm.train(settings, num_train_epochs=3)
+    assert support.read("out", "test_results.json") == {"test_loss": 1.0}
+    with pytest.raises(UserError, match="is a checkpoint"):
+        trainer.save_model("out/checkpoint-6")
+    before = mine("out/README.md")
+    with pytest.raises(UserError, match=r"README\.md"):
+        write_all(trainer)
+    assert unchanged(before) and Path("out/checkpoint-6/optimizer.pt").exists()
+
+
+def test_a_line_that_the_user_adds_to_a_log_is_not_cut_off(settings):
+    hf_clm.train(settings)
+    with open("out/metrics.jsonl", "a") as file:
+        file.write('{"remark": "mine"}\n')
+    refused("metrics.jsonl, which has been changed", settings, num_train_epochs=3)
+
+
 def test_a_record_of_a_newer_format_is_refused(settings):
     hf_clm.train(settings)
     record = Path("out", ownership.RECORD)
