@@ -117,9 +117,8 @@ def _may_be_changed_by_hand(model: nn.Module) -> bool:
 
 def _check_same_logits(model: nn.Module, folder: Path) -> None:
     """Adapters are left out, since peft merges them into whatever base they are on."""
-    base = twin_of(model, whole_weights(model, keep=True))
-    if has_adapters(base):
-        base = base.unload()
+    twin: PreTrainedModel | PeftModel = twin_of(model, whole_weights(model, keep=True))
+    base = twin.unload() if has_adapters(twin) else twin
     weights, saved_config = whole_weights(base, keep=True), type(base.config).from_pretrained(folder)
     saved = internals.as_in_the_files(base, weights)
     if difference := difference_when_loaded(base, weights, None, config=saved_config, state_dict=saved):
