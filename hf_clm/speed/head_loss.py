@@ -50,9 +50,9 @@ class Head:
             gradient = logits[:, : len(weight)]
             counted = (targets[rows] >= 0).to(gradient.dtype)[:, None]
             if sums.hidden is not None:
-                sums.hidden[rows] = self.input_gradient(states, weight, gradient) * counted
+                sums.hidden[rows] = (gradient @ weight) * counted
             if sums.weight is not None:
-                self.add_weight_gradient(sums.weight, states * counted, weight, gradient)
+                self.add_weight_gradient(sums.weight, states * counted, gradient)
             if sums.bias is not None:
                 sums.bias.add_((counted.t() @ gradient)[0])
         return torch.stack(losses).sum()
@@ -84,10 +84,7 @@ class Head:
             torch.addmm(bias, states, weight.t(), out=buffer[:, : len(weight)])
         return buffer
 
-    def input_gradient(self, states: Tensor, weight: Tensor, gradient: Tensor) -> Tensor:
-        return gradient @ weight
-
-    def add_weight_gradient(self, total: Tensor, states: Tensor, weight: Tensor, gradient: Tensor) -> None:
+    def add_weight_gradient(self, total: Tensor, states: Tensor, gradient: Tensor) -> None:
         if gradient.dtype == total.dtype:
             total.addmm_(gradient.t(), states)
         else:

@@ -1,5 +1,6 @@
 """The tuned path against each model's own loss and gradients."""
 
+import peft
 import pytest
 import torch
 
@@ -111,10 +112,23 @@ def test_onednn(monkeypatch):
     support.give_the_cpu(monkeypatch, onednn=True)
     monkeypatch.setattr(onednn, "_SMALL_LAYER", 0)
     model, tuning = tuned("gptj")
-    assert "oneDNN matmuls" in tuning.parts and isinstance(tuning.objective.head, onednn.OneDnnHead)
+    assert {"oneDNN matmuls", "logits in cache-sized tiles"} <= set(tuning.parts)
     torch.testing.assert_close(
         ours(model, tuning, [{"input_ids": row} for row in ROWS]), own(model, ROWS), rtol=1e-4, atol=1e-5
     )
+
+
+@pytest.mark.parametrize(
+    ("architecture", "precision", "part"),
+    [("llama", {}, "oneDNN matmuls"), ("llama", {"bf16": True}, "fused LoRA"), ("gpt2", {}, "fused LoRA")],
+)
+def test_fused_lora_gives_way_only_where_onednn_has_layers(architecture, precision, part, monkeypatch):
+    support.give_the_cpu(monkeypatch, onednn=True)
+    monkeypatch.setattr(onednn, "_SMALL_LAYER", 1024)  # the tiny layers count, and their adapters do not
+    config = peft.LoraConfig(r=2, target_modules="all-linear", fan_in_fan_out=architecture == "gpt2")
+    model = peft.get_peft_model(support.tiny_model(architecture), config)
+    tuning = tune(model, hf_clm.ClmTrainingArguments("out", use_cpu=True, **precision), Workload(20, 20, steps=1))
+    assert {"oneDNN matmuls", "fused LoRA"} & set(tuning.parts) == {part}
 
 
 def test_logits_that_change_in_another_way_turn_the_head_off(capsys):

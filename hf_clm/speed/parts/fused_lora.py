@@ -17,6 +17,7 @@ from ...model.anatomy import language_model
 from .. import usage
 from ..objective import Forwards
 from ..speed_up import Setup, SpeedUp, Tuning
+from . import onednn
 
 if TYPE_CHECKING:
     from peft.tuners.lora import Linear
@@ -27,7 +28,8 @@ class FusedLora(SpeedUp):
 
     def applies(self, tuning: Tuning, setup: Setup) -> bool:
         # ZeRO-3 gathers a weight when its own module is called, and oneDNN replaces that call.
-        if not setup.args.fast or setup.args.backend == "ZeRO-3" or setup.device.onednn:
+        uses_onednn = onednn.forwards in tuning.objective.faster_layers
+        if not setup.args.fast or setup.args.backend == "ZeRO-3" or uses_onednn:
             return False
         one_type = setup.args.compute_dtype is not None or len({p.dtype for p in setup.model.parameters()}) == 1
         return one_type and bool(forwards(setup.model))

@@ -5,10 +5,9 @@ from types import MethodType
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.grad import conv2d_input, conv2d_weight
 
+from ...model.anatomy import language_model
 from .. import usage
-from ..head_loss import Head
 from ..objective import Forwards
 from ..speed_up import Setup, SpeedUp, Tuning
 
@@ -23,27 +22,15 @@ class OneDnn(SpeedUp):
         return setup.args.fast and setup.device.onednn and float32 and bool(forwards(setup.model))
 
     def turn_on(self, tuning: Tuning, setup: Setup) -> Tuning:
-        objective = tuning.objective
-        head = objective.head and OneDnnHead(**vars(objective.head))
-        return tuning.with_objective(head=head, faster_layers=(*objective.faster_layers, forwards))
+        return tuning.with_objective(faster_layers=(*tuning.objective.faster_layers, forwards))
 
     def label(self, tuning: Tuning, setup: Setup) -> str:
         return "oneDNN matmuls"
 
 
-class OneDnnHead(Head):
-    def logits(self, states: Tensor, weight: Tensor, bias: Tensor | None, buffer: Tensor) -> Tensor:
-        return linear(states, weight, bias)
-
-    def input_gradient(self, states: Tensor, weight: Tensor, gradient: Tensor) -> Tensor:
-        return _rows(conv2d_input(_image(states).shape, weight[:, :, None, None], _image(gradient)))
-
-    def add_weight_gradient(self, total: Tensor, states: Tensor, weight: Tensor, gradient: Tensor) -> None:
-        total += conv2d_weight(_image(states), (*weight.shape, 1, 1), _image(gradient)).reshape(weight.shape)
-
-
 def forwards(model: nn.Module) -> Forwards:
-    layers = [layer for layer in model.modules() if type(layer) is nn.Linear]
+    head = language_model(model).get_output_embeddings()  # which is faster in tiles
+    layers = [layer for layer in model.modules() if type(layer) is nn.Linear and layer is not head]
     return {
         layer: MethodType(_forward, layer) for layer in layers if layer.in_features * layer.out_features >= _SMALL_LAYER
     }
