@@ -15,7 +15,7 @@ from . import console, footprint, plan, ranks, recovery
 from .callbacks.metrics_file import MetricsFileCallback
 from .callbacks.samples import SampleCallback
 from .callbacks.spike_guard import Spike
-from .checkpoints import catalog, hub, resume, write_errors
+from .checkpoints import catalog, hub, resume, retention, write_errors
 from .checkpoints.state import RunFacts, final_scores, remembered
 from .config import args_file
 from .data import ledger
@@ -128,6 +128,8 @@ class Books:
             folder.update(
                 identity=job.identity, status="running", tracker_id=trainer.facts.tracker_id, **start.remember
             )
+            rolls_back = job.args.spike_guard == "rollback"
+            retention.finish_removals(folder, start.checkpoint, job.args.save_total_limit, rolls_back)
             recovery.store_passes(folder, job.args, trainer.tuning.passes)
             self._write_settings()
             self._write_ledger(trainer)

@@ -53,9 +53,23 @@ def rollback_target(folder: RunFolder, first_bad_step: int) -> Checkpoint | None
 def roll_back(folder: RunFolder, step: int, **changes: object) -> None:
     """Go back to `step`. One write both makes the `changes` to run.json and gives up the later checkpoints."""
     later = [checkpoint for checkpoint in _line(folder) if checkpoint.step > step]
-    abandoned = [*folder.read().get("abandoned", []), *(checkpoint.sequence for checkpoint in later)]
-    folder.update(abandoned=abandoned, **changes)
+    given_up = [checkpoint.sequence for checkpoint in later]
+    folder.update(abandoned=[*folder.read().get("abandoned", []), *given_up], rolled_back=given_up, **changes)
     _remove(folder, later)
+
+
+def finish_removals(folder: RunFolder, start: Checkpoint | None, limit: int | None, rolls_back: bool) -> None:
+    """Remove what a killed rollback or pruning has left, since a later rollback depends on which checkpoints exist.
+
+    `start` is the checkpoint that the run goes on from, and so is known to be whole.
+    """
+    record, line = folder.read(), _line(folder)
+    left_behind = [checkpoint for checkpoint in catalog.checkpoints(folder.path) if checkpoint not in line]
+    _remove(folder, [checkpoint for checkpoint in left_behind if checkpoint.sequence in record.get("rolled_back", [])])
+    found = catalog.checkpoints(folder.path)
+    # Pruning trusts the newest, so it waits if that one was passed over.
+    if start and found and found[0].path.resolve() == start.path.resolve():
+        prune(folder, limit, rolls_back)
 
 
 def _line(folder: RunFolder) -> list[Checkpoint]:

@@ -27,6 +27,14 @@ class Steps(TrainerCallback):
         self.starts.append(state.global_step)
 
 
+class Kept(TrainerCallback):
+    def __init__(self):
+        self.at_each_start = []
+
+    def on_train_begin(self, args, state, control, **_):
+        self.at_each_start.append(kept())
+
+
 def start_of(settings, **more):
     hf_clm.train(settings, **more, callbacks=[steps := Steps()])
     return steps.starts
@@ -55,6 +63,39 @@ def test_a_kill_within_a_rollback_does_not_bring_back_what_it_gave_up(settings, 
         patch.setattr(retention, "_remove", die_in_the_third)
         hf_clm.train(settings, **given, callbacks=[Poison({23, 24, 25})])
     assert start_of(settings, **given) == [4] and distance("out", "whole") == 0
+
+
+@pytest.mark.parametrize(
+    ("limit", "newest", "rollbacks", "left"),
+    [(1, 24, 0, [24]), (1, 28, 3, [28]), (3, 24, 3, [16])],
+    ids=["pruning", "the last pruning", "a rollback"],
+)
+def test_the_next_start_finishes_a_removal_that_was_killed(limit, newest, rollbacks, left, settings, monkeypatch):
+    """A rollback reaches as far as the oldest checkpoint, so one that was left over would change the weights."""
+    given = {"spike_guard": "rollback", "max_steps": 28, "save_steps": 4, "save_total_limit": limit}
+    given |= {"eval_strategy": "no", "export_epochs": False}
+    spikes = {25, 26, 27}
+    hf_clm.train(settings, **given, output_dir="whole", callbacks=[Poison(spikes)])
+    remove = retention._remove
+
+    def die(folder, checkpoints):
+        if checkpoints and kept()[-1] == newest and folder.read().get("rollbacks", 0) == rollbacks:
+            raise Killed
+        remove(folder, checkpoints)
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(retention, "_remove", die)
+        hf_clm.train(settings, **given, callbacks=[Poison(spikes)])
+    hf_clm.train(settings, **given, callbacks=[Poison(spikes), again := Kept()])
+    assert again.at_each_start[0] == left
+    assert kept() == kept("whole") and distance("out", "whole") == 0
+
+
+def test_a_start_that_passes_over_a_damaged_checkpoint_prunes_nothing(settings):
+    killed(settings, 7, save_steps=2)
+    flip(Path("out/checkpoint-6/model.safetensors"))
+    hf_clm.train(settings, save_steps=2, save_total_limit=1, callbacks=[seen := Kept()])
+    assert seen.at_each_start == [[2, 4, 6]]
 
 
 def test_the_best_and_the_last_stay_at_a_limit_of_one(settings):
