@@ -13,6 +13,7 @@ IGNORED = -100
 MAX_NESTING = 200
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels."
 NOT_UTF8 = "this is not valid UTF-8. Save the file as UTF-8."
+_PIECE = 1 << 16
 Cursor = Any  # a place in an input that JSON can hold; None is the start
 
 
@@ -153,7 +154,8 @@ def ready(rows: Rows, end: Cursor, size: int = 0) -> Chunk:
 def check_unicode(text: str) -> None:
     if not text.isascii():
         try:
-            text.encode()
+            for at in range(0, len(text), _PIECE):  # encoding takes up to 4 bytes a character
+                text[at : at + _PIECE].encode()
         except UnicodeEncodeError:
             raise ValueError(NOT_UTF8) from None
 

@@ -212,6 +212,31 @@ def test_a_row_is_parsed_in_a_small_multiple_of_its_size(file_format, head, body
     assert peak_of(lambda: [chunk.parse() for chunk in chunks]) < 5 * size
 
 
+@pytest.mark.parametrize(
+    ("file_format", "head", "tail"),
+    [
+        ("json", '{"text": "', '"}\n'),
+        ("json", '[{"text": "', '"}]'),
+        ("csv", "id,text\n1,", "\n"),
+        ("text", "", " \r\n"),
+    ],
+)
+def test_a_text_with_an_emoji_is_never_held_twice(file_format, head, tail):
+    """Python then takes 4 bytes for each of its characters."""
+    text = "a" * 8_000_000 + "😀"
+    Path("file").write_text(head + text + tail, "utf-8")
+    chunks = READERS[file_format](Path("file"), Reading("text", text_split="line"), None)
+    assert peak_of(lambda: [chunk.parse() for chunk in chunks]) < 2 * 4 * len(text)
+
+
+@pytest.mark.parametrize("ensure_ascii", [False, True])
+def test_a_long_string_is_never_cut_within_a_character_or_an_escape(ensure_ascii):
+    draw = random.Random(0)
+    text = "".join(draw.choice('a"\\\nué東😀') * draw.choice([1, 1, 1, 2, 101]) for _ in range(60_000))
+    row = json.dumps({"text": text}, ensure_ascii=ensure_ascii).encode()
+    assert long_json.parse(memoryview(row), Reading("text")) == {"text": text}
+
+
 def test_long_rows_are_encoded_one_at_a_time():
     _, own = opened(support.write_jsonl("a.jsonl", [[1, 2]]))
     own.threads, read = 16, []

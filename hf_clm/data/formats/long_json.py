@@ -17,6 +17,15 @@ from .json_checks import check_depth, is_read, unique_keys
 _PIECE = 1 << 16
 _SPACE = re.compile(rb"[ \t\r\n]*")
 _KEY = re.compile(rb'[ \t\r\n]*("(?:[^"\\]++|\\.)*+")[ \t\r\n]*:', re.DOTALL)
+# A stretch of a string that ends between two characters.
+_STRING_PIECE = re.compile(
+    rb"""(?:
+        [^"\\]{1,256} [\x80-\xbf]{0,3}    # plain bytes, and the rest of the last one's character
+        | \\u[dD][89abAB].. \\u[dD]...    # a surrogate pair
+        | \\u.... | \\.                   # any other escape
+    ){1,256}+""",
+    re.VERBOSE | re.DOTALL,
+)
 _ID_COLUMNS = (IDS, "labels", "attention_mask")
 _NESTED_COLUMNS = (MESSAGES, "tools")
 _QUOTE, _COMMA = ord('"'), ord(",")
@@ -88,13 +97,27 @@ class _Parser:
         """
         start = self._skip_space(start, end)
         opener = bytes(self.data[start : min(start + 1, end)])
-        if opener not in (b"[", b"{") or end - start <= 2 * _PIECE:
+        if opener not in (b"[", b"{", b'"') or end - start <= 2 * _PIECE:
             value = self._loads(start, end)
             check_depth(value, depth)
             return value
+        if opener == b'"':
+            return self._string(start, end)
         if opener == b"{":
             return self._object(start, end, depth, column)
         return self._list(start, end, depth, column)
+
+    def _string(self, start: int, end: int) -> str:
+        """Put together as UTF-8 and decoded once, since a str with one emoji takes 4 bytes for every character."""
+        encoded, at = bytearray(), start + 1
+        while piece := _STRING_PIECE.match(self.data, at, end):
+            encoded += self._loads(at, piece.end(), '""').encode("utf-8", "surrogatepass")
+            at = piece.end()
+        if at == end or self.data[at] != _QUOTE:
+            raise InvalidJson("Unterminated string starting at", start, cut_off=end == len(self.data))
+        if (rest := self._skip_space(at + 1, end)) < end:
+            raise InvalidJson("Extra data", rest)
+        return encoded.decode("utf-8", "surrogatepass")
 
     def _list(self, start: int, end: int, depth: int, column: str) -> list | np.ndarray:
         kept: list[Any] = []

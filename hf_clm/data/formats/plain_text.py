@@ -35,12 +35,12 @@ def _lines(block: bytearray | None, first_line: int, reading: Reading) -> Rows:
     if block is None:
         rows.bad.append((first_line, TOO_LONG))
         return rows
-    lines = _unix(block.decode("utf-8", "surrogateescape")).split("\n")
+    lines = block.replace(b"\r\n", b"\n").split(b"\n")  # as bytes, since a str may take four times the room
     if not lines[-1]:  # what follows the last line break is no line
         lines.pop()
     for number, line in enumerate(lines, first_line):
-        if line.strip(" \t\r"):
-            _add(rows, number, line)
+        if line.strip(b" \t\r"):
+            _add(rows, number, line.decode("utf-8", "surrogateescape"))
         else:
             rows.skipped["empty"] += 1
     return rows
