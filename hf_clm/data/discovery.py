@@ -13,6 +13,7 @@ from ..errors import UserError
 from . import files, named_dataset, splits
 from .inputs import FileInput, Input, object_input, settle_kind
 from .objects import ObjectInput
+from .row_size import out_of_memory_named
 from .rows import MESSAGES, TEXT, Fragment, Reading
 
 
@@ -39,7 +40,9 @@ class Source:
         for number, source in enumerate(self.inputs):
             floor = left - left // (len(self.inputs) - number)
             for chunk in source.chunks(dataclasses.replace(self.reading, looks_ahead=True), None):
-                for value in chunk.parse().values:
+                with out_of_memory_named(source.label):
+                    rows = chunk.parse()
+                for value in rows.values:
                     texts = (
                         [value.text if isinstance(value, Fragment) else value]
                         if self.reading.kind == TEXT

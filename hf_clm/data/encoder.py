@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..errors import RunError, UserError
+from ..errors import UserError
 from .documents import Documents, Tally
 from .opening import SKIP_ADVICE, TOO_LONG
-from .row_size import is_too_long, too_many_ids
+from .row_size import is_too_long, out_of_memory_named, too_many_ids
 from .rows import IDS, IGNORED, MESSAGES, TEXT, Chunk, Fragment, IdTable, Reading, Rows
 from .text_encoder import TextEncoder
 
@@ -71,10 +71,8 @@ class Encoder:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def encode(self, chunk: Chunk, label: str) -> tuple[Documents, Tally]:
-        try:
+        with out_of_memory_named(label):
             return self._encode(chunk.parse(), label)
-        except MemoryError:
-            raise RunError(f"{label}: memory ran out while its rows were encoded. Split its longest rows.") from None
 
     def _encode(self, rows: Rows, label: str) -> tuple[Documents, Tally]:
         _drop_too_long(rows)

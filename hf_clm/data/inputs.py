@@ -14,6 +14,7 @@ from ..errors import UserError
 from .formats import READERS, columnar, format_of
 from .objects import ObjectInput, cache_files, object_fingerprint
 from .opening import readable
+from .row_size import out_of_memory_named
 from .rows import Chunk, Cursor, Reading
 
 
@@ -120,7 +121,8 @@ def settle_kind(inputs: Sequence[Input], reading: Reading) -> Reading:
     # Plain text says the least, since it may only be lying beside the data.
     for source in sorted(inputs, key=lambda source: getattr(source, "format", None) == "text"):
         for chunk in source.chunks(peek, None):
-            rows = chunk.parse()
+            with out_of_memory_named(source.label):
+                rows = chunk.parse()
             if rows.kind:
                 return dataclasses.replace(reading, kind=rows.kind)
             if rows.bad:

@@ -24,6 +24,7 @@ from .. import console, disk, internals
 from ..errors import UserError, first_line
 from . import nulls
 from .formats import columnar
+from .row_size import out_of_memory_named
 from .rows import MESSAGES, Chunk, Cursor, Reading, Rows, ready
 
 _Batch = tuple[list[Any], Any]  # records, and the data set's state after them
@@ -158,7 +159,9 @@ class Recording:
         self._ends: list[int] = []  # the row count after each chunk
         digest = xxhash.xxh3_128()
         for chunk in _as_users_error(source.chunks(reading, None), source.label):
-            rows, content = chunk.parse(), io.BytesIO()
+            with out_of_memory_named(source.label):
+                rows = chunk.parse()
+            content = io.BytesIO()
             pickler = pickle.Pickler(content, protocol=5)
             pickler.fast = True  # without its memo, equal rows give equal bytes
             try:

@@ -3,10 +3,14 @@
 Such a row is as long as the shortest JSON that could hold it, so whatever a JSON file may hold, they may too.
 """
 
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
+from ..errors import RunError
 from .opening import MAX_ROW_BYTES
 
 _BYTES_AN_ID = len("1,")
@@ -22,6 +26,16 @@ def is_too_long(value: Any) -> bool:
 
 def too_many_ids(lengths: np.ndarray) -> np.ndarray:
     return lengths * _BYTES_AN_ID > MAX_ROW_BYTES
+
+
+@contextmanager
+def out_of_memory_named(label: str) -> Iterator[None]:
+    """A row within the limit may still be too much for this machine."""
+    try:
+        yield
+    except MemoryError as error:
+        traceback.clear_frames(error.__traceback__)  # they hold the row, and even a message needs memory
+        raise RunError(f"{label}: memory ran out while its rows were read. Split its longest rows.") from None
 
 
 def _size(value: Any) -> int:

@@ -19,10 +19,12 @@ from transformers import PreTrainedTokenizerFast
 from hf_clm import UserError
 from hf_clm.data import documents as documents_module
 from hf_clm.data import encoder, opening, row_size, text_encoder
+from hf_clm.data.discovery import Source
 from hf_clm.data.formats import READERS, delimited, json_array, json_lines, long_csv, long_json, plain_text
 from hf_clm.data.inputs import DatasetInput
 from hf_clm.data.rows import Chunk, Reading, Rows
 from hf_clm.data.text_encoder import TextEncoder
+from hf_clm.errors import RunError
 from hf_clm.model.tokenizer import CHATML
 from tests import support
 from tests.data.loading import documents, load, opened
@@ -235,6 +237,22 @@ def test_a_long_string_is_never_cut_within_a_character_or_an_escape(ensure_ascii
     text = "".join(draw.choice('a"\\\nué東😀') * draw.choice([1, 1, 1, 2, 101]) for _ in range(60_000))
     row = json.dumps({"text": text}, ensure_ascii=ensure_ascii).encode()
     assert long_json.parse(memoryview(row), Reading("text")) == {"text": text}
+
+
+def test_a_row_that_does_not_fit_in_memory_is_one_clear_error(monkeypatch):
+    def no_memory(*_):
+        raise MemoryError
+
+    Path("a.jsonl").write_text('{"text": "the cat"}\n')
+    inputs, own = opened("a.jsonl")
+    monkeypatch.setattr(Rows, "add", no_memory)
+    for read in (
+        lambda: opened("a.jsonl"),
+        lambda: next(Source("a", "a.jsonl", inputs, own.reading).texts(100)),
+        lambda: own.encode(next(inputs[0].chunks(own.reading, None)), "a.jsonl"),
+    ):
+        with pytest.raises(RunError, match=r"a\.jsonl: memory ran out"):
+            read()
 
 
 def test_long_rows_are_encoded_one_at_a_time():
