@@ -11,7 +11,7 @@ from benchmarks.forked import Ranks
 from hf_clm.checkpoints import atomic
 from tests import support
 
-KILLED, NOT_THE_OWNER = 77, 78
+REFUSED, KILLED, NOT_THE_OWNER = 2, 77, 78
 # Runs a command, ends the process just before its nth change to the folder, and watches who makes the changes.
 WATCHED = f"""
 import itertools, os, sys, traceback
@@ -101,24 +101,34 @@ def test_the_users_files_are_unchanged_and_a_whole_checkpoint_exists(seed, text_
     settings = {**text_settings, "output_dir": "out", "max_train_samples": 16, "sample_max_new_tokens": 2}
     settings |= [{}, {"lora_r": 2}, best][seed % 3]
     Path("watched.py").write_text(WATCHED)
-    user, had_a_checkpoint, statuses = User(draw), False, []
-    user.add_a_file()
-    while len(statuses) < 10 or not (had_a_checkpoint and KILLED in statuses):
-        assert len(statuses) < 40, "the history never got as far as a checkpoint and a kill"
-        if draw.random() < 0.5 and statuses[-1:] != [2]:
-            user.add_a_file()
-        name, before = draw.choice(COMMANDS), support.contents("out")
-        kill_at = draw.choice([0, draw.randint(1, 40), draw.randint(1, 160)])
+    user = User(draw)
+
+    def run(name, kill_at):
+        before, had_a_checkpoint = support.contents("out"), whole_checkpoints()
         command = ["watched.py", str(kill_at), *arguments(name, settings, draw)]
-        statuses.append(Ranks(command, Path(), Path("log.txt")).wait())
+        status = Ranks(command, Path(), Path("log.txt")).wait()
         output = f"{name} {command}\n{Path('log.txt').read_text()}"
 
-        assert statuses[-1] in (0, 2, KILLED), output
+        assert status in (0, REFUSED, KILLED), output
         assert user.files.items() <= support.contents("out").items(), output
-        if statuses[-1] == 2 and not any("_replaced-" in str(path) for path in before):
-            assert support.contents("out") == before, output
+        if status == REFUSED:
+            # Even a refused start moves back a folder that a killed one had moved aside.
+            moved_aside = any("_replaced-" in str(path) for path in before if path not in user.files)
+            assert moved_aside or support.contents("out") == before, output
             user.move_away_what_was_named(output)
         if name == "from its export" and Path("out/epoch-1/config.json") in before:
-            assert statuses[-1] != 0 or "epoch-1/config.json" in str(user.files), output
+            assert status != 0 or "epoch-1/config.json" in str(user.files), output
         assert whole_checkpoints() or not had_a_checkpoint or name == "start over", output
-        had_a_checkpoint = bool(whole_checkpoints())
+        return status
+
+    user.add_a_file()
+    statuses = []
+    while len(statuses) < 10 or KILLED not in statuses:
+        assert len(statuses) < 60, "the history never got as far as a kill"
+        if draw.random() < 0.5 and statuses[-1:] != [REFUSED]:
+            user.add_a_file()
+        statuses.append(run(draw.choice(COMMANDS), draw.choice([0, draw.randint(1, 40), draw.randint(1, 160)])))
+
+    # No history is a dead end: a user who does what the errors say gets a finished run.
+    assert any(run("start over", kill_at=0) == 0 for _ in range(8)), Path("log.txt").read_text()
+    assert whole_checkpoints()
