@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from . import harness
+from benchmarks import harness
 
 _SECONDS_BETWEEN = 12  # stands in for the minutes of training between two checkpoints
 
@@ -44,6 +44,7 @@ def resume(step: int) -> dict[str, float]:
 
     import hf_clm
     from hf_clm.checkpoints import atomic
+    from hf_clm.system.metric_names import public_names
 
     class Stop(TrainerCallback):
         def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -65,9 +66,7 @@ def resume(step: int) -> dict[str, float]:
             json.dumps({**state, "global_step": step, "log_history": history})
         )
         (run / "metrics.jsonl").unlink()
-        (run / "metrics.jsonl").write_text(
-            "".join(json.dumps(hf_clm.metrics.public_names(e, e["step"])) + "\n" for e in history)
-        )
+        (run / "metrics.jsonl").write_text("".join(json.dumps(public_names(e, e["step"])) + "\n" for e in history))
         atomic.seal(checkpoint, {**(atomic.read_manifest(checkpoint) or {}), "step": step})
         started, stop = time.perf_counter(), Stop()
         assert hf_clm.train(settings, callbacks=[stop]).state.global_step == step + 1

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
-from . import harness
+from benchmarks import harness
 
 _SMOL = {"model_name_or_path": "HuggingFaceTB/SmolLM2-135M-Instruct", "train_file": "builtin:python-stdlib"}
 _SHORT = {"block_size": 64, "per_device_train_batch_size": 1}
@@ -21,9 +21,9 @@ AT_THE_START = ("Optimizer", "Collisions", "Causality", "Export rehearsal")
 
 def one_step(name: str) -> dict[str, float]:
     import hf_clm
-    from hf_clm import bookkeeping, footprint
     from hf_clm.checkpoints import exports
-    from hf_clm.job import Job
+    from hf_clm.job import footprint, records
+    from hf_clm.job.job import Job
     from hf_clm.optim.rehearsal import Rehearsal
     from hf_clm.speed import tuning
 
@@ -44,7 +44,7 @@ def one_step(name: str) -> dict[str, float]:
         ("Optimizer", Rehearsal, "check_schedule"),
         ("Collisions", footprint, "refuse_collisions"),
         ("Causality", tuning, "require_causal"),
-        ("Export rehearsal", bookkeeping, "rehearse_export"),
+        ("Export rehearsal", records, "rehearse_export"),
         ("Verification", exports, "verify_export"),
     ):
         setattr(owner, function, timed(part, getattr(owner, function)))

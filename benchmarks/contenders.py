@@ -12,18 +12,17 @@ import psutil
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, Trainer, TrainingArguments
 
+from benchmarks import real_data
+from benchmarks.harness import peak_resident_bytes
+from benchmarks.real_data import Row
+from benchmarks.workloads import WORKLOADS, Workload
 from hf_clm import ClmCollator
 from hf_clm.callbacks.stopwatch import StopwatchCallback
-from hf_clm.device import expected_device
 from hf_clm.model.anatomy import flops_per_token
 from hf_clm.speed import startup_check
 from hf_clm.speed.gauges import best_matmul_flops
 from hf_clm.speed.probe import Probe
-
-from . import real_data
-from .harness import peak_resident_bytes
-from .real_data import Row
-from .workloads import WORKLOADS, Workload
+from hf_clm.system.device import expected_device
 
 DEVICE = expected_device(use_cpu=False)
 GPU = not DEVICE.is_cpu

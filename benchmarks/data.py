@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from . import harness, long_rows
+from benchmarks import harness, long_rows
 
 BLOCK, VOCABULARY = 1024, 32_000
 MEMORY_CAP, CPU_SECONDS_CAP = 5 * 10**9, 600
@@ -61,10 +61,10 @@ def ours(folder: str, name: str, feed: bool = False) -> dict[str, float]:
     from transformers import LlamaConfig
 
     from hf_clm import ClmCollator, DataArguments
-    from hf_clm.data.discovery import discover
-    from hf_clm.data.loader import StepLoader
-    from hf_clm.data.order import StepOrder
     from hf_clm.data.preparation import Preparation
+    from hf_clm.data.reading.discovery import discover
+    from hf_clm.data.sampling.loader import StepLoader
+    from hf_clm.data.sampling.order import StepOrder
 
     options, cache = DataArguments(train_file=f"{folder}/{name}"), Path(folder, f"cache-{name}")
     preparation = Preparation(options, _tokenizer(folder), LlamaConfig(), VOCABULARY, cache, quiet=True)
@@ -88,8 +88,8 @@ def under_caps(folder: str, name: str, options: dict[str, Any]) -> dict[str, Any
     from transformers import LlamaConfig
 
     from hf_clm import DataArguments, UserError
-    from hf_clm.data.discovery import discover
     from hf_clm.data.preparation import Preparation
+    from hf_clm.data.reading.discovery import discover
     from hf_clm.model.tokenizer import CHATML
 
     tokenizer, arguments = _tokenizer(folder), DataArguments(train_file=f"{folder}/{name}", **options)

@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 
-from hf_clm.device import expected_device
+from benchmarks import harness
 from hf_clm.speed.head_loss import Head
 from hf_clm.speed.parts import clipping
 from hf_clm.speed.parts.head_kernel import KernelHead
-
-from . import harness
+from hf_clm.system.device import expected_device
 
 HARDWARE = expected_device(use_cpu=False)
 DEVICE = HARDWARE.place

@@ -12,7 +12,7 @@ from pathlib import Path
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
-        *("hf_clm.bookkeeping", "hf_clm.report.page", "matplotlib.figure", "peft", "torch._dynamo"),
+        *("hf_clm.job.records", "hf_clm.report.page", "matplotlib.figure", "peft", "torch._dynamo"),
         *("transformers.models.gpt2.modeling_gpt2", "transformers.models.llama.modeling_llama"),
     ]
 )

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from . import harness
+from benchmarks import harness
 
 
 def train(steps: int, settings: dict[str, Any]) -> dict[str, Any]:

@@ -6,8 +6,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from . import harness
-from .workloads import WORKLOADS
+from benchmarks import harness
+from benchmarks.workloads import WORKLOADS
 
 OURS, STOCK = "hf-clm", "stock Trainer"
 PEERS = {"Trainer, compiled": "torch", "Trainer, Liger": "liger_kernel", "TRL": "trl", "TRL, padding_free": "trl"}

@@ -12,17 +12,16 @@ from unittest import mock
 import numpy as np
 import pyarrow as pa
 
-from hf_clm.data import store
+from benchmarks import harness
 from hf_clm.data.collator import ClmCollator
-from hf_clm.data.corpus import Corpus
-from hf_clm.data.encoder import Encoder
-from hf_clm.data.inputs import FileInput
-from hf_clm.data.loader import StepLoader
-from hf_clm.data.order import StepOrder
-from hf_clm.data.rows import IDS, Reading
-from hf_clm.data.samples import Samples
-
-from . import harness
+from hf_clm.data.reading.inputs import FileInput
+from hf_clm.data.reading.rows import IDS, Reading
+from hf_clm.data.sampling.corpus import Corpus
+from hf_clm.data.sampling.loader import StepLoader
+from hf_clm.data.sampling.order import StepOrder
+from hf_clm.data.sampling.samples import Samples
+from hf_clm.data.store import token_store as store
+from hf_clm.data.store.encoder import Encoder
 
 BATCH, BLOCK, VOCABULARY, DOCUMENT = 64, 1024, 32_000, 500
 TURN = 32  # batches

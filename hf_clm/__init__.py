@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from . import import_noise
+from hf_clm.system import import_noise
 
 __version__ = "0.1.0"
 import_noise.silence()
@@ -31,23 +31,23 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
-    from .callbacks.epoch_export import EpochExportCallback as EpochExportCallback
-    from .callbacks.eval_logging import EvalLoggingCallback as EvalLoggingCallback
-    from .callbacks.metrics_file import MetricsFileCallback as MetricsFileCallback
-    from .callbacks.progress import ProgressBarCallback as ProgressBarCallback
-    from .callbacks.samples import SampleCallback as SampleCallback
-    from .callbacks.spike_guard import SpikeGuardCallback as SpikeGuardCallback
-    from .callbacks.stop_signal import StopSignalCallback as StopSignalCallback
-    from .callbacks.throughput import ThroughputCallback as ThroughputCallback
-    from .callbacks.wandb_logging import WandbLoggingCallback as WandbLoggingCallback
-    from .config.arguments import DataArguments as DataArguments
-    from .config.arguments import ModelArguments as ModelArguments
-    from .config.training import ClmTrainingArguments as ClmTrainingArguments
-    from .data.collator import ClmCollator as ClmCollator
-    from .errors import UserError as UserError
-    from .run import train as train
-    from .schedule import OneCycleLinear as OneCycleLinear
-    from .trainer import ClmTrainer as ClmTrainer
+    from hf_clm.callbacks.epoch_export import EpochExportCallback as EpochExportCallback
+    from hf_clm.callbacks.eval_logging import EvalLoggingCallback as EvalLoggingCallback
+    from hf_clm.callbacks.metrics_file import MetricsFileCallback as MetricsFileCallback
+    from hf_clm.callbacks.progress import ProgressBarCallback as ProgressBarCallback
+    from hf_clm.callbacks.samples import SampleCallback as SampleCallback
+    from hf_clm.callbacks.spike_guard import SpikeGuardCallback as SpikeGuardCallback
+    from hf_clm.callbacks.stop_signal import StopSignalCallback as StopSignalCallback
+    from hf_clm.callbacks.throughput import ThroughputCallback as ThroughputCallback
+    from hf_clm.callbacks.wandb_logging import WandbLoggingCallback as WandbLoggingCallback
+    from hf_clm.config.arguments import DataArguments as DataArguments
+    from hf_clm.config.arguments import ModelArguments as ModelArguments
+    from hf_clm.config.training import ClmTrainingArguments as ClmTrainingArguments
+    from hf_clm.data.collator import ClmCollator as ClmCollator
+    from hf_clm.errors import UserError as UserError
+    from hf_clm.run import train as train
+    from hf_clm.schedule import OneCycleLinear as OneCycleLinear
+    from hf_clm.trainer import ClmTrainer as ClmTrainer
 
 
 def __getattr__(name: str) -> Any:

@@ -8,9 +8,9 @@ from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
-from . import __version__
-from .errors import UserError, suggestion
-from .exit_status import exit_status
+from hf_clm import __version__
+from hf_clm.errors import UserError, suggestion
+from hf_clm.system.exit_status import exit_status
 
 _COMMANDS = {
     "train": ("run", "[FILE] [--key value ...]", "Train, or continue where the same command left off."),
@@ -65,7 +65,7 @@ def _dispatch(name: str, arguments: list[str]) -> int:
     if name not in _COMMANDS:
         raise UserError(f"unknown command {name!r}.{suggestion(name, _COMMANDS) or ' To train: hf-clm train ' + name}")
     if name in ("train", "prepare", "quickstart") and {"-h", "--help"} & set(arguments):
-        from .config.reference import help_text
+        from hf_clm.config.reference import help_text
 
         print(help_text(name))
         return 0

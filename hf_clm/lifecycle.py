@@ -10,22 +10,23 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from transformers import Trainer
 
-from . import ranks, schedule
-from .callbacks.epoch_export import current_card
-from .callbacks.standard import ready_callbacks
-from .checkpoints import best, catalog, hub, resume, stock
-from .checkpoints.collisions import foreign_scratch, numbered_ahead
-from .checkpoints.exports import export
-from .checkpoints.final_model import state_of_final_model
-from .checkpoints.run_folder import FINAL, RunFolder
-from .checkpoints.snapshot import restore_device_random_state
-from .checkpoints.state import remembered, stopped_by
-from .data.stream import Stream
-from .errors import UserError, first_line
-from .loss_meter import LossMeter
-from .model.anatomy import language_model
-from .speed import buckets
-from .speed.parts import clipping
+from hf_clm import schedule
+from hf_clm.callbacks.epoch_export import current_card
+from hf_clm.callbacks.standard import ready_callbacks
+from hf_clm.checkpoints import best, catalog, hub, resume, stock
+from hf_clm.checkpoints.collisions import foreign_scratch, numbered_ahead
+from hf_clm.checkpoints.exports import export
+from hf_clm.checkpoints.final_model import state_of_final_model
+from hf_clm.checkpoints.run_folder import FINAL, RunFolder
+from hf_clm.checkpoints.snapshot import restore_device_random_state
+from hf_clm.checkpoints.state import remembered, stopped_by
+from hf_clm.data.sampling.stream import Stream
+from hf_clm.errors import UserError, first_line
+from hf_clm.evaluation.loss_meter import LossMeter
+from hf_clm.model.anatomy import language_model
+from hf_clm.speed import buckets
+from hf_clm.speed.parts import clipping
+from hf_clm.system import ranks
 
 
 class Lifecycle(Trainer):

@@ -3,7 +3,7 @@
 if __name__ == "__main__":  # first, so that the command decides how and when the slow imports below happen
     import sys
 
-    from .cli import main
+    from hf_clm.cli import main
 
     sys.exit(main(["train", *sys.argv[1:]]))
 
@@ -17,18 +17,19 @@ from typing import Any
 
 import psutil
 
-from . import console, ranks, recovery
-from .bookkeeping import Books
-from .callbacks.spike_guard import Spike
-from .callbacks.stop_signal import EXIT_STATUS
-from .callbacks.wandb_logging import one_wandb_run
-from .checkpoints.state import RunFacts, final_scores, stopped_by
-from .config import settings as configuration
-from .device import is_out_of_memory
-from .errors import UserError
-from .job import Job, Objects
-from .report.summary import summary_rows
-from .trainer import ClmTrainer
+from hf_clm.callbacks.spike_guard import Spike
+from hf_clm.callbacks.stop_signal import EXIT_STATUS
+from hf_clm.callbacks.wandb_logging import one_wandb_run
+from hf_clm.checkpoints.state import RunFacts, final_scores, stopped_by
+from hf_clm.config import settings as configuration
+from hf_clm.errors import UserError
+from hf_clm.job import recovery
+from hf_clm.job.job import Job, Objects
+from hf_clm.job.records import Books
+from hf_clm.job.summary import summary_rows
+from hf_clm.system import console, ranks
+from hf_clm.system.device import is_out_of_memory
+from hf_clm.trainer import ClmTrainer
 
 
 def train(

@@ -7,9 +7,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 from transformers.optimization import TYPE_TO_SCHEDULER_FUNCTION, GreedyLR
 
-from .config.args_file import plain
-from .config.training import ClmTrainingArguments, OurChoice
-from .errors import first_line
+from hf_clm.config.args_file import plain
+from hf_clm.config.training import ClmTrainingArguments, OurChoice
+from hf_clm.errors import first_line
 
 FOLLOW_SCORES = (ReduceLROnPlateau, GreedyLR)  # these step after each evaluation, from the rate that they find
 _FROM_THE_RUN = ("optimizer", "last_epoch", "num_warmup_steps", "num_training_steps")

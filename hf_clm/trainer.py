@@ -10,27 +10,28 @@ from torch import Tensor, nn
 from transformers import PrinterCallback, ProgressCallback, TrainingArguments
 from transformers.integrations import WandbCallback
 
-from . import metrics, schedule
-from .callbacks.standard import standard_callbacks
-from .checkpoints.saver import Saver
-from .checkpoints.state import RunFacts
-from .config.training import ClmTrainingArguments, OurChoice
-from .data.collator import ClmCollator
-from .data.loader import FILLER, StepLoader
-from .data.workload import survey
-from .errors import UserError
-from .evaluation import Evaluator
-from .internals import TrainerInternals
-from .lifecycle import Lifecycle
-from .loss_meter import LossMeter
-from .model.anatomy import flops_per_token, language_model
-from .model.lora import prepare_for_fsdp
-from .model.muon import MuonWithAdamW
-from .optim.stand_in import class_and_options
-from .speed import noise
-from .speed.parts import clipping
-from .speed.precision import reduce_in_float32
-from .speed.tuning import tune
+from hf_clm import schedule
+from hf_clm.callbacks.standard import standard_callbacks
+from hf_clm.checkpoints.saver import Saver
+from hf_clm.checkpoints.state import RunFacts
+from hf_clm.config.training import ClmTrainingArguments, OurChoice
+from hf_clm.data.collator import ClmCollator
+from hf_clm.data.sampling.loader import FILLER, StepLoader
+from hf_clm.data.sampling.workload import survey
+from hf_clm.errors import UserError
+from hf_clm.evaluation import metrics
+from hf_clm.evaluation.evaluator import Evaluator
+from hf_clm.evaluation.loss_meter import LossMeter
+from hf_clm.lifecycle import Lifecycle
+from hf_clm.model.anatomy import flops_per_token, language_model
+from hf_clm.model.lora import prepare_for_fsdp
+from hf_clm.optim.muon import MuonWithAdamW
+from hf_clm.optim.stand_in import class_and_options
+from hf_clm.speed import noise
+from hf_clm.speed.parts import clipping
+from hf_clm.speed.precision import reduce_in_float32
+from hf_clm.speed.tuning import tune
+from hf_clm.system.internals import TrainerInternals
 
 
 class ClmTrainer(TrainerInternals, Lifecycle):

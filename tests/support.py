@@ -219,7 +219,7 @@ def script(source):
 
 
 def give_the_cpu(monkeypatch, **decisions):
-    from hf_clm import device
+    from hf_clm.system import device
 
     monkeypatch.setattr(device, "describe", lambda place: dataclasses.replace(device.cpu(), **decisions))
 

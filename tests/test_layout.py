@@ -6,30 +6,15 @@ import hf_clm
 # A module may import only from its own level and those below.
 LEVELS = [
     {"__main__", "cli", "commands", "run"},
-    {"bookkeeping", "footprint", "measurement", "recovery", "plan", "job", "report"},
+    {"job", "report"},
     {"trainer", "lifecycle"},
-    {"callbacks", "evaluation", "loss_meter"},
+    {"callbacks", "evaluation"},
     {"checkpoints"},
     {"speed"},
     {"data"},
-    {"model", "optim", "schedule", "metrics"},
+    {"model", "optim", "schedule"},
     {"config"},
-    {
-        "closed_output",
-        "console",
-        "device",
-        "disk",
-        "encoding",
-        "errors",
-        "exit_status",
-        "import_noise",
-        "internals",
-        "ownership",
-        "ranks",
-        "stall",
-        "unrecorded",
-        "__version__",
-    },
+    {"system", "errors", "__version__"},
 ]
 LEVEL = {name: number for number, names in enumerate(LEVELS) for name in names}
 
@@ -39,7 +24,7 @@ def test_imports_run_one_way():
     for file in package.rglob("*.py"):
         parts = file.relative_to(package).with_suffix("").parts
         for node in ast.walk(ast.parse(file.read_text())):
-            if parts != ("__init__",) and isinstance(node, ast.ImportFrom) and node.level == len(parts):
-                targets = [node.module.partition(".")[0]] if node.module else [alias.name for alias in node.names]
+            if parts != ("__init__",) and isinstance(node, ast.ImportFrom) and node.module.startswith("hf_clm."):
+                targets = [node.module.split(".")[1]]
                 upward += [(file.name, target) for target in targets if LEVEL[target] < LEVEL[parts[0]]]
     assert upward == []

@@ -5,9 +5,9 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from .. import ranks
-from ..checkpoints import best
-from ..checkpoints.saver import Saver
+from hf_clm.checkpoints import best
+from hf_clm.checkpoints.saver import Saver
+from hf_clm.system import ranks
 
 
 class CheckpointTimingCallback(TrainerCallback):

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from .. import ranks
-from ..checkpoints.exports import export
-from ..checkpoints.run_folder import RunFolder
-from ..checkpoints.state import evaluated_now, evaluations, finished_epoch, remembered, stopped_by
-from ..model.card import model_card
-from ..model.export import has_adapters
-from .recipe import record_step, recorded_recipe
+from hf_clm.callbacks.recipe import record_step, recorded_recipe
+from hf_clm.checkpoints.exports import export
+from hf_clm.checkpoints.run_folder import RunFolder
+from hf_clm.checkpoints.state import evaluated_now, evaluations, finished_epoch, remembered, stopped_by
+from hf_clm.model.card import model_card
+from hf_clm.model.export import has_adapters
+from hf_clm.system import ranks
 
 
 def current_card(

@@ -4,8 +4,8 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from .. import console
-from ..metrics import public_names
+from hf_clm.system import console
+from hf_clm.system.metric_names import public_names
 
 _UNSHOWN = ("tokens", "runtime", "samples_per_second", "steps_per_second", "model_preparation_time")
 

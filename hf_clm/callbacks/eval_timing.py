@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from ..checkpoints.state import evaluated_now, finished_epoch
+from hf_clm.checkpoints.state import evaluated_now, finished_epoch
 
 
 class EvalTimingCallback(TrainerCallback):

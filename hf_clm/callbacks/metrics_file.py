@@ -5,10 +5,10 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from .. import ranks
-from ..checkpoints.run_folder import RunFolder
-from ..checkpoints.state import evaluated_now
-from ..metrics import STEP, public_names
+from hf_clm.checkpoints.run_folder import RunFolder
+from hf_clm.checkpoints.state import evaluated_now
+from hf_clm.system import ranks
+from hf_clm.system.metric_names import STEP, public_names
 
 _NAME = "metrics.jsonl"
 

@@ -2,9 +2,9 @@
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from .. import console, internals
-from ..speed import usage
-from ..speed.speed_up import Tuning
+from hf_clm.speed import usage
+from hf_clm.speed.speed_up import Tuning
+from hf_clm.system import console, internals
 
 _FIRST_STEPS = 3
 _COMPILING_STEPS = 3  # one or two may compile for a rare shape

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from .. import console
-from ..checkpoints.run_folder import RunFolder
-from ..device import device_at
+from hf_clm.checkpoints.run_folder import RunFolder
+from hf_clm.system import console
+from hf_clm.system.device import device_at
 
 _WARM_UP_STEPS = 2
 

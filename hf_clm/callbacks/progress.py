@@ -5,9 +5,9 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from .. import console
-from ..disk import finite_or_null
-from .eval_logging import number
+from hf_clm.callbacks.eval_logging import number
+from hf_clm.system import console
+from hf_clm.system.disk import finite_or_null
 
 
 class ProgressBarCallback(TrainerCallback):

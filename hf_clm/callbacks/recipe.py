@@ -4,12 +4,12 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from .. import console
-from ..checkpoints.state import remembered
-from ..config.args_file import plain
-from ..optim import description
-from ..optim.description import Course, Forecast, Update
-from ..speed.parts.clipping import innermost
+from hf_clm.checkpoints.state import remembered
+from hf_clm.config.args_file import plain
+from hf_clm.optim import description
+from hf_clm.optim.description import Course, Forecast, Update
+from hf_clm.speed.parts.clipping import innermost
+from hf_clm.system import console
 
 
 class RecipeCallback(TrainerCallback):

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from .. import console, ranks
-from ..checkpoints.run_folder import RunFolder
-from ..checkpoints.state import stopped_by
-from ..device import device_at
-from ..metrics import STEP
-from ..model.anatomy import context_length, language_model
-from ..model.undisturbed import undisturbed
+from hf_clm.checkpoints.run_folder import RunFolder
+from hf_clm.checkpoints.state import stopped_by
+from hf_clm.model.anatomy import context_length, language_model
+from hf_clm.model.undisturbed import undisturbed
+from hf_clm.system import console, ranks
+from hf_clm.system.device import device_at
+from hf_clm.system.metric_names import STEP
 
 
 class SampleCallback(TrainerCallback):

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from .. import console
-from ..checkpoints.state import remembered
-from ..device import device_at
-from ..errors import RunError
-from ..speed.parts.clipping import innermost, is_fused_adam
+from hf_clm.checkpoints.state import remembered
+from hf_clm.errors import RunError
+from hf_clm.speed.parts.clipping import innermost, is_fused_adam
+from hf_clm.system import console
+from hf_clm.system.device import device_at
 
 _WINDOW, _ENOUGH = 50, 5  # recent norms kept, and how many are needed to judge by
 _PATIENCE = 10  # bad steps in a row; loss scaling gets five times as many to find its scale

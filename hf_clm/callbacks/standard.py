@@ -7,27 +7,27 @@ import torch
 from transformers import TrainerCallback, TrainerState
 from transformers.integrations import get_reporting_integration_callbacks
 
-from ..checkpoints.saver import Saver
-from ..checkpoints.state import RunFacts
-from ..config.training import ClmTrainingArguments
-from ..data.workload import Workload
-from ..speed.speed_up import Tuning
-from .checkpoint_timing import CheckpointTimingCallback
-from .closing_loss import ClosingLossCallback
-from .epoch_export import EpochExportCallback
-from .eval_logging import EvalLoggingCallback
-from .eval_timing import EvalTimingCallback
-from .metrics_file import MetricsFileCallback
-from .plan_watch import PlanWatchCallback
-from .profile import ProfileCallback
-from .progress import ProgressBarCallback
-from .recipe import RecipeCallback
-from .samples import SampleCallback
-from .spike_guard import SpikeGuardCallback
-from .stop_signal import StopSignalCallback
-from .throughput import ThroughputCallback
-from .user_callbacks import allow_early_stopping, restore_states
-from .wandb_logging import WandbLoggingCallback
+from hf_clm.callbacks.checkpoint_timing import CheckpointTimingCallback
+from hf_clm.callbacks.closing_loss import ClosingLossCallback
+from hf_clm.callbacks.epoch_export import EpochExportCallback
+from hf_clm.callbacks.eval_logging import EvalLoggingCallback
+from hf_clm.callbacks.eval_timing import EvalTimingCallback
+from hf_clm.callbacks.metrics_file import MetricsFileCallback
+from hf_clm.callbacks.plan_watch import PlanWatchCallback
+from hf_clm.callbacks.profile import ProfileCallback
+from hf_clm.callbacks.progress import ProgressBarCallback
+from hf_clm.callbacks.recipe import RecipeCallback
+from hf_clm.callbacks.samples import SampleCallback
+from hf_clm.callbacks.spike_guard import SpikeGuardCallback
+from hf_clm.callbacks.stop_signal import StopSignalCallback
+from hf_clm.callbacks.throughput import ThroughputCallback
+from hf_clm.callbacks.user_callbacks import allow_early_stopping, restore_states
+from hf_clm.callbacks.wandb_logging import WandbLoggingCallback
+from hf_clm.checkpoints.saver import Saver
+from hf_clm.checkpoints.state import RunFacts
+from hf_clm.config.training import ClmTrainingArguments
+from hf_clm.data.sampling.workload import Workload
+from hf_clm.speed.speed_up import Tuning
 
 
 def standard_callbacks(

@@ -9,8 +9,8 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from .. import closed_output, console, ranks
-from ..checkpoints.state import finished_epoch, stopped_by
+from hf_clm.checkpoints.state import finished_epoch, stopped_by
+from hf_clm.system import closed_output, console, ranks
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 EXIT_STATUS = {"SIGHUP": 129, "SIGINT": 130, "SIGPIPE": 141, "SIGTERM": 143, "SIGUSR1": 143, "max_minutes": 0}

@@ -4,7 +4,7 @@ import time
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from ..device import Device
+from hf_clm.system.device import Device
 
 
 class StopwatchCallback(TrainerCallback):

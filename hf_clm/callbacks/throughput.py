@@ -5,9 +5,9 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from ..checkpoints.state import finished_epoch, remembered, stopped_by
-from ..device import device_at
-from ..model.anatomy import flops_per_token
+from hf_clm.checkpoints.state import finished_epoch, remembered, stopped_by
+from hf_clm.model.anatomy import flops_per_token
+from hf_clm.system.device import device_at
 
 
 class ThroughputCallback(TrainerCallback):

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from transformers import EarlyStoppingCallback, IntervalStrategy, TrainerCallback, TrainerState
 from transformers.trainer_callback import ExportableState
 
-from ..config.training import ClmTrainingArguments
-from ..data.workload import Workload
-from ..errors import UserError
+from hf_clm.config.training import ClmTrainingArguments
+from hf_clm.data.sampling.workload import Workload
+from hf_clm.errors import UserError
 
 
 def allow_early_stopping(

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from ..checkpoints.state import final_scores, remembered, stopped_by
-from ..config.args_file import plain
-from ..config.registry import SECRETS
-from ..metrics import STEP, public_names
-from .stop_signal import EXIT_STATUS
-from .wandb_run import WandbRun
+from hf_clm.callbacks.stop_signal import EXIT_STATUS
+from hf_clm.callbacks.wandb_run import WandbRun
+from hf_clm.checkpoints.state import final_scores, remembered, stopped_by
+from hf_clm.config.args_file import plain
+from hf_clm.config.registry import SECRETS
+from hf_clm.system.metric_names import STEP, public_names
 
 if TYPE_CHECKING:
     import wandb

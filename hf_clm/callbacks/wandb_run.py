@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, Literal
 
 from transformers import TrainingArguments
 
-from .. import console
-from ..errors import first_line
-from ..metrics import STEP
+from hf_clm.errors import first_line
+from hf_clm.system import console
+from hf_clm.system.metric_names import STEP
 
 if TYPE_CHECKING:
     import wandb

@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from .. import __version__, disk
-from ..errors import UserError
-from ..ownership import MANIFEST
+from hf_clm import __version__
+from hf_clm.errors import UserError
+from hf_clm.system import disk
+from hf_clm.system.ownership import MANIFEST
 
 FORMAT_VERSION = 1
 _UNCHECKED = (MANIFEST, "README.md")  # the model card gets its scores later, and is the user's to edit

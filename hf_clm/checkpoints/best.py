@@ -4,10 +4,10 @@ from pathlib import Path
 
 from transformers import TrainerState, TrainingArguments
 
-from .. import console, ranks
-from . import atomic, catalog, stock
-from .run_folder import RunFolder
-from .state import evaluations
+from hf_clm.checkpoints import atomic, catalog, stock
+from hf_clm.checkpoints.run_folder import RunFolder
+from hf_clm.checkpoints.state import evaluations
+from hf_clm.system import console, ranks
 
 
 def metric_name(args: TrainingArguments) -> str:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .. import disk, ownership
-from . import atomic
+from hf_clm.checkpoints import atomic
+from hf_clm.system import disk, ownership
 
 AUTOMATIC, REQUESTED = "automatic", "requested"  # ours, or from the user's save_steps or save_strategy
 _MODEL_FILES = (

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from ..config.training import ClmTrainingArguments
-from ..data.workload import Workload
-from ..errors import UserError
-from ..ownership import NUMBERED, SCRATCH, Written
+from hf_clm.config.training import ClmTrainingArguments
+from hf_clm.data.sampling.workload import Workload
+from hf_clm.errors import UserError
+from hf_clm.system.ownership import NUMBERED, SCRATCH, Written
 
 # Loaders would take any of these for a part of the final model.
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|adapter_(config\.json|model\.safetensors)")

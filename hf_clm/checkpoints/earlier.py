@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from . import atomic, catalog, identity
-from .run_folder import RunFolder
+from hf_clm.checkpoints import atomic, catalog, identity
+from hf_clm.checkpoints.run_folder import RunFolder
 
 
 @dataclass

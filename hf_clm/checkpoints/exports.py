@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from .. import console, ranks
-from ..errors import RunError
-from ..model.export import has_adapters, whole_weights, write_model
-from ..model.verification import first_not_finite, require_finite, verify_export
-from .run_folder import FINAL, RunFolder
+from hf_clm.checkpoints.run_folder import FINAL, RunFolder
+from hf_clm.errors import RunError
+from hf_clm.model.export import has_adapters, whole_weights, write_model
+from hf_clm.model.verification import first_not_finite, require_finite, verify_export
+from hf_clm.system import console, ranks
 
 
 def export(

@@ -5,9 +5,9 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from .. import console, disk
-from ..errors import first_line
-from ..ownership import MANIFEST, written_by_a_run
+from hf_clm.errors import first_line
+from hf_clm.system import console, disk
+from hf_clm.system.ownership import MANIFEST, written_by_a_run
 
 _NOT_THE_MODEL = [
     *("_*", "manifest.json", "run.json", "passes.json"),

@@ -4,10 +4,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from .. import disk
-from ..config import args_file
-from ..config.settings import Settings
-from ..config.training import ClmTrainingArguments
+from hf_clm.config import args_file
+from hf_clm.config.settings import Settings
+from hf_clm.config.training import ClmTrainingArguments
+from hf_clm.system import disk
 
 STEPS, RATE, BATCH = "steps", "learning_rate", "global batch"
 DATA, COMMITS = "training data", "hub commits"

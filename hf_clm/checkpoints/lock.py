@@ -6,8 +6,8 @@ import time
 from pathlib import Path
 from typing import TextIO
 
-from .. import console
-from ..errors import UserError
+from hf_clm.errors import UserError
+from hf_clm.system import console
 
 NAME = "_lock"
 _PATIENCE_SECONDS = 3  # the ranks of a run that was just killed take a moment to go

@@ -6,13 +6,13 @@ from typing import Any
 
 from transformers.trainer_utils import get_last_checkpoint
 
-from .. import console, disk
-from ..errors import UserError
-from ..ownership import MANIFEST
-from . import catalog, stock
-from .catalog import Checkpoint
-from .identity import BATCH, RATE, STEPS, differences
-from .run_folder import RunFolder
+from hf_clm.checkpoints import catalog, stock
+from hf_clm.checkpoints.catalog import Checkpoint
+from hf_clm.checkpoints.identity import BATCH, RATE, STEPS, differences
+from hf_clm.checkpoints.run_folder import RunFolder
+from hf_clm.errors import UserError
+from hf_clm.system import console, disk
+from hf_clm.system.ownership import MANIFEST
 
 
 @dataclass

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from . import catalog
-from .catalog import REQUESTED, Checkpoint
-from .run_folder import RunFolder
+from hf_clm.checkpoints import catalog
+from hf_clm.checkpoints.catalog import REQUESTED, Checkpoint
+from hf_clm.checkpoints.run_folder import RunFolder
 
 _AUTOMATIC_KEPT = 2
 

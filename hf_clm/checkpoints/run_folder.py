@@ -15,12 +15,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from .. import disk, ownership
-from ..errors import RunError, UserError
-from ..ownership import NUMBERED, Written
-from . import atomic, collisions, lock
-from .collisions import files_under
-from .write_errors import write_error
+from hf_clm.checkpoints import atomic, collisions, lock
+from hf_clm.checkpoints.collisions import files_under
+from hf_clm.checkpoints.write_errors import write_error
+from hf_clm.errors import RunError, UserError
+from hf_clm.system import disk, ownership
+from hf_clm.system.ownership import NUMBERED, Written
 
 FORMAT_VERSION = 1
 FINAL = "model"  # the name under which the final model is staged; its files go into the run folder itself

@@ -10,11 +10,11 @@ import torch
 from transformers.trainer_callback import ExportableState, TrainerCallback
 from transformers.training_args import ParallelMode
 
-from .. import ranks
-from ..model.export import has_adapters, whole_weights, write_model
-from . import atomic, catalog, hub, retention
-from .snapshot import Snapshot, random_state
-from .state import remembered, stopped_by
+from hf_clm.checkpoints import atomic, catalog, hub, retention
+from hf_clm.checkpoints.snapshot import Snapshot, random_state
+from hf_clm.checkpoints.state import remembered, stopped_by
+from hf_clm.model.export import has_adapters, whole_weights, write_model
+from hf_clm.system import ranks
 
 
 class Saver:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers.trainer_pt_utils import safe_globals
 
-from ..device import Device, device_at
+from hf_clm.system.device import Device, device_at
 
 
 class Snapshot:

@@ -7,8 +7,8 @@ from typing import Any
 
 from transformers import TrainerState
 
-from .final_model import step_of_final_model
-from .run_folder import RunFolder
+from hf_clm.checkpoints.final_model import step_of_final_model
+from hf_clm.checkpoints.run_folder import RunFolder
 
 
 def remembered(state: TrainerState) -> dict[str, Any]:

@@ -7,9 +7,9 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from .. import console
-from ..errors import UserError
-from . import atomic
+from hf_clm.checkpoints import atomic
+from hf_clm.errors import UserError
+from hf_clm.system import console
 
 _WEIGHTS_ALONE = "To use its weights alone, give it as model_name_or_path."
 _NOT_IN_EVERY_GROUP = {"initial_lr", "param_names", "decoupled_weight_decay"}

@@ -5,8 +5,8 @@ import os
 import shutil
 from pathlib import Path
 
-from .. import console
-from ..errors import RunError, first_line
+from hf_clm.errors import RunError, first_line
+from hf_clm.system import console
 
 _ADVICE = {
     errno.ENOSPC: "Make space",

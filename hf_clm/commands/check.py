@@ -12,24 +12,25 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import console, footprint, measurement, plan, ranks
-from ..checkpoints import resume
-from ..config import launch
-from ..config.args_file import plain
-from ..config.registry import SECRETS, all_options
-from ..config.settings import Settings, from_command_line
-from ..device import cpu
-from ..errors import UserError
-from ..job import Job
-from ..model.anatomy import has_dropout, language_model, parameter_count
-from ..model.causality import require_causal
-from ..model.rehearsal import rehearse_export
-from ..model.skeleton import with_few_layers
-from ..speed import memory, passes
-from ..speed.objective import Objective
-from ..speed.tuning import expected_tuning
-from . import measure
-from .flags import Parser, positive
+from hf_clm.checkpoints import resume
+from hf_clm.commands import measure
+from hf_clm.commands.flags import Parser, positive
+from hf_clm.config import launch
+from hf_clm.config.args_file import plain
+from hf_clm.config.registry import SECRETS, all_options
+from hf_clm.config.settings import Settings, from_command_line
+from hf_clm.errors import UserError
+from hf_clm.job import footprint, measurement, plan
+from hf_clm.job.job import Job
+from hf_clm.model.anatomy import has_dropout, language_model, parameter_count
+from hf_clm.model.causality import require_causal
+from hf_clm.model.rehearsal import rehearse_export
+from hf_clm.model.skeleton import with_few_layers
+from hf_clm.speed import memory, passes
+from hf_clm.speed.objective import Objective
+from hf_clm.speed.tuning import expected_tuning
+from hf_clm.system import console, ranks
+from hf_clm.system.device import cpu
 
 _QUICK_TO_MAKE = 150e6  # parameters
 

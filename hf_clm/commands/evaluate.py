@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .flags import Parser, positive
+from hf_clm.commands.flags import Parser, positive
 
 if TYPE_CHECKING:
-    from .stored_run import StoredRun
+    from hf_clm.commands.stored_run import StoredRun
 
 
 def command(argv: Sequence[str]) -> int:
@@ -27,7 +27,7 @@ def command(argv: Sequence[str]) -> int:
     own, rest = parser.parse_known_args(argv)
     if not rest or rest[0].startswith("-"):
         parser.error("give the model first: a hub name, an export or a run folder")
-    from .. import console, disk, ranks
+    from hf_clm.system import console, disk, ranks
 
     with contextlib.redirect_stdout(sys.stderr) if own.json else contextlib.nullcontext():
         result = _compare(rest[0], rest[1:], own.stride)
@@ -38,9 +38,9 @@ def command(argv: Sequence[str]) -> int:
 
 
 def _compare(model: str, flags: Sequence[str], stride: int | None) -> dict[str, Any]:
-    from .. import console
-    from ..callbacks.eval_logging import describe
-    from . import stored_run
+    from hf_clm.callbacks.eval_logging import describe
+    from hf_clm.commands import stored_run
+    from hf_clm.system import console
 
     folder = Path(model).expanduser()
     run = stored_run.StoredRun.around(folder)
@@ -60,14 +60,14 @@ def _compare(model: str, flags: Sequence[str], stride: int | None) -> dict[str, 
 
 
 def _score(model: str, flags: Sequence[str], run: "StoredRun | None", stride: int | None) -> dict[str, Any]:
-    from .. import metrics
-    from ..config.settings import from_command_line
-    from ..data.collator import ClmCollator
-    from ..data.samples import Windows
-    from ..errors import UserError
-    from ..evaluation import Evaluator
-    from ..job import Job
-    from ..speed.tuning import tune
+    from hf_clm.config.settings import from_command_line
+    from hf_clm.data.collator import ClmCollator
+    from hf_clm.data.sampling.samples import Windows
+    from hf_clm.errors import UserError
+    from hf_clm.evaluation import metrics
+    from hf_clm.evaluation.evaluator import Evaluator
+    from hf_clm.job.job import Job
+    from hf_clm.speed.tuning import tune
 
     defaults = run.settings_for(Path(model).expanduser(), flags) if run else {}
     job = Job(
@@ -98,4 +98,6 @@ def _score(model: str, flags: Sequence[str], run: "StoredRun | None", stride: in
         modules,
         args.disable_tqdm,
     )
-    return {key: value for key, value in metrics.public_names(evaluator(sets), 0).items() if key != metrics.STEP}
+    return {
+        key: value for key, value in metric_names.public_names(evaluator(sets), 0).items() if key != metric_names.STEP
+    }

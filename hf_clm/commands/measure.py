@@ -3,8 +3,8 @@
 import dataclasses
 from collections.abc import Callable, Iterator
 
-from .. import console, disk
-from ..measurement import Measurement, Timing
+from hf_clm.job.measurement import Measurement, Timing
+from hf_clm.system import console, disk
 
 
 def show(found: Measurement, estimated_bytes: float, has_dropout: bool) -> None:

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
-from .. import console, footprint, ranks
-from ..config import launch
-from ..config.settings import from_command_line
-from ..data import ledger
-from ..data.preparation import cache_folder
-from ..errors import UserError
-from ..job import Job
+from hf_clm.config import launch
+from hf_clm.config.settings import from_command_line
+from hf_clm.data import ledger
+from hf_clm.data.preparation import cache_folder
+from hf_clm.errors import UserError
+from hf_clm.job import footprint
+from hf_clm.job.job import Job
+from hf_clm.system import console, ranks
 
 _SHOWN_TOKENS = 96
 

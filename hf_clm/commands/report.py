@@ -4,10 +4,10 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from .. import disk, ownership
-from ..errors import UserError
-from ..unrecorded import is_report
-from .flags import Parser
+from hf_clm.commands.flags import Parser
+from hf_clm.errors import UserError
+from hf_clm.system import disk, ownership
+from hf_clm.system.unrecorded import is_report
 
 
 def command(argv: Sequence[str]) -> int:
@@ -17,7 +17,7 @@ def command(argv: Sequence[str]) -> int:
         "-o", "--output", type=Path, metavar="FILE", help="default: report.html in the run folder, or here for several"
     )
     own = parser.parse_args(argv)
-    from ..report.page import render_report
+    from hf_clm.report.page import render_report
 
     output = own.output or (own.runs[0] if len(own.runs) == 1 else Path()) / "report.html"
     page = render_report(own.runs)
@@ -31,7 +31,7 @@ def command(argv: Sequence[str]) -> int:
 
 def _write(output: Path, page: str) -> None:
     """Only an earlier report is replaced."""
-    from ..checkpoints.run_folder import RunFolder
+    from hf_clm.checkpoints.run_folder import RunFolder
 
     written = ownership.read(output.parent)
     in_a_run = (output.parent / ownership.RECORD).exists() and output.name == "report.html"

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .. import disk
-from ..checkpoints import atomic, catalog
-from ..checkpoints.run_folder import RunFolder
-from ..config import args_file, old_names
-from ..config.arguments import DataArguments
-from ..errors import UserError, first_line
+from hf_clm.checkpoints import atomic, catalog
+from hf_clm.checkpoints.run_folder import RunFolder
+from hf_clm.config import args_file, old_names
+from hf_clm.config.arguments import DataArguments
+from hf_clm.errors import UserError, first_line
+from hf_clm.system import disk
 
 _TRAINING_SOURCES = ("train_file", "dataset_name", "dataset_config_name", "dataset_revision", "dataset_train_split")
 _WHICH_DATA = (

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from enum import Enum
 from typing import Any
 
-from ..errors import UserError
-from .registry import SECRETS, all_options
+from hf_clm.config.registry import SECRETS, all_options
+from hf_clm.errors import UserError
 
 FORMAT_VERSION = 1
 _SECRET_ENTRY = re.compile(r"(^|_)(api_key|password|secret|auth_token|hub_token)$")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from .option import option
+from hf_clm.config.option import option
 
 
 @dataclass

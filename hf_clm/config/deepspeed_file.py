@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..errors import UserError, missing_package, raise_all
-from . import launch
-from .files import parse_json, read_mapping
+from hf_clm.config import launch
+from hf_clm.config.files import parse_json, read_mapping
+from hf_clm.errors import UserError, missing_package, raise_all
 
 INSTALL = "DS_BUILD_OPS=0 pip install deepspeed ninja"
 _BATCH_KEYS = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "train_batch_size")

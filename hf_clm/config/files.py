@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
-from ..encoding import detect_encoding
-from ..errors import UserError, first_line
+from hf_clm.errors import UserError, first_line
+from hf_clm.system.encoding import detect_encoding
 
 _STRING = r'"(?:[^"\\\n]|\\.)*"'
 _COMMENT = re.compile(rf"({_STRING})|//[^\n]*|#[^\n]*|/\*.*?\*/", re.DOTALL)

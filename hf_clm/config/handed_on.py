@@ -11,10 +11,10 @@ from huggingface_hub.utils import validate_repo_id
 from torch.utils.checkpoint import checkpoint
 from transformers.trainer_pt_utils import AcceleratorConfig
 
-from ..device import has_accelerator
-from ..errors import UserError, first_line, suggestion
-from . import launch
-from .files import read_mapping
+from hf_clm.config import launch
+from hf_clm.config.files import read_mapping
+from hf_clm.errors import UserError, first_line, suggestion
+from hf_clm.system.device import has_accelerator
 
 # What Trainer reads of fsdp_config under FSDP2.
 _FSDP_KEYS = (

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
-from .. import internals
-from ..errors import UserError
+from hf_clm.errors import UserError
+from hf_clm.system import internals
 
 _planned: ContextVar[int | None] = ContextVar("planned", default=None)
 

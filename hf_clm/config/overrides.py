@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from ..errors import UserError
+from hf_clm.errors import UserError
 
 # A comma starts the next pair only before a key, so that a value may be a JSON list or mapping.
 _BETWEEN_PAIRS = re.compile(r",(?=\s*[\w.-]+\s*(?:=|$)|[\s,]*$)")

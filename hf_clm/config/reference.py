@@ -4,11 +4,11 @@ import textwrap
 from collections.abc import Iterator
 from enum import Enum
 
-from . import old_names, values
-from .arguments import DataArguments, ModelArguments
-from .option import Option
-from .registry import all_options
-from .training import ClmTrainingArguments
+from hf_clm.config import old_names, values
+from hf_clm.config.arguments import DataArguments, ModelArguments
+from hf_clm.config.option import Option
+from hf_clm.config.registry import all_options
+from hf_clm.config.training import ClmTrainingArguments
 
 COMMON = (
     *("model_name_or_path", "train_file", "validation_file", "output_dir", "run_name", "learning_rate"),

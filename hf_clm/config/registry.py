@@ -4,9 +4,9 @@ import dataclasses
 import multiprocessing
 from functools import cache
 
-from .arguments import DataArguments, ModelArguments
-from .option import Option, options_of
-from .training import ClmTrainingArguments
+from hf_clm.config.arguments import DataArguments, ModelArguments
+from hf_clm.config.option import Option, options_of
+from hf_clm.config.training import ClmTrainingArguments
 
 SECRETS = frozenset({"token", "hub_token"})
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..errors import UserError, missing_package, suggestion
-from . import accelerate_launch, deepspeed_file, handed_on, launch, sources, values
-from .registry import all_options
+from hf_clm.config import accelerate_launch, deepspeed_file, handed_on, launch, sources, values
+from hf_clm.config.registry import all_options
+from hf_clm.errors import UserError, missing_package, suggestion
 
 _Given = dict[str, Any]
 ONECYCLE_KEYS = ("pct_start", "div_factor", "final_div_factor", "base_momentum", "max_momentum")

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..errors import UserError, raise_all, suggestion
-from . import accelerate_launch, args_file, files, flags, old_names, rules, values
-from .arguments import DataArguments, ModelArguments
-from .option import Option
-from .overrides import parse as parse_overrides
-from .registry import SECRETS, all_options
-from .training import ClmTrainingArguments
+from hf_clm.config import accelerate_launch, args_file, files, flags, old_names, rules, values
+from hf_clm.config.arguments import DataArguments, ModelArguments
+from hf_clm.config.option import Option
+from hf_clm.config.overrides import parse as parse_overrides
+from hf_clm.config.registry import SECRETS, all_options
+from hf_clm.config.training import ClmTrainingArguments
+from hf_clm.errors import UserError, raise_all, suggestion
 
 
 @dataclass

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import UserError, suggestion
+from hf_clm.errors import UserError, suggestion
 
 PYTHON_STDLIB = "builtin:python-stdlib"
 

@@ -17,11 +17,11 @@ from transformers import TrainingArguments
 from transformers.trainer_utils import IntervalStrategy, SaveStrategy, SchedulerType
 from transformers.training_args import OptimizerNames
 
-from .. import internals
-from ..device import Device, device_at, expected_device, has_accelerator
-from ..errors import UserError
-from . import accelerate_launch, deepspeed_file, launch
-from .option import option
+from hf_clm.config import accelerate_launch, deepspeed_file, launch
+from hf_clm.config.option import option
+from hf_clm.errors import UserError
+from hf_clm.system import internals
+from hf_clm.system.device import Device, device_at, expected_device, has_accelerator
 
 
 class OurChoice(StrEnum):

@@ -10,8 +10,8 @@ from decimal import Decimal, InvalidOperation
 from enum import Enum
 from typing import Any, Literal
 
-from ..errors import suggestion
-from .option import Option
+from hf_clm.config.option import Option
+from hf_clm.errors import suggestion
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "t": True, "y": True}
 _TRUTH |= {"false": False, "no": False, "off": False, "0": False, "f": False, "n": False}

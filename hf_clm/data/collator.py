@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .rows import IGNORED
+from hf_clm.data.reading.rows import IGNORED
 
 
 @dataclass

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..console import plural
-from .corpus import Corpus
-from .documents import Tally
-from .order import StepOrder
-from .samples import Samples
+from hf_clm.data.sampling.corpus import Corpus
+from hf_clm.data.sampling.order import StepOrder
+from hf_clm.data.sampling.samples import Samples
+from hf_clm.data.store.documents import Tally
+from hf_clm.system.console import plural
 
 FORMAT_VERSION = 1
 

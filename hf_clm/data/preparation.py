@@ -5,22 +5,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .. import console, disk, ranks
-from ..config.arguments import DataArguments
-from ..errors import UserError
-from ..model.anatomy import context_length
-from ..model.tokenizer import end_of_text
-from . import ledger
-from .corpus import Corpus
-from .discovery import Source, Sources
-from .encoder import Encoder
-from .inputs import StoredInput
-from .objects import ObjectInput, RecordedInput
-from .rows import IDS, MESSAGES, TEXT, Reading
-from .samples import Mixture, Samples
-from .store import TokenStore, recipe_of, writing_to
-from .stream import Stream, StreamedSource
-from .text_encoder import TextEncoder
+from hf_clm.config.arguments import DataArguments
+from hf_clm.data import ledger
+from hf_clm.data.reading.discovery import Source, Sources
+from hf_clm.data.reading.inputs import StoredInput
+from hf_clm.data.reading.objects import ObjectInput, RecordedInput
+from hf_clm.data.reading.rows import IDS, MESSAGES, TEXT, Reading
+from hf_clm.data.sampling.corpus import Corpus
+from hf_clm.data.sampling.samples import Mixture, Samples
+from hf_clm.data.sampling.stream import Stream, StreamedSource
+from hf_clm.data.store.encoder import Encoder
+from hf_clm.data.store.text_encoder import TextEncoder
+from hf_clm.data.store.token_store import TokenStore, recipe_of, writing_to
+from hf_clm.errors import UserError
+from hf_clm.model.anatomy import context_length
+from hf_clm.model.tokenizer import end_of_text
+from hf_clm.system import console, disk, ranks
 
 _DEFAULT_BLOCK = 1024
 _DEFAULT_HOLDOUT = 5

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
-from .adapter_files import is_part_of_an_adapter
-from .anatomy import language_model, parameter_count
+from hf_clm.model.adapter_files import is_part_of_an_adapter
+from hf_clm.model.anatomy import language_model, parameter_count
 
 if TYPE_CHECKING:
     from peft import PeftConfig

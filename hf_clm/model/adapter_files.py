@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from .. import disk, internals
-from .anatomy import language_model
+from hf_clm.model.anatomy import language_model
+from hf_clm.system import disk, internals
 
 if TYPE_CHECKING:
     from peft import PeftModel

@@ -11,11 +11,11 @@ import torch
 from torch import nn
 from transformers import TrainingArguments
 
-from ..console import plural
-from ..metrics import public_names
-from .adapter_facts import adapter_methods, base_parameter_count, describe_adapters
-from .adapter_files import earlier_adapter
-from .anatomy import language_model, parameter_count
+from hf_clm.model.adapter_facts import adapter_methods, base_parameter_count, describe_adapters
+from hf_clm.model.adapter_files import earlier_adapter
+from hf_clm.model.anatomy import language_model, parameter_count
+from hf_clm.system.console import plural
+from hf_clm.system.metric_names import public_names
 
 _NOT_SCORES = ("runtime", "second", "tokens", "preparation_time")
 

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from .. import console, internals
-from ..device import Device
-from ..errors import UserError, first_line
-from . import anatomy
-from .undisturbed import undisturbed
+from hf_clm.errors import UserError, first_line
+from hf_clm.model import anatomy
+from hf_clm.model.undisturbed import undisturbed
+from hf_clm.system import console, internals
+from hf_clm.system.device import Device
 
 _LENGTH = 8  # tokens
 _ODD_CUT = 3  # the first changed position; an even one could miss a leak within blocks of positions

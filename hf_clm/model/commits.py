@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from huggingface_hub import HfApi
 
-from .. import console
-from ..config.arguments import DataArguments, ModelArguments
+from hf_clm.config.arguments import DataArguments, ModelArguments
+from hf_clm.system import console
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from .. import internals
-from .adapter_files import changed_base_weights, is_part_of_an_adapter, write_adapters
-from .anatomy import language_model
-from .merging import merged_copy
+from hf_clm.model.adapter_files import changed_base_weights, is_part_of_an_adapter, write_adapters
+from hf_clm.model.anatomy import language_model
+from hf_clm.model.merging import merged_copy
+from hf_clm.system import internals
 
 
 def has_adapters(model: Any) -> bool:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import xxhash
 
-from .. import disk
-from ..config.arguments import ModelArguments
+from hf_clm.config.arguments import ModelArguments
+from hf_clm.system import disk
 
 _INCIDENTAL = ("transformers_version", "_name_or_path", "architectures", "use_cache", "dtype")
 _WHOLE_BYTES = 1 << 30  # a larger file is sampled, which is enough since training changes weights everywhere

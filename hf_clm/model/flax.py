@@ -9,8 +9,8 @@ import msgpack
 import torch
 from transformers.utils import cached_file
 
-from .. import internals
-from ..errors import UserError, first_line
+from hf_clm.errors import UserError, first_line
+from hf_clm.system import internals
 
 ARCHITECTURES = {"gpt2": "GPT-2", "gptj": "GPT-J", "gpt_neo": "GPT-Neo", "llama": "Llama"}
 _WEIGHTS = "flax_model.msgpack"

@@ -14,11 +14,11 @@ from transformers import (
     set_seed,
 )
 
-from .. import console
-from ..config.arguments import ModelArguments
-from ..config.overrides import parse as parse_overrides
-from ..errors import UserError, first_line, suggestion
-from . import flax, overrides
+from hf_clm.config.arguments import ModelArguments
+from hf_clm.config.overrides import parse as parse_overrides
+from hf_clm.errors import UserError, first_line, suggestion
+from hf_clm.model import flax, overrides
+from hf_clm.system import console
 
 
 def hub_options(options: ModelArguments, name: str | None) -> dict[str, Any]:

@@ -7,13 +7,13 @@ import torch
 import xxhash
 from transformers import PreTrainedModel, set_seed
 
-from .. import console, disk
-from ..config.arguments import ModelArguments
-from ..device import is_out_of_memory
-from ..errors import UserError, first_line, missing_package, raise_all
-from .adapter_files import EarlierAdapter, earlier_adapter
-from .anatomy import has_tied_head, language_model
-from .merging import merge_in_place, untie
+from hf_clm.config.arguments import ModelArguments
+from hf_clm.errors import UserError, first_line, missing_package, raise_all
+from hf_clm.model.adapter_files import EarlierAdapter, earlier_adapter
+from hf_clm.model.anatomy import has_tied_head, language_model
+from hf_clm.model.merging import merge_in_place, untie
+from hf_clm.system import console, disk
+from hf_clm.system.device import is_out_of_memory
 
 
 def add_adapters(model: Any, options: ModelArguments, seed: int, empty: bool = False) -> Any:

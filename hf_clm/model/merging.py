@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from .. import console
-from .anatomy import language_model
-from .twin import twin_of
+from hf_clm.model.anatomy import language_model
+from hf_clm.model.twin import twin_of
+from hf_clm.system import console
 
 if TYPE_CHECKING:
     from peft import PeftModel

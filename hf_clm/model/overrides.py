@@ -7,10 +7,10 @@ from typing import Any
 
 from transformers import GenerationConfig, PreTrainedConfig
 
-from .. import console
-from ..config.overrides import literal
-from ..errors import UserError, first_line, raise_all, suggestion
-from . import rope
+from hf_clm.config.overrides import literal
+from hf_clm.errors import UserError, first_line, raise_all, suggestion
+from hf_clm.model import rope
+from hf_clm.system import console
 
 TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _ALWAYS_KNOWN = ("tie_word_embeddings", "head_dim", *TOKEN_KEYS)

@@ -12,15 +12,15 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 from transformers.trainer_utils import align_special_tokens
 
-from .. import console, internals
-from ..errors import RunError, UserError, first_line
-from .adapter_files import write_adapters
-from .anatomy import is_quantized, language_model
-from .export import has_adapters, whole_weights, write_whole_model
-from .merging import merge_in_place, require_a_merge
-from .skeleton import empty_model, is_built_from_its_config
-from .twin import twin_of, weightless_twin_of
-from .verification import difference_when_loaded, difference_without_hooks
+from hf_clm.errors import RunError, UserError, first_line
+from hf_clm.model.adapter_files import write_adapters
+from hf_clm.model.anatomy import is_quantized, language_model
+from hf_clm.model.export import has_adapters, whole_weights, write_whole_model
+from hf_clm.model.merging import merge_in_place, require_a_merge
+from hf_clm.model.skeleton import empty_model, is_built_from_its_config
+from hf_clm.model.twin import twin_of, weightless_twin_of
+from hf_clm.model.verification import difference_when_loaded, difference_without_hooks
+from hf_clm.system import console, internals
 
 if TYPE_CHECKING:
     from peft import PeftModel

@@ -6,7 +6,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from ..errors import UserError, suggestion
+from hf_clm.errors import UserError, suggestion
 
 # transformers 4's names for single entries. Which of them an architecture has, and for which layers, is its own affair.
 _OLD_NAMES = (

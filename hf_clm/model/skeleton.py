@@ -9,9 +9,9 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM
 
-from .. import internals
-from ..device import Device
-from .anatomy import language_model, parameter_count
+from hf_clm.model.anatomy import language_model, parameter_count
+from hf_clm.system import internals
+from hf_clm.system.device import Device
 
 _PROBED_WHOLE = 500e6  # parameters
 _CHECKED_SHARE = 0.6  # of the device's memory

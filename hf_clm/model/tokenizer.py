@@ -7,9 +7,9 @@ from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from ..config.arguments import ModelArguments
-from ..errors import UserError, first_line
-from .loading import expanded, hub_options
+from hf_clm.config.arguments import ModelArguments
+from hf_clm.errors import UserError, first_line
+from hf_clm.model.loading import expanded, hub_options
 
 END_OF_TEXT = "<|endoftext|>"
 # Marks the assistant's turns, and ends each with the tokenizer's own end-of-text token, so any tokenizer can use it.

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from .. import internals
+from hf_clm.system import internals
 
 
 def twin_of(model: nn.Module, weights: Mapping[str, Tensor]) -> nn.Module:

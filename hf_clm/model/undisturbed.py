@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 from torch import nn
 
-from ..device import Device
+from hf_clm.system.device import Device
 
 
 @contextmanager

@@ -8,16 +8,16 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from .. import console, internals
-from ..device import Device, device_at, is_out_of_memory
-from ..errors import RunError, first_line
-from . import anatomy
-from .causality import comparable, plain_attention
-from .export import has_adapters
-from .merging import merged_copy
-from .skeleton import is_built_from_its_config
-from .twin import twin_of
-from .undisturbed import undisturbed
+from hf_clm.errors import RunError, first_line
+from hf_clm.model import anatomy
+from hf_clm.model.causality import comparable, plain_attention
+from hf_clm.model.export import has_adapters
+from hf_clm.model.merging import merged_copy
+from hf_clm.model.skeleton import is_built_from_its_config
+from hf_clm.model.twin import twin_of
+from hf_clm.model.undisturbed import undisturbed
+from hf_clm.system import console, internals
+from hf_clm.system.device import Device, device_at, is_out_of_memory
 
 _LENGTH = 8  # tokens
 # The error of a position's logits, relative to their size.

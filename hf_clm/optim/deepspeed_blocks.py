@@ -10,9 +10,9 @@ from torch import nn
 from torch.optim import Optimizer
 from transformers import PreTrainedConfig
 
-from ..config import deepspeed_file, launch
-from ..config.training import ClmTrainingArguments
-from ..errors import UserError, first_line, suggestion
+from hf_clm.config import deepspeed_file, launch
+from hf_clm.config.training import ClmTrainingArguments
+from hf_clm.errors import UserError, first_line, suggestion
 
 _ADAM_VALUES = ("lr", "betas", "eps", "weight_decay")
 _ADAM_SWITCHES = ("torch_adam", "adam_w_mode", "fp32_optimizer_states")  # the engine reads these itself

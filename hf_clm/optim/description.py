@@ -9,7 +9,7 @@ import numpy as np
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
-from ..schedule import FOLLOW_SCORES, OneCycleLinear
+from hf_clm.schedule import FOLLOW_SCORES, OneCycleLinear
 
 _GRID = 256  # steps that are tried at a time in the search for the highest rate
 

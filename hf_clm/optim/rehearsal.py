@@ -14,11 +14,12 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers import PreTrainedConfig, TrainingArguments, get_scheduler
 from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 
-from .. import console, schedule
-from ..config.args_file import plain
-from ..config.training import ClmTrainingArguments, OurChoice
-from ..errors import UserError, first_line
-from . import deepspeed_blocks, stand_in
+from hf_clm import schedule
+from hf_clm.config.args_file import plain
+from hf_clm.config.training import ClmTrainingArguments, OurChoice
+from hf_clm.errors import UserError, first_line
+from hf_clm.optim import deepspeed_blocks, stand_in
+from hf_clm.system import console
 
 _ANY_LENGTH = 1000  # steps, until the data has been counted
 _STOPS = 100  # evenly spaced steps at which a schedule is read, besides its edges

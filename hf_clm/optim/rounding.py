@@ -5,8 +5,8 @@ import math
 import torch
 from torch import nn
 
-from .. import console
-from ..config.training import ClmTrainingArguments
+from hf_clm.config.training import ClmTrainingArguments
+from hf_clm.system import console
 
 _FINE_TUNING_RATE = 5e-4  # from here on, all but the largest weights move
 _BITS = 8  # of precision in bfloat16

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..console import printable
-from ..metrics import STEP
-from .charts import COLOURS, Curve, chart
-from .records import Run, read_run
+from hf_clm.report.charts import COLOURS, Curve, chart
+from hf_clm.report.records import Run, read_run
+from hf_clm.system.console import printable
+from hf_clm.system.metric_names import STEP
 
 _MOST_EVALUATIONS, _MOST_SAMPLE_STEPS = 30, 5
 _SCORES = ("loss", "perplexity", "accuracy", "bits_per_byte")

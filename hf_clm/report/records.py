@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .. import disk, ownership
-from ..checkpoints.final_model import step_of_checkpoint
-from ..errors import UserError
-from ..metrics import STEP
+from hf_clm.checkpoints.final_model import step_of_checkpoint
+from hf_clm.errors import UserError
+from hf_clm.system import disk, ownership
+from hf_clm.system.metric_names import STEP
 
 
 @dataclass

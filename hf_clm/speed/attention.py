@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from . import usage
+from hf_clm.speed import usage
 
 # transformers builds no mask for an implementation that has none registered.
 NAME = "hf_clm_causal"

@@ -3,10 +3,10 @@
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ..data.collator import ClmCollator
-from ..data.loader import FILLER
-from ..model.undisturbed import undisturbed
-from .objective import Objective
+from hf_clm.data.collator import ClmCollator
+from hf_clm.data.sampling.loader import FILLER
+from hf_clm.model.undisturbed import undisturbed
+from hf_clm.speed.objective import Objective
 
 
 def settle(wrapped: torch.nn.Module, objective: Objective) -> None:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from .. import internals
-from ..model.anatomy import blocks, language_model
-from .usage import Compiler
+from hf_clm.model.anatomy import blocks, language_model
+from hf_clm.speed.usage import Compiler
+from hf_clm.system import internals
 
 
 @dataclass(frozen=True)

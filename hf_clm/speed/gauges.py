@@ -6,7 +6,7 @@ from types import TracebackType
 
 import torch
 
-from ..device import Device
+from hf_clm.system.device import Device
 
 _LONG_ENOUGH_SECONDS = 0.02
 _REPEATS = 12

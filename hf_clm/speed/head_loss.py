@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..device import Device
+from hf_clm.system.device import Device
 
 
 class Gradients(NamedTuple):

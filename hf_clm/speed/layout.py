@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..data.rows import IGNORED
-from ..device import Device
-from .attention import Segments
+from hf_clm.data.reading.rows import IGNORED
+from hf_clm.speed.attention import Segments
+from hf_clm.system.device import Device
 
 Inputs = dict[str, Tensor | Segments]
 _WORTH_SELECTING = 0.97  # with fewer targets than this share of the positions, the head skips the others

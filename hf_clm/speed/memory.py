@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import internals
-from ..config import deepspeed_file
-from ..config.training import ClmTrainingArguments
-from ..model.anatomy import blocks, has_attention_dropout, language_model, parameter_count, vocabulary_size
-from ..model.skeleton import empty_model
-from .head_loss import Head
-from .layout import Pass
-from .objective import Objective
-from .passes import Passes
-from .precision import precision_of
+from hf_clm.config import deepspeed_file
+from hf_clm.config.training import ClmTrainingArguments
+from hf_clm.model.anatomy import blocks, has_attention_dropout, language_model, parameter_count, vocabulary_size
+from hf_clm.model.skeleton import empty_model
+from hf_clm.speed.head_loss import Head
+from hf_clm.speed.layout import Pass
+from hf_clm.speed.objective import Objective
+from hf_clm.speed.passes import Passes
+from hf_clm.speed.precision import precision_of
+from hf_clm.system import internals
 
 SLACK = 0.25  # of the activations: freed blocks that the allocator holds on to
 _STATE_BYTES = (("4bit", 1), ("8bit", 2), ("sgd", 0), ("adafactor", 0.1), ("lion", 4), ("muon", 5))

@@ -4,8 +4,8 @@ import math
 
 from torch import Tensor, nn
 
-from ..model.anatomy import language_model
-from .layout import Pass
+from hf_clm.model.anatomy import language_model
+from hf_clm.speed.layout import Pass
 
 
 def scale_for_pass(model: nn.Module, alpha: float, batch: Pass, collated_length: int) -> None:

@@ -14,14 +14,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import internals
-from ..data.rows import IGNORED
-from ..device import Device
-from ..model.anatomy import language_model
-from . import attention, usage
-from .compiled_body import CompiledBody
-from .head_loss import Head, head_loss, head_scores
-from .layout import Layout, Pass
+from hf_clm.data.reading.rows import IGNORED
+from hf_clm.model.anatomy import language_model
+from hf_clm.speed import attention, usage
+from hf_clm.speed.compiled_body import CompiledBody
+from hf_clm.speed.head_loss import Head, head_loss, head_scores
+from hf_clm.speed.layout import Layout, Pass
+from hf_clm.system import internals
+from hf_clm.system.device import Device
 
 HEAD_LOSS = "the head loss"
 # Stand-ins for modules' forward methods. Make them bound methods: Dynamo compiles again for each new partial.

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from accelerate import Accelerator
 
-from ..config import deepspeed_file
-from ..config.training import ClmTrainingArguments
-from ..device import Device
+from hf_clm.config import deepspeed_file
+from hf_clm.config.training import ClmTrainingArguments
+from hf_clm.system.device import Device
 
 
 @dataclass(frozen=True)

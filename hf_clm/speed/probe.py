@@ -11,18 +11,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import internals
-from ..data.collator import ClmCollator
-from ..data.rows import IGNORED
-from ..data.samples import sample
-from ..data.workload import Workload
-from ..device import Device
-from ..model import anatomy
-from ..model.undisturbed import undisturbed
-from .comparison import HIDDEN, Disagreement, Outcome, relative_errors, sketch
-from .objective import Objective
-from .precision import FLOAT32, Precision
-from .probe_weights import ProbeWeights
+from hf_clm.data.collator import ClmCollator
+from hf_clm.data.reading.rows import IGNORED
+from hf_clm.data.sampling.samples import sample
+from hf_clm.data.sampling.workload import Workload
+from hf_clm.model import anatomy
+from hf_clm.model.undisturbed import undisturbed
+from hf_clm.speed.comparison import HIDDEN, Disagreement, Outcome, relative_errors, sketch
+from hf_clm.speed.objective import Objective
+from hf_clm.speed.precision import FLOAT32, Precision
+from hf_clm.speed.probe_weights import ProbeWeights
+from hf_clm.system import internals
+from hf_clm.system.device import Device
 
 _LONGEST = 12  # tokens in a document
 _LOSS_SCALES = (128.0, 8.0, 0.5)  # for float16, each token's; the first that does not overflow is used

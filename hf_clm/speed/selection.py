@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
-from .. import console, ranks
-from ..errors import UserError, first_line
-from .objective import Objective
-from .speed_up import Setup, SpeedUp, Tuning
+from hf_clm.errors import UserError, first_line
+from hf_clm.speed.objective import Objective
+from hf_clm.speed.speed_up import Setup, SpeedUp, Tuning
+from hf_clm.system import console, ranks
 
 T = TypeVar("T")
 Check = Callable[[Objective], None]

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from torch import nn
 from transformers import PreTrainedConfig
 
-from ..config.training import ClmTrainingArguments
-from ..data.workload import Workload
-from ..device import Device
-from ..model.anatomy import language_model
-from .objective import Objective
-from .passes import Passes
-from .probe import Probe
+from hf_clm.config.training import ClmTrainingArguments
+from hf_clm.data.sampling.workload import Workload
+from hf_clm.model.anatomy import language_model
+from hf_clm.speed.objective import Objective
+from hf_clm.speed.passes import Passes
+from hf_clm.speed.probe import Probe
+from hf_clm.system.device import Device
 
 
 @dataclass(frozen=True)

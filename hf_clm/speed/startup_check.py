@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 import torch
 
-from ..model import anatomy
-from . import usage
-from .comparison import (
+from hf_clm.model import anatomy
+from hf_clm.speed import usage
+from hf_clm.speed.comparison import (
     HIDDEN,
     Disagreement,
     Outcome,
@@ -21,10 +21,10 @@ from .comparison import (
     compare_overall,
     relative_errors,
 )
-from .layout import Padding
-from .objective import Objective
-from .parts import flex_attention, one_by_one
-from .probe import Probe, Trial
+from hf_clm.speed.layout import Padding
+from hf_clm.speed.objective import Objective
+from hf_clm.speed.parts import flex_attention, one_by_one
+from hf_clm.speed.probe import Probe, Trial
 
 _FLOAT32 = Tolerance(loss=1e-4, hidden=1e-3, gradient=1e-3)  # rounding gives up to 1e-4 in a trained model's gradients
 _HALF = Tolerance(loss=0.005, hidden=0.01, gradient=0.05)

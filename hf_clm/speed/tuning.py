@@ -5,21 +5,21 @@ from functools import partial
 
 from torch import nn
 
-from .. import console, internals, ranks
-from ..config.training import ClmTrainingArguments
-from ..data.workload import Workload
-from ..device import Device
-from ..errors import UserError
-from ..model import anatomy
-from ..model.causality import require_causal
-from ..model.skeleton import stand_in
-from . import parts, startup_check
-from .objective import Objective
-from .passes import Passes
-from .precision import precision_of
-from .probe import Probe
-from .selection import attempt, select
-from .speed_up import Setup, Tuning
+from hf_clm.config.training import ClmTrainingArguments
+from hf_clm.data.sampling.workload import Workload
+from hf_clm.errors import UserError
+from hf_clm.model import anatomy
+from hf_clm.model.causality import require_causal
+from hf_clm.model.skeleton import stand_in
+from hf_clm.speed import parts, startup_check
+from hf_clm.speed.objective import Objective
+from hf_clm.speed.passes import Passes
+from hf_clm.speed.precision import precision_of
+from hf_clm.speed.probe import Probe
+from hf_clm.speed.selection import attempt, select
+from hf_clm.speed.speed_up import Setup, Tuning
+from hf_clm.system import console, internals, ranks
+from hf_clm.system.device import Device
 
 
 def tune(model: nn.Module, args: ClmTrainingArguments, work: Workload, stored: Passes | None = None) -> Tuning:

@@ -7,7 +7,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from .. import internals
+from hf_clm.system import internals
 
 ran: set[str] = set()  # the names of parts; whoever reads it clears it first
 compiled: list[str] = []  # for each graph compiled in this process, the name of the part that asked for it

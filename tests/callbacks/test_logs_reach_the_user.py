@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import hf_clm
-from hf_clm.metrics import public_names
+from hf_clm.system.metric_names import public_names
 from tests import support
 
 

@@ -8,11 +8,12 @@ import torch
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 import hf_clm
-from hf_clm import UserError, recovery
+from hf_clm import UserError
 from hf_clm.checkpoints import atomic
 from hf_clm.checkpoints.run_folder import RunFolder
 from hf_clm.config.launch import planning_for
 from hf_clm.errors import RunError
+from hf_clm.job import recovery
 from hf_clm.speed.passes import Passes
 from tests import support
 from tests.support import contents, distance, logged

@@ -11,10 +11,11 @@ import pytest
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 import hf_clm
-from hf_clm import UserError, ownership
+from hf_clm import UserError
 from hf_clm.checkpoints.write_errors import write_error
 from hf_clm.cli import main
 from hf_clm.errors import RunError
+from hf_clm.system import ownership
 from tests import support
 from tests.support import contents, distance
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import hf_clm
-from hf_clm import device
 from hf_clm.cli import main
 from hf_clm.speed.objective import Objective
+from hf_clm.system import device
 from tests import support
 
 

@@ -5,11 +5,12 @@ import pytest
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import hf_clm
-from hf_clm import UserError, console
+from hf_clm import UserError
 from hf_clm.config.arguments import ModelArguments
 from hf_clm.config.settings import from_python
 from hf_clm.model import overrides
 from hf_clm.model.loading import load_config
+from hf_clm.system import console
 from tests import support
 from tests.checkpoints.test_resume import killed
 

@@ -29,7 +29,7 @@ SCRIPT = """
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 from hf_clm.config.deepspeed_file import ZERO_ALIASES
 from hf_clm.config.settings import from_python
-from hf_clm.job import Job
+from hf_clm.job.job import Job
 
 fields = DeepSpeedZeroConfig.model_fields
 aliases = {name: field.alias for name, field in fields.items() if field.alias}

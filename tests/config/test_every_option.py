@@ -16,7 +16,7 @@ from transformers import TrainingArguments
 import hf_clm
 from hf_clm.config import launch
 from hf_clm.config.settings import from_python
-from hf_clm.job import Job
+from hf_clm.job.job import Job
 from tests import support
 from tests.config.options_table import RUNS, TABLE
 from tests.servers import serving

@@ -12,7 +12,7 @@ from transformers.training_args import OptimizerNames
 import hf_clm
 from hf_clm import UserError, cli, schedule
 from hf_clm.config.settings import from_python
-from hf_clm.job import Job
+from hf_clm.job.job import Job
 from tests import support
 from tests.support import logged
 

@@ -10,7 +10,7 @@ import pytest
 import hf_clm
 from hf_clm import ClmTrainingArguments, UserError
 from hf_clm.config.settings import from_command_line, from_python
-from hf_clm.job import Job
+from hf_clm.job.job import Job
 from tests import support
 
 RUN = {"model_name_or_path": "m", "seed": 7, "config_overrides": {"a": 1, "b": 2, "c": 3, "d": 4}}

@@ -1,13 +1,13 @@
 import itertools
 from pathlib import Path
 
-from hf_clm.data import files
-from hf_clm.data.corpus import Corpus
-from hf_clm.data.encoder import Encoder
-from hf_clm.data.inputs import FileInput, settle_kind
-from hf_clm.data.rows import Reading
-from hf_clm.data.store import TokenStore
-from hf_clm.data.text_encoder import TextEncoder
+from hf_clm.data.reading import files
+from hf_clm.data.reading.inputs import FileInput, settle_kind
+from hf_clm.data.reading.rows import Reading
+from hf_clm.data.sampling.corpus import Corpus
+from hf_clm.data.store.encoder import Encoder
+from hf_clm.data.store.text_encoder import TextEncoder
+from hf_clm.data.store.token_store import TokenStore
 from tests import support
 
 

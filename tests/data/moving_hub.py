@@ -65,7 +65,7 @@ from transformers import TrainerCallback  # noqa: E402
 import hf_clm  # noqa: E402
 from hf_clm.config.settings import from_python  # noqa: E402
 from hf_clm.errors import RunError  # noqa: E402
-from hf_clm.job import Job  # noqa: E402
+from hf_clm.job.job import Job  # noqa: E402
 from hf_clm.model.tokenizer import from_bpe, train_bpe  # noqa: E402
 from tests import support  # noqa: E402
 

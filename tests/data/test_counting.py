@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 from hf_clm import UserError
-from hf_clm.data import compression, documents, recount
-from hf_clm.data.encoder import Encoder
+from hf_clm.data.reading import compression
+from hf_clm.data.store import documents, recount
+from hf_clm.data.store.encoder import Encoder
 from tests.data import loading
 from tests.data.loading import load
 

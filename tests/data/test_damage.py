@@ -13,12 +13,13 @@ from transformers import TrainerCallback
 
 import hf_clm
 from hf_clm.cli import main
-from hf_clm.data import part, store, verifier
 from hf_clm.data.collator import ClmCollator
-from hf_clm.data.encoder import Encoder
-from hf_clm.data.loader import StepLoader
-from hf_clm.data.order import StepOrder
-from hf_clm.data.samples import Mixture, Samples
+from hf_clm.data.sampling.loader import StepLoader
+from hf_clm.data.sampling.order import StepOrder
+from hf_clm.data.sampling.samples import Mixture, Samples
+from hf_clm.data.store import part, verifier
+from hf_clm.data.store import token_store as store
+from hf_clm.data.store.encoder import Encoder
 from hf_clm.errors import RunError, UserError
 from tests import support
 from tests.data.loading import documents, documents_of, load
@@ -30,7 +31,7 @@ LABELLED = [{"input_ids": row, "labels": [-100, *row[1:]]} for row in id_rows(3,
 @pytest.fixture(autouse=True)
 def _no_waiting(monkeypatch):
     monkeypatch.setattr(verifier, "_SECONDS_PER_PART", 0)
-    monkeypatch.setattr("hf_clm.disk.sync", lambda path: None)
+    monkeypatch.setattr("hf_clm.system.disk.sync", lambda path: None)
 
 
 @pytest.fixture
@@ -85,7 +86,7 @@ def test_no_changed_byte_reaches_the_documents(pattern, pages):
 @pytest.mark.parametrize("content", [None, b"", b"[]", b'{"a": 1}', b"\xff\xfe"])
 def test_any_file_of_a_store_may_be_lost_or_replaced(pattern, content, capsys, monkeypatch):
     rows = write_jsonl("a.jsonl", id_rows(9))
-    monkeypatch.setattr("hf_clm.data.inputs.time.time", lambda: 1e12)  # the file is old enough to be remembered
+    monkeypatch.setattr("hf_clm.data.reading.inputs.time.time", lambda: 1e12)  # the file is old enough to be remembered
     load(rows)
     path = only(pattern)
     path.unlink() if content is None else path.write_bytes(content)

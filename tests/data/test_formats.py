@@ -14,8 +14,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from hf_clm import UserError
-from hf_clm.data import files, opening
-from hf_clm.data.formats import json_array
+from hf_clm.data.reading import files, opening
+from hf_clm.data.reading.formats import json_array
 from tests.data.loading import documents, load
 
 TEXTS = [

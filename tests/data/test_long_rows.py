@@ -17,13 +17,14 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from hf_clm import UserError
-from hf_clm.data import documents as documents_module
-from hf_clm.data import encoder, opening, row_size, text_encoder
-from hf_clm.data.discovery import Source
-from hf_clm.data.formats import READERS, delimited, json_array, json_lines, long_csv, long_json, plain_text
-from hf_clm.data.inputs import DatasetInput
-from hf_clm.data.rows import Chunk, Reading, Rows
-from hf_clm.data.text_encoder import TextEncoder
+from hf_clm.data.reading import opening, row_size
+from hf_clm.data.reading.discovery import Source
+from hf_clm.data.reading.formats import READERS, delimited, json_array, json_lines, long_csv, long_json, plain_text
+from hf_clm.data.reading.inputs import DatasetInput
+from hf_clm.data.reading.rows import Chunk, Reading, Rows
+from hf_clm.data.store import documents as documents_module
+from hf_clm.data.store import encoder, text_encoder
+from hf_clm.data.store.text_encoder import TextEncoder
 from hf_clm.errors import RunError
 from hf_clm.model.tokenizer import CHATML
 from tests import support

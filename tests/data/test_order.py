@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 
 from hf_clm import ClmCollator
 from hf_clm.data import ledger
-from hf_clm.data.corpus import Corpus
-from hf_clm.data.documents import Documents
-from hf_clm.data.encoder import Encoder
-from hf_clm.data.loader import StepLoader
-from hf_clm.data.order import StepOrder
-from hf_clm.data.samples import Mixture, Samples
-from hf_clm.data.stream import Stream, StreamedSource
+from hf_clm.data.sampling.corpus import Corpus
+from hf_clm.data.sampling.loader import StepLoader
+from hf_clm.data.sampling.order import StepOrder
+from hf_clm.data.sampling.samples import Mixture, Samples
+from hf_clm.data.sampling.stream import Stream, StreamedSource
+from hf_clm.data.store.documents import Documents
+from hf_clm.data.store.encoder import Encoder
 from tests import support
 from tests.data.loading import documents_of, load, opened
 

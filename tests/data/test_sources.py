@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 import hf_clm
 from hf_clm import UserError
 from hf_clm.config.settings import from_python
-from hf_clm.job import Job, Objects
+from hf_clm.job.job import Job, Objects
 from tests import support
 from tests.data.loading import documents_of
 from tests.support import id_rows, write_jsonl

@@ -8,8 +8,8 @@ import pytest
 from tokenizers import Tokenizer, models, normalizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-from hf_clm.data import store
-from hf_clm.data.encoder import Encoder
+from hf_clm.data.store import token_store as store
+from hf_clm.data.store.encoder import Encoder
 from tests import support
 from tests.data.loading import documents, load
 from tests.support import id_rows, write_jsonl

@@ -9,8 +9,8 @@ import torch
 
 import hf_clm
 from hf_clm.cli import main
-from hf_clm.device import cpu
 from hf_clm.model.causality import require_causal
+from hf_clm.system.device import cpu
 from tests import support
 
 

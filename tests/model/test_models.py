@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, pipeline
 import hf_clm
 from hf_clm.config.arguments import ModelArguments
 from hf_clm.model.loading import load_config
-from hf_clm.model.muon import MuonWithAdamW
+from hf_clm.optim.muon import MuonWithAdamW
 from tests import support
 from tests.support import distance, logged
 

@@ -11,7 +11,7 @@ from hf_clm.checkpoints import atomic
 from hf_clm.cli import main, usage
 from hf_clm.config import old_names
 from hf_clm.config.registry import all_options
-from hf_clm.data.encoder import Encoder
+from hf_clm.data.store.encoder import Encoder
 from tests import support
 
 HERE = Path(__file__).parent

@@ -8,8 +8,8 @@ import pytest
 
 import hf_clm
 from hf_clm.config.settings import from_python
-from hf_clm.data.encoder import Encoder
-from hf_clm.job import Job
+from hf_clm.data.store.encoder import Encoder
+from hf_clm.job.job import Job
 from tests import support
 from tests.data.loading import documents_of
 

@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hf_clm
-from hf_clm.data.workload import Workload
+from hf_clm.data.sampling.workload import Workload
 from hf_clm.speed import startup_check
 from hf_clm.speed.precision import precision_of
 from hf_clm.speed.probe import Probe

@@ -31,13 +31,13 @@ from torch.utils._pytree import tree_leaves
 from transformers import TrainerCallback
 
 import hf_clm
-from hf_clm import device, internals
 from hf_clm.commands import check
 from hf_clm.config.settings import from_python
-from hf_clm.job import Job
+from hf_clm.job.job import Job
 from hf_clm.speed import usage
 from hf_clm.speed.head_loss import Head
 from hf_clm.speed.parts.head_kernel import HeadKernel, KernelHead
+from hf_clm.system import device, internals
 
 CPU, GIB, STEPS = torch.device("cpu"), 2**30, 4
 DEVICES = {

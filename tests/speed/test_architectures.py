@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import hf_clm
-from hf_clm.data.samples import sample
-from hf_clm.data.workload import Workload
+from hf_clm.data.sampling.samples import sample
+from hf_clm.data.sampling.workload import Workload
 from hf_clm.speed import head_loss, objective
 from hf_clm.speed.parts import onednn
 from hf_clm.speed.tuning import tune
@@ -141,7 +141,7 @@ def test_logits_that_change_in_another_way_turn_the_head_off(capsys):
 
 
 def test_a_wrong_gradient_is_caught_and_the_random_state_is_left_alone(monkeypatch, capsys):
-    hf_clm.console.forget_notes()
+    hf_clm.system.console.forget_notes()
     monkeypatch.setattr(
         objective, "head_loss", lambda hidden, weight, *rest: head_loss.head_loss(hidden, weight.detach(), *rest)
     )

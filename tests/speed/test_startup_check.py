@@ -7,7 +7,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 import hf_clm
-from hf_clm.data.workload import Workload
+from hf_clm.data.sampling.workload import Workload
 from hf_clm.model.anatomy import blocks, parameter_count
 from hf_clm.model.skeleton import stand_in
 from hf_clm.speed import comparison, head_loss, objective
@@ -28,7 +28,7 @@ COMPILED = {"torch_compile_backend": "aot_eager"}
 @pytest.fixture(autouse=True)
 def _with_float16(monkeypatch):
     support.give_the_cpu(monkeypatch, fp16=True)
-    hf_clm.console.forget_notes()
+    hf_clm.system.console.forget_notes()
 
 
 @pytest.mark.parametrize("kind", MODELS)

@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hf_clm
-from hf_clm.data.workload import Workload
-from hf_clm.device import device_at
+from hf_clm.data.sampling.workload import Workload
 from hf_clm.speed import memory, passes
 from hf_clm.speed.layout import Layout, Padding
 from hf_clm.speed.objective import Objective
 from hf_clm.speed.parts import document_mask, flex_attention, one_by_one, unpadded_layers
 from hf_clm.speed.tuning import expected_tuning
+from hf_clm.system.device import device_at
 from tests import support
 from tests.support import distance, logged
 

@@ -1,22 +1,22 @@
 """The parts of the tuned path, one to a file. Each is tried in this order, and may build on those before it."""
 
-from .clipping import ClippingInStep
-from .compilation import Compilation
-from .cpu_resources import CpuResources
-from .cuda_graphs import CudaGraphs
-from .document_mask import DocumentMask
-from .few_shapes import FewShapes
-from .flex_attention import FlexAttention
-from .fp8 import Fp8
-from .fused_lora import FusedLora
-from .head_in_chunks import HeadInChunks
-from .head_in_tiles import HeadInTiles
-from .head_kernel import HeadKernel
-from .no_mask import NoMask
-from .one_by_one import OneByOne
-from .onednn import OneDnn
-from .pass_size import PassSize
-from .unpadded_layers import UnpaddedLayers
+from hf_clm.speed.parts.clipping import ClippingInStep
+from hf_clm.speed.parts.compilation import Compilation
+from hf_clm.speed.parts.cpu_resources import CpuResources
+from hf_clm.speed.parts.cuda_graphs import CudaGraphs
+from hf_clm.speed.parts.document_mask import DocumentMask
+from hf_clm.speed.parts.few_shapes import FewShapes
+from hf_clm.speed.parts.flex_attention import FlexAttention
+from hf_clm.speed.parts.fp8 import Fp8
+from hf_clm.speed.parts.fused_lora import FusedLora
+from hf_clm.speed.parts.head_in_chunks import HeadInChunks
+from hf_clm.speed.parts.head_in_tiles import HeadInTiles
+from hf_clm.speed.parts.head_kernel import HeadKernel
+from hf_clm.speed.parts.no_mask import NoMask
+from hf_clm.speed.parts.one_by_one import OneByOne
+from hf_clm.speed.parts.onednn import OneDnn
+from hf_clm.speed.parts.pass_size import PassSize
+from hf_clm.speed.parts.unpadded_layers import UnpaddedLayers
 
 # These change how the process runs, and not what it computes.
 PROCESS = (CpuResources(),)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from transformers.training_args import OptimizerNames
 
-from .. import usage
-from ..speed_up import Setup, SpeedUp, Tuning
+from hf_clm.speed import usage
+from hf_clm.speed.speed_up import Setup, SpeedUp, Tuning
 
 
 class ClippingInStep(SpeedUp):

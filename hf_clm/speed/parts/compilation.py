@@ -2,11 +2,11 @@
 
 import dataclasses
 
-from ... import console
-from ...model import anatomy
-from ..compiled_body import CompiledBody
-from ..speed_up import Setup, SpeedUp, Tuning, Unavailable
-from ..usage import Compiler
+from hf_clm.model import anatomy
+from hf_clm.speed.compiled_body import CompiledBody
+from hf_clm.speed.speed_up import Setup, SpeedUp, Tuning, Unavailable
+from hf_clm.speed.usage import Compiler
+from hf_clm.system import console
 
 # From runs of 12- and 16-block models on an H200. They only have to tell a short run from a long one.
 _EAGER_SHARE_OF_PEAK, _COMPILED_SHARE_OF_PEAK = 0.35, 0.5

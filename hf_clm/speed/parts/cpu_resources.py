@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from ..speed_up import Setup, SpeedUp, Tuning
+from hf_clm.speed.speed_up import Setup, SpeedUp, Tuning
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 

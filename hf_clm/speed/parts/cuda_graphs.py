@@ -2,8 +2,8 @@
 
 import dataclasses
 
-from ..speed_up import Setup, SpeedUp, Tuning, Unavailable
-from . import compilation, unpadded_layers
+from hf_clm.speed.parts import compilation, unpadded_layers
+from hf_clm.speed.speed_up import Setup, SpeedUp, Tuning, Unavailable
 
 _SIZES_PER_DOUBLING = 4  # each shape is recorded once, and padding is cheap in such a pass
 

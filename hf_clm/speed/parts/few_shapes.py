@@ -1,7 +1,7 @@
 """Passes of unequal size are padded a little, to one of a few shapes. cuDNN and Metal plan anew for each."""
 
-from ..layout import Padding
-from ..speed_up import Setup, SpeedUp, Tuning
+from hf_clm.speed.layout import Padding
+from hf_clm.speed.speed_up import Setup, SpeedUp, Tuning
 
 
 class FewShapes(SpeedUp):

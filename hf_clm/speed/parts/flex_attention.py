@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from ... import internals
-from ...device import Device
-from ...model.anatomy import has_attention_dropout
-from .. import usage
-from ..attention import Segments
-from ..layout import Inputs, Padding, Rows
-from ..speed_up import Setup, SpeedUp, Tuning
-from . import no_mask
+from hf_clm.model.anatomy import has_attention_dropout
+from hf_clm.speed import usage
+from hf_clm.speed.attention import Segments
+from hf_clm.speed.layout import Inputs, Padding, Rows
+from hf_clm.speed.parts import no_mask
+from hf_clm.speed.speed_up import Setup, SpeedUp, Tuning
+from hf_clm.system import internals
+from hf_clm.system.device import Device
 
 BLOCK = 128
 

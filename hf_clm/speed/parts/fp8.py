@@ -2,10 +2,10 @@
 
 from torch import nn
 
-from ...device import Device
-from ...errors import UserError, first_line
-from ...model.anatomy import blocks, float8_layers
-from ..speed_up import Setup, SpeedUp, Tuning
+from hf_clm.errors import UserError, first_line
+from hf_clm.model.anatomy import blocks, float8_layers
+from hf_clm.speed.speed_up import Setup, SpeedUp, Tuning
+from hf_clm.system.device import Device
 
 
 class Fp8(SpeedUp):

@@ -12,12 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ...device import device_at
-from ...model.anatomy import language_model
-from .. import usage
-from ..objective import Forwards
-from ..speed_up import Setup, SpeedUp, Tuning
-from . import onednn
+from hf_clm.model.anatomy import language_model
+from hf_clm.speed import usage
+from hf_clm.speed.objective import Forwards
+from hf_clm.speed.parts import onednn
+from hf_clm.speed.speed_up import Setup, SpeedUp, Tuning
+from hf_clm.system.device import device_at
 
 if TYPE_CHECKING:
     from peft.tuners.lora import Linear

@@ -1,8 +1,8 @@
 """The head's loss a chunk of tokens at a time, and only for the positions that have a target."""
 
-from ..head_loss import Head
-from ..objective import HEAD_LOSS
-from ..speed_up import Setup, SpeedUp, Tuning, Unavailable
+from hf_clm.speed.head_loss import Head
+from hf_clm.speed.objective import HEAD_LOSS
+from hf_clm.speed.speed_up import Setup, SpeedUp, Tuning, Unavailable
 
 
 class HeadInChunks(SpeedUp):

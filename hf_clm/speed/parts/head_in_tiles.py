@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from .. import usage
-from ..head_loss import Gradients, Head
-from ..speed_up import Setup, SpeedUp, Tuning
+from hf_clm.speed import usage
+from hf_clm.speed.head_loss import Gradients, Head
+from hf_clm.speed.speed_up import Setup, SpeedUp, Tuning
 
 _COLUMNS = 1008  # 4 MB a tile; rows a power of two apart would compete for the same cache lines
 _LARGEST_ODDS = 1e25  # a loss of 57. Past it float32 may overflow, and the usual softmax takes over

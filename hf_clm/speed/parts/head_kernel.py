@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from .. import usage
-from ..head_loss import Head
-from ..speed_up import Setup, SpeedUp, Tuning
+from hf_clm.speed import usage
+from hf_clm.speed.head_loss import Head
+from hf_clm.speed.speed_up import Setup, SpeedUp, Tuning
 
 CHUNK = 8192
 _VOCABULARY_MULTIPLE = 128  # tensor cores want aligned shapes
@@ -32,7 +32,7 @@ class KernelHead(Head):
         return vocabulary + -vocabulary % _VOCABULARY_MULTIPLE
 
     def cross_entropy(self, logits: Tensor, targets: Tensor, vocabulary: int, gradient: bool) -> Tensor:
-        from ..triton_cross_entropy import cross_entropy
+        from hf_clm.speed.triton_cross_entropy import cross_entropy
 
         usage.mark(HeadKernel.name)
         return cross_entropy(logits, targets, vocabulary, self.scale, self.cap, gradient)

@@ -1,9 +1,9 @@
 """Attention gets `is_causal` in place of a mask, which lets SDPA choose its fastest kernel."""
 
-from ... import internals
-from ...model.anatomy import attention_window
-from ..attention import NO_MASK
-from ..speed_up import Setup, SpeedUp, Tuning
+from hf_clm.model.anatomy import attention_window
+from hf_clm.speed.attention import NO_MASK
+from hf_clm.speed.speed_up import Setup, SpeedUp, Tuning
+from hf_clm.system import internals
 
 NEEDS_OWN_MASKS = "the batches needed the model's own masks, as a foreign collator's do and rows past its window"
 

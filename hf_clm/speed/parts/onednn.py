@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...model.anatomy import language_model
-from .. import usage
-from ..objective import Forwards
-from ..speed_up import Setup, SpeedUp, Tuning
+from hf_clm.model.anatomy import language_model
+from hf_clm.speed import usage
+from hf_clm.speed.objective import Forwards
+from hf_clm.speed.speed_up import Setup, SpeedUp, Tuning
 
 _SMALL_LAYER = 1 << 16  # weights; below this the call costs more than the matmul
 

@@ -3,11 +3,11 @@
 import dataclasses
 import os
 
-from ... import console, internals, ranks
-from .. import memory, passes
-from ..objective import Objective
-from ..passes import Passes
-from ..speed_up import Setup, SpeedUp, Tuning
+from hf_clm.speed import memory, passes
+from hf_clm.speed.objective import Objective
+from hf_clm.speed.passes import Passes
+from hf_clm.speed.speed_up import Setup, SpeedUp, Tuning
+from hf_clm.system import console, internals, ranks
 
 
 class PassSize(SpeedUp):

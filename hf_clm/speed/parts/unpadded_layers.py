@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from ...device import Device
-from .. import usage
-from ..attention import Segments
-from ..layout import Inputs, Padding, Rows
-from ..speed_up import Setup, SpeedUp, Tuning
-from . import no_mask
+from hf_clm.speed import usage
+from hf_clm.speed.attention import Segments
+from hf_clm.speed.layout import Inputs, Padding, Rows
+from hf_clm.speed.parts import no_mask
+from hf_clm.speed.speed_up import Setup, SpeedUp, Tuning
+from hf_clm.system.device import Device
 
 
 class UnpaddedLayers(SpeedUp):

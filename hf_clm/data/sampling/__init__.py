@@ -1,0 +1,1 @@
+"""From stored tokens to samples, their order, and batches."""

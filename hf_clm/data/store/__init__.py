@@ -1,0 +1,1 @@
+"""From rows to tokens, and the token store that keeps them."""

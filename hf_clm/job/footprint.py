@@ -1,0 +1,64 @@
+"""What a job reads, and the names that it may write in its folder."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from hf_clm.checkpoints import collisions
+from hf_clm.checkpoints.resume import Start
+from hf_clm.checkpoints.run_folder import RECORDS, RunFolder, is_result
+from hf_clm.job.job import Job
+
+_EVERY_EXPORT = ("config.json", "model.safetensors", "README.md", "manifest.json")
+
+
+def run_folder(job: Job) -> RunFolder:
+    return RunFolder(job.folder, reads=_inputs(job))
+
+
+def _inputs(job: Job) -> dict[Path, str]:
+    """Each file that the job reads, with the key that names it."""
+    named = [(key, getattr(job.options, key)) for key in ("chat_template", "config_name", "tokenizer_name")]
+    named += [("model_name_or_path", job.options.model_name_or_path), ("model_name_or_path", job.adapter)]
+    named += [("the model", job.config.name_or_path)] if job.objects.model is not None else []
+    found = dict.fromkeys(job.data_files, "data")
+    for key, value in named:
+        path = Path(value).expanduser() if value else None
+        if path is not None and path.is_dir():  # which may be a run folder, whose records are no part of its model
+            found |= {file: key for file in path.iterdir() if file.name not in RECORDS and not is_result(file.name)}
+        elif path is not None and path.is_file():
+            found[path] = key
+    if isinstance(job.args.resume_from_checkpoint, str):
+        checkpoint = Path(job.args.resume_from_checkpoint).expanduser()
+        found |= dict.fromkeys(checkpoint.rglob("*"), "resume_from_checkpoint")
+    return found
+
+
+def refuse_collisions(job: Job, folder: RunFolder, start: Start, more_names: Iterable[str] = ()) -> None:
+    """Raises if training from `start` would overwrite an input, or a file that is not the run's."""
+    args = job.args
+    if start.over or start.fresh:
+        folder.refuse_to_remove_inputs()
+    names = ["run.json", "passes.json", "ledger.json", "metrics.jsonl", "report.html"]
+    names += ["trainer_state.json", "all_results.json", "train_results.json", *_EVERY_EXPORT, *more_names]
+    if not holds_edited_settings(folder):
+        names.append("args.json")
+    if job.data.evaluation:
+        names.append("eval_results.json")
+    if args.sample_prompts or folder.written().owns("samples.jsonl"):
+        names.append("samples.jsonl")
+    if args.profile_steps:
+        names += [f"profile/trace-rank{rank}.json" for rank in range(args.processes)]
+    if job.options.lora_r:
+        names.append("adapter")
+
+    names += collisions.numbered_ahead(folder.path, args, job.work, start.step)
+    names += collisions.weights_in(folder.path)
+    names += collisions.foreign_scratch(folder.written())
+    folder.refuse_collisions(names)
+
+
+def holds_edited_settings(folder: RunFolder) -> bool:
+    """A run's args.json is there to be edited and passed back. It is the user's from then on, and no obstacle."""
+    written, path = folder.written(), folder.path / "args.json"
+    is_changed = written.knows("args.json") and path.is_file() and not written.owns("args.json")
+    return is_changed and b'"_format_version"' in path.read_bytes()
