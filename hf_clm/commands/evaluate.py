@@ -68,6 +68,7 @@ def _score(model: str, flags: Sequence[str], run: "StoredRun | None", stride: in
     from hf_clm.evaluation.evaluator import Evaluator
     from hf_clm.job.job import Job
     from hf_clm.speed.tuning import tune
+    from hf_clm.system import metric_names
 
     defaults = run.settings_for(Path(model).expanduser(), flags) if run else {}
     job = Job(
