@@ -23,7 +23,6 @@ from hf_clm.checkpoints.state import remembered, stopped_by
 from hf_clm.data.sampling.stream import Stream
 from hf_clm.errors import UserError, first_line
 from hf_clm.evaluation.loss_meter import LossMeter
-from hf_clm.model.anatomy import language_model
 from hf_clm.speed import buckets
 from hf_clm.speed.parts import clipping
 from hf_clm.system import ranks
@@ -108,7 +107,8 @@ class Lifecycle(Trainer):
             self.model,
             self.processing_class,
             here=args.should_save,
-            card=current_card(self.model, args, described, self.facts.ledger, False),
+            origin=self.origin,
+            card=current_card(self.model, self.origin, args, described, self.facts.ledger, False),
             facts={"step": state.global_step},
             dtype=self.export_dtype,
         )
@@ -175,6 +175,6 @@ class Lifecycle(Trainer):
             self.saver.release()
             if hasattr(self, "neftune_hook_handle"):  # or a model that trains again after an error gets noise twice
                 self.neftune_hook_handle.remove()
-            self.model.config.use_cache = language_model(self.model).cached_before_training
+            self.model.config.use_cache = self.origin.use_cache
             for callback in self.callback_handler.callbacks:
                 getattr(callback, "close", lambda: None)()

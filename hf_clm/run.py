@@ -8,6 +8,7 @@ if __name__ == "__main__":  # first, so that the command decides how and when th
     sys.exit(main(["train", *sys.argv[1:]]))
 
 import contextlib
+import dataclasses
 import gc
 import signal
 import time
@@ -112,8 +113,11 @@ def run(job: Job, started: float) -> ClmTrainer | None:
 
 def _trainer(job: Job, facts: RunFacts, model: Any = None) -> ClmTrainer:
     args = job.fresh_arguments()
+    if model is None:
+        model, origin = job.load_model()
+        facts = dataclasses.replace(facts, origin=origin)
     return ClmTrainer(
-        model or job.load_model(),
+        model,
         args,
         train_dataset=job.data.train if args.do_train else None,
         eval_dataset=job.data.eval_dataset,

@@ -23,8 +23,9 @@ from hf_clm.evaluation import metrics
 from hf_clm.evaluation.evaluator import Evaluator
 from hf_clm.evaluation.loss_meter import LossMeter
 from hf_clm.lifecycle import Lifecycle
-from hf_clm.model.anatomy import flops_per_token, language_model
-from hf_clm.model.lora import prepare_for_fsdp
+from hf_clm.model.anatomy import flops_per_token
+from hf_clm.model.fsdp_preparation import prepare_for_fsdp
+from hf_clm.model.origin import ModelOrigin, remember_origin
 from hf_clm.optim.muon import MuonWithAdamW
 from hf_clm.optim.stand_in import class_and_options
 from hf_clm.speed import noise
@@ -60,7 +61,9 @@ class ClmTrainer(TrainerInternals, Lifecycle):
         shown = next(iter(eval_dataset.values())) if isinstance(eval_dataset, Mapping) else eval_dataset
         self.work = survey(shown if train_dataset is None else train_dataset, args, trains=train_dataset is not None)
         self.export_dtype = next(model.parameters()).dtype if args.deepspeed else None  # it may cast the model
-        language_model(model).cached_before_training = getattr(model.config, "use_cache", True)
+        self.origin = self.facts.origin or ModelOrigin.of(model)
+        self.facts = dataclasses.replace(self.facts, origin=self.origin)
+        remember_origin(model, self.origin)
         if args.backend == "FSDP2":
             prepare_for_fsdp(model)
         self.tuning = tune(model, args, self.work, self.facts.passes)

@@ -11,13 +11,15 @@ from hf_clm.callbacks.recipe import record_step, recorded_recipe
 from hf_clm.checkpoints.exports import export
 from hf_clm.checkpoints.run_folder import RunFolder
 from hf_clm.checkpoints.state import evaluated_now, evaluations, finished_epoch, remembered, stopped_by
-from hf_clm.model.card import model_card
+from hf_clm.model.card import TrainingFacts, model_card
 from hf_clm.model.export import has_adapters
+from hf_clm.model.origin import ModelOrigin
 from hf_clm.system import ranks
 
 
 def current_card(
     model: Any,
+    origin: ModelOrigin,
     args: TrainingArguments,
     state: TrainerState,
     ledger: Mapping[str, Any],
@@ -25,16 +27,37 @@ def current_card(
 ) -> str:
     scores = evaluations(state)[-1] if evaluated_now(state) else {}
     tokens = remembered(state).get("tokens", state.num_input_tokens_seen)
-    return model_card(
-        model, args, state.global_step, state.epoch, tokens, ledger, scores, adapter, recorded_recipe(state)
+    if hasattr(args, "compute_dtype"):  # our arguments know what DeepSpeed and the device make of bf16 and fp16
+        compute_dtype = args.compute_dtype
+    else:
+        compute_dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(args.mixed_precision)
+    training = TrainingFacts(
+        output_dir=args.output_dir,
+        step=state.global_step,
+        epoch=state.epoch,
+        tokens_seen=tokens,
+        ledger=ledger,
+        scores=scores,
+        optimizer_and_schedule=recorded_recipe(state) or {},
+        global_batch=args.train_batch_size * args.gradient_accumulation_steps * args.world_size,
+        compute_dtype=compute_dtype,
+        max_grad_norm=args.max_grad_norm,
+        seed=args.seed,
     )
+    return model_card(model, origin, training, adapters_alone=adapter)
 
 
 class EpochExportCallback(TrainerCallback):
     """Saves the model, its tokenizer and a model card, whole on any backend. `dtype` defaults to the weights' own."""
 
-    def __init__(self, dtype: torch.dtype | None = None, ledger: Mapping[str, Any] | None = None) -> None:
-        self.dtype, self.ledger = dtype, ledger or {}
+    def __init__(
+        self,
+        dtype: torch.dtype | None = None,
+        ledger: Mapping[str, Any] | None = None,
+        *,
+        origin: ModelOrigin | None = None,
+    ) -> None:
+        self.dtype, self.ledger, self.origin = dtype, ledger or {}, origin
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -51,7 +74,8 @@ class EpochExportCallback(TrainerCallback):
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if (folder := _folder(args, state)) and not stopped_by(state):
             model = kwargs["model"]
-            card = current_card(model, args, state, self.ledger, has_adapters(model))
+            origin = self.origin or ModelOrigin.of_model_in_trainer(model)
+            card = current_card(model, origin, args, state, self.ledger, has_adapters(model))
             facts = {"step": state.global_step, "epoch": finished_epoch(state)}
             export(
                 RunFolder(folder.parent),
@@ -59,6 +83,7 @@ class EpochExportCallback(TrainerCallback):
                 model,
                 kwargs.get("processing_class"),
                 here=args.should_save,
+                origin=origin,
                 card=card,
                 facts=facts,
                 dtype=self.dtype,
@@ -68,7 +93,8 @@ class EpochExportCallback(TrainerCallback):
         if (folder := _folder(args, state)) and args.should_save and not getattr(state, "ended", False):
             model, run, card = kwargs["model"], RunFolder(folder.parent), f"{folder.name}/README.md"
             if run.written().owns(card):  # once edited, it is the user's
-                run.write_text(card, current_card(model, args, state, self.ledger, has_adapters(model)))
+                origin = self.origin or ModelOrigin.of_model_in_trainer(model)
+                run.write_text(card, current_card(model, origin, args, state, self.ledger, has_adapters(model)))
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any

@@ -57,7 +57,7 @@ def standard_callbacks(
         (True, ClosingLossCallback(facts.passed_over)),
         (True, ThroughputCallback()),
         (True, SpikeGuardCallback(args.spike_guard, args.spike_factor, facts.passed_over, work.samples_of)),
-        (args.export_epochs and work.order, EpochExportCallback(export_dtype, facts.ledger)),
+        (args.export_epochs and work.order, EpochExportCallback(export_dtype, facts.ledger, origin=facts.origin)),
         (True, MetricsFileCallback()),
         (True, ProgressBarCallback()),
         (True, EvalLoggingCallback()),

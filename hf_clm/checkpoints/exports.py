@@ -6,7 +6,9 @@ import torch
 
 from hf_clm.checkpoints.run_folder import FINAL, RunFolder
 from hf_clm.errors import RunError
-from hf_clm.model.export import has_adapters, whole_weights, write_model
+from hf_clm.model.export import has_adapters, weights_saved_with_adapters, write_model
+from hf_clm.model.gathering import whole_weights
+from hf_clm.model.origin import ModelOrigin
 from hf_clm.model.verification import first_not_finite, require_finite, verify_export
 from hf_clm.system import console, ranks
 
@@ -18,6 +20,7 @@ def export(
     tokenizer: Any,
     *,
     here: bool,
+    origin: ModelOrigin,
     card: str,
     facts: dict[str, Any],
     dtype: torch.dtype | None = None,
@@ -27,7 +30,8 @@ def export(
     The FINAL model joins what the folder already holds, and has any adapters merged into it.
     """
     final = name == FINAL
-    weights = whole_weights(model, here, dtype, adapters_only=has_adapters(model) and not final)
+    only = None if final else weights_saved_with_adapters(model, origin)
+    weights = whole_weights(model, keep=here, dtype=dtype, only=only)
 
     def write() -> None:
         if final:
@@ -37,9 +41,9 @@ def export(
             return
         folder.open_staging(name)
         with folder.writing(name) as staged:
-            write_model(staged, model, weights, tokenizer, merge=final)
+            write_model(staged, model, origin, weights, tokenizer, merge=final)
             if final and has_adapters(model):
-                write_model(staged / "adapter", model, weights, tokenizer)
+                write_model(staged / "adapter", model, origin, weights, tokenizer)
             (staged / "README.md").write_text(card, encoding="utf-8")
             if final:
                 try:

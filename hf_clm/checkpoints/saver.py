@@ -13,7 +13,8 @@ from transformers.training_args import ParallelMode
 from hf_clm.checkpoints import atomic, catalog, hub, retention
 from hf_clm.checkpoints.snapshot import Snapshot, random_state
 from hf_clm.checkpoints.state import remembered, stopped_by
-from hf_clm.model.export import has_adapters, whole_weights, write_model
+from hf_clm.model.export import weights_saved_with_adapters, write_model
+from hf_clm.model.gathering import whole_weights
 from hf_clm.system import ranks
 
 
@@ -58,8 +59,9 @@ class Saver:
         ranks.together(lambda: trainer.folder.open_staging(name), here=args.should_save)
 
         on_one_rank = args.backend == "DDP"
+        only = weights_saved_with_adapters(trainer.model, trainer.origin)
         contents = {
-            "weights": whole_weights(trainer.model, args.should_save, trainer.export_dtype, has_adapters(trainer.model))
+            "weights": whole_weights(trainer.model, keep=args.should_save, dtype=trainer.export_dtype, only=only)
         }
         if not args.save_only_model:
             contents |= self._resumable(trainer, on_one_rank)
@@ -109,7 +111,12 @@ class Saver:
         with run.writing(name) as folder:
             # Under the module's own names, since Trainer loads these without converting them.
             write_model(
-                folder, trainer.model, contents.pop("weights"), trainer.processing_class, save_original_format=False
+                folder,
+                trainer.model,
+                trainer.origin,
+                contents.pop("weights"),
+                trainer.processing_class,
+                save_original_format=False,
             )
             for file_name, value in contents.items():
                 torch.save(value, folder / file_name)

@@ -9,6 +9,7 @@ from transformers import TrainerState
 
 from hf_clm.checkpoints.final_model import step_of_final_model
 from hf_clm.checkpoints.run_folder import RunFolder
+from hf_clm.model.origin import ModelOrigin
 
 
 def remembered(state: TrainerState) -> dict[str, Any]:
@@ -54,3 +55,4 @@ class RunFacts:
     started: float = field(default_factory=time.time)
     folder: RunFolder | None = None  # which knows what the run reads
     ended_early: bool = False  # a callback ended the run at the checkpoint, and only the export is left to do
+    origin: ModelOrigin | None = None  # without it, the trainer reads what it can off the model

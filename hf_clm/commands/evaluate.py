@@ -87,7 +87,7 @@ def _score(model: str, flags: Sequence[str], run: "StoredRun | None", stride: in
             samples.packed and not samples.isolate,
             job.settings.get("max_eval_samples"),
         )
-    objective = tune(job.load_model(), args, job.work).objective
+    objective = tune(job.load_model().model, args, job.work).objective
     modules = metrics.load_modules(args.eval_metrics or [])
     evaluator = Evaluator(
         objective,

@@ -26,6 +26,7 @@ from hf_clm.evaluation import metrics
 from hf_clm.model import commits, downloads, fingerprint, loading, lora
 from hf_clm.model import tokenizer as tokenizers
 from hf_clm.model.anatomy import language_model, parameter_count
+from hf_clm.model.origin import LoadedModel, ModelOrigin, remember_origin
 from hf_clm.model.skeleton import empty_model
 from hf_clm.optim import rounding
 from hf_clm.optim.rehearsal import Rehearsal
@@ -317,7 +318,10 @@ class Job:
         needs_layers = args.optim_target_modules or args.activation_checkpointing or args.fsdp
         layers = (self.skeleton if given is None else given) if needs_layers else None
         if layers is not None:
-            loading.check_supports(layers, args)
+            wrapped = args.fsdp_config.get("transformer_layer_cls_to_wrap") if args.fsdp else None
+            loading.check_supports(
+                layers, activation_checkpointing=bool(args.activation_checkpointing), fsdp_layer_classes=wrapped or ()
+            )
         rehearsal = Rehearsal(args, self.settings.given, self.config, layers if args.optim_target_modules else None)
         rehearsal.check_settings()
         if not self.options.lora_r:  # adapters are float32
@@ -394,18 +398,29 @@ class Job:
         with downloads.naming_cache_errors(self.options.cache_dir):
             return loading.load_model(self.options, copy.deepcopy(self.config), self.args.seed)
 
-    def load_model(self) -> Any:
+    def load_model(self) -> LoadedModel:
         model, args = self.objects.model, self.args
         if model is None:
             whole = args.backend != "ZeRO-3" or self.adapter or parameter_count(self.skeleton) < _LOADED_WHOLE
             with internals.zero_init_off() if whole else contextlib.nullcontext():
                 model = ranks.together(self._load_weights)
-            model.base_name = self.options.model_name_or_path
+            origin = dataclasses.replace(
+                ModelOrigin.of(model), base_name=self.options.model_name_or_path, loaded_by_us=True
+            )
+        else:
+            origin = ModelOrigin.of(model)
         with contextlib.nullcontext() if internals.is_partitioned(model) else internals.zero_init_off():
-            loading.grow_embeddings(language_model(model), self.fitted_to, args.seed)
+            if loading.grow_embeddings(language_model(model), self.fitted_to, args.seed):
+                origin = dataclasses.replace(origin, embeddings_grown=True)
             if self.adapter:
-                model = lora.with_adapter_merged(model, self.adapter)
-            return lora.add_adapters(model, self.options, args.seed) if self.options.lora_r else model
+                model, earlier_adapter = lora.with_adapter_merged(model, self.adapter)
+                origin = dataclasses.replace(origin, earlier_adapter=earlier_adapter)
+            if self.options.lora_r:
+                model = lora.add_adapters(model, self.options, args.seed)
+                if origin.earlier_adapter:
+                    lora.note_large_adapters(origin.earlier_adapter)
+        remember_origin(model, origin)
+        return LoadedModel(model, origin)
 
 
 def _would_gain_from_fp16(args: ClmTrainingArguments) -> bool:

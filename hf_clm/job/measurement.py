@@ -99,7 +99,7 @@ def _timed(job: Job, changes: dict, stopwatch: StopwatchCallback, peak_flops: fl
     started, args = time.time(), job.arguments(**changes)
     with PeakMemory(args.hardware) as memory:
         trainer = ClmTrainer(
-            job.load_model(),
+            job.load_model().model,
             args,
             train_dataset=job.data.train,
             eval_dataset=job.data.eval_dataset,

@@ -113,7 +113,7 @@ class Books:
         needs = plan.disk_needs(job, trainer.model)
 
         def refuse_what_would_fail() -> None:
-            names = rehearse_export(trainer.model, trainer.processing_class)
+            names = rehearse_export(trainer.model, trainer.processing_class, trainer.origin)
             if any(isinstance(callback, SampleCallback) for callback in trainer.callback_handler.callbacks):
                 names.add("samples.jsonl")
             footprint.refuse_collisions(job, folder, start, sorted(names))

@@ -1,5 +1,6 @@
 """A model's config and weights: from the hub, from a folder, or from scratch."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,6 @@ from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
-    TrainingArguments,
     set_seed,
 )
 
@@ -119,12 +119,12 @@ def check_weights_exist(options: ModelArguments) -> None:
         raise UserError(f"model_name_or_path: {folder} has no PyTorch weights. {fix}")
 
 
-def check_supports(model: nn.Module, args: TrainingArguments) -> None:
+def check_supports(model: nn.Module, *, activation_checkpointing: bool, fsdp_layer_classes: Iterable[str]) -> None:
     """The settings that name a model's layers or need its cooperation. It need not have weights."""
-    if args.activation_checkpointing and not getattr(model, "supports_gradient_checkpointing", True):
+    if activation_checkpointing and not getattr(model, "supports_gradient_checkpointing", True):
         raise UserError(f"activation_checkpointing is not supported by {type(model).__name__}. Remove it.")
     classes = {type(layer).__name__ for layer in model.modules()}
-    for name in args.fsdp_config.get("transformer_layer_cls_to_wrap") or () if args.fsdp else ():
+    for name in fsdp_layer_classes:
         for missing in set(name.split(",")) - classes:
             hint = suggestion(missing, classes) or " Remove the key, and its blocks are found."
             raise UserError(f"fsdp_config: transformer_layer_cls_to_wrap: the model has no {missing!r}.{hint}")
@@ -163,10 +163,12 @@ def load_model(options: ModelArguments, config: Any, seed: int) -> Any:
     return model
 
 
-def grow_embeddings(model: Any, tokenizer: Any, seed: int) -> None:
+def grow_embeddings(model: Any, tokenizer: Any, seed: int) -> bool:
+    """Give the model a row for each of the tokenizer's tokens. Returns whether it had to grow."""
     size = model.config.get_text_config().vocab_size
     if tokenizer is not None and len(tokenizer) > size:
         set_seed(seed)
         model.resize_token_embeddings(len(tokenizer))
-        model.embeddings_grown = True
         console.note(f"the embeddings grow from {size:,} to {len(tokenizer):,} rows, to fit the tokenizer.")
+        return True
+    return False

@@ -9,9 +9,9 @@ from transformers import PreTrainedModel, set_seed
 
 from hf_clm.config.arguments import ModelArguments
 from hf_clm.errors import UserError, first_line, missing_package, raise_all
-from hf_clm.model.adapter_files import EarlierAdapter, earlier_adapter
-from hf_clm.model.anatomy import has_tied_head, language_model
-from hf_clm.model.merging import merge_in_place, untie
+from hf_clm.model.anatomy import has_tied_head
+from hf_clm.model.merging import merge_in_place
+from hf_clm.model.origin import EarlierAdapter
 from hf_clm.system import console, disk
 from hf_clm.system.device import is_out_of_memory
 
@@ -48,25 +48,15 @@ def add_adapters(model: Any, options: ModelArguments, seed: int, empty: bool = F
         raise UserError(f"lora_target_modules: {first_line(error)}. Name linear layers.") from error
     if any(isinstance(layer, LoraLayer) for layer in (model.get_input_embeddings(), model.get_output_embeddings())):
         raise UserError("lora_target_modules names the embeddings or the head. Name layers of the blocks only.")
-    if earlier := earlier_adapter(model):
-        console.note(
-            f"each saved adapter also holds the {console.plural(len(earlier.changed), 'weight')} that {earlier.folder} "
-            "changed, so it is large. For small ones, start from a merged model."
-        )
     return adapted
 
 
-def prepare_for_fsdp(model: torch.nn.Module) -> None:
-    """With modules_to_save on a tied head, accelerate sees no tie, and FSDP refuses the one that is hidden inside."""
-    base = language_model(model)
-    if base is model or has_tied_head(model):
-        return
-    untie(model, frozen_only=True)
-    if not set(base.get_input_embeddings().parameters()).isdisjoint(base.get_output_embeddings().parameters()):
-        raise UserError(
-            "fsdp cannot shard an adapter that the embeddings share with the head, as trainable tokens are. "
-            "Remove fsdp, or use modules_to_save."
-        )
+def note_large_adapters(earlier: EarlierAdapter) -> None:
+    changed = console.plural(len(earlier.changed_weights), "weight")
+    console.note(
+        f"each saved adapter also holds the {changed} that {earlier.folder} changed, so it is large. "
+        "For small ones, start from a merged model."
+    )
 
 
 def base_of(name: str | None) -> dict[str, Any] | None:
@@ -79,8 +69,8 @@ def base_of(name: str | None) -> dict[str, Any] | None:
     return {"model_name_or_path": adapter["base_model_name_or_path"], "model_revision": adapter.get("revision")}
 
 
-def with_adapter_merged(model: PreTrainedModel, folder: str) -> PreTrainedModel:
-    """The result remembers how it differs from its base, since an adapter that is trained on it must carry that."""
+def with_adapter_merged(model: PreTrainedModel, folder: str) -> tuple[PreTrainedModel, EarlierAdapter]:
+    """Also returns how the result differs from its base, since an adapter that is trained on it must carry that."""
     from peft import PeftModel
 
     before, tied = _digests(model), has_tied_head(model)
@@ -94,8 +84,8 @@ def with_adapter_merged(model: PreTrainedModel, folder: str) -> PreTrainedModel:
             "Name a whole model."
         ) from error
     changed = frozenset(name for name, digest in _digests(model).items() if digest != before.get(name))
-    model.earlier_adapter = EarlierAdapter(folder, changed, untied_head=tied and not has_tied_head(model))
-    return model.requires_grad_()
+    earlier = EarlierAdapter(folder, changed, untied_head=tied and not has_tied_head(model))
+    return model.requires_grad_(), earlier
 
 
 def _digests(model: PreTrainedModel) -> dict[str, int]:

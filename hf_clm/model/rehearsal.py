@@ -15,8 +15,9 @@ from transformers.trainer_utils import align_special_tokens
 from hf_clm.errors import RunError, UserError, first_line
 from hf_clm.model.adapter_files import write_adapters
 from hf_clm.model.anatomy import is_quantized, language_model
-from hf_clm.model.export import has_adapters, whole_weights, write_whole_model
+from hf_clm.model.export import has_adapters, write_whole_model
 from hf_clm.model.merging import merge_in_place, require_a_merge
+from hf_clm.model.origin import ModelOrigin
 from hf_clm.model.skeleton import empty_model, is_built_from_its_config
 from hf_clm.model.twin import twin_of, weightless_twin_of
 from hf_clm.model.verification import difference_when_loaded, difference_without_hooks
@@ -26,7 +27,9 @@ if TYPE_CHECKING:
     from peft import PeftModel
 
 
-def rehearse_export(model: nn.Module, tokenizer: PreTrainedTokenizerBase | None) -> set[str]:
+def rehearse_export(
+    model: nn.Module, tokenizer: PreTrainedTokenizerBase | None, origin: ModelOrigin | None = None
+) -> set[str]:
     """The names that the final export will put in the run folder. Raises UserError if it, or a checkpoint, would fail.
 
     The model may be sharded or have no weights. It stays as it is, and no other rank takes part.
@@ -36,6 +39,7 @@ def rehearse_export(model: nn.Module, tokenizer: PreTrainedTokenizerBase | None)
             "the saved model would not load: torch.compile's wrapper renames its weights. "
             "Pass the model itself, and set torch_compile: true."
         )
+    origin = origin or ModelOrigin.of(model)
     twin = weightless_twin_of(model)
     with tempfile.TemporaryDirectory(prefix="hf-clm-rehearsal-") as name, torch.random.fork_rng([]):
         folder = Path(name)
@@ -45,15 +49,15 @@ def rehearse_export(model: nn.Module, tokenizer: PreTrainedTokenizerBase | None)
             with _refused("the tokenizer cannot be saved", "Correct it, or use another"):
                 tokenizer.save_pretrained(folder)
         if has_adapters(twin):
-            twin = _rehearse_adapters(folder / "adapter", twin)
-        _rehearse_whole_model(folder, twin)
-        if _may_be_changed_by_hand(model):
+            twin = _rehearse_adapters(folder / "adapter", twin, origin)
+        _rehearse_whole_model(folder, twin, origin)
+        if _may_be_changed_by_hand(model, origin):
             _check_same_logits(model, folder)
             _warn_of_hooks(model)
         return {path.name for path in folder.iterdir()} | {"README.md", "manifest.json"}
 
 
-def _rehearse_adapters(folder: Path, model: "PeftModel") -> PreTrainedModel:
+def _rehearse_adapters(folder: Path, model: "PeftModel", origin: ModelOrigin) -> PreTrainedModel:
     """Returns the merged model."""
     if is_quantized(model):
         raise UserError(
@@ -64,7 +68,7 @@ def _rehearse_adapters(folder: Path, model: "PeftModel") -> PreTrainedModel:
     with _refused(*cannot_merge):
         require_a_merge(model)
     with _refused("the adapters cannot be saved", "Correct their config"):
-        write_adapters(folder, model, _one_number_each(model))
+        write_adapters(folder, model, origin, _one_number_each(model))
     with _refused(*cannot_merge):
         return _merged(model)
 
@@ -78,7 +82,7 @@ def _merged(model: "PeftModel") -> PreTrainedModel:
         return model.unload()  # the method has a merge, which reads values that the meta device lacks
 
 
-def _rehearse_whole_model(folder: Path, model: PreTrainedModel) -> None:
+def _rehearse_whole_model(folder: Path, model: PreTrainedModel, origin: ModelOrigin) -> None:
     if model.can_generate():
         with _refused("the generation config cannot be saved", "Correct the model's generation config"):
             internals.accept_as_published(model.generation_config)
@@ -86,7 +90,7 @@ def _rehearse_whole_model(folder: Path, model: PreTrainedModel) -> None:
             GenerationConfig.from_pretrained(folder)
     model.hf_quantizer = None  # which would save the model's own weights in place of these
     with _refused("the model cannot be saved", "Correct the model or its config"):
-        write_whole_model(folder, model, _one_number_each(model), save_original_format=False)
+        write_whole_model(folder, model, origin, _one_number_each(model), save_original_format=False)
         internals.as_in_the_files(model, model.state_dict())
     if is_quantized(model) or internals.saves_its_own_adapter(model) or not is_built_from_its_config(model):
         return
@@ -108,18 +112,18 @@ def _check_same_weights(model: PreTrainedModel, rebuilt: PreTrainedModel) -> Non
             )
 
 
-def _may_be_changed_by_hand(model: nn.Module) -> bool:
+def _may_be_changed_by_hand(model: nn.Module, origin: ModelOrigin) -> bool:
     """A model that came as an object, with its weights at hand. One that we loaded was built from its config."""
-    if hasattr(model, "base_name") or is_quantized(model) or internals.is_partitioned(model):
+    if origin.loaded_by_us or is_quantized(model) or internals.is_partitioned(model):
         return False
     return all(type(parameter) is nn.Parameter and not parameter.is_meta for parameter in model.parameters())
 
 
 def _check_same_logits(model: nn.Module, folder: Path) -> None:
     """Adapters are left out, since peft merges them into whatever base they are on."""
-    twin: PreTrainedModel | PeftModel = twin_of(model, whole_weights(model, keep=True))
+    twin: PreTrainedModel | PeftModel = twin_of(model, _detached_weights(model))
     base = twin.unload() if has_adapters(twin) else twin
-    weights, saved_config = whole_weights(base, keep=True), type(base.config).from_pretrained(folder)
+    weights, saved_config = _detached_weights(base), type(base.config).from_pretrained(folder)
     saved = internals.as_in_the_files(base, weights)
     if difference := difference_when_loaded(base, weights, None, config=saved_config, state_dict=saved):
         raise UserError(
@@ -135,6 +139,13 @@ def _warn_of_hooks(model: nn.Module) -> None:
             f"the model has a hook or a replaced forward, which no export holds. Without it, {difference}. "
             "Add it again after loading the export."
         )
+
+
+def _detached_weights(model: nn.Module) -> dict[str, Tensor]:
+    """The model's state dict, in which tied weights are one tensor."""
+    state = model.state_dict(keep_vars=True)
+    detached = {id(value): value.detach() for value in state.values()}
+    return {name: detached[id(value)] for name, value in state.items()}
 
 
 def _one_number_each(model: nn.Module) -> dict[str, Tensor]:

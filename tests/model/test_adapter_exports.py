@@ -10,8 +10,10 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 import hf_clm
-from hf_clm.model.export import whole_weights, write_model
-from hf_clm.model.lora import prepare_for_fsdp
+from hf_clm.model.export import weights_saved_with_adapters, write_model
+from hf_clm.model.fsdp_preparation import prepare_for_fsdp
+from hf_clm.model.gathering import whole_weights
+from hf_clm.model.origin import ModelOrigin
 from hf_clm.model.rehearsal import rehearse_export
 from hf_clm.model.verification import verify_export
 from tests import support
@@ -72,10 +74,12 @@ def test_merged_and_alone_they_give_the_models_logits_and_leave_it_unchanged(nam
     assert (wanted - logits(load("base"))).abs().max() > 1e-4
 
     rehearse_export(model, None)
-    weights = whole_weights(model, True)
-    write_model(Path("merged"), model, weights, None, merge=True)
+    origin = ModelOrigin.of(model)
+    weights = whole_weights(model, keep=True)
+    write_model(Path("merged"), model, origin, weights, None, merge=True)
     verify_export(Path("merged"), model, weights)
-    write_model(Path("alone"), model, whole_weights(model, True, adapters_only=True), None)
+    adapter_weights = whole_weights(model, keep=True, only=weights_saved_with_adapters(model, origin))
+    write_model(Path("alone"), model, origin, adapter_weights, None)
 
     assert_same(load("merged"), wanted)
     assert_same(PeftModel.from_pretrained(load("base"), "alone"), wanted)

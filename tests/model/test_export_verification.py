@@ -11,7 +11,9 @@ from transformers import LlamaForCausalLM
 
 import hf_clm
 from hf_clm.errors import RunError
-from hf_clm.model.export import whole_weights, write_model
+from hf_clm.model.export import write_model
+from hf_clm.model.gathering import whole_weights
+from hf_clm.model.origin import ModelOrigin
 from hf_clm.model.verification import verify_export
 from tests import support
 
@@ -19,8 +21,8 @@ FOLDER = Path("export")
 
 
 def exported(model):
-    weights = whole_weights(model, True)
-    write_model(FOLDER, model, weights, None, merge=True)
+    weights = whole_weights(model, keep=True)
+    write_model(FOLDER, model, ModelOrigin.of(model), weights, None, merge=True)
     return weights
 
 
