@@ -12,6 +12,7 @@ from hf_clm.config import old_names, reference
 from hf_clm.config.registry import all_options
 from hf_clm.config.settings import from_command_line
 from tests import support
+from tests.config.option_uses import used_options
 
 NEEDED = ["--model_name_or_path", "m", "--train_file", "."]
 
@@ -147,14 +148,38 @@ def test_a_missing_deepspeed_gives_the_install_command(monkeypatch):
 
 
 def test_no_option_is_dead():
-    """Each option that we add is read somewhere other than where it is declared, checked or recorded."""
-    package = Path(hf_clm.__file__).parent
-    source = "".join(
-        path.read_text() for path in package.rglob("*.py") if path.name not in ("rules.py", "identity.py", "plan.py")
-    )
+    """Each option that we add is used somewhere other than where it is declared, checked, shown or recorded."""
+    files = list(Path(hf_clm.__file__).parent.rglob("*.py"))
+    only_check_or_describe = {"rules.py", "identity.py", "plan.py"}
+    assert only_check_or_describe <= {file.name for file in files}
+    used = set()
+    for file in files:
+        if file.name not in only_check_or_describe:
+            used |= used_options(file.read_text())
     ours = all_options().keys() - {field.name for field in dataclasses.fields(TrainingArguments)}
     assert len(ours) > 50
-    assert [name for name in ours if not re.search(rf"(args|options|self)\.{name}\b", source)] == []
+    assert ours - used == set()
+
+
+@pytest.mark.parametrize(
+    ("source", "is_used"),
+    [
+        ("shuffle(rows, job.options.buffer)", True),
+        ("if recipe.buffer: shuffle(rows)", True),
+        ("if len(rows) > args.buffer: raise Full()", True),
+        ("class Recipe:\n def shuffles(self): return self.buffer > 1", True),
+        ("# args.buffer", False),
+        ("args.buffer = 1", False),
+        ("print(f'{args.buffer} rows')", False),
+        ("Recipe(buffer=args.buffer)", False),
+        ("if args.buffer < 0: raise UserError()", False),
+        ("class Stream:\n def read(self): return self.buffer", False),
+        ("class DataArguments:\n def settle(self): self.buffer = max(self.buffer, 1)", False),
+        ("if args.buffer is None: args.buffer = 1", False),
+    ],
+)
+def test_a_planted_dead_option_is_found(source, is_used):
+    assert ("buffer" in used_options(source)) == is_used
 
 
 def test_each_field_that_our_order_or_loss_bypasses_is_read_refused_or_noted():

@@ -1,7 +1,7 @@
-"""Fails when something private that hf_clm/internals.py relies on has moved."""
+"""Fails when something private that system/internals.py or trainer.py relies on has moved."""
 
+import importlib.util
 import inspect
-import re
 from pathlib import Path
 
 import pytest
@@ -11,22 +11,82 @@ from transformers import Trainer, TrainingArguments
 import hf_clm
 from hf_clm.system import internals
 from tests import support
+from tests.system.private_parts import PrivateHooks, calls_by_transformers, private_uses
+
+PACKAGE = Path(hf_clm.__file__).parent
+MAY_USE_PRIVATE_PARTS = ("system/internals.py", "trainer.py")
+# Trainer's parameters for the private methods that we call, or override with `*args` and `**kwargs`.
+PINNED_PARAMETERS = {
+    "_save_optimizer_and_scheduler": ["output_dir"],
+    "_finalize_training": ["trial", "num_train_samples", "start_time"],
+    "_prepare_for_training": ["max_steps", "train_dataloader", "resume_from_checkpoint"],
+}
 
 
-@pytest.mark.parametrize(
-    ("name", "parameters"),
-    [
-        ("_save_checkpoint", ["model", "trial"]), ("_clip_grad_norm", ["model"]),
-        ("_get_grad_norm", ["model", "grad_norm"]),
-        ("_load_rng_state", ["checkpoint"]),
-        ("_track_num_input_tokens", ["inputs"]), ("_save_optimizer_and_scheduler", ["output_dir"]),
-        ("_finalize_training", ["trial", "num_train_samples", "start_time"]),
-        ("_prepare_for_training", ["max_steps", "train_dataloader", "resume_from_checkpoint"]),
-    ],
-)  # fmt: skip
-def test_trainers_private_steps(name, parameters):
-    assert list(inspect.signature(getattr(Trainer, name)).parameters)[1:] == parameters
-    assert f"self.{name}(" in inspect.getsource(Trainer)
+def train_save_and_resume(trainer_class, folder):
+    rows = [{"input_ids": row, "labels": row} for row in support.id_rows(8, shortest=6, longest=6)]
+    for checkpoint in (None, f"{folder}/checkpoint-1"):
+        args = TrainingArguments(folder, use_cpu=True, per_device_train_batch_size=2, max_steps=2, save_steps=1)
+        trainer_class(support.tiny_model("llama"), args, train_dataset=rows).train(checkpoint)
+
+
+def never_called(hooks):
+    """Trainer must call each hook in a run of its own, and each override in a run of the subclass."""
+    with calls_by_transformers(Trainer, hooks.methods) as in_a_stock_run:
+        train_save_and_resume(Trainer, "stock")
+    with calls_by_transformers(hooks.subclass, hooks.overridden) as in_our_run:
+        train_save_and_resume(hooks.subclass, "ours")
+    return (hooks.methods - in_a_stock_run) | (hooks.overridden - in_our_run)
+
+
+def test_trainer_has_and_calls_the_private_hooks_that_we_rely_on():
+    hooks = PrivateHooks(hf_clm.ClmTrainer)
+    assert hooks.overridden
+    assert hooks.missing() == set()
+    assert hooks.with_other_parameters(PINNED_PARAMETERS) == set()
+    assert never_called(hooks) == set()
+
+
+def test_a_planted_hook_that_trainer_lacks_is_found():
+    class Planted(Trainer):
+        def _renamed_since(self):
+            self._our_helper()
+
+        def _our_helper(self):
+            self._removed_since()
+
+    assert PrivateHooks(Planted).missing() == {"_renamed_since", "_removed_since"}
+
+
+def test_a_planted_hook_with_other_parameters_is_found():
+    class Planted(Trainer):
+        def _save_checkpoint(self, model, trial, metrics):
+            self._save_rng_state("folder")
+            self._save_scaler("folder")
+
+        def _load_rng_state(self, *args):
+            pass
+
+    pinned = {"_save_rng_state": ["output_dir"], "_save_scaler": ["folder"]}
+    changed = PrivateHooks(Planted).with_other_parameters(pinned)
+    assert changed == {"_save_checkpoint", "_save_scaler", "_load_rng_state"}
+
+
+def test_a_planted_hook_that_trainer_keeps_but_goes_around_is_found(monkeypatch):
+    class Planted(Trainer):
+        def _save_rng_state(self, output_dir):
+            super()._save_rng_state(output_dir)
+
+        def _save_checkpoint(self, model, trial):
+            super()._save_checkpoint(model, trial)
+
+    def save_without_the_hook(self, model, trial):
+        folder = f"{self.args.output_dir}/checkpoint-{self.state.global_step}"
+        self.save_model(folder)
+        self.state.save_to_json(f"{folder}/trainer_state.json")
+
+    monkeypatch.setattr(Trainer, "_save_checkpoint", save_without_the_hook)
+    assert never_called(PrivateHooks(Planted)) == {"_save_rng_state"}
 
 
 def test_private_attributes():
@@ -113,21 +173,42 @@ def test_the_kernels_packages_routing():
     ],
 )
 def test_deepspeeds(file, names):
-    import importlib.util
-
     source = Path(importlib.util.find_spec("deepspeed").origin).parent.joinpath(file).read_text()
     assert [name for name in names if name not in source] == []
 
 
 def test_nothing_private_is_used_elsewhere():
-    package = Path(hf_clm.__file__).parent
-    sources = {path: path.read_text() for path in package.rglob("*.py")}
-    ours = set(
-        re.findall(
-            r"(?:def |self\.)(_\w+)(?=\(self|\(\w|\(\n|:| =|,)",
-            "".join(text for path, text in sources.items() if path.name != "internals.py"),
-        )
-    )
-    for path, text in sources.items():
-        if path.name != "internals.py":
-            assert set(re.findall(r"(?<!self)[\w)]\.(_[a-z]\w*)", text)) - ours - {"_exit", "_pytree"} == set(), path
+    uses = {}
+    for file in PACKAGE.rglob("*.py"):
+        path = file.relative_to(PACKAGE)
+        if path.as_posix() not in MAY_USE_PRIVATE_PARTS:
+            source = file.read_text()
+            # Only classes need the module loaded, and some modules without any need an optional package.
+            name = ".".join(["hf_clm", *path.with_suffix("").parts]).removesuffix(".__init__")
+            namespace = vars(importlib.import_module(name)) if "class " in source else {}
+            if names := private_uses(source, namespace):
+                uses[path.as_posix()] = names
+    assert uses == {}
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("def f(args): return args._n_gpu", {"_n_gpu"}),
+        ("def f(models): return models[0]._modules", {"_modules"}),
+        ("def f(): return torch._C", {"_C"}),
+        ("def f(args): return getattr(args, '_n_gpu', 0)", {"_n_gpu"}),
+        ("def f(args): return vars(args)['_n_gpu']", {"_n_gpu"}),
+        ("from torch import _dynamo", {"_dynamo"}),
+        ("from torch.utils._pytree import tree_map", {"_pytree"}),
+        ("class A(Trainer):\n def f(self): self._save('folder')", {"_save"}),
+        ("class A(Trainer):\n def _save(self, folder): pass", {"_save"}),
+        ("class A(Trainer):\n def f(self): self._created_lr_scheduler = True", {"_created_lr_scheduler"}),
+        ("class A:\n def _dynamo(self): return torch._dynamo", {"_dynamo"}),
+        ("class A(Trainer):\n def _own(self, other): self._count = other._own()", set()),
+    ],
+)
+def test_a_planted_private_use_is_found(source, expected):
+    namespace = {"torch": torch, "Trainer": Trainer}
+    exec(source, namespace)
+    assert private_uses(source, namespace) == expected
