@@ -10,12 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    [
-        *("hf_clm.job.records", "hf_clm.report.page", "matplotlib.figure", "peft", "torch._dynamo"),
-        *("transformers.models.gpt2.modeling_gpt2", "transformers.models.llama.modeling_llama"),
-    ]
-)
+_context.set_forkserver_preload(["benchmarks.preloaded"])
 
 
 class Ranks:
@@ -80,6 +75,7 @@ def _run(arguments: list[str], folder: Path, log: Path, environment: dict[str, s
         os.dup2(file.fileno(), 2)
     if arguments[0] == "-m":
         sys.argv = arguments[1:]
+        sys.modules.pop(arguments[1], None)  # runpy warns about a module that is already imported.
         runpy.run_module(arguments[1], run_name="__main__")
     else:
         sys.argv = arguments

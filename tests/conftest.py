@@ -1,6 +1,9 @@
+import gc
 import json
 import os
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 # For the tests that download a model. xdist's workers inherit the changes below, so the user's values are handed on.
@@ -14,7 +17,16 @@ os.environ["PATH"] = str(Path(sys.executable).parent) + os.pathsep + os.environ[
 for name in ("WANDB_API_KEY", "WANDB_MODE", "WANDB_PROJECT", "WANDB_DIR", "HF_TOKEN"):
     os.environ.pop(name, None)
 
-import tempfile  # noqa: E402
+# The server that forks processes starts in some test's folder, and must find this checkout from there.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent.parent), os.getenv("PYTHONPATH")]))
+
+# A tiny run flushes a hundred files, which on a disk takes as long as its training. TMPDIR picks another place.
+_IN_MEMORY = "/dev/shm"
+_ROOM_NEEDED = 4 * 2**30
+if "TMPDIR" not in os.environ and os.access(_IN_MEMORY, os.W_OK) and shutil.disk_usage(_IN_MEMORY).free > _ROOM_NEEDED:
+    # Compilers load libraries from their caches, which a folder in memory may not allow.
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/torchinductor_{os.getuid()}")
+    os.environ["TMPDIR"] = tempfile.tempdir = _IN_MEMORY
 
 _HOME = tempfile.TemporaryDirectory(prefix="hf-clm-tests-")
 os.environ.update(
@@ -38,6 +50,17 @@ hypothesis.settings.load_profile("quick")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # Extension modules report frozen objects as leaks.
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _imports_frozen():
+    """accelerate collects garbage in every run, and searching the libraries' objects takes 0.4 s each time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -21,6 +21,16 @@ class Send(TrainerCallback):
             os.kill(os.getpid(), self.number)
 
 
+@pytest.fixture(autouse=True)
+def _as_in_a_terminal():
+    """Under nohup, or in a shell's background, the tests would inherit ignored signals."""
+    on_hangup = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    on_interrupt = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGHUP, on_hangup)
+    signal.signal(signal.SIGINT, on_interrupt)
+
+
 @pytest.mark.parametrize(
     ("number", "status", "step", "given"),
     [

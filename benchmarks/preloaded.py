@@ -1,0 +1,31 @@
+"""The imports that forked.py's server does once, so that the processes forked from it need not."""
+
+import atexit
+import gc
+import importlib
+import importlib.util
+import os
+
+_MODULES = [
+    "hf_clm.run",
+    "hf_clm.cli",
+    "evaluate",
+    "matplotlib.backends.backend_svg",
+    "matplotlib.figure",
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+    "transformers.models.gpt2.modeling_gpt2",
+    "transformers.models.llama.modeling_llama",
+]
+# accelerate imports DeepSpeed in every run, wherever it is installed.
+_OPTIONAL_MODULES = ["deepspeed", "peft"]
+
+# DeepSpeed picks its device on import, and a process that has touched a GPU cannot be forked.
+os.environ["DS_ACCELERATOR"] = "cpu"
+
+gc.disable()
+for name in [*_MODULES, *filter(importlib.util.find_spec, _OPTIONAL_MODULES)]:
+    importlib.import_module(name)
+gc.freeze()  # Otherwise each collection searches the libraries' objects, and copies their pages into the fork.
+atexit.register(gc.unfreeze)  # Extension modules report frozen objects as leaks.
+gc.enable()
