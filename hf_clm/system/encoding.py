@@ -1,24 +1,42 @@
-"""Telling the Unicode encodings apart."""
+"""Telling the Unicode encodings apart.
 
-import codecs
+No library call does this for every file. `json.detect_encoding` goes by the first character, so it misses unmarked
+UTF-16 that starts with a curly quote, and takes UTF-8 with an early NUL for UTF-16. Statistical detectors fail on
+short or damaged files.
+"""
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
+from typing import NamedTuple
+
+_BYTE_ORDER_MARK = "\ufeff"
+# UTF-32 comes first, since its little-endian mark starts with that of UTF-16.
+_ENCODINGS = ("utf-32-le", "utf-32-be", "utf-8", "utf-16-le", "utf-16-be")
+_SAMPLE_BYTES = 1024
+_MIN_ZERO_SHARE_OF_HIGH_BYTES = 0.3
+_MAX_ZERO_SHARE_OF_LOW_BYTES = 0.05
 
 
-def detect_encoding(head: bytes) -> tuple[str, int]:
-    """The encoding of a file that starts with `head`, and the length of its byte-order mark."""
-    for mark, encoding in _MARKS:
+class Encoding(NamedTuple):
+    name: str
+    mark_length: int = 0  # the bytes of the byte-order mark, which are not text
+
+
+def detect_encoding(head: bytes) -> Encoding:
+    """The encoding of a file that starts with `head`."""
+    for name in _ENCODINGS:
+        mark = _BYTE_ORDER_MARK.encode(name)
         if head.startswith(mark):
-            return encoding, len(mark)
-    # UTF-16 without a mark: Latin letters, digits and punctuation leave every other byte zero.
-    even, odd = head[0:1024:2], head[1:1024:2]
-    for zeros, others, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
-        if zeros.count(0) > 0.3 * len(zeros) and others.count(0) < 0.05 * len(others):
-            return encoding, 0
-    return "utf-8", 0
+            return Encoding(name, mark_length=len(mark))
+    even_bytes = head[0:_SAMPLE_BYTES:2]
+    odd_bytes = head[1:_SAMPLE_BYTES:2]
+    if _looks_like_utf16(high_bytes=odd_bytes, low_bytes=even_bytes):
+        return Encoding("utf-16-le")
+    if _looks_like_utf16(high_bytes=even_bytes, low_bytes=odd_bytes):
+        return Encoding("utf-16-be")
+    return Encoding("utf-8")
+
+
+def _looks_like_utf16(high_bytes: bytes, low_bytes: bytes) -> bool:
+    """In UTF-16, Latin letters, digits and punctuation have a high byte of zero."""
+    return high_bytes.count(0) > _MIN_ZERO_SHARE_OF_HIGH_BYTES * len(high_bytes) and low_bytes.count(
+        0
+    ) < _MAX_ZERO_SHARE_OF_LOW_BYTES * len(low_bytes)

@@ -13,12 +13,23 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol, cast
+from typing import TYPE_CHECKING, BinaryIO, Protocol, cast
 
-COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
-_BLOCK = 1 << 20
-_INPUT_BLOCK = 1 << 16
-_LARGEST_ZSTD_WINDOW_LOG = 31  # `zstd --long=31`; the library's default stops at 27
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+_GZIP_MAGIC = b"\x1f\x8b"
+_MAGIC_BYTES = 16  # enough to recognise every codec
+_OUTPUT_BYTES = 1 << 20
+_INPUT_BYTES = 1 << 16
+_LARGEST_ZSTD_WINDOW_LOG = 31  # as `zstd --long=31` writes; the library's default stops at 27
+_XZ_PADDING_MULTIPLE = 4
 
 
 class Decompressor(Protocol):
@@ -38,59 +49,81 @@ class Decompressor(Protocol):
 
 @dataclass(frozen=True)
 class Codec:
-    magic: bytes  # a pattern for the first bytes
-    start_stream: Callable[[], tuple[Decompressor, type[Exception]]]  # with the error that damage raises
-    pads_between_streams: bool = False
+    magic_pattern: bytes  # a regular expression for the file's first bytes
+    new_decompressor: Callable[[], Decompressor]
+    damage_error: type[Exception]  # what the decompressor raises for damaged input
+    allows_padding: bool = False  # whether zeros may stand between two streams
 
 
-def _zstd_stream() -> tuple[Decompressor, type[Exception]]:
-    if sys.version_info >= (3, 14):
-        from compression import zstd
-    else:
-        from backports import zstd
+def _new_xz_decompressor() -> Decompressor:
+    return lzma.LZMADecompressor(lzma.FORMAT_XZ)
 
+
+def _new_zstd_decompressor() -> Decompressor:
     options: dict[int, int] = {zstd.DecompressionParameter.window_log_max: _LARGEST_ZSTD_WINDOW_LOG}
-    return zstd.ZstdDecompressor(options=options), zstd.ZstdError
+    return zstd.ZstdDecompressor(options=options)
 
 
-_GZIP_MAGIC = b"\x1f\x8b"
-BZ2 = Codec(rb"BZh[1-9](1AY&SY|\x17rE8P)", lambda: (bz2.BZ2Decompressor(), OSError))
-XZ = Codec(rb"\xfd7zXZ\x00", lambda: (lzma.LZMADecompressor(lzma.FORMAT_XZ), lzma.LZMAError), pads_between_streams=True)
-ZSTD = Codec(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", _zstd_stream)
+BZ2 = Codec(
+    magic_pattern=rb"BZh[1-9](1AY&SY|\x17rE8P)",  # the header, then a first block or the end of an empty stream
+    new_decompressor=bz2.BZ2Decompressor,
+    damage_error=OSError,
+)
+XZ = Codec(
+    magic_pattern=rb"\xfd7zXZ\x00",
+    new_decompressor=_new_xz_decompressor,
+    damage_error=lzma.LZMAError,
+    allows_padding=True,
+)
+ZSTD = Codec(
+    magic_pattern=rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",  # a frame, or a skippable frame
+    new_decompressor=_new_zstd_decompressor,
+    damage_error=zstd.ZstdError,
+)
 
 
 def codec_of(path: Path) -> Codec | None:
-    """None for a plain file, and for gzip, whose reader in Python lets no damage pass."""
+    """None for a plain file, and for gzip, whose reader in Python reports all damage itself."""
     with open(path, "rb") as file:
-        magic = file.read(16)
-    return next((codec for codec in (BZ2, XZ, ZSTD) if re.match(codec.magic, magic)), None)
+        magic = file.read(_MAGIC_BYTES)
+    for codec in (BZ2, XZ, ZSTD):
+        if re.match(codec.magic_pattern, magic):
+            return codec
+    return None
 
 
 def is_compressed(path: Path) -> bool:
-    with open(path, "rb") as file:
-        return file.read(2) == _GZIP_MAGIC or codec_of(path) is not None
+    return _is_gzip(path) or codec_of(path) is not None
 
 
 def open_bytes(path: Path) -> BinaryIO:
     """The file's content, decompressed. Its first bytes decide how, since names can be wrong."""
     if codec := codec_of(path):
-        return io.BufferedReader(_Streams(path, codec), _BLOCK)
-    if is_compressed(path):
+        return io.BufferedReader(_Streams(path, codec), _OUTPUT_BYTES)
+    if _is_gzip(path):
         return cast(BinaryIO, gzip.open(path))
     return open(path, "rb")
+
+
+def _is_gzip(path: Path) -> bool:
+    with open(path, "rb") as file:
+        return file.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC
 
 
 class _Streams(io.RawIOBase):
     """The content of all the streams in a file. Seeking backwards decompresses from the start again."""
 
     def __init__(self, path: Path, codec: Codec) -> None:
-        self.file, self.codec = open(path, "rb"), codec  # noqa: SIM115
+        self.file = open(path, "rb")  # noqa: SIM115
+        self.codec = codec
         self._rewind()
 
     def _rewind(self) -> None:
         self.file.seek(0)
-        self.position, self.stream_start, self.finished = 0, 0, False
-        self.decompressor, self.damage = self.codec.start_stream()
+        self.position = 0  # in the decompressed content
+        self.stream_start = 0  # in the compressed file
+        self.finished = False
+        self.decompressor = self.codec.new_decompressor()
 
     def readable(self) -> bool:
         return True
@@ -107,53 +140,67 @@ class _Streams(io.RawIOBase):
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         if whence == io.SEEK_END:
-            while self._read(_BLOCK):
+            while self._read(_OUTPUT_BYTES):
                 pass
         target = offset if whence == io.SEEK_SET else self.position + offset
         if target < self.position:
             self._rewind()
-        while self.position < target and self._read(target - self.position):
-            pass
+        while self.position < target:
+            if not self._read(target - self.position):
+                break
         return self.position
 
-    def readinto(self, buffer: Any) -> int:
-        data = self._read(len(buffer))
-        buffer[: len(data)] = data
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        target = memoryview(buffer)
+        data = self._read(len(target))
+        target[: len(data)] = data
         return len(data)
 
     def _read(self, size: int) -> bytes:
         """Up to `size` bytes, however far the input expands. Empty only at the end of the file."""
-        while size:
+        if size == 0:
+            return b""
+        while True:
             if self.decompressor.eof and not self._start_next_stream():
-                break
-            compressed = b""
-            if self.decompressor.needs_input and not (compressed := self.file.read(_INPUT_BLOCK)):
-                raise EOFError(f"it ends within the stream that starts at byte {self.stream_start:,}")
+                return b""
+            compressed = self._next_input()
             try:
-                data = self.decompressor.decompress(compressed, min(size, _BLOCK))
-            except self.damage as error:
+                data = self.decompressor.decompress(compressed, min(size, _OUTPUT_BYTES))
+            except self.codec.damage_error as error:
                 raise OSError(f"in the stream that starts at byte {self.stream_start:,}: {error}") from error
             if data:
                 self.position += len(data)
                 return data
-        return b""
+
+    def _next_input(self) -> bytes:
+        if not self.decompressor.needs_input:
+            return b""
+        compressed = self.file.read(_INPUT_BYTES)
+        if not compressed:
+            raise EOFError(f"it ends within the stream that starts at byte {self.stream_start:,}")
+        return compressed
 
     def _start_next_stream(self) -> bool:
         """False at the end of the file. Zeros may follow the last stream, as tapes and block devices leave them."""
         if self.finished:
             return False
         stream_end = self.file.tell() - len(self.decompressor.unused_data)
-        self.file.seek(stream_end)
-        rest = b""
-        while not rest and (block := self.file.read(_INPUT_BLOCK)):
-            rest = block.lstrip(b"\0")
-        self.stream_start = self.file.tell() - len(rest)
-        if not rest:
+        next_start = self._find_nonzero_byte(stream_end)
+        if next_start is None:
             self.finished = True
             return False
-        zeros = self.stream_start - stream_end
-        if zeros and not (self.codec.pads_between_streams and zeros % 4 == 0):
+        zeros = next_start - stream_end
+        is_padding = self.codec.allows_padding and zeros % _XZ_PADDING_MULTIPLE == 0
+        if zeros and not is_padding:
             raise OSError(f"zeros at byte {stream_end:,}, where a stream should start")
-        self.file.seek(self.stream_start)
-        self.decompressor, self.damage = self.codec.start_stream()
+        self.stream_start = next_start
+        self.file.seek(next_start)
+        self.decompressor = self.codec.new_decompressor()
         return True
+
+    def _find_nonzero_byte(self, start: int) -> int | None:
+        self.file.seek(start)
+        while data := self.file.read(_INPUT_BYTES):
+            if after_zeros := data.lstrip(b"\0"):
+                return self.file.tell() - len(after_zeros)
+        return None

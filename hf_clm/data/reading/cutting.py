@@ -1,15 +1,20 @@
-"""Where a long text can be cut without changing its tokens."""
+"""Where a long text can be cut without changing its tokens. Such a place is called a seam."""
 
 import re
 
-CONTEXT = 48
-# Best first: before a space between words, after a single line break, between a letter and punctuation.
-_SEAMS = [re.compile(pattern) for pattern in (r"(?<=\w)(?= \w)", r"(?<=\w\n)(?=\w)", r"(?<=[^\W_])(?=[^\w\s'])")]
-REACH = 4096
+CONTEXT_CHARACTERS = 48  # how much of the text ahead of a cut is handed on with the text after it
+REACH = 4096  # how many characters are searched for a seam
+
+# The best kind of seam comes first.
+_SEAMS = (
+    re.compile(r"(?<=\w)(?= \w)"),  # before a space between words
+    re.compile(r"(?<=\w\n)(?=\w)"),  # after a single line break
+    re.compile(r"(?<=[^\W_])(?=[^\w\s'])"),  # between a letter and punctuation
+)
 
 
 def seam(text: str, start: int) -> int | None:
-    """The best place for a cut within a few thousand characters after `start`."""
+    """The best place for a cut within `REACH` characters after `start`."""
     for pattern in _SEAMS:
         if match := pattern.search(text, start, start + REACH):
             return match.start()
@@ -19,4 +24,9 @@ def seam(text: str, start: int) -> int | None:
 def last_seam(text: str) -> int:
     """A cut near the end of a text that goes on. Where there is no seam, any cut keeps every character."""
     middle = max(1, len(text) // 2)
-    return seam(text, max(middle, len(text) - REACH)) or seam(text, middle) or max(1, len(text) - 1)
+    near_the_end = max(middle, len(text) - REACH)
+    for start in (near_the_end, middle):
+        cut = seam(text, start)
+        if cut is not None:
+            return cut
+    return max(1, len(text) - 1)

@@ -9,14 +9,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hf_clm.config.sources import PYTHON_STDLIB
-from hf_clm.data.reading import splits as split_names
-from hf_clm.data.reading.formats import format_of, named_format
+from hf_clm.data.reading.formats import format_by_name, format_of
 from hf_clm.data.reading.generated import is_generated, is_generated_match
+from hf_clm.data.reading.splits import SplitChoice, chosen_files, files_by_split
 from hf_clm.errors import UserError
 
-# The words and separators by which `datasets` infers splits.
-_SPLITS = {"train": "train|training", "validation": "validation|valid|dev|val", "test": "test|testing|eval|evaluation"}
-_MARKS = {split: re.compile(rf"(^|[-._ 0-9])({words})([-._ 0-9]|$)") for split, words in _SPLITS.items()}
 _NOT_DATA = re.compile(
     r"(readme|license|licence)(\.\w+)?|(config|dataset_infos?|dataset_dict|state)\.json|thumbs\.db|desktop\.ini|.*~",
     re.IGNORECASE,
@@ -26,85 +23,132 @@ _NOT_DATA = re.compile(
 @dataclass
 class Selection:
     files: list[Path] = field(default_factory=list)
-    left_out: dict[str, str] = field(default_factory=dict)  # path → why
-    in_folder: set[Path] = field(default_factory=set)  # found by us, not named by the user
+    left_out: dict[str, str] = field(default_factory=dict)  # the reason, by path
+    found_in_folders: set[Path] = field(default_factory=set)  # the files that the user did not name
     folders: dict[Path, list[Path]] = field(default_factory=dict)  # each folder, and the files taken from it
 
+    def leave_out(self, path: Path, reason: str) -> None:
+        self.left_out[str(path)] = reason
 
-def select(patterns: tuple[str, ...], splits: tuple[str, ...], choice: split_names.Choice | None = None) -> Selection:
-    """`splits` are those to take from a folder that has several, best first, unless the user made a `choice`."""
+    def leave_out_others(self, files: list[Path], kept: list[Path], reason: str) -> None:
+        for file in sorted(set(files) - set(kept)):
+            self.leave_out(file, reason)
+
+
+def select(
+    patterns: tuple[str, ...], preferred_splits: tuple[str, ...], choice: SplitChoice | None = None
+) -> Selection:
+    """From a folder with splits it takes the user's `choice`, or else the first of `preferred_splits` that is there."""
     selection = Selection()
     for pattern in patterns:
         path = Path(pattern).expanduser()
         if pattern == PYTHON_STDLIB:
-            library = Path(sysconfig.get_path("stdlib"))
-            selection.files += sorted(file for file in library.glob("*.py") if not file.name.startswith("_"))
+            selection.files += _standard_library_files()
         elif path.is_dir():
-            _folder(path, splits, choice, selection)
+            _add_folder(selection, path, preferred_splits=preferred_splits, choice=choice)
         elif path.is_file():
             selection.files.append(path)
         elif path.exists():
             raise UserError(f"{path} is not a regular file, and data is read more than once. Save it to a file.")
         else:
-            matches = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]
-            for match in matches:
-                if is_generated_match(path, match):
-                    selection.left_out[str(match)] = "written by a run"
-                elif match.is_dir() and "**" not in pattern:
-                    _folder(match, splits, choice, selection)
-                elif _NOT_DATA.fullmatch(match.name) and len(matches) > 1:
-                    selection.left_out[str(match)] = "not data"
-                elif not match.is_dir():
-                    selection.files.append(match)
+            _add_glob(selection, path, preferred_splits=preferred_splits, choice=choice)
     if not selection.files:
         raise UserError(f"{', '.join(patterns)} holds no data files. Name text, JSON, CSV, Parquet or Arrow files.")
     return selection
 
 
-def _folder(folder: Path, splits: tuple[str, ...], choice: split_names.Choice | None, selection: Selection) -> None:
-    files = _walk(folder, selection, set())
-    known = [file for file in files if named_format(file)] or [file for file in files if _is_readable(file)]
-    selection.left_out |= dict.fromkeys(map(str, sorted(set(files) - set(known))), "not a known format")
-    groups = _by_split(folder, known)
+def _standard_library_files() -> list[Path]:
+    library = Path(sysconfig.get_path("stdlib"))
+    return sorted(file for file in library.glob("*.py") if not file.name.startswith("_"))
+
+
+def _add_glob(
+    selection: Selection, pattern: Path, preferred_splits: tuple[str, ...], choice: SplitChoice | None
+) -> None:
+    matches = [Path(match) for match in sorted(glob.glob(str(pattern), recursive=True))]
+    is_recursive = "**" in str(pattern)  # Such a glob matches the files within a folder itself.
+    for match in matches:
+        if is_generated_match(pattern, match):
+            selection.leave_out(match, "written by a run")
+        elif match.is_dir() and not is_recursive:
+            _add_folder(selection, match, preferred_splits=preferred_splits, choice=choice)
+        elif _NOT_DATA.fullmatch(match.name) and len(matches) > 1:
+            selection.leave_out(match, "not data")
+        elif not match.is_dir():
+            selection.files.append(match)
+
+
+def _add_folder(
+    selection: Selection, folder: Path, preferred_splits: tuple[str, ...], choice: SplitChoice | None
+) -> None:
+    all_files = _walk(selection, folder, ancestors=set())
+    data_files = [file for file in all_files if format_by_name(file)]
+    if not data_files:
+        data_files = [file for file in all_files if _has_known_content(file)]
+    selection.leave_out_others(all_files, kept=data_files, reason="not a known format")
+
     if choice and choice.value:
-        splits, groups = (choice.value,), {choice.value: split_names.chosen_files(folder, known, choice, groups)}
-    if groups:
-        split = next((split for split in splits if split in groups), None)
-        if split is None:
-            raise UserError(
-                f"the names in {folder} mark the splits {', '.join(groups)}, and none is {splits[0]}. "
-                f"To read all the files, give the glob '{folder}/**'."
-            )
-        selection.left_out |= dict.fromkeys(map(str, sorted(set(known) - set(groups[split]))), f"not the {split} split")
-        known = groups[split]
-    selection.files += known
-    selection.in_folder.update(known)
-    selection.folders[folder] = known
+        taken = chosen_files(folder, data_files, choice)
+        selection.leave_out_others(data_files, kept=taken, reason=f"not the {choice.value} split")
+    elif by_split := files_by_split(folder, data_files):
+        split = _best_split(folder, present=list(by_split), preferred=preferred_splits)
+        taken = by_split[split]
+        selection.leave_out_others(data_files, kept=taken, reason=f"not the {split} split")
+    else:
+        taken = data_files
+
+    selection.files += taken
+    selection.found_in_folders.update(taken)
+    selection.folders[folder] = taken
 
 
-def _walk(folder: Path, selection: Selection, parents: set[Path]) -> list[Path]:
-    if saved := _saved_dataset(folder):
-        return saved
-    files, parents = [], parents | {folder.resolve()}
+def _best_split(folder: Path, present: list[str], preferred: tuple[str, ...]) -> str:
+    for split in preferred:
+        if split in present:
+            return split
+    raise UserError(
+        f"the names in {folder} mark the splits {', '.join(present)}, and none is {preferred[0]}. "
+        f"To read all the files, give the glob '{folder}/**'."
+    )
+
+
+def _walk(selection: Selection, folder: Path, ancestors: set[Path]) -> list[Path]:
+    """The files below `folder` that may be data. A link back to one of its `ancestors` is not followed."""
+    if saved_files := _saved_dataset_files(folder):
+        return saved_files
     try:
         names = sorted(os.listdir(folder))
     except OSError as error:
         raise UserError(f"{folder}: {error.strerror}. Check its permissions.") from error
-    for path in (folder / name for name in names):
-        if path.name.startswith(".") or (path.name.startswith("__") and path.is_dir()):
+    ancestors = ancestors | {folder.resolve()}
+    files = []
+    for name in names:
+        path = folder / name
+        if _is_hidden(path):
             continue
         if is_generated(path):
-            selection.left_out[str(path)] = "written by a run"
+            selection.leave_out(path, "written by a run")
         elif path.is_dir():
-            files += [] if path.resolve() in parents else _walk(path, selection, parents)
-        elif _NOT_DATA.fullmatch(path.name) or (path.exists() and not path.is_file()):
-            selection.left_out[str(path)] = "not data"
+            if path.resolve() not in ancestors:
+                files += _walk(selection, path, ancestors)
+        elif _NOT_DATA.fullmatch(name) or _is_special_file(path):
+            selection.leave_out(path, "not data")
         else:
             files.append(path)
     return files
 
 
-def _saved_dataset(folder: Path) -> list[Path]:
+def _is_hidden(path: Path) -> bool:
+    """Folders such as __pycache__ and __MACOSX count as hidden too."""
+    return path.name.startswith(".") or (path.name.startswith("__") and path.is_dir())
+
+
+def _is_special_file(path: Path) -> bool:
+    """A pipe, a socket or a device. A broken link is none, so that reading it reports the missing file."""
+    return path.exists() and not path.is_file()
+
+
+def _saved_dataset_files(folder: Path) -> list[Path]:
     """The files of a `save_to_disk` folder, without the caches that `map` leaves beside them."""
     try:
         state = json.loads((folder / "state.json").read_text(encoding="utf-8"))
@@ -113,19 +157,9 @@ def _saved_dataset(folder: Path) -> list[Path]:
         return []
 
 
-def _is_readable(file: Path) -> bool:
+def _has_known_content(file: Path) -> bool:
     try:
-        return bool(format_of(file))
+        format_of(file)
     except UserError:
         return False
-
-
-def _by_split(folder: Path, files: list[Path]) -> dict[str, list[Path]]:
-    """Folder names decide, and file names only where no folder's does."""
-    for names in (lambda file: file.relative_to(folder).parts[:-1], lambda file: [file.name]):
-        groups = {
-            split: [file for file in files if any(map(mark.search, names(file)))] for split, mark in _MARKS.items()
-        }
-        if any(groups.values()):
-            return {split: group for split, group in groups.items() if group}
-    return {}
+    return True

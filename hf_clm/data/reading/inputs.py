@@ -5,17 +5,21 @@ import itertools
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import datasets
 
 from hf_clm.data.reading.formats import READERS, columnar, format_of
-from hf_clm.data.reading.objects import ObjectInput, cache_files, object_fingerprint
+from hf_clm.data.reading.objects import DIGEST_ROWS, ObjectInput, cache_files, object_fingerprint
 from hf_clm.data.reading.opening import readable
-from hf_clm.data.reading.row_size import out_of_memory_named
 from hf_clm.data.reading.rows import Chunk, Cursor, Reading
 from hf_clm.errors import UserError
 from hf_clm.system import disk
+
+_FILE_TIME_TICK_SECONDS = 0.05
+_SAMPLED_DIGEST_BYTES = 16 << 20
+_FIRST_ROWS_BYTES = 1 << 16  # the chunk size while we look for a source's kind
+_MAX_BAD_FIRST_ROWS = 10  # With more bad rows in one chunk, we look for the kind in the next input.
 
 
 class StoredInput(Protocol):
@@ -23,7 +27,8 @@ class StoredInput(Protocol):
 
     label: str
 
-    def chunks(self, reading: Reading, cursor: Cursor) -> Iterator[Chunk]: ...
+    def chunks(self, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
+        """The rows after `cursor`."""
 
     def fingerprint(self, known: dict[str, str]) -> str:
         """A digest of the content. `known` remembers digests from one run to the next."""
@@ -44,7 +49,9 @@ class Input(StoredInput, Protocol):
 
 class FileInput:
     def __init__(self, path: Path) -> None:
-        self.path, self.label, self.format = path, str(path), format_of(path)
+        self.path = path
+        self.label = str(path)
+        self.format = format_of(path)
         with readable(path):
             self.size = path.stat().st_size
 
@@ -52,26 +59,28 @@ class FileInput:
         return [self.path]
 
     def needs_restoring(self, reading: Reading) -> bool:
-        is_table = self.format in ("parquet", "arrow")
-        return is_table and columnar.needs_restoring(columnar.schema_of(self.path, self.format), reading)
+        if self.format not in ("parquet", "arrow"):
+            return False
+        return columnar.needs_restoring(columnar.schema_of(self.path, self.format), reading)
 
     def chunks(self, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
-        return READERS[self.format](self.path, reading, cursor)
+        read = READERS[self.format]
+        return read(self.path, reading, cursor)
 
     def fingerprint(self, known: dict[str, str]) -> str:
         with readable(self.path):
             status = self.path.stat()
             stamp = f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
             # File times tick coarsely, so a file written just now may change again under the same stamp.
-            settled = time.time() - status.st_ctime > 0.05
+            is_stamp_reliable = time.time() - status.st_ctime > _FILE_TIME_TICK_SECONDS
             digest = known.get(stamp) or disk.file_digest(self.path)
-        if settled:
+        if is_stamp_reliable:
             known[stamp] = digest
         return f"{self.format}-{digest}"
 
     def glance(self) -> str:
         with readable(self.path):
-            return disk.sampled_digest(self.path, 16 << 20)
+            return disk.sampled_digest(self.path, _SAMPLED_DIGEST_BYTES)
 
 
 class DatasetInput:
@@ -79,57 +88,68 @@ class DatasetInput:
 
     size = 0
 
-    def __init__(self, dataset: datasets.Dataset | Sequence[Any], label: str) -> None:
-        self.dataset, self.label = dataset, label
+    def __init__(self, dataset: datasets.Dataset | Sequence[object], label: str) -> None:
+        self.dataset = dataset
+        self.label = label
 
     def files(self) -> list[Path]:
         return cache_files(self.dataset)
 
     def needs_restoring(self, reading: Reading) -> bool:
-        dataset = self.dataset
-        return isinstance(dataset, datasets.Dataset) and columnar.needs_restoring(dataset.data.schema, reading)
+        if not isinstance(self.dataset, datasets.Dataset):
+            return False
+        return columnar.needs_restoring(self.dataset.data.schema, reading)
 
     def chunks(self, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
-        dataset = self.dataset
-        if not isinstance(dataset, datasets.Dataset):
-            return ObjectInput(dataset, self.label).chunks(reading, cursor)
-        columns = columnar.needed_columns(self.label, dataset.column_names, reading)
-        table, start, step = dataset.with_format("arrow", columns=columns), cursor or 0, columnar.BATCH_ROWS
-        batches = (table[at : at + step].select(columns) for at in range(start, len(table), step))
-        return columnar.chunks(batches, start, reading, cursor)
+        if not isinstance(self.dataset, datasets.Dataset):
+            return ObjectInput(self.dataset, self.label).chunks(reading, cursor)
+        columns = columnar.needed_columns(self.label, self.dataset.column_names, reading)
+        as_tables = self.dataset.with_format("arrow", columns=columns)
+        rows_read = cursor or 0
+        starts = range(rows_read, len(as_tables), columnar.BATCH_ROWS)
+        batches = (as_tables[start : start + columnar.BATCH_ROWS].select(columns) for start in starts)
+        return columnar.chunks(batches, label=self.label, rows_before=rows_read, reading=reading, cursor=cursor)
 
     def fingerprint(self, known: dict[str, str]) -> str:
         return object_fingerprint(self.dataset)
 
     def glance(self) -> str:
-        return disk.digest_of([self.label, len(self.dataset), list(itertools.islice(self.dataset, 64))])
+        first_rows = list(itertools.islice(self.dataset, DIGEST_ROWS))
+        return disk.digest_of([self.label, len(self.dataset), first_rows])
 
 
-def object_input(dataset: Any, label: str, seeks: bool = False) -> Input:
+def object_input(dataset: object, label: str, seeks: bool = False) -> Input:
+    """The input for a data set object. `ObjectInput` explains `seeks`."""
     if isinstance(dataset, Iterator):
         dataset = list(dataset)
-    is_table = isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom"
-    if is_table or type(dataset) in (list, tuple):
+    # A Dataset with a transform, or a subclass of list, may compute other rows than it holds.
+    if isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom":
         return DatasetInput(dataset, label)
-    return ObjectInput(dataset, label, seeks and isinstance(dataset, datasets.IterableDataset))
+    if type(dataset) is list or type(dataset) is tuple:
+        return DatasetInput(dataset, label)
+    return ObjectInput(dataset, label, seeks=seeks and isinstance(dataset, datasets.IterableDataset))
 
 
 def settle_kind(inputs: Sequence[Input], reading: Reading) -> Reading:
     """Learn from the first rows whether the source holds text, ids or messages."""
+    first_rows_reading = dataclasses.replace(reading, chunk_bytes=_FIRST_ROWS_BYTES, looks_ahead=True)
     first_problem = None
-    peek = dataclasses.replace(reading, chunk_bytes=1 << 16, looks_ahead=True)
-    # Plain text says the least, since it may only be lying beside the data.
-    for source in sorted(inputs, key=lambda source: getattr(source, "format", None) == "text"):
-        for chunk in source.chunks(peek, None):
-            with out_of_memory_named(source.label):
-                rows = chunk.parse()
+    # Plain text is asked last, since it may only be lying beside the data.
+    for data_input in sorted(inputs, key=_is_plain_text):
+        for chunk in data_input.chunks(first_rows_reading, cursor=None):
+            rows = chunk.parse()
             if rows.kind:
                 return dataclasses.replace(reading, kind=rows.kind)
-            if rows.bad:
-                first_problem = first_problem or f"{source.label}, {rows.unit} {rows.bad[0][0]}: {rows.bad[0][1]}"
-                if len(rows.bad) > 10:
-                    break
+            if rows.bad and first_problem is None:
+                number, reason = rows.bad[0]
+                first_problem = f"{data_input.label}, {rows.unit} {number}: {reason}"
+            if len(rows.bad) > _MAX_BAD_FIRST_ROWS:
+                break
+    if first_problem:
+        raise UserError(first_problem)
     others = f" and {len(inputs) - 1} more" if len(inputs) > 1 else ""
-    raise UserError(
-        first_problem or f"{inputs[0].label}{others}: the data set is empty: it has no rows. Check the files."
-    )
+    raise UserError(f"{inputs[0].label}{others}: the data set is empty: it has no rows. Check the files.")
+
+
+def _is_plain_text(data_input: Input) -> bool:
+    return isinstance(data_input, FileInput) and data_input.format == "text"

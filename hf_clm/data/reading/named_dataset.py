@@ -1,9 +1,10 @@
-"""The data set that `dataset_name` names, through the `datasets` library."""
+"""The data set that `dataset_name` names, loaded through the `datasets` library."""
 
 import errno
 import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
 
@@ -12,30 +13,44 @@ from hf_clm.data.reading.generated import is_generated_match
 from hf_clm.errors import UserError, first_line
 
 _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+_SAVE_TO_DISK_FILES = ("dataset_dict.json", "state.json")
 
 
-def load(options: DataArguments, hub: dict[str, Any]) -> tuple[Any, list[Path]]:
-    """The data set, and for a local folder the files that it is made from."""
-    name, config = os.path.expanduser(str(options.dataset_name)), options.dataset_config_name
-    hub = {**hub, "revision": hub.get("revision") or options.dataset_revision}  # where no commit is known
+class NamedDataset(NamedTuple):
+    dataset: datasets.Dataset | datasets.DatasetDict | datasets.IterableDataset | datasets.IterableDatasetDict
+    local_files: list[Path]  # what it is made from, where the name is a folder of data files
+
+
+def load(options: DataArguments, hub: Mapping[str, Any]) -> NamedDataset:
+    """`hub` holds keyword arguments of `load_dataset`. Its revision is the run's commit, where one is known."""
+    name = os.path.expanduser(str(options.dataset_name))
+    config_name = options.dataset_config_name
+    hub = {**hub, "revision": hub.get("revision") or options.dataset_revision}
     try:
-        if any(os.path.isfile(os.path.join(name, mark)) for mark in ("dataset_dict.json", "state.json")):
-            return datasets.load_from_disk(name), []
-        files = _files_in(Path(name), config, hub) if os.path.isdir(name) else []
-        return datasets.load_dataset(name, config, streaming=options.streaming, **hub), files
+        if any(os.path.isfile(os.path.join(name, file)) for file in _SAVE_TO_DISK_FILES):
+            return NamedDataset(datasets.load_from_disk(name), local_files=[])
+        local_files = _data_files_in(Path(name), config_name, hub) if os.path.isdir(name) else []
+        dataset = datasets.load_dataset(name, config_name, streaming=options.streaming, **hub)
+        return NamedDataset(dataset, local_files)
     except UserError:
         raise
-    except Exception as error:  # the hub's client and each builder have their own
+    except Exception as error:  # The hub's client and each builder raise errors of their own.
         cause = error.__cause__ or error
-        fix = "Check the name, dataset_config_name and the connection. For local files use train_file."
-        if getattr(cause, "errno", None) in _CANNOT_WRITE or "disk space" in str(cause):
-            fix = "Free space, or set cache_dir to a folder that can be written."
-        raise UserError(f"dataset_name: cannot load {name!r}: {first_line(cause)}. {fix}") from error
+        raise UserError(f"dataset_name: cannot load {name!r}: {first_line(cause)}. {_advice_for(cause)}") from error
 
 
-def _files_in(folder: Path, config: str | None, hub: dict[str, Any]) -> list[Path]:
-    splits = datasets.load_dataset_builder(str(folder), config, **hub).config.data_files or {}
-    files = [Path(file) for split in splits.values() for file in split]
+def _advice_for(cause: BaseException) -> str:
+    if getattr(cause, "errno", None) in _CANNOT_WRITE or "disk space" in str(cause):
+        return "Free space, or set cache_dir to a folder that can be written."
+    return "Check the name, dataset_config_name and the connection. For local files use train_file."
+
+
+def _data_files_in(folder: Path, config_name: str | None, hub: Mapping[str, Any]) -> list[Path]:
+    builder = datasets.load_dataset_builder(str(folder), config_name, **hub)
+    files_by_split = builder.config.data_files or {}
+    files = []
+    for files_of_split in files_by_split.values():
+        files += [Path(file) for file in files_of_split]
     for file in files:
         if is_generated_match(folder.resolve() / "**", file):
             raise UserError(

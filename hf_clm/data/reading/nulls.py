@@ -6,45 +6,60 @@ JSON text. A chat template would print both.
 
 import json
 import math
-from typing import Any
 
 import pyarrow as pa
 
 from hf_clm.data.reading.rows import MESSAGES
+from hf_clm.system.types import Json, Row
 
 
-def restored(value: Any, stored_as: pa.DataType | None, is_decoded: bool = False) -> Any:
-    """`stored_as` is None where the type is not known. `is_decoded` says that JSON text has been parsed already."""
+def restore_row(row: Row, types: dict[str, pa.DataType], json_is_parsed: bool) -> Row:
+    """`types` has the columns' types, as far as they are known. `datasets` parses JSON text itself; Arrow does not."""
+    return {name: _restore(value, types.get(name), json_is_parsed) for name, value in row.items()}
+
+
+def needs_restoring(column: str, stored_type: pa.DataType) -> bool:
+    if column.strip().lower() != MESSAGES:
+        return _object_depth(stored_type) > 0
+    # Every format drops a message's own null keys, except a null content, which only a call of a tool may have.
+    return _object_depth(stored_type) > 1 or "tool_calls" in str(stored_type)
+
+
+def without_null_columns(row: Row) -> Row:
+    """A row of nothing but nulls keeps them, so that its error can name its columns."""
+    filled = {name: value for name, value in row.items() if value is not None}
+    return filled or row
+
+
+def _restore(value: Json, stored_type: pa.DataType | None, json_is_parsed: bool) -> Json:
     if value is None:
         return None
-    if isinstance(stored_as, pa.JsonType):
-        return value if is_decoded else json.loads(value)
-    if isinstance(stored_as, pa.MapType):
-        return {key: restored(item, stored_as.item_type, is_decoded) for key, item in dict(value).items()}
+    if isinstance(stored_type, pa.JsonType):
+        return value if json_is_parsed else json.loads(value)
+    if isinstance(stored_type, pa.MapType):
+        return {key: _restore(item, stored_type.item_type, json_is_parsed) for key, item in dict(value).items()}
     if isinstance(value, dict):
-        types = {field.name: field.type for field in stored_as} if isinstance(stored_as, pa.StructType) else {}
-        return {key: restored(item, types.get(key), is_decoded) for key, item in value.items() if item is not None}
-    if isinstance(value, list) and value and not isinstance(value[0], int):  # token ids are many, and need nothing
-        return [restored(item, getattr(stored_as, "value_type", None), is_decoded) for item in value]
+        types = _field_types(stored_type)
+        return {key: _restore(item, types.get(key), json_is_parsed) for key, item in value.items() if item is not None}
+    # Lists of token ids are passed by, since they are long and hold nothing to restore.
+    if isinstance(value, list) and value and not isinstance(value[0], int):
+        item_type = getattr(stored_type, "value_type", None)
+        return [_restore(item, item_type, json_is_parsed) for item in value]
     return value
 
 
-def needs_restoring(column: str, stored_as: pa.DataType) -> bool:
-    """A message's own null keys are dropped in every format, except the content of one that calls a tool."""
-    if column.strip().lower() == MESSAGES:
-        return _depth(stored_as) > 1 or "tool_calls" in str(stored_as)
-    return _depth(stored_as) > 0
+def _field_types(stored_type: pa.DataType | None) -> dict[str, pa.DataType]:
+    if not isinstance(stored_type, pa.StructType):
+        return {}
+    return {field.name: field.type for field in stored_type}
 
 
-def _depth(stored_as: pa.DataType) -> float:
+def _object_depth(stored_type: pa.DataType) -> float:
     """How many objects may lie within each other."""
-    if isinstance(stored_as, pa.JsonType | pa.MapType):
+    if isinstance(stored_type, pa.JsonType | pa.MapType):
         return math.inf
-    if isinstance(stored_as, pa.StructType):
-        return 1 + max((_depth(field.type) for field in stored_as), default=0)
-    return _depth(stored_as.value_type) if hasattr(stored_as, "value_type") else 0
-
-
-def without_null_columns(record: dict[str, Any]) -> dict[str, Any]:
-    """A row of nothing but nulls keeps them, so that its error can name its columns."""
-    return {name: value for name, value in record.items() if value is not None} or record
+    if isinstance(stored_type, pa.StructType):
+        return 1 + max((_object_depth(field.type) for field in stored_type), default=0)
+    if hasattr(stored_type, "value_type"):  # any of Arrow's kinds of list
+        return _object_depth(stored_type.value_type)
+    return 0

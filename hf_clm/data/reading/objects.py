@@ -11,126 +11,81 @@ import pickle
 import tempfile
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 import datasets
+import pyarrow as pa
 import xxhash
 from datasets.fingerprint import Hasher
 from torch.utils.data import IterableDataset
 
 from hf_clm.data.reading import nulls
 from hf_clm.data.reading.formats import columnar
-from hf_clm.data.reading.row_size import out_of_memory_named
 from hf_clm.data.reading.rows import MESSAGES, Chunk, Cursor, Reading, Rows, ready
 from hf_clm.errors import UserError, first_line
 from hf_clm.system import console, disk, internals
+from hf_clm.system.types import JsonObject, Row
 
-_Batch = tuple[list[Any], Any]  # records, and the data set's state after them
-_GLANCE = 64  # rows
+DIGEST_ROWS = 64  # A streamed object is recognised by this many of its first rows.
 
 
 class Exhausted(UserError):
     """A data set that gave its rows once gives none the second time."""
 
 
+class _Batch(NamedTuple):
+    rows: list[Row]  # as the data set gave them, and so not yet checked
+    state_after: JsonObject | None  # the data set's `state_dict`, where it can seek
+
+
 class ObjectInput:
-    """`seeks` says that the data set's `state_dict` loses nothing, which is not so for one with a shuffle buffer."""
+    """The cursor is [rows read, the data set's state].
+
+    `seeks` says that the data set's `state_dict` loses nothing, which is not so for one with a shuffle buffer.
+    """
 
     size = 0
 
     def __init__(self, dataset: Any, label: str, seeks: bool = False) -> None:
-        self.dataset, self.label, self.seeks = dataset, label, seeks
-        self._first: list[Any] | None = None  # the first few records
-        self._kept: list[_Batch] = []  # looked at, and not yet read
-        self._rest: Iterator[_Batch] | None = self._batches(0, None)  # of the first reading, until that begins
+        self.dataset = dataset  # any object that can be iterated or indexed
+        self.label = label
+        self.seeks = seeks
+        self._first_rows: list[Row] | None = None
+        # Looking ahead begins the first scan and keeps its batches. The real reading then takes over both.
+        self._first_scan: Iterator[_Batch] | None = self._scan()
+        self._looked_at: list[_Batch] = []
         self._recordings: dict[Reading, Recording] = {}
 
     def files(self) -> list[Path]:
         return cache_files(self.dataset)
 
     def needs_restoring(self, reading: Reading) -> bool:
-        if not isinstance(self.dataset, datasets.Dataset | datasets.IterableDataset):
+        if not self._is_from_datasets():
             return False
-        if (schema := self._schema()) is None:
+        schema = self._schema()
+        if schema is None:
             return reading.kind == MESSAGES
         return columnar.needs_restoring(schema, reading)
 
     def chunks(self, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
-        count, state = cursor or (0, None)
+        rows_read, state = cursor or (0, None)
         types = {field.name: field.type for field in self._schema() or ()}
-        from_table = isinstance(self.dataset, datasets.Dataset | datasets.IterableDataset)
-        for records, after in self._look() if reading.looks_ahead else self._read(count, state):
+        drops_null_columns = self._is_from_datasets() and reading.kind is None
+        batches = self._look_ahead() if reading.looks_ahead else self._read_from(rows_read, state)
+        for batch in batches:
             rows = Rows(reading, unit="row")
-            for number, record in enumerate(records, count + 1):
-                record = dict(record) if hasattr(record, "keys") else record
-                if from_table and reading.kind is None:
-                    record = nulls.without_null_columns(record)
+            for number, row in enumerate(batch.rows, rows_read + 1):
+                if hasattr(row, "keys"):
+                    row = dict(row)
+                if drops_null_columns:
+                    row = nulls.without_null_columns(row)
                 elif reading.restores_json:
-                    record = {name: nulls.restored(value, types.get(name), True) for name, value in record.items()}
-                rows.add(number, record)
-            count += len(records)
-            yield ready(rows, [count, after])
-
-    def _schema(self) -> Any:
-        """A `Dataset` comes here only with a transform, which its features do not describe."""
-        is_typed = isinstance(self.dataset, datasets.IterableDataset) and self.dataset.features is not None
-        return self.dataset.features.arrow_schema if is_typed else None
-
-    def _look(self) -> Iterator[_Batch]:
-        if self._rest is None:
-            yield from self._read(0, None)
-            return
-        yield from self._kept
-        for batch in self._rest:
-            self._kept.append(batch)
-            yield batch
-
-    def _read(self, count: int, state: Any) -> Iterator[_Batch]:
-        can_seek = self._is_sequence() or (self.seeks and state is not None)
-        kept, rest, self._kept, self._rest = self._kept, self._rest, [], None
-        if count and can_seek:
-            yield from self._batches(count, state)
-            return
-        if count:
-            console.note(f"{self.label} is read from its start again, to find its place after {count:,} rows.")
-        for records, after in self._batches(0, None) if rest is None else itertools.chain(kept, rest):
-            if len(records) > count:
-                yield records[count:], after
-            count = max(0, count - len(records))
-
-    def _is_sequence(self) -> bool:
-        has_index = hasattr(self.dataset, "__len__") and hasattr(self.dataset, "__getitem__")
-        return has_index and not isinstance(self.dataset, IterableDataset | datasets.IterableDataset)
-
-    def _batches(self, count: int, state: Any) -> Iterator[_Batch]:
-        dataset = self.dataset
-        if isinstance(dataset, datasets.IterableDataset):
-            dataset = dataset.with_format(None)  # a copy, since iterating moves its state
-            if state is not None:
-                dataset.load_state_dict(state)
-        records = (dataset[at] for at in range(count, len(dataset))) if self._is_sequence() else iter(dataset)
-        batch = list(itertools.islice(records, columnar.BATCH_ROWS))
-        if not count:
-            self._compare_start(batch[:_GLANCE])
-        while batch:
-            yield batch, dataset.state_dict() if self.seeks else None
-            batch = list(itertools.islice(records, columnar.BATCH_ROWS))
-
-    def _compare_start(self, first: list[Any]) -> None:
-        if self._first is None:
-            self._first = first
-        elif self._first and not first:
-            raise Exhausted(
-                f"{self.label} can be iterated only once, and the run needs more rows than it gave. "
-                "Shorten the run, turn streaming off, or pass a data set that starts again."
-            )
-        elif str(first) != str(self._first):
-            console.note(
-                f"{self.label} begins with other rows each time it is read, "
-                "so a resume or a rollback may skip or repeat some."
-            )
+                    row = nulls.restore_row(row, types, json_is_parsed=True)
+                rows.add(number, row)
+            rows_read += len(batch.rows)
+            yield ready(rows, end=[rows_read, batch.state_after])
 
     def recorded(self, reading: Reading, folder: Path) -> "Recording":
         if reading not in self._recordings:
@@ -138,55 +93,130 @@ class ObjectInput:
         return self._recordings[reading]
 
     def fingerprint(self, known: dict[str, str]) -> str:
-        """Of the object, which may outlast its source. New runs go by that of the `Recording`."""
+        """A digest of the object, which may stay the same when its rows change. New runs go by the `Recording`'s."""
         return object_fingerprint(self.dataset)
 
     def glance(self) -> str:
-        size = len(self.dataset) if hasattr(self.dataset, "__len__") else None
-        first = self._first
+        length = len(self.dataset) if hasattr(self.dataset, "__len__") else None
+        first_rows = self._first_rows
         if isinstance(self.dataset, datasets.IterableDataset) and internals.has_format(self.dataset):
-            first = list(itertools.islice(self.dataset, _GLANCE))  # stored runs know it by its formatted rows
-        return disk.digest_of([self.label, size, first])
+            # Stored runs know such a data set by its formatted rows, while we read it without its format.
+            first_rows = list(itertools.islice(self.dataset, DIGEST_ROWS))
+        return disk.digest_of([self.label, length, first_rows])
+
+    def _is_from_datasets(self) -> bool:
+        return isinstance(self.dataset, datasets.Dataset | datasets.IterableDataset)
+
+    def _is_sequence(self) -> bool:
+        has_index = hasattr(self.dataset, "__len__") and hasattr(self.dataset, "__getitem__")
+        return has_index and not isinstance(self.dataset, IterableDataset | datasets.IterableDataset)
+
+    def _schema(self) -> pa.Schema | None:
+        """A `Dataset` comes here only with a transform, which its features do not describe."""
+        if isinstance(self.dataset, datasets.IterableDataset) and self.dataset.features is not None:
+            return self.dataset.features.arrow_schema
+        return None
+
+    def _look_ahead(self) -> Iterator[_Batch]:
+        """The batches from the start, without using up those that the real reading has yet to get."""
+        if self._first_scan is None:
+            yield from self._read_from(rows_read=0, state=None)
+            return
+        yield from self._looked_at
+        for batch in self._first_scan:
+            self._looked_at.append(batch)
+            yield batch
+
+    def _read_from(self, rows_read: int, state: JsonObject | None) -> Iterator[_Batch]:
+        batches = self._take_scan_from_start()
+        can_seek = self._is_sequence() or (self.seeks and state is not None)
+        if rows_read and can_seek:
+            yield from self._scan(rows_read, state)
+            return
+        if rows_read:
+            console.note(f"{self.label} is read from its start again, to find its place after {rows_read:,} rows.")
+        rows_to_skip = rows_read
+        for batch in batches:
+            if len(batch.rows) > rows_to_skip:
+                yield _Batch(batch.rows[rows_to_skip:], batch.state_after)
+            rows_to_skip = max(0, rows_to_skip - len(batch.rows))
+
+    def _take_scan_from_start(self) -> Iterator[_Batch]:
+        """The first scan, with the batches that were looked at. Once that is taken, a new scan."""
+        if self._first_scan is None:
+            return self._scan()
+        batches = itertools.chain(self._looked_at, self._first_scan)
+        self._looked_at = []
+        self._first_scan = None
+        return batches
+
+    def _scan(self, rows_read: int = 0, state: JsonObject | None = None) -> Iterator[_Batch]:
+        dataset = self.dataset
+        if isinstance(dataset, datasets.IterableDataset):
+            dataset = dataset.with_format(None)  # This makes a copy, so iterating does not move the user's state.
+            if state is not None:
+                dataset.load_state_dict(state)
+        rows = _rows_by_index(dataset, start=rows_read) if self._is_sequence() else iter(dataset)
+        batch = list(itertools.islice(rows, columnar.BATCH_ROWS))
+        if rows_read == 0:
+            self._compare_with_first_scan(batch[:DIGEST_ROWS])
+        while batch:
+            yield _Batch(batch, state_after=dataset.state_dict() if self.seeks else None)
+            batch = list(itertools.islice(rows, columnar.BATCH_ROWS))
+
+    def _compare_with_first_scan(self, first_rows: list[Row]) -> None:
+        if self._first_rows is None:
+            self._first_rows = first_rows
+        elif self._first_rows and not first_rows:
+            raise Exhausted(
+                f"{self.label} can be iterated only once, and the run needs more rows than it gave. "
+                "Shorten the run, turn streaming off, or pass a data set that starts again."
+            )
+        elif str(first_rows) != str(self._first_rows):  # Rows may hold arrays, which `!=` cannot compare.
+            console.note(
+                f"{self.label} begins with other rows each time it is read, "
+                "so a resume or a rollback may skip or repeat some."
+            )
 
 
 class Recording:
-    """All the rows of an object, in a file without a name, so that one reading serves to know and to tokenize them."""
+    """All the rows of an object in a file without a name, so that one scan serves to digest and to tokenize them.
+
+    The cursor is the number of rows read.
+    """
 
     def __init__(self, source: ObjectInput, reading: Reading, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-        weakref.finalize(self, _close, self._file)
-        self._ends: list[int] = []  # the row count after each chunk
+        weakref.finalize(self, _close_quietly, self._file)
+        self._chunk_ends: list[int] = []  # the number of rows read after each chunk
         digest = xxhash.xxh3_128()
-        for chunk in _as_users_error(source.chunks(reading, None), source.label):
-            with out_of_memory_named(source.label):
-                rows = chunk.parse()
-            content = io.BytesIO()
-            pickler = pickle.Pickler(content, protocol=5)
-            pickler.fast = True  # without its memo, equal rows give equal bytes
-            try:
-                pickler.dump((rows.kind, rows.numbers, rows.values, rows.bad))
-            except (pickle.PicklingError, TypeError, AttributeError, ValueError) as error:
-                raise UserError(f"{source.label}: {first_line(error)}. Rows may hold only JSON's types.") from error
-            digest.update(content.getbuffer())
-            self._file.write(content.getbuffer())
-            self._ends.append(chunk.end[0])
+        for chunk in _read_errors_named(source.chunks(reading, cursor=None), source.label):
+            pickled = _pickle_rows(chunk.parse(), source.label)
+            digest.update(pickled)
+            self._file.write(pickled)
+            rows_read, _ = chunk.end
+            self._chunk_ends.append(rows_read)
         self._file.flush()
         self.digest = digest.hexdigest()
 
     def chunks(self, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
+        rows_read = cursor or 0
         self._file.seek(0)
-        for end in self._ends:
-            kind, numbers, values, bad = pickle.load(self._file)  # written above, in a file that nobody else can name
-            if end > (cursor or 0):
+        for end in self._chunk_ends:
+            # Unpickling is safe, since we wrote the file and nobody else can name it.
+            kind, numbers, values, bad = pickle.load(self._file)
+            if end > rows_read:
                 yield ready(Rows(reading, unit="row", kind=kind, numbers=numbers, values=values, bad=bad), end)
 
 
 class RecordedInput:
-    """An object for the token store. A process that is told the `digest` need not read the object itself."""
+    """An object for the token store. A rank that is told the `digest` need not read the object itself."""
 
     def __init__(self, source: ObjectInput, digest: str, folder: Path) -> None:
-        self.source, self.digest, self.folder = source, digest, folder
+        self.source = source
+        self.digest = digest
+        self.folder = folder
         self.label = source.label
 
     def chunks(self, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
@@ -196,26 +226,45 @@ class RecordedInput:
         return f"rows-{self.digest}"
 
 
-def _as_users_error(chunks: Iterator[Chunk], label: str) -> Iterator[Chunk]:
-    """Or a source that fails would pass for a token store that cannot be written."""
+def object_fingerprint(dataset: object) -> str:
+    try:
+        return f"dataset-{Hasher.hash(dataset)}"
+    except Exception:  # An object that does not pickle gets a new fingerprint each time, and so is read afresh.
+        return f"dataset-{time.time_ns()}"
+
+
+def cache_files(dataset: object) -> list[Path]:
+    if not isinstance(dataset, datasets.Dataset):
+        return []
+    return [Path(entry["filename"]) for entry in dataset.cache_files]
+
+
+def _rows_by_index(dataset: Sequence[Row], start: int) -> Iterator[Row]:
+    for index in range(start, len(dataset)):
+        yield dataset[index]
+
+
+def _pickle_rows(rows: Rows, label: str) -> memoryview:
+    """The digest of these bytes names the rows in the token store, so their types and order must not change."""
+    content = io.BytesIO()
+    pickler = pickle.Pickler(content, protocol=5)
+    pickler.fast = True  # Without the pickler's memo, equal rows give equal bytes.
+    try:
+        pickler.dump((rows.kind, rows.numbers, rows.values, rows.bad))
+    except (pickle.PicklingError, TypeError, AttributeError, ValueError) as error:
+        raise UserError(f"{label}: {first_line(error)}. Rows may hold only JSON's types.") from error
+    return content.getbuffer()
+
+
+def _read_errors_named(chunks: Iterator[Chunk], label: str) -> Iterator[Chunk]:
+    """Our caller takes any OSError for a token store that cannot be written, so the object's own are named here."""
     try:
         yield from chunks
     except OSError as error:
         raise UserError(f"{label} cannot be read: {first_line(error)}. Check its source.") from error
 
 
-def _close(file: Any) -> None:
-    with contextlib.suppress(OSError):  # a full disk has been reported
+def _close_quietly(file: IO[bytes]) -> None:
+    """Closing fails on a full disk, which the write before it has already reported."""
+    with contextlib.suppress(OSError):
         file.close()
-
-
-def object_fingerprint(dataset: Any) -> str:
-    try:
-        return f"dataset-{Hasher.hash(dataset)}"
-    except Exception:  # an object that does not pickle is read afresh each time
-        return f"dataset-{time.time_ns()}"
-
-
-def cache_files(dataset: Any) -> list[Path]:
-    is_table = isinstance(dataset, datasets.Dataset)
-    return [Path(entry["filename"]) for entry in dataset.cache_files] if is_table else []

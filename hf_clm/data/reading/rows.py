@@ -2,55 +2,86 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-TEXT, IDS, MESSAGES = "text", "input_ids", "messages"
-IGNORED = -100
+from hf_clm.data.reading.row_size import out_of_memory_named
+from hf_clm.system.types import Json, JsonObject, Row
+
+# The kinds of row. Each is also the name of the column that holds it.
+TEXT = "text"
+IDS = "input_ids"
+MESSAGES = "messages"
+# The columns that may accompany ids or messages.
+LABELS = "labels"
+MASK = "attention_mask"
+TOOLS = "tools"
+
+IGNORED = -100  # the label of a token that is not predicted
 MAX_NESTING = 200
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels."
 NOT_UTF8 = "this is not valid UTF-8. Save the file as UTF-8."
-_PIECE = 1 << 16
-Cursor = Any  # a place in an input that JSON can hold; None is the start
+MAX_LISTED_COLUMNS = 20  # in the message about a missing column
+
+_MAX_SHOWN_NAME_CHARACTERS = 60
+_MAX_SHOWN_VALUE_CHARACTERS = 40
+_PIECE_CHARACTERS = 1 << 16
+
+# A place in an input; None is the start. Token stores and checkpoints hold cursors, so their forms are fixed.
+Cursor: TypeAlias = Json
+# A row's ids, labels and mask. This must stay a plain tuple, since its pickle enters the digest of a data set object.
+IdRow: TypeAlias = tuple[np.ndarray, np.ndarray | None, np.ndarray | None]
+
+
+class Column(NamedTuple):
+    """The column that we train on."""
+
+    kind: str
+    name: str
 
 
 @dataclass(frozen=True)
 class Reading:
-    """How to read a source. `kind` is None until the first rows have shown it."""
+    """How to read a source. `kind` is None until the first rows have shown it.
+
+    The repr names a trained tokenizer in the cache, so the fields in it keep their names, and new ones stay out of it.
+    """
 
     kind: str | None = None
     text_column: str | None = None
     text_split: str = "file"
-    # These two stay out of the repr, which names a trained tokenizer in the cache.
-    restores_json: bool = field(default=False, repr=False)  # undo what a columnar format did to nested values
-    looks_ahead: bool = field(default=False, repr=False)  # the rows will be read again
+    restores_json: bool = field(default=False, repr=False)  # whether to undo what a table did to nested values
+    looks_ahead: bool = field(default=False, repr=False)  # whether the rows will be read again
     chunk_bytes: int = 2 << 20
-    # Without it, a reader need not find the end of a row past the limit. The repr names a cached tokenizer.
+    # Unless bad rows are skipped, a reader need not find the end of a row that is past the limit.
     skip_bad_rows: bool = field(default=False, repr=False)
 
-    def choose(self, columns: Iterable[Any]) -> tuple[str, str] | None:
-        """The kind of row, and the column that holds it."""
-        names = [name for name in columns if isinstance(name, str)]
+    def choose_column(self, names: Collection[object]) -> Column | None:
         if self.text_column:
-            wanted = [(self.text_column if self.text_column in (IDS, MESSAGES) else TEXT, self.text_column)]
-        else:
-            wanted = [(kind, kind) for kind in (IDS, MESSAGES, TEXT) if self.kind in (None, kind)]
-        return next(((kind, found) for kind, name in wanted if (found := find_column(names, name))), None)
+            kind = self.text_column if self.text_column in (IDS, MESSAGES) else TEXT
+            name = find_column(names, self.text_column)
+            return Column(kind, name) if name else None
+        possible_kinds = (self.kind,) if self.kind else (IDS, MESSAGES, TEXT)
+        for kind in possible_kinds:
+            if name := find_column(names, kind):
+                return Column(kind, name)
+        return None
 
-    def no_column(self, columns: Iterable[Any]) -> str:
-        found = ", ".join(repr(name)[:60] for name in list(columns)[:20]) or "none"
+    def missing_column_message(self, names: Iterable[object]) -> str:
+        shown = [repr(name)[:_MAX_SHOWN_NAME_CHARACTERS] for name in list(names)[:MAX_LISTED_COLUMNS]]
+        listed = ", ".join(shown) or "none"
         if self.text_column:
-            return f"there is no column {self.text_column!r}. Columns found: {found}. Correct text_column."
+            return f"there is no column {self.text_column!r}. Columns found: {listed}. Correct text_column."
         if self.kind:
-            return f"there is no column {self.kind!r}, which the rows before have. Columns found: {found}."
-        return f"no column is named text, input_ids or messages. Columns found: {found}. Set text_column."
+            return f"there is no column {self.kind!r}, which the rows before have. Columns found: {listed}."
+        return f"no column is named text, input_ids or messages. Columns found: {listed}. Set text_column."
 
 
-def find_column(names: Iterable[Any], wanted: str) -> str | None:
-    names = list(names)
+def find_column(names: Collection[object], wanted: str) -> str | None:
+    """`wanted` itself, or else the one name that differs from it only in case or in spaces around it."""
     if wanted in names:
         return wanted
     matches = [name for name in names if isinstance(name, str) and name.strip().lower() == wanted.lower()]
@@ -59,11 +90,11 @@ def find_column(names: Iterable[Any], wanted: str) -> str | None:
 
 @dataclass
 class Fragment:
-    """Part of a document that is too long to hold. `before` is the text just ahead of it, if it is not the first."""
+    """A piece of a document that is too long to hold at once."""
 
     text: str
-    before: str = ""
-    continues: bool = False
+    before: str = ""  # the end of the fragment before it; empty for the document's first
+    continues: bool = False  # whether another fragment follows
 
 
 @dataclass
@@ -76,10 +107,11 @@ class IdTable:
     mask: np.ndarray | None = None
 
     @classmethod
-    def of(cls, rows: Sequence[tuple[np.ndarray, Any, Any]]) -> "IdTable":
-        table = cls(
-            np.concatenate([np.empty(0, np.int32), *(row[0] for row in rows)]), np.array([len(r[0]) for r in rows], int)
-        )
+    def of(cls, rows: Sequence[IdRow]) -> "IdTable":
+        """Join rows. Where only some have labels or a mask, the others get their own ids or a mask of ones."""
+        row_ids = [ids for ids, _, _ in rows]
+        no_ids = np.empty(0, np.int32)  # np.concatenate refuses an empty list.
+        table = cls(ids=np.concatenate([no_ids, *row_ids]), lengths=np.array([len(ids) for ids in row_ids], int))
         if any(labels is not None for _, labels, _ in rows):
             table.labels = np.concatenate([ids if labels is None else labels for ids, labels, _ in rows])
         if any(mask is not None for _, _, mask in rows):
@@ -89,117 +121,157 @@ class IdTable:
 
 @dataclass
 class Rows:
+    """The parsed rows of one chunk."""
+
     reading: Reading
-    unit: str = "line"
+    unit: str = "line"  # what the numbers count: "line" or "row"
     kind: str | None = None
-    numbers: Any = field(default_factory=list)
+    numbers: list[int] = field(default_factory=list)
+    # By the kind of row: a str or a Fragment, an IdRow, or the tuple (messages, tools).
     values: list[Any] = field(default_factory=list)
     table: IdTable | None = None  # in place of `values`, where a format can give whole columns
-    bad: list[tuple[int, str]] = field(default_factory=list)
+    bad: list[tuple[int, str]] = field(default_factory=list)  # each bad row's number, and what is wrong with it
     skipped: Counter[str] = field(default_factory=Counter)  # rows that the reader only counted, by reason
+
+    def add(self, number: int, row: Json) -> None:
+        """Keep the value that we train on, or note the row as bad. A bare string counts as a row of text."""
+        if type(row) is str:
+            row = {self.reading.text_column or TEXT: row}
+        try:
+            value = self._value_of(row)
+        except ValueError as error:
+            self.add_bad(number, str(error))
+            return
+        self.numbers.append(number)
+        self.values.append(value)
 
     def add_text(self, number: int, text: str | Fragment) -> None:
         if self.reading.kind not in (None, TEXT):
-            self.bad.append((number, f"this is text, but the rows before hold {self.reading.kind}. Keep them apart."))
+            self.add_bad(number, f"this is text, but the rows before hold {self.reading.kind}. Keep them apart.")
             return
         self.kind = TEXT
         self.numbers.append(number)
         self.values.append(text)
 
-    def add(self, number: int, record: Any) -> None:
-        try:
-            kind, value = self._pick({self.reading.text_column or TEXT: record} if type(record) is str else record)
-        except ValueError as error:
-            self.bad.append((number, str(error)))
-            return
-        self.kind = self.kind or kind
-        self.numbers.append(number)
-        self.values.append(value)
+    def add_bad(self, number: int, reason: str) -> None:
+        self.bad.append((number, reason))
 
-    def _pick(self, record: Any) -> tuple[str, Any]:
-        if not isinstance(record, dict):
-            raise ValueError(f'a row must be an object such as {{"text": …}}, not {_describe(record)}.')
+    def set_id_table(self, numbers: Iterable[int], table: IdTable) -> None:
+        self.kind = IDS
+        self.numbers = list(numbers)
+        self.table = table
+
+    def _value_of(self, row: Json) -> str | IdRow | tuple[list[JsonObject], Json]:
+        """Raises ValueError with what is wrong. The first row that has a usable column sets `kind`, even if bad."""
+        if not isinstance(row, dict):
+            raise ValueError(f'a row must be an object such as {{"text": …}}, not {_describe(row)}.')
         reading = self.reading
-        if reading.kind == TEXT and (reading.text_column or TEXT) in record:
-            kind, column = TEXT, reading.text_column or TEXT
-        elif chosen := reading.choose(record):
-            kind, column = chosen
+        name = reading.text_column or TEXT
+        if reading.kind == TEXT and name in row:  # The most common row needs no search.
+            kind = TEXT
+        elif column := reading.choose_column(row):
+            kind, name = column
         else:
-            raise ValueError(reading.no_column(record))
-        self.kind = self.kind or kind
-        value = record[column]
+            raise ValueError(reading.missing_column_message(row))
+        if self.kind is None:
+            self.kind = kind
+
+        value = row[name]
         if kind == IDS:
-            return kind, _id_row(record, value)
+            return _id_row(row, value)
         if kind == MESSAGES:
-            return kind, (_messages(value), record.get("tools"))
+            return _checked_messages(value), row.get(TOOLS)
         if not isinstance(value, str):
-            raise ValueError(f"{column} must be a string, not {_describe(value)}.")
+            raise ValueError(f"{name} must be a string, not {_describe(value)}.")
         check_unicode(value)
-        return kind, value
+        return value
 
 
 @dataclass
 class Chunk:
-    """Reading is serial and cheap. `parse` does the slow part, on any thread."""
+    """Rows that were read together. Reading is serial and cheap, and `parse` does the slow work on any thread."""
 
-    parse: Callable[[], Rows]
-    end: Cursor
+    make_rows: Callable[[], Rows]
+    end: Cursor  # the place after its last row
     size: int = 0  # the bytes that it holds, where known
+    label: str = "the data"  # its input's label, for an error while it is parsed
+
+    def parse(self) -> Rows:
+        with out_of_memory_named(self.label):
+            return self.make_rows()
 
 
 def ready(rows: Rows, end: Cursor, size: int = 0) -> Chunk:
+    """A chunk of rows that are parsed already."""
     return Chunk(lambda: rows, end, size)
 
 
 def check_unicode(text: str) -> None:
-    if not text.isascii():
-        try:
-            for at in range(0, len(text), _PIECE):  # encoding takes up to 4 bytes a character
-                text[at : at + _PIECE].encode()
-        except UnicodeEncodeError:
-            raise ValueError(NOT_UTF8) from None
+    """Raise ValueError for a lone surrogate, which is also what an invalid byte is decoded to."""
+    if text.isascii():
+        return
+    try:
+        # The text is encoded in pieces, since encoding takes up to 4 bytes a character.
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            text[start : start + _PIECE_CHARACTERS].encode()
+    except UnicodeEncodeError:
+        raise ValueError(NOT_UTF8) from None
 
 
-def _id_row(record: dict, value: Any) -> tuple[np.ndarray, np.ndarray | None, np.ndarray | None]:
-    ids = _integers(IDS, value)
-    others = []
-    for name in ("labels", "attention_mask"):
-        other = record.get(find_column(record, name))
-        if other is not None and len(other := _integers(name, other)) != len(ids):
-            raise ValueError(f"{name} has {len(other)} entries and input_ids has {len(ids)}. They must be as long.")
-        others.append(other)
-    return ids, others[0], others[1]
+def _id_row(row: Row, value: Json) -> IdRow:
+    ids = _integer_array(IDS, value)
+    labels = _per_token_array(row, LABELS, length=len(ids))
+    mask = _per_token_array(row, MASK, length=len(ids))
+    return ids, labels, mask
 
 
-def _integers(name: str, value: Any) -> np.ndarray:
+def _per_token_array(row: Row, column: str, length: int) -> np.ndarray | None:
+    name = find_column(row, column)
+    if name is None or row[name] is None:
+        return None
+    array = _integer_array(column, row[name])
+    if len(array) != length:
+        raise ValueError(f"{column} has {len(array)} entries and input_ids has {length}. They must be as long.")
+    return array
+
+
+def _integer_array(column: str, value: Json) -> np.ndarray:
     if isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype in (np.int8, np.int32, np.int64):
         return value
-    value = value.tolist() if hasattr(value, "tolist") else value
+    if hasattr(value, "tolist"):  # a tensor, or an array of another type
+        value = value.tolist()
     if not isinstance(value, list):
-        raise ValueError(f"{name} must be a list of whole numbers, not {_describe(value)}.")
-    allowed = {int, bool} if name == "attention_mask" else {int}
-    if not set(map(type, value)) <= allowed:
+        raise ValueError(f"{column} must be a list of whole numbers, not {_describe(value)}.")
+    allowed_types = {int, bool} if column == MASK else {int}
+    # Collecting the types is fast, so the loop runs only over a list that holds something else.
+    if not set(map(type, value)) <= allowed_types:
         for item in value:
-            if type(item) not in allowed and not (type(item) is float and item.is_integer()):
-                raise ValueError(f"{name} must hold whole numbers, not {_describe(item)}.")
+            is_whole_float = type(item) is float and item.is_integer()
+            if type(item) not in allowed_types and not is_whole_float:
+                raise ValueError(f"{column} must hold whole numbers, not {_describe(item)}.")
     try:
         return np.array(value, np.int64)
     except OverflowError:
-        raise ValueError(f"{name} holds a number too large to be a token id.") from None
+        raise ValueError(f"{column} holds a number too large to be a token id.") from None
 
 
-def _messages(value: Any) -> list[dict]:
+def _checked_messages(value: Json) -> list[JsonObject]:
     if not isinstance(value, list):
         raise ValueError(f"messages must be a list, not {_describe(value)}.")
+    messages = []
     for message in value:
         if not isinstance(message, dict) or not isinstance(message.get("role"), str):
             raise ValueError(f'each message must be {{"role": …, "content": …}}, not {_describe(message)}.')
-        if not isinstance(message.get("content"), str | list) and not message.get("tool_calls"):
-            raise ValueError(f"a message's content must be a string, not {_describe(message.get('content'))}.")
-    # Columnar files fill absent keys with null, and templates test for a key's presence.
-    return [{key: item for key, item in message.items() if item is not None or key == "content"} for message in value]
+        content = message.get("content")
+        if not isinstance(content, str | list) and not message.get("tool_calls"):
+            raise ValueError(f"a message's content must be a string, not {_describe(content)}.")
+        # We drop null keys, since tables fill absent keys with null and templates test for the presence of a key.
+        messages.append({key: item for key, item in message.items() if item is not None or key == "content"})
+    return messages
 
 
-def _describe(value: Any) -> str:
+def _describe(value: Json) -> str:
     text = json.dumps(value, default=str)
-    return text if len(text) <= 40 else text[:40] + "…"
+    if len(text) > _MAX_SHOWN_VALUE_CHARACTERS:
+        return text[:_MAX_SHOWN_VALUE_CHARACTERS] + "…"
+    return text

@@ -1,130 +1,199 @@
-"""Parquet and Arrow files, and the tables of `datasets`. The cursor is a row number."""
+"""Parquet and Arrow files, and the tables of `datasets`. The cursor is the number of rows read."""
 
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from hf_clm.data.reading import nulls
-from hf_clm.data.reading.opening import open_bytes, readable
-from hf_clm.data.reading.rows import IDS, MESSAGES, NOT_UTF8, TEXT, Chunk, Cursor, IdTable, Reading, Rows, find_column
+from hf_clm.data.reading.compression import open_bytes
+from hf_clm.data.reading.opening import readable
+from hf_clm.data.reading.rows import (
+    IDS,
+    LABELS,
+    MASK,
+    MESSAGES,
+    NOT_UTF8,
+    TEXT,
+    TOOLS,
+    Chunk,
+    Cursor,
+    IdTable,
+    Reading,
+    Rows,
+    find_column,
+)
 from hf_clm.errors import UserError, first_line
+from hf_clm.system.types import Row
 
-_COMPANIONS = {IDS: ("labels", "attention_mask"), MESSAGES: ("tools",)}
+Batch: TypeAlias = pa.RecordBatch | pa.Table
+
 BATCH_ROWS = 1024
+_ACCOMPANYING_COLUMNS = {IDS: (LABELS, MASK), MESSAGES: (TOOLS,), TEXT: ()}
+_ARROW_FILE_MAGIC = b"ARROW1"  # Arrow's other layout, the stream, has no magic number.
+_READ_BYTES = 1 << 20
 
 
 def read_parquet(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
-    with (
-        readable(path),
-        open_bytes(path) as stream,
-        pq.ParquetFile(stream if stream.seekable() else _held(stream)) as file,
-    ):
+    rows_read = cursor or 0
+    with readable(path), open_bytes(path) as stream, pq.ParquetFile(_seekable(stream)) as file:
         columns = needed_columns(str(path), file.schema_arrow.names, reading)
-        start, group = 0, 0
-        while group < file.num_row_groups and start + file.metadata.row_group(group).num_rows <= (cursor or 0):
-            start, group = start + file.metadata.row_group(group).num_rows, group + 1
-        for number in range(group, file.num_row_groups):
-            batches = file.iter_batches(BATCH_ROWS, row_groups=[number], columns=columns, use_threads=False)
-            yield from chunks(batches, start, reading, cursor)
-            start += file.metadata.row_group(number).num_rows
+        rows_before = 0
+        for group in range(file.num_row_groups):
+            group_end = rows_before + file.metadata.row_group(group).num_rows
+            if group_end > rows_read:
+                batches = file.iter_batches(BATCH_ROWS, row_groups=[group], columns=columns, use_threads=False)
+                yield from chunks(batches, label=str(path), rows_before=rows_before, reading=reading, cursor=cursor)
+            rows_before = group_end
 
 
 def read_arrow(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
-    with readable(path), open_bytes(path) as probe, open_bytes(path) as stream:
-        if probe.read(6) == b"ARROW1":
-            file = pa.ipc.open_file(stream if stream.seekable() else _held(stream))
-            batches = (file.get_batch(number) for number in range(file.num_record_batches))
+    with readable(path), open_bytes(path) as stream:
+        has_file_layout = _has_arrow_file_layout(path)
+        if has_file_layout:
+            reader = pa.ipc.open_file(_seekable(stream))
+            whole_batches = (reader.get_batch(index) for index in range(reader.num_record_batches))
         else:
-            file = batches = pa.ipc.open_stream(stream)
-        columns = needed_columns(str(path), file.schema.names, reading)
-        yield from chunks((batch.select(columns) for batch in batches), 0, reading, cursor)
-        # Arrow stops at its end mark, ahead of an archive's checksum and of anything joined to the file.
-        while file is batches and (rest := stream.read(1 << 20)):
-            if rest.strip(b"\0"):
-                raise UserError(f"{path} goes on after its table ends. Keep each Arrow stream in a file of its own.")
-
-
-def _held(stream: Any) -> pa.BufferReader:
-    return pa.BufferReader(stream.read())
+            reader = pa.ipc.open_stream(stream)
+            whole_batches = reader
+        columns = needed_columns(str(path), reader.schema.names, reading)
+        batches = (batch.select(columns) for batch in whole_batches)
+        yield from chunks(batches, label=str(path), rows_before=0, reading=reading, cursor=cursor)
+        if not has_file_layout:
+            _check_nothing_follows(path, stream)
 
 
 def schema_of(path: Path, file_format: str) -> pa.Schema:
-    with readable(path), open_bytes(path) as probe, open_bytes(path) as stream:
-        if file_format == "arrow" and probe.read(6) != b"ARROW1":
-            return pa.ipc.open_stream(stream).schema
-        seekable = stream if stream.seekable() else _held(stream)
-        return pa.ipc.open_file(seekable).schema if file_format == "arrow" else pq.read_schema(seekable)
+    with readable(path), open_bytes(path) as stream:
+        if file_format == "parquet":
+            return pq.read_schema(_seekable(stream))
+        if _has_arrow_file_layout(path):
+            return pa.ipc.open_file(_seekable(stream)).schema
+        return pa.ipc.open_stream(stream).schema
 
 
 def needs_restoring(schema: pa.Schema, reading: Reading) -> bool:
-    columns = needed_columns("", schema.names, reading) if reading.choose(schema.names) else []
+    if reading.choose_column(schema.names) is None:
+        return False
+    columns = needed_columns("", schema.names, reading)
     return any(nulls.needs_restoring(field.name, field.type) for field in schema if field.name in columns)
 
 
 def needed_columns(label: str, names: list[str], reading: Reading) -> list[str]:
-    if (chosen := reading.choose(names)) is None:
-        raise UserError(f"{label}: {reading.no_column(names)}")
-    if reading.kind is None and not reading.text_column:  # the first row decides, and a null is no column of its
-        return list(filter(None, (find_column(names, name) for name in (IDS, MESSAGES, TEXT))))
-    return [chosen[1], *filter(None, (find_column(names, name) for name in _COMPANIONS.get(chosen[0], ())))]
+    """The columns to read. Once the kind of row is known, the one that we train on comes first."""
+    column = reading.choose_column(names)
+    if column is None:
+        raise UserError(f"{label}: {reading.missing_column_message(names)}")
+    if reading.kind is None and not reading.text_column:
+        # The first row decides the kind, by the columns that are not null in it.
+        return _present_columns(names, wanted=(IDS, MESSAGES, TEXT))
+    return [column.name, *_present_columns(names, wanted=_ACCOMPANYING_COLUMNS[column.kind])]
 
 
-def chunks(batches: Iterable[Any], start: int, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
-    """`start` is the number of rows ahead of the first batch."""
+def chunks(batches: Iterable[Batch], label: str, rows_before: int, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
+    """The rows after `cursor`, in chunks of about `chunk_bytes`. `rows_before` rows lie ahead of the first batch."""
+    rows_read = cursor or 0
     for batch in batches:
-        step = max(1, len(batch) * reading.chunk_bytes // max(1, batch.nbytes))
-        for at in range(max(0, (cursor or 0) - start), len(batch), step):
-            piece = batch.slice(at, step)
-            yield Chunk(partial(_parse, piece, start + at + 1, reading), start + at + len(piece), piece.nbytes)
-        start += len(batch)
+        rows_per_chunk = max(1, len(batch) * reading.chunk_bytes // max(1, batch.nbytes))
+        first_unread = max(0, rows_read - rows_before)
+        for start in range(first_unread, len(batch), rows_per_chunk):
+            piece = batch.slice(start, rows_per_chunk)
+            yield Chunk(
+                partial(_parse, piece, first_number=rows_before + start + 1, reading=reading),
+                end=rows_before + start + len(piece),
+                size=piece.nbytes,
+                label=label,
+            )
+        rows_before += len(batch)
 
 
-def _parse(batch: Any, first_row: int, reading: Reading) -> Rows:
+def id_table(batch: Batch, ids_column: str) -> IdTable | None:
+    """The ids of a batch with no nulls and no odd types, without a Python loop. Otherwise None."""
+    ids = _flat_integers(batch[ids_column])
+    if ids is None:
+        return None
+    lengths = _list_lengths(batch[ids_column])
+    arrays = {}
+    for column in (LABELS, MASK):
+        name = find_column(batch.schema.names, column)
+        if name is None or batch[name].null_count == len(batch):
+            continue
+        array = _flat_integers(batch[name])
+        if array is None or (_list_lengths(batch[name]) != lengths).any():
+            return None
+        arrays[column] = array
+    return IdTable(ids=ids, lengths=lengths.astype(int), labels=arrays.get(LABELS), mask=arrays.get(MASK))
+
+
+def _seekable(stream: BinaryIO) -> BinaryIO | pa.BufferReader:
+    return stream if stream.seekable() else pa.BufferReader(stream.read())
+
+
+def _has_arrow_file_layout(path: Path) -> bool:
+    with open_bytes(path) as stream:
+        return stream.read(len(_ARROW_FILE_MAGIC)) == _ARROW_FILE_MAGIC
+
+
+def _check_nothing_follows(path: Path, stream: BinaryIO) -> None:
+    """Arrow stops at its end mark, ahead of an archive's checksum and of anything joined to the file."""
+    while rest := stream.read(_READ_BYTES):
+        if rest.strip(b"\0"):
+            raise UserError(f"{path} goes on after its table ends. Keep each Arrow stream in a file of its own.")
+
+
+def _present_columns(names: list[str], wanted: tuple[str, ...]) -> list[str]:
+    matches = [find_column(names, column) for column in wanted]
+    return [name for name in matches if name]
+
+
+def _flat_integers(lists: pa.Array | pa.ChunkedArray) -> np.ndarray | None:
+    """The items of a column of lists of integers. None for any other column, and for one with nulls."""
+    item_type = getattr(lists.type, "value_type", pa.null())
+    if lists.null_count or not pa.types.is_integer(item_type) or pa.types.is_dictionary(lists.type):
+        return None
+    items = pc.list_flatten(lists)
+    return None if items.null_count else items.to_numpy()
+
+
+def _list_lengths(lists: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    return pc.list_value_length(lists).to_numpy()
+
+
+def _parse(batch: Batch, first_number: int, reading: Reading) -> Rows:
     rows = Rows(reading, unit="row")
-    if reading.kind == IDS and (table := id_table(batch, batch.schema.names[0])) is not None:
-        rows.kind, rows.numbers, rows.table = IDS, range(first_row, first_row + len(batch)), table
-        return rows
+    if reading.kind == IDS:
+        table = id_table(batch, ids_column=batch.schema.names[0])
+        if table is not None:
+            rows.set_id_table(range(first_number, first_number + len(batch)), table)
+            return rows
+
     try:
-        records = batch.to_pylist()
+        all_rows = batch.to_pylist()
     except UnicodeDecodeError:
-        records = None
+        all_rows = None  # The rows are then converted one by one, to find the bad ones.
     types = {field.name: field.type for field in batch.schema}
-    for at in range(len(batch)):
+    for index in range(len(batch)):
+        number = first_number + index
         try:
-            record = records[at] if records else batch.slice(at, 1).to_pylist()[0]
-            # Some writers store text as bytes.
-            record = {k: v.decode() if isinstance(v, bytes) else v for k, v in record.items()}
-            if reading.restores_json:
-                record = {name: nulls.restored(value, types[name]) for name, value in record.items()}
-            rows.add(first_row + at, record if reading.kind else nulls.without_null_columns(record))
+            row = all_rows[index] if all_rows else batch.slice(index, 1).to_pylist()[0]
+            rows.add(number, _as_read_from_json(row, types, reading))
         except UnicodeDecodeError:
-            rows.bad.append((first_row + at, NOT_UTF8))
+            rows.add_bad(number, NOT_UTF8)
         except (ValueError, RecursionError) as error:
-            rows.bad.append((first_row + at, f"a value of type Json cannot be read: {first_line(error)}."))
+            rows.add_bad(number, f"a value of type Json cannot be read: {first_line(error)}.")
     return rows
 
 
-def id_table(table: Any, column: str) -> IdTable | None:
-    """The ids of a table with no nulls and no odd types, without a Python loop. Otherwise None."""
-    arrays: list[Any] = []
-    lengths: Any = None
-    for name in (column, *(find_column(table.schema.names, name) for name in _COMPANIONS[IDS])):
-        if name is None or (name != column and table[name].null_count == len(table)):
-            arrays.append(None)
-            continue
-        lists = table[name]
-        if lists.null_count or not pa.types.is_integer(getattr(lists.type, "value_type", pa.null())):
-            return None
-        if pa.types.is_dictionary(lists.type) or (values := pc.list_flatten(lists)).null_count:
-            return None
-        own = pc.list_value_length(lists).to_numpy()
-        if lengths is not None and (own != lengths).any():
-            return None
-        lengths = own
-        arrays.append(values.to_numpy())
-    return IdTable(arrays[0], lengths.astype(int), arrays[1], arrays[2])
+def _as_read_from_json(row: Row, types: dict[str, pa.DataType], reading: Reading) -> Row:
+    # Some writers store text as bytes.
+    row = {name: value.decode() if isinstance(value, bytes) else value for name, value in row.items()}
+    if reading.restores_json:
+        row = nulls.restore_row(row, types, json_is_parsed=False)
+    if reading.kind is None:
+        row = nulls.without_null_columns(row)
+    return row

@@ -1,122 +1,198 @@
-"""A JSON array of rows, or indented objects one after another, read a piece at a time."""
+"""A JSON array of rows, or indented objects one after another, read a piece at a time.
+
+The cursor is [byte offset, line number, whether the array's bracket is open].
+"""
 
 import codecs
 import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from hf_clm.data.reading.formats import long_json
-from hf_clm.data.reading.formats.json_checks import RepeatedKey, check_depth, unique_keys
+from hf_clm.data.reading.formats.json_checks import Pairs, RepeatedKey, check_depth, dict_of_unique_keys, may_be_cut_off
+from hf_clm.data.reading.formats.json_scanner import Scanner
 from hf_clm.data.reading.opening import LONG_ROW_BYTES, MAX_ROW_BYTES, TOO_LONG, open_utf8
-from hf_clm.data.reading.rows import IDS, MESSAGES, TEXT, TOO_DEEP, Chunk, Cursor, Reading, Rows, ready
+from hf_clm.data.reading.rows import IDS, LABELS, MESSAGES, TEXT, TOO_DEEP, Chunk, Cursor, Reading, Rows, ready
 from hf_clm.errors import UserError
+from hf_clm.system.types import JsonObject
 
-_GAP = re.compile(r"[\s,]*")
+_FILE_START = re.compile(
+    rb'\[\s*([{"\]]|\Z)'  # an array of objects, of strings or of nothing
+    rb"|[{\[][ \t\r]*\n"  # a bracket on a line of its own
+)
+_BETWEEN_ROWS = re.compile(r"[\s,]*")
 _CUT_OFF = "invalid JSON: the file ends in the middle. Is it cut off?"
 
 
-def holds(head: bytes) -> bool:
-    """Whether a file that starts so is ours, and not one row to a line."""
-    return bool(re.match(rb'\[\s*([{"\]]|\Z)|\{[ \t\r]*\n|\[[ \t\r]*\n', head))
+def recognises(head: bytes) -> bool:
+    """Whether a file that starts with `head` is for this reader, and does not hold one row to a line."""
+    return bool(_FILE_START.match(head))
 
 
 def read(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
-    offset, line, inside = cursor or (0, 1, False)
-    repeats: list[str] = []
-    columns = (reading.text_column or TEXT, IDS, MESSAGES, "labels")
+    reader = _Reader(path, reading, cursor)
+    with open_utf8(path, reader.offset) as stream:
+        yield from reader.chunks(stream)
 
-    def note_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+
+class _RowDecoder:
+    """The json module's decoder. It notes a repeated key and goes on, since we must still find the row's end."""
+
+    def __init__(self, reading: Reading) -> None:
+        self.checked_keys = (reading.text_column or TEXT, IDS, MESSAGES, LABELS)
+        self.repeated_key_errors: list[str] = []
+        self.raw_decode = json.JSONDecoder(object_pairs_hook=self._make_object).raw_decode
+
+    def _make_object(self, pairs: Pairs) -> JsonObject:
+        checked_pairs = [pair for pair in pairs if pair[0] in self.checked_keys]
         try:
-            return unique_keys([pair for pair in pairs if pair[0] in columns]) | dict(pairs)
-        except ValueError as error:
-            repeats.append(str(error))
+            # This puts the checked keys first. A chat template may print them in order, so stored tokens depend on it.
+            return dict_of_unique_keys(checked_pairs) | dict(pairs)
+        except RepeatedKey as error:
+            self.repeated_key_errors.append(str(error))
             return {}
 
-    parser = json.JSONDecoder(object_pairs_hook=note_repeats)
-    decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-    text, more = "", True
-    with open_utf8(path, offset) as stream:
-        while more:
-            if len(text) > LONG_ROW_BYTES and text[0] in '{["':  # the start of a row, which goes on
-                data = bytearray(text.encode("utf-8", "surrogateescape") + decoder.getstate()[0])
-                decoder.reset()
-                rows, size = _long_row(path, line, data, stream, reading)
-                offset, line, text = offset + size, line + data.count(b"\n", 0, size), ""
-                inside = inside and all(reason != _CUT_OFF for _, reason in rows.bad)  # it is reported once
-                block, data = bytes(data[size:]), bytearray()
-                yield ready(rows, [offset, line, inside], size)
-                block = block or stream.read(reading.chunk_bytes)
+
+class _Reader:
+    def __init__(self, path: Path, reading: Reading, cursor: Cursor) -> None:
+        self.path = path
+        self.reading = reading
+        self.offset, self.line, self.in_array = cursor or (0, 1, False)
+        self.text = ""  # read from `offset` on, and not yet parsed
+        self.utf8_decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
+        self.row_decoder = _RowDecoder(reading)
+
+    def chunks(self, stream: BinaryIO) -> Iterator[Chunk]:
+        is_end_of_file = False
+        while not is_end_of_file:
+            if self._is_within_long_row():
+                chunk, data = self._read_long_row(stream)
+                yield chunk
+                del chunk  # The long row would otherwise stay in memory while the rest of the file is read.
+                if not data:
+                    data = stream.read(self.reading.chunk_bytes)
             else:
-                block = stream.read(max(reading.chunk_bytes, len(text)))
-            more = bool(block)
-            text += decoder.decode(block, final=not more)
-            rows, at = Rows(reading), 0
-            while True:
-                start = _GAP.match(text, at).end()  # type: ignore[union-attr]
-                line, at = line + text.count("\n", at, start), start
-                if at == len(text):
-                    break
-                if text[at] == "[]"[inside]:
-                    inside, at = not inside, at + 1
-                    continue
-                try:
-                    repeats.clear()
-                    record, end = parser.raw_decode(text, at)
-                    check_depth(record)
-                except json.JSONDecodeError as error:
-                    if error.pos < len(text) - 16 and not error.msg.startswith("Unterminated"):
-                        raise _syntax_error(path, line + text.count("\n", at, error.pos), error.msg) from None
-                    if len(text) - at > MAX_ROW_BYTES:
-                        raise UserError(f"{path}, line {line}: {TOO_LONG}") from None
-                    break
-                except (RecursionError, ValueError) as error:
-                    raise _unreadable(path, line, error) from None
-                if end == len(text) and more:  # a number may go on
-                    break
-                if repeats:
-                    rows.bad.append((line, repeats[0]))
-                else:
-                    rows.add(line, record)
-                line, at = line + text.count("\n", at, end), end
-            offset, text = offset + len(text[:at].encode("utf-8", "surrogateescape")), text[at:]
-            if not more and (text or inside):
-                rows.bad.append((line, _CUT_OFF))
-                offset, inside = offset + len(text.encode("utf-8", "surrogateescape")), False
-            yield ready(rows, [offset, line, inside])
+                # An unfinished row is parsed again from its start, so we at least double the text each time.
+                data = stream.read(max(self.reading.chunk_bytes, len(self.text)))
+            is_end_of_file = not data
+            self.text += self.utf8_decoder.decode(data, final=is_end_of_file)
 
+            rows = self._parse_whole_rows(is_end_of_file)
+            if is_end_of_file and (self.text or self.in_array):
+                rows.add_bad(self.line, _CUT_OFF)
+                self._drop_text(len(self.text))
+                self.in_array = False
+            yield ready(rows, end=self._cursor())
 
-def _long_row(path: Path, line: int, data: bytearray, stream: BinaryIO, reading: Reading) -> tuple[Rows, int]:
-    """Read on into `data` until it holds the row that it starts with. Also gives the row's size."""
-    rows, scanner = Rows(reading), long_json.Scanner()
-    while (size := scanner.find_end(data)) is None and len(data) <= MAX_ROW_BYTES:
-        if not (block := stream.read(LONG_ROW_BYTES)):
-            break
-        data += block
-    if (size or len(data)) > MAX_ROW_BYTES:
-        raise UserError(f"{path}, line {line}: {TOO_LONG} If it is not that long, it lacks a closing quote or bracket.")
-    size = size or len(data)
-    try:
-        rows.add(line, long_json.parse(memoryview(data)[:size], reading, errors="surrogateescape"))
-    except long_json.InvalidJson as error:
-        if not error.cut_off:
-            raise _syntax_error(path, line + data.count(b"\n", 0, error.position), str(error)) from None
-        rows.bad.append((line, _CUT_OFF))
-    except RepeatedKey as error:
-        rows.bad.append((line, str(error)))
-    except (RecursionError, ValueError) as error:
-        raise _unreadable(path, line, error) from None
-    return rows, size
+    def _cursor(self) -> Cursor:
+        return [self.offset, self.line, self.in_array]
 
+    def _drop_text(self, length: int) -> None:
+        self.offset += len(self.text[:length].encode("utf-8", "surrogateescape"))
+        self.text = self.text[length:]
 
-def _syntax_error(path: Path, line: int, problem: str) -> UserError:
-    return UserError(
-        f"{path}, line {line}: invalid JSON: {problem}. Correct it. "
-        "skip_bad_rows cannot, since the next row's start is unknown."
-    )
+    def _parse_whole_rows(self, is_end_of_file: bool) -> Rows:
+        """Take the rows that `text` holds in full out of it."""
+        rows = Rows(self.reading)
+        text = self.text
+        position = 0
+        while True:
+            gap = _BETWEEN_ROWS.match(text, position)
+            start = gap.end() if gap else position
+            self.line += text.count("\n", position, start)
+            position = start
+            if start == len(text):
+                break
+            if text[start] == ("]" if self.in_array else "["):
+                self.in_array = not self.in_array
+                position = start + 1
+                continue
+            end = self._parse_row(rows, start, is_end_of_file)
+            if end is None:
+                break
+            self.line += text.count("\n", start, end)
+            position = end
+        self._drop_text(position)
+        return rows
 
+    def _parse_row(self, rows: Rows, start: int, is_end_of_file: bool) -> int | None:
+        """Add the row at `start` to `rows`, and return its end. None if it may go on after `text`."""
+        text = self.text
+        repeated_key_errors = self.row_decoder.repeated_key_errors
+        repeated_key_errors.clear()
+        try:
+            row, end = self.row_decoder.raw_decode(text, start)
+            check_depth(row)
+        except json.JSONDecodeError as error:
+            if not may_be_cut_off(error, error.pos, len(text)):
+                raise self._syntax_error(self.line + text.count("\n", start, error.pos), error.msg) from None
+            if len(text) - start > MAX_ROW_BYTES:
+                raise UserError(f"{self.path}, line {self.line}: {TOO_LONG}") from None
+            return None
+        except (RecursionError, ValueError) as error:
+            raise self._unreadable_row_error(error) from None
+        if end == len(text) and not is_end_of_file:  # A number may have more digits.
+            return None
+        if repeated_key_errors:
+            rows.add_bad(self.line, repeated_key_errors[0])
+        else:
+            rows.add(self.line, row)
+        return end
 
-def _unreadable(path: Path, line: int, error: Exception) -> UserError:
-    reason = TOO_DEEP if isinstance(error, RecursionError) else "a number is too long to read."
-    return UserError(f"{path}, line {line}: {reason} Remove the row.")
+    def _is_within_long_row(self) -> bool:
+        return len(self.text) > LONG_ROW_BYTES and self.text.startswith(("{", "[", '"'))
+
+    def _read_long_row(self, stream: BinaryIO) -> tuple[Chunk, bytes]:
+        """A chunk of the one row that `text` starts with, and the bytes that were read beyond it."""
+        undecoded, _ = self.utf8_decoder.getstate()
+        data = bytearray(self.text.encode("utf-8", "surrogateescape") + undecoded)
+        self.utf8_decoder.reset()
+        self.text = ""
+        size = self._read_to_end_of_row(data, stream)
+
+        rows = Rows(self.reading)
+        try:
+            rows.add(self.line, long_json.parse(memoryview(data)[:size], self.reading, errors="surrogateescape"))
+        except long_json.InvalidJson as error:
+            if not error.cut_off:
+                raise self._syntax_error(self.line + data.count(b"\n", 0, error.position), str(error)) from None
+            rows.add_bad(self.line, _CUT_OFF)
+            self.in_array = False  # The array's missing bracket would otherwise be reported as a second cut.
+        except RepeatedKey as error:
+            rows.add_bad(self.line, str(error))
+        except (RecursionError, ValueError) as error:
+            raise self._unreadable_row_error(error) from None
+        self.offset += size
+        self.line += data.count(b"\n", 0, size)
+        return ready(rows, end=self._cursor(), size=size), bytes(data[size:])
+
+    def _read_to_end_of_row(self, data: bytearray, stream: BinaryIO) -> int:
+        """Read on into `data` until it holds the row that it starts with, or the file ends. Return the row's size."""
+        scanner = Scanner()
+        size = scanner.find_end(data)
+        while size is None and len(data) <= MAX_ROW_BYTES:
+            more = stream.read(LONG_ROW_BYTES)
+            if not more:
+                break
+            data += more
+            size = scanner.find_end(data)
+        if size is None:
+            size = len(data)
+        if size > MAX_ROW_BYTES:
+            raise UserError(
+                f"{self.path}, line {self.line}: {TOO_LONG} "
+                "If it is not that long, it lacks a closing quote or bracket."
+            )
+        return size
+
+    def _syntax_error(self, line: int, problem: str) -> UserError:
+        return UserError(
+            f"{self.path}, line {line}: invalid JSON: {problem}. Correct it. "
+            "skip_bad_rows cannot, since the next row's start is unknown."
+        )
+
+    def _unreadable_row_error(self, error: Exception) -> UserError:
+        reason = TOO_DEEP if isinstance(error, RecursionError) else "a number is too long to read."
+        return UserError(f"{self.path}, line {self.line}: {reason} Remove the row.")

@@ -3,10 +3,10 @@
 import codecs
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -14,102 +14,150 @@ import pyarrow.json
 
 from hf_clm.data.reading.formats import json_array, long_json
 from hf_clm.data.reading.formats.columnar import id_table
-from hf_clm.data.reading.formats.json_checks import check_depth, unique_keys
-from hf_clm.data.reading.formats.lines import line_blocks
-from hf_clm.data.reading.opening import LONG_ROW_BYTES, SKIP_ADVICE, TOO_LONG, open_utf8
-from hf_clm.data.reading.rows import IDS, MAX_NESTING, NOT_UTF8, TOO_DEEP, Chunk, Cursor, Reading, Rows, find_column
+from hf_clm.data.reading.formats.json_checks import check_depth, dict_of_unique_keys, is_unterminated_string
+from hf_clm.data.reading.formats.lines import line_chunks
+from hf_clm.data.reading.opening import HEAD_BYTES, LONG_ROW_BYTES, open_utf8
+from hf_clm.data.reading.rows import (
+    IDS,
+    LABELS,
+    MASK,
+    MAX_NESTING,
+    NOT_UTF8,
+    TOO_DEEP,
+    Chunk,
+    Cursor,
+    Reading,
+    Rows,
+    find_column,
+)
+from hf_clm.system.types import Json, Row
 
-_SPACE = re.compile(rb"\s*")
+_Line = TypeVar("_Line", bytes, memoryview)
+
+_BLANK = re.compile(rb"\s*")
+_ID_COLUMN_TYPES = {IDS: pa.int32(), LABELS: pa.int32(), MASK: pa.int8()}
+_USUAL_BRACKETS_PER_ROW = 5  # the row's own, and those of a few lists
+_SHORTEST_ID_ROW = len('{"input_ids":[]}')
+_BRACKET_BIT = ord("[") ^ ord("{")  # the one bit in which the two opening brackets differ
 
 
 def read(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
     with open_utf8(path) as stream:
-        head = stream.read(1 << 16).lstrip()
-    if json_array.holds(head):
+        head = stream.read(HEAD_BYTES).lstrip()
+    if json_array.recognises(head):
         yield from json_array.read(path, reading, cursor)
-        return
-    refusal = None if reading.skip_bad_rows else SKIP_ADVICE
-    for block, line, end in line_blocks(path, reading.chunk_bytes, cursor, refusal):
-        yield Chunk(partial(_parse, block, line, reading), end, len(block or b""))
+    else:
+        yield from line_chunks(path, reading, cursor, parse=_parse)
 
 
-def _parse(block: bytearray | None, first_line: int, reading: Reading) -> Rows:
+def _parse(data: bytearray, first_line: int, reading: Reading) -> Rows:
     """Blank lines only separate rows here, so they are not rows."""
+    # Only the last line can be much longer than a chunk.
+    last_line_start = data.rfind(b"\n", 0, -1) + 1
+    has_long_line = len(data) - last_line_start > LONG_ROW_BYTES
+    if reading.kind == IDS and not has_long_line:
+        parsed_by_arrow = _parse_ids_with_arrow(bytes(data), first_line, reading)
+        if parsed_by_arrow is not None:
+            return parsed_by_arrow
+
     rows = Rows(reading)
-    if block is None:
-        rows.bad.append((first_line, TOO_LONG))
-        return rows
-    # Only the last line of a block can be much longer than a chunk.
-    last_line = block.rfind(b"\n", 0, -1) + 1
-    ends_long = len(block) - last_line > LONG_ROW_BYTES
-    if reading.kind == IDS and not ends_long and _parse_ids(bytes(block), first_line, rows):
-        return rows
-    key = json.dumps(reading.text_column or reading.kind).encode()
-
-    def parse_line(line: bytes) -> Any:
-        text = line.decode().removeprefix("\ufeff")  # joined files keep each one's mark
-        record = json.loads(text, object_pairs_hook=unique_keys) if line.count(key) > 1 else json.loads(text)
-        check_depth(record)
-        return record
-
-    lines = bytes(memoryview(block)[: last_line if ends_long else None]).split(b"\n")
+    short_lines_end = last_line_start if has_long_line else len(data)
+    lines = bytes(memoryview(data)[:short_lines_end]).split(b"\n")
+    quoted_column = json.dumps(reading.text_column or reading.kind).encode()
+    parse_short_line = partial(_parse_short_line, quoted_column)
     for number, line in enumerate(lines, first_line):
         if line and not line.isspace():
-            _add(rows, number, parse_line, line)
-    if ends_long and not _SPACE.fullmatch(block, last_line):
-        start = last_line + len(codecs.BOM_UTF8) * block.startswith(codecs.BOM_UTF8, last_line)
-        _add(rows, first_line + len(lines) - 1, partial(long_json.parse, reading=reading), memoryview(block)[start:])
+            _add_line(rows, number, line, parse_short_line)
+
+    if has_long_line and not _BLANK.fullmatch(data, last_line_start):
+        if data.startswith(codecs.BOM_UTF8, last_line_start):
+            last_line_start += len(codecs.BOM_UTF8)
+        long_line = memoryview(data)[last_line_start:]
+        last_number = first_line + len(lines) - 1
+        _add_line(rows, last_number, long_line, parse=partial(long_json.parse, reading=reading))
     return rows
 
 
-def _add(rows: Rows, number: int, parse: Callable[[Any], Any], line: bytes | memoryview) -> None:
+def _parse_short_line(quoted_column: bytes, line: bytes) -> Json:
+    # Files that were joined keep the byte-order mark of each.
+    text = line.decode().removeprefix("\ufeff")
+    # Checking the keys is slow, so only a line that names our column twice is checked.
+    may_repeat_column = line.count(quoted_column) > 1
+    row = json.loads(text, object_pairs_hook=dict_of_unique_keys) if may_repeat_column else json.loads(text)
+    check_depth(row)
+    return row
+
+
+def _add_line(rows: Rows, number: int, line: _Line, parse: Callable[[_Line], Json]) -> None:
     try:
-        record = parse(line)
+        row = parse(line)
     except UnicodeDecodeError:
-        rows.bad.append((number, NOT_UTF8))
+        rows.add_bad(number, NOT_UTF8)
     except json.JSONDecodeError as error:
-        cut_off = error.pos >= len(error.doc.rstrip()) or error.msg.startswith("Unterminated")
-        advice = "Is the line cut off?" if cut_off else "Each line must be one JSON object."
-        rows.bad.append((number, f"invalid JSON at column {error.colno}: {error.msg}. {advice}"))
+        cut_off = error.pos >= len(error.doc.rstrip()) or is_unterminated_string(error)
+        rows.add_bad(number, f"invalid JSON at column {error.colno}: {error.msg}. {_advice(cut_off)}")
     except long_json.InvalidJson as error:
-        advice = "Is the line cut off?" if error.cut_off else "Each line must be one JSON object."
-        rows.bad.append((number, f"invalid JSON at byte {error.position + 1}: {error}. {advice}"))
+        rows.add_bad(number, f"invalid JSON at byte {error.position + 1}: {error}. {_advice(error.cut_off)}")
     except RecursionError:
-        rows.bad.append((number, TOO_DEEP))
+        rows.add_bad(number, TOO_DEEP)
     except ValueError as error:
-        rows.bad.append((number, str(error)))
+        rows.add_bad(number, str(error))
     else:
-        rows.add(number, record)
+        rows.add(number, row)
 
 
-def _parse_ids(block: bytes, first_line: int, rows: Rows) -> bool:
-    """Parse a clean block with Arrow, ten times as fast. Anything unusual is left for Python to name."""
+def _advice(cut_off: bool) -> str:
+    return "Is the line cut off?" if cut_off else "Each line must be one JSON object."
+
+
+def _parse_ids_with_arrow(data: bytes, first_line: int, reading: Reading) -> Rows | None:
+    """Arrow is ten times as fast. None for anything unusual, which is left for the json module to name."""
     try:
-        first = json.loads(block.lstrip().partition(b"\n")[0])
-        if not block.isascii():
-            block.decode()
+        first_row = json.loads(data.lstrip().partition(b"\n")[0])
+        if not data.isascii():
+            data.decode()  # Arrow would not notice invalid UTF-8 in the columns that it ignores.
     except (ValueError, RecursionError):
-        return False
-    data = np.frombuffer(block, np.uint8)
-    ends = np.flatnonzero(data == ord("\n"))
-    lines = len(ends) + (not block.endswith(b"\n"))
-    brackets = np.count_nonzero(data | 0x20 == ord("{"))  # [ and { differ in that one bit
-    if not isinstance(first, dict) or brackets > 5 * lines + MAX_NESTING:
-        return False
-    types = {IDS: pa.int32(), "labels": pa.int32(), "attention_mask": pa.int8()}
-    schema = pa.schema([(find_column(first, name) or name, pa.list_(type)) for name, type in types.items()])
+        return None
+    codes = np.frombuffer(data, np.uint8)
+    line_breaks = np.flatnonzero(codes == ord("\n"))
+    line_count = len(line_breaks) if data.endswith(b"\n") else len(line_breaks) + 1
+    if not isinstance(first_row, dict) or _may_be_nested_deeply(codes, line_count):
+        return None
+
+    schema = _id_schema(first_row)
     try:
         table = pyarrow.json.read_json(
-            pa.BufferReader(block),
-            pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1),
-            pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
+            pa.BufferReader(data),
+            read_options=pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+            parse_options=pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
         )
     except pa.ArrowException:
-        return False
-    numbers: Any = range(first_line, first_line + lines)
-    if len(table) != lines or (np.diff(ends, prepend=-1) < len('{"input_ids":[]}')).any():  # blank lines
-        numbers = [number for number, line in enumerate(block.split(b"\n"), first_line) if line.strip()]
-    if len(table) != len(numbers) or (ids := id_table(table, schema.names[0])) is None:
-        return False
-    rows.kind, rows.numbers, rows.table = IDS, numbers, ids
-    return True
+        return None
+
+    numbers: Sequence[int] = range(first_line, first_line + line_count)
+    line_lengths = np.diff(line_breaks, prepend=-1)
+    may_have_blank_lines = len(table) != line_count or (line_lengths < _SHORTEST_ID_ROW).any()
+    if may_have_blank_lines:
+        numbers = [number for number, line in enumerate(data.split(b"\n"), first_line) if line.strip()]
+    if len(table) != len(numbers):  # Arrow allows two rows on one line, and one row on two.
+        return None
+    ids = id_table(table, ids_column=schema.names[0])
+    if ids is None:
+        return None
+    rows = Rows(reading)
+    rows.set_id_table(numbers, ids)
+    return rows
+
+
+def _may_be_nested_deeply(codes: np.ndarray, line_count: int) -> bool:
+    opening_brackets = int(np.count_nonzero((codes | _BRACKET_BIT) == ord("{")))
+    return opening_brackets > _USUAL_BRACKETS_PER_ROW * line_count + MAX_NESTING
+
+
+def _id_schema(first_row: Row) -> pa.Schema:
+    """The columns of ids, spelled as in the first row."""
+    fields = []
+    for column, item_type in _ID_COLUMN_TYPES.items():
+        name = find_column(first_row, column) or column
+        fields.append(pa.field(name, pa.list_(item_type)))
+    return pa.schema(fields)

@@ -1,32 +1,60 @@
-"""Cutting a file into blocks of whole lines."""
+"""Reading a file in batches of whole lines. The cursor is [byte offset, line number]."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from hf_clm.data.reading.opening import TOO_LONG, finish_line, open_utf8, skip_line
-from hf_clm.data.reading.rows import Cursor
+from hf_clm.data.reading.opening import SKIP_ADVICE, TOO_LONG, finish_line, open_utf8, skip_line
+from hf_clm.data.reading.rows import Chunk, Cursor, Reading, Rows, ready
 from hf_clm.errors import UserError
 
 
-def line_blocks(
-    path: Path, size: int, cursor: Cursor, refusal: str | None
-) -> Iterator[tuple[bytearray | None, int, Cursor]]:
-    """Yield (block, its first line's number, the cursor after it).
+class Lines(NamedTuple):
+    data: bytearray
+    first_line: int
+    end: Cursor
+    is_too_long: bool = False  # whether this stands for one line past the limit, whose data is dropped
 
-    A line past the limit raises an error that ends with `refusal`. Without one, it is a block of None.
+
+def line_chunks(
+    path: Path, reading: Reading, cursor: Cursor, parse: Callable[[bytearray, int, Reading], Rows]
+) -> Iterator[Chunk]:
+    """The chunks of a format with one row to a line. `parse` gets the lines and the number of the first."""
+    advice = None if reading.skip_bad_rows else SKIP_ADVICE
+    for lines in read_lines(path, cursor, size=reading.chunk_bytes, too_long_advice=advice):
+        if lines.is_too_long:
+            yield ready(Rows(reading, bad=[(lines.first_line, TOO_LONG)]), lines.end)
+        else:
+            make_rows = partial(parse, lines.data, lines.first_line, reading)
+            yield Chunk(make_rows, end=lines.end, size=len(lines.data), label=str(path))
+
+
+def read_lines(path: Path, cursor: Cursor, size: int, too_long_advice: str | None) -> Iterator[Lines]:
+    """`size` bytes at a time, and the rest of the last line.
+
+    A line past the limit raises an error that ends with `too_long_advice`. Without advice, the line is skipped.
     """
     offset, line = cursor or (0, 1)
     with open_utf8(path, offset) as stream:
-        while block := bytearray(stream.read(size)):
-            last_line, dropped = block.rfind(b"\n") + 1, 0
-            if last_line < len(block) and not finish_line(stream, block, last_line):
-                if refusal is not None:  # at once, since the line's end may be terabytes away
-                    number = line + block.count(b"\n", 0, last_line)
-                    raise UserError(f"{path}, line {number}: {TOO_LONG} {refusal}")
-                dropped = len(block) - last_line + (0 if block.endswith(b"\n") else skip_line(stream))
-                del block[last_line:]
-            first, offset, line = line, offset + len(block), line + block.count(b"\n")
-            yield block, first, [offset, line]
-            if dropped:
-                offset, line = offset + dropped, line + 1
-                yield None, line - 1, [offset, line]
+        while data := bytearray(stream.read(size)):
+            last_line_start = data.rfind(b"\n") + 1
+            dropped_bytes = 0
+            if not data.endswith(b"\n") and not finish_line(stream, data, row_start=last_line_start):
+                # The error comes before we look for the line's end, which may be terabytes away.
+                if too_long_advice is not None:
+                    long_line = line + data.count(b"\n", 0, last_line_start)
+                    raise UserError(f"{path}, line {long_line}: {TOO_LONG} {too_long_advice}")
+                dropped_bytes = len(data) - last_line_start
+                if not data.endswith(b"\n"):
+                    dropped_bytes += skip_line(stream)
+                del data[last_line_start:]
+
+            first_line = line
+            offset += len(data)
+            line += data.count(b"\n")
+            yield Lines(data, first_line, end=[offset, line])
+            if dropped_bytes:
+                offset += dropped_bytes
+                yield Lines(bytearray(), first_line=line, end=[offset, line + 1], is_too_long=True)
+                line += 1

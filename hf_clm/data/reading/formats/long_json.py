@@ -6,17 +6,19 @@ columns that we do not read are checked and dropped.
 
 import json
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from hf_clm.data.reading.formats.json_checks import check_depth, is_read, unique_keys
-from hf_clm.data.reading.rows import IDS, MAX_NESTING, MESSAGES, Reading
+from hf_clm.data.reading.formats.json_checks import Pairs, check_depth, dict_of_unique_keys, may_be_cut_off
+from hf_clm.data.reading.formats.json_scanner import Scanner
+from hf_clm.data.reading.rows import IDS, LABELS, MASK, MAX_LISTED_COLUMNS, MAX_NESTING, MESSAGES, TEXT, TOOLS, Reading
+from hf_clm.system.types import Json, JsonObject
 
-_PIECE = 1 << 16
+_PIECE_BYTES = 1 << 16
 _SPACE = re.compile(rb"[ \t\r\n]*")
-_KEY = re.compile(rb'[ \t\r\n]*("(?:[^"\\]++|\\.)*+")[ \t\r\n]*:', re.DOTALL)
+_KEY_AND_COLON = re.compile(rb'[ \t\r\n]*(?P<key>"(?:[^"\\]++|\\.)*+")[ \t\r\n]*:', re.DOTALL)
 # A stretch of a string that ends between two characters.
 _STRING_PIECE = re.compile(
     rb"""(?:
@@ -26,205 +28,229 @@ _STRING_PIECE = re.compile(
     ){1,256}+""",
     re.VERBOSE | re.DOTALL,
 )
-_ID_COLUMNS = (IDS, "labels", "attention_mask")
-_NESTED_COLUMNS = (MESSAGES, "tools")
-_QUOTE, _COMMA = ord('"'), ord(",")
-_DEPTH_CHANGE = np.zeros(256, np.int8)
-_DEPTH_CHANGE[list(b"[{")], _DEPTH_CHANGE[list(b"]}")] = 1, -1
+_ID_COLUMNS = (IDS, LABELS, MASK)
+_NESTED_COLUMNS = (MESSAGES, TOOLS)
+_ROW_DEPTH = 1
+_QUOTE = ord('"')
+_COMMA = ord(",")
 
 
 class InvalidJson(ValueError):
     def __init__(self, problem: str, position: int, cut_off: bool = False) -> None:
         super().__init__(problem)
-        self.position, self.cut_off = position, cut_off
+        self.position = position  # in bytes
+        self.cut_off = cut_off  # whether more data might have made it valid
 
 
-class Scanner:
-    """Follows the quotes and brackets of one string, list or object through consecutive blocks, without parsing it."""
+class _Span(NamedTuple):
+    """A range of the row's bytes."""
 
-    def __init__(self) -> None:
-        self.scanned, self.depth, self.in_string, self.escaped = 0, 0, False, False
-        self.deepest = 0
+    start: int
+    end: int
 
-    def find_end(self, data: bytearray) -> int | None:
-        """The value's size, if it ends within `data`, which starts with it and may have grown since the last call."""
-        for at in range(self.scanned, len(data), _PIECE):
-            if size := self.scan(data[at : at + _PIECE])[1]:
-                return size
-        return None
-
-    def scan(self, block: bytes | bytearray) -> tuple[np.ndarray, int | None]:
-        """Where commas separate the value's own members in this block, and its size if it ends here."""
-        start, self.scanned = self.scanned, self.scanned + len(block)
-        if self.escaped:
-            block = b"_" + block[1:]
-        if b"\\" in block:
-            block = block.replace(b"\\\\", b"__").replace(b'\\"', b"__")
-        self.escaped = block.endswith(b"\\")
-        if not block or (self.in_string and b'"' not in block):
-            return np.empty(0, int), None
-        data = np.frombuffer(block, np.uint8)
-        if not self.in_string and self.depth and not any(mark in block for mark in b'"[]{}'):  # only numbers
-            return start + np.flatnonzero(data == _COMMA) if self.depth == 1 else np.empty(0, int), None
-        in_string = np.logical_xor.accumulate(data == _QUOTE) ^ self.in_string
-        depth = self.depth + np.cumsum(_DEPTH_CHANGE[data] * ~in_string, dtype=np.int32)
-        self.depth, self.in_string = int(depth[-1]), bool(in_string[-1])
-        closed = (depth == 0) & ~in_string
-        size = int(closed.argmax()) + 1 if closed.any() else None
-        self.deepest = max(self.deepest, int(depth[:size].max()))
-        commas = np.flatnonzero(((data == _COMMA) & (depth == 1) & ~in_string)[:size])
-        return start + commas, None if size is None else start + size
+    @property
+    def is_short(self) -> bool:
+        """Whether the json module may parse it at once."""
+        return self.end - self.start <= 2 * _PIECE_BYTES
 
 
-def parse(data: memoryview, reading: Reading, errors: str = "strict") -> Any:
+def parse(data: memoryview, reading: Reading, errors: str = "strict") -> Json:
     """The row. Raises InvalidJson, RepeatedKey, RecursionError or, as `errors` says, UnicodeDecodeError."""
-    return _Parser(data, reading, errors).value(0, len(data), depth=1)
+    return _Parser(data, reading, errors).parse_value(_Span(0, len(data)), depth=_ROW_DEPTH)
 
 
-def parse_column(data: memoryview, column: str) -> Any:
+def parse_column(data: memoryview, column: str) -> Json:
     """One column's value on its own, as in a cell of a CSV file."""
-    return _Parser(data, Reading(), "surrogateescape").value(0, len(data), depth=2, column=column)
+    parser = _Parser(data, Reading(), errors="surrogateescape")
+    return parser.parse_value(_Span(0, len(data)), depth=_ROW_DEPTH + 1, column=column)
 
 
 class _Parser:
     def __init__(self, data: memoryview, reading: Reading, errors: str) -> None:
-        self.data, self.reading, self.errors = data, reading, errors
+        self.data = data
+        self.errors = errors
+        text_column = (reading.text_column or TEXT).strip().lower()
+        self.needed_columns = {text_column, *_ID_COLUMNS, *_NESTED_COLUMNS}
 
-    def value(self, start: int, end: int, depth: int, column: str = "") -> Any:
-        """The value between `start` and `end`, which lies within `column`.
+    def parse_value(self, span: _Span, depth: int, column: str = "") -> Json:
+        """The value that fills `span`, and that lies within the row's `column`.
 
         Where the column takes no list or object, only the start of one is kept, which is enough to describe it.
         """
-        start = self._skip_space(start, end)
-        opener = bytes(self.data[start : min(start + 1, end)])
-        if opener not in (b"[", b"{", b'"') or end - start <= 2 * _PIECE:
-            value = self._loads(start, end)
-            check_depth(value, depth)
-            return value
-        if opener == b'"':
-            return self._string(start, end)
-        if opener == b"{":
-            return self._object(start, end, depth, column)
-        return self._list(start, end, depth, column)
+        span = _Span(self._skip_space(span.start, span.end), span.end)
+        if not span.is_short:
+            first_character = chr(self.data[span.start])
+            if first_character == '"':
+                return self._parse_string(span)
+            if first_character == "[":
+                return self._parse_list(span, depth, column)
+            if first_character == "{" and depth == _ROW_DEPTH:
+                return self._parse_row(span)
+            if first_character == "{":
+                return self._parse_object(span, depth, column)
+        value = self._loads(span)
+        check_depth(value, depth)
+        return value
 
-    def _string(self, start: int, end: int) -> str:
-        """Put together as UTF-8 and decoded once, since a str with one emoji takes 4 bytes for every character."""
-        encoded, at = bytearray(), start + 1
-        while piece := _STRING_PIECE.match(self.data, at, end):
-            encoded += self._loads(at, piece.end(), '""').encode("utf-8", "surrogatepass")
-            at = piece.end()
-        if at == end or self.data[at] != _QUOTE:
-            raise InvalidJson("Unterminated string starting at", start, cut_off=end == len(self.data))
-        if (rest := self._skip_space(at + 1, end)) < end:
-            raise InvalidJson("Extra data", rest)
+    def _parse_string(self, span: _Span) -> str:
+        """It is joined as UTF-8 and decoded once, since a str with one emoji takes 4 bytes for every character."""
+        encoded = bytearray()
+        position = span.start + 1
+        while piece := _STRING_PIECE.match(self.data, position, span.end):
+            text = self._loads(_Span(position, piece.end()), prefix='"', suffix='"')
+            encoded += text.encode("utf-8", "surrogatepass")
+            position = piece.end()
+        if position == span.end or self.data[position] != _QUOTE:
+            raise InvalidJson("Unterminated string starting at", span.start, cut_off=span.end == len(self.data))
+        self._check_only_space(position + 1, span.end)
         return encoded.decode("utf-8", "surrogatepass")
 
-    def _list(self, start: int, end: int, depth: int, column: str) -> list | np.ndarray:
-        kept: list[Any] = []
-        arrays: list[np.ndarray] = []
-        for first, last in self._members(start, end, depth, b"]"):
-            if last - first <= 2 * _PIECE:
-                items = self._loads(first, last, "[]")
+    def _parse_list(self, span: _Span, depth: int, column: str) -> list[Json] | np.ndarray:
+        keeps_all = column in _NESTED_COLUMNS
+        kept_items: list[Json] = []
+        id_arrays: list[np.ndarray] = []
+        for members in self._member_spans(span, depth, closing_bracket="]"):
+            if members.is_short:
+                items = self._loads(members, prefix="[", suffix="]")
             else:
-                items = [self.value(first, last, depth + 1, column if column in _NESTED_COLUMNS else "")]
-            if column in _ID_COLUMNS and (array := _as_array(items, column)) is not None:
-                arrays.append(array)
-            elif column in _NESTED_COLUMNS or not kept:
-                kept += items
-        # Among ids, what is kept holds the first wrong item, so the row is refused with its name.
-        return kept if kept or not arrays else np.concatenate(arrays)
+                items = [self.parse_value(members, depth + 1, column=column if keeps_all else "")]
+            id_array = _as_id_array(items, column) if column in _ID_COLUMNS else None
+            if id_array is not None:
+                id_arrays.append(id_array)
+            elif keeps_all or not kept_items:
+                kept_items += items
+        # Among ids, the kept items hold the first wrong one, so the row is refused with its name.
+        if kept_items or not id_arrays:
+            return kept_items
+        return np.concatenate(id_arrays)
 
-    def _object(self, start: int, end: int, depth: int, column: str) -> dict[str, Any]:
-        is_row = depth == 1
-        kept: list[tuple[str, Any]] = []
-        for first, last in self._members(start, end, depth, b"}"):
-            if last - first <= 2 * _PIECE:
-                pairs = self._pairs(first, last)
-            elif named := _KEY.match(self.data, first, last):
-                key = self._loads(*named.span(1))
-                within = key.strip().lower() if is_row else column
-                pairs = [(key, self.value(named.end(), last, depth + 1, within))]
-            else:
-                raise InvalidJson("Expecting a name in double quotes and a colon", first)
-            if is_row:
-                # Some other names stay, for the message that lists the columns found.
-                kept += [(key, value) for key, value in pairs if is_read(key, self.reading)]
-                kept += [(key, None) for key, _ in pairs[:20] if not is_read(key, self.reading)]
-            elif column in _NESTED_COLUMNS or not kept:
-                kept += pairs
-        if is_row:
-            unique_keys([pair for pair in kept if is_read(pair[0], self.reading)])
-        return dict(kept)
+    def _parse_row(self, span: _Span) -> JsonObject:
+        kept_pairs: Pairs = []
+        for pairs in self._pairs_in_pieces(span, _ROW_DEPTH, column=""):
+            kept_pairs += [(key, value) for key, value in pairs if self._is_needed(key)]
+            # Some other names stay, for the message that lists the columns found.
+            kept_pairs += [(key, None) for key, _ in pairs[:MAX_LISTED_COLUMNS] if not self._is_needed(key)]
+        dict_of_unique_keys([(key, value) for key, value in kept_pairs if self._is_needed(key)])
+        return dict(kept_pairs)
 
-    def _members(self, start: int, end: int, depth: int, closer: bytes) -> Iterator[tuple[int, int]]:
-        """Stretches of the list or object at `start`: a few members that make a piece or two, or one longer member."""
-        scanner, first = Scanner(), start + 1
-        for at in range(start, end, _PIECE):
-            commas, size = scanner.scan(bytes(self.data[at : min(at + _PIECE, end)]))
-            if depth - 1 + scanner.deepest > MAX_NESTING:
-                raise RecursionError
-            cuts = sorted({int(commas[0]), int(commas[-1])}) if len(commas) else []
-            for cut in [start + cut for cut in cuts] + ([] if size is None else [start + size - 1]):
-                is_empty = self._skip_space(first, cut) == cut
-                if is_empty and (first > start + 1 or self.data[cut] == _COMMA):
-                    raise InvalidJson("Expecting value", cut)
-                if not is_empty:
-                    yield first, cut
-                first = cut + 1
-            if size is not None:
-                if self.data[first - 1 : first] != closer:
-                    raise InvalidJson("Expecting ',' delimiter", first - 1)
-                if (rest := self._skip_space(first, end)) < end:
-                    raise InvalidJson("Extra data", rest)
-                return
-        self._check_unfinished(first, end, depth, closer)
-        raise InvalidJson("Unterminated row", end, cut_off=True)
+    def _parse_object(self, span: _Span, depth: int, column: str) -> JsonObject:
+        kept_pairs: Pairs = []
+        for pairs in self._pairs_in_pieces(span, depth, column):
+            if column in _NESTED_COLUMNS or not kept_pairs:
+                kept_pairs += pairs
+        return dict(kept_pairs)
 
-    def _check_unfinished(self, start: int, end: int, depth: int, closer: bytes) -> None:
-        """A quote or bracket that is missing in the middle also leaves the row open. That must not pass for a cut."""
-        if closer == b"]":
-            self.value(start, end, depth + 1)
-        elif named := _KEY.match(self.data, start, end):
-            self.value(named.end(), end, depth + 1)
-        else:
-            self._loads(start, end, "{")
+    def _is_needed(self, key: str) -> bool:
+        """Whether a row's tokens can depend on this key's value."""
+        return key.strip().lower() in self.needed_columns
 
-    def _pairs(self, start: int, end: int) -> list[tuple[str, Any]]:
-        """Some members of an object, with any key that is repeated."""
-        outermost: list[tuple[str, Any]] = []
+    def _pairs_in_pieces(self, span: _Span, depth: int, column: str) -> Iterator[Pairs]:
+        for members in self._member_spans(span, depth, closing_bracket="}"):
+            if members.is_short:
+                yield self._parse_short_pairs(members)
+                continue
+            match = _KEY_AND_COLON.match(self.data, members.start, members.end)
+            if not match:
+                raise InvalidJson("Expecting a name in double quotes and a colon", members.start)
+            key = self._loads(_Span(match.start("key"), match.end("key")))
+            column_of_value = key.strip().lower() if depth == _ROW_DEPTH else column
+            value = self.parse_value(_Span(match.end(), members.end), depth + 1, column_of_value)
+            yield [(key, value)]
 
-        def remember(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-            outermost[:] = pairs  # the outermost object is the last to be complete
+    def _parse_short_pairs(self, members: _Span) -> Pairs:
+        last_pairs: Pairs = []
+
+        def remember_pairs(pairs: Pairs) -> JsonObject:
+            last_pairs[:] = pairs
             return dict(pairs)
 
-        self._loads(start, end, "{}", object_pairs_hook=remember)
-        return outermost
+        # The outermost object is the last that the json module completes.
+        self._loads(members, prefix="{", suffix="}", object_pairs_hook=remember_pairs)
+        return last_pairs
 
-    def _loads(self, start: int, end: int, brackets: str = "", **hooks: Any) -> Any:
-        text = str(self.data[start:end], "utf-8", self.errors)
+    def _member_spans(self, span: _Span, depth: int, closing_bracket: str) -> Iterator[_Span]:
+        """Cut the inside of a list or object at commas, into spans of a few short members or of one long one."""
+        scanner = Scanner()
+        inside_start = span.start + 1
+        member_start = inside_start
+        for piece_start in range(span.start, span.end, _PIECE_BYTES):
+            piece_end = min(piece_start + _PIECE_BYTES, span.end)
+            scan = scanner.scan(bytes(self.data[piece_start:piece_end]))
+            if depth - 1 + scanner.max_depth > MAX_NESTING:
+                raise RecursionError
+
+            # A piece's first comma may end a long member and its last may begin one. All between them are short.
+            cuts = []
+            if len(scan.commas):
+                cuts = sorted({span.start + int(scan.commas[0]), span.start + int(scan.commas[-1])})
+            if scan.size is not None:
+                cuts.append(span.start + scan.size - 1)
+            for cut in cuts:
+                if self._skip_space(member_start, cut) < cut:
+                    yield _Span(member_start, cut)
+                elif member_start > inside_start or self.data[cut] == _COMMA:  # Only [] and {} may be empty.
+                    raise InvalidJson("Expecting value", cut)
+                member_start = cut + 1
+
+            if scan.size is not None:
+                bracket_position = cuts[-1]
+                if self.data[bracket_position] != ord(closing_bracket):
+                    raise InvalidJson("Expecting ',' delimiter", bracket_position)
+                self._check_only_space(bracket_position + 1, span.end)
+                return
+        self._check_unfinished_member(_Span(member_start, span.end), depth, closing_bracket)
+        raise InvalidJson("Unterminated row", span.end, cut_off=True)
+
+    def _check_unfinished_member(self, member: _Span, depth: int, closing_bracket: str) -> None:
+        """A quote or bracket that is missing in the middle also leaves the row open. We tell that from a cut."""
+        if closing_bracket == "]":
+            self.parse_value(member, depth + 1)
+        elif match := _KEY_AND_COLON.match(self.data, member.start, member.end):
+            self.parse_value(_Span(match.end(), member.end), depth + 1)
+        else:
+            self._loads(member, prefix="{")
+
+    def _loads(
+        self,
+        span: _Span,
+        prefix: str = "",
+        suffix: str = "",
+        object_pairs_hook: Callable[[Pairs], JsonObject] | None = None,
+    ) -> Json:
+        """Parse a span with the json module. `prefix` and `suffix` make it a whole value."""
+        text = str(self.data[span.start : span.end], "utf-8", self.errors)
         try:
-            return json.loads(brackets[:1] + text + brackets[1:], **hooks)
+            return json.loads(prefix + text + suffix, object_pairs_hook=object_pairs_hook)
         except json.JSONDecodeError as error:
-            at = min(max(0, error.pos - len(brackets[:1])), len(text))
-            near_the_end = at >= len(text) - 16 or error.msg.startswith("Unterminated")
-            position = start + len(text[:at].encode("utf-8", self.errors))
-            raise InvalidJson(error.msg, position, cut_off=near_the_end and end == len(self.data)) from None
+            index = min(max(0, error.pos - len(prefix)), len(text))
+            position = span.start + len(text[:index].encode("utf-8", self.errors))
+            cut_off = span.end == len(self.data) and may_be_cut_off(error, index, len(text))
+            raise InvalidJson(error.msg, position, cut_off=cut_off) from None
+
+    def _check_only_space(self, start: int, end: int) -> None:
+        position = self._skip_space(start, end)
+        if position < end:
+            raise InvalidJson("Extra data", position)
 
     def _skip_space(self, start: int, end: int) -> int:
-        return _SPACE.match(self.data, start, end).end()  # type: ignore[union-attr]
+        space = _SPACE.match(self.data, start, end)
+        return space.end() if space else start
 
 
-def _as_array(items: list, column: str) -> np.ndarray | None:
+def _as_id_array(items: list[Json], column: str) -> np.ndarray | None:
     """The items in the narrowest array that holds them. None if one is not a whole number."""
-    kinds = set(map(type, items))
-    if not kinds <= ({int, float, bool} if column == "attention_mask" else {int, float}):
+    allowed_types = {int, float, bool} if column == MASK else {int, float}
+    types = set(map(type, items))
+    if not types <= allowed_types:
         return None
-    if float in kinds and any(item % 1 != 0 for item in items):
+    if float in types and any(item % 1 != 0 for item in items):
         return None
     try:
         array = np.array(items, np.int64)
     except OverflowError:
         return None
-    low, high = array.min(), array.max()
-    narrowest = next(t for t in (np.int8, np.int32, np.int64) if np.iinfo(t).min <= low and high <= np.iinfo(t).max)
-    return array.astype(narrowest)
+    for narrow_type in (np.int8, np.int32):
+        limits = np.iinfo(narrow_type)
+        if limits.min <= array.min() and array.max() <= limits.max:
+            return array.astype(narrow_type)
+    return array

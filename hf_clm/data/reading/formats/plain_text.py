@@ -6,129 +6,174 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from hf_clm.data.reading.cutting import CONTEXT, last_seam
-from hf_clm.data.reading.formats.lines import line_blocks
-from hf_clm.data.reading.opening import MAX_ROW_BYTES, SKIP_ADVICE, TOO_LONG, open_utf8
+from hf_clm.data.reading.cutting import CONTEXT_CHARACTERS, last_seam
+from hf_clm.data.reading.formats.lines import line_chunks, read_lines
+from hf_clm.data.reading.opening import MAX_ROW_BYTES, TOO_LONG, open_utf8
 from hf_clm.data.reading.rows import NOT_UTF8, Chunk, Cursor, Fragment, Reading, Rows, ready
 from hf_clm.errors import UserError
 
-_DAMAGE = re.compile("[\udc80-\udcff\0]")
+_DAMAGE = re.compile("[\udc80-\udcff\0]")  # an invalid byte as "surrogateescape" decodes it, or a NUL
 _BLANK_LINE = re.compile(rb"\n[ \t\r]*\n")
 _BETWEEN_PARAGRAPHS = re.compile(rb"\n[ \t\r\n]*(?:\n|\Z)")
-_LEADING_BLANK_LINES = re.compile(rb"(?:[ \t\r\n]*(?:\n|\Z))?")
-_WHOLE_INSTEAD = "Or set text_split: file."
+_LEADING_BLANK_LINES = re.compile(rb"[ \t\r\n]*(?:\n|\Z)")
+_SEARCH_OVERLAP_BYTES = 256  # A blank line may begin this far back in the lines that were searched before.
+_WHOLE_FILE_ADVICE = "Or set text_split: file."
 
 
 def read(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
-    reader = {"file": _whole, "paragraph": _by_paragraph, "line": _by_line}[reading.text_split]
-    return reader(path, reading, cursor)
+    readers = {"file": _read_whole_file, "paragraph": _read_by_paragraph, "line": _read_by_line}
+    return readers[reading.text_split](path, reading, cursor)
 
 
-def _by_line(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
-    refusal = None if reading.skip_bad_rows else SKIP_ADVICE
-    for block, line, end in line_blocks(path, reading.chunk_bytes, cursor, refusal):
-        yield Chunk(partial(_lines, block, line, reading), end, len(block or b""))
+def _read_by_line(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
+    return line_chunks(path, reading, cursor, parse=_parse_lines)
 
 
-def _lines(block: bytearray | None, first_line: int, reading: Reading) -> Rows:
+def _parse_lines(data: bytearray, first_line: int, reading: Reading) -> Rows:
     rows = Rows(reading)
-    if block is None:
-        rows.bad.append((first_line, TOO_LONG))
-        return rows
-    lines = block.replace(b"\r\n", b"\n").split(b"\n")  # as bytes, since a str may take four times the room
-    if not lines[-1]:  # what follows the last line break is no line
+    # The lines are split as bytes, since a str may take four times the room.
+    lines = data.replace(b"\r\n", b"\n").split(b"\n")
+    if not lines[-1]:  # What follows the last line break is no line.
         lines.pop()
     for number, line in enumerate(lines, first_line):
         if line.strip(b" \t\r"):
-            _add(rows, number, line.decode("utf-8", "surrogateescape"))
+            _add_document(rows, number, line.decode("utf-8", "surrogateescape"))
         else:
             rows.skipped["empty"] += 1
     return rows
 
 
-def _by_paragraph(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
-    held, first = bytearray(), 0
-    end = cursor
-    for block, line, end in line_blocks(path, reading.chunk_bytes, cursor, _WHOLE_INSTEAD):
-        # The last paragraph may go on in the next block.
-        first, searched = first if held else line, max(0, len(held) - 256)
-        held += block or b""
-        if cut := max((match.end() for match in _BLANK_LINE.finditer(held, searched)), default=0):
-            whole, held = held, held[cut:]
-            del whole[cut:]
-            after = first + whole.count(b"\n")
-            yield Chunk(partial(_paragraphs, whole, first, reading), [end[0] - len(held), after], len(whole))
-            first = after
-        if len(held) > MAX_ROW_BYTES + len(b"\r\n"):
-            raise UserError(f"{path}, line {first}: {TOO_LONG} {_WHOLE_INSTEAD}")
-    if held:
-        yield Chunk(partial(_paragraphs, held, first, reading), end, len(held))
+def _read_by_paragraph(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
+    """The cursor is [byte offset, line number]."""
+
+    def chunk_of(data: bytearray, first_line: int, end: Cursor) -> Chunk:
+        return Chunk(partial(_parse_paragraphs, data, first_line, reading), end=end, size=len(data), label=str(path))
+
+    pending = bytearray()  # the last paragraph read, which may go on in the next lines
+    pending_line = 0
+    pending_end = cursor
+    for lines in read_lines(path, cursor, size=reading.chunk_bytes, too_long_advice=_WHOLE_FILE_ADVICE):
+        if not pending:
+            pending_line = lines.first_line
+        search_start = max(0, len(pending) - _SEARCH_OVERLAP_BYTES)
+        pending += lines.data
+        pending_end = lines.end
+
+        cut = _end_of_last_blank_line(pending, search_start)
+        if cut is not None:
+            # The whole paragraphs keep the buffer, since they may be too long to copy.
+            whole_paragraphs = pending
+            pending = pending[cut:]
+            del whole_paragraphs[cut:]
+            end_offset, _ = lines.end
+            next_line = pending_line + whole_paragraphs.count(b"\n")
+            yield chunk_of(whole_paragraphs, pending_line, end=[end_offset - len(pending), next_line])
+            pending_line = next_line
+        if len(pending) > MAX_ROW_BYTES + len(b"\r\n"):
+            raise UserError(f"{path}, line {pending_line}: {TOO_LONG} {_WHOLE_FILE_ADVICE}")
+    if pending:
+        yield chunk_of(pending, pending_line, end=pending_end)
 
 
-def _paragraphs(block: bytearray, first_line: int, reading: Reading) -> Rows:
+def _end_of_last_blank_line(data: bytearray, start: int) -> int | None:
+    return max((match.end() for match in _BLANK_LINE.finditer(data, start)), default=None)
+
+
+def _parse_paragraphs(data: bytearray, first_line: int, reading: Reading) -> Rows:
     """Blank lines only separate documents here, so they are not rows."""
     rows = Rows(reading)
-    if b"\r" in block:
-        block = block.replace(b"\r\n", b"\n")
-    start = _LEADING_BLANK_LINES.match(block).end()  # type: ignore[union-attr]
-    number = first_line + block.count(b"\n", 0, start)
-    while start < len(block):
-        gap = _BETWEEN_PARAGRAPHS.search(block, start)
-        end, following = gap.span() if gap else (len(block), len(block))
-        _add(rows, number, str(memoryview(block)[start:end], "utf-8", "surrogateescape"))
-        number, start = number + block.count(b"\n", start, following), following
+    if b"\r" in data:  # `replace` would copy the data even where it changes nothing.
+        data = data.replace(b"\r\n", b"\n")
+    leading_blank_lines = _LEADING_BLANK_LINES.match(data)
+    start = leading_blank_lines.end() if leading_blank_lines else 0
+    line = first_line + data.count(b"\n", 0, start)
+    while start < len(data):
+        gap = _BETWEEN_PARAGRAPHS.search(data, start)
+        end = gap.start() if gap else len(data)
+        next_start = gap.end() if gap else len(data)
+        _add_document(rows, line, str(memoryview(data)[start:end], "utf-8", "surrogateescape"))
+        line += data.count(b"\n", start, next_start)
+        start = next_start
     return rows
 
 
-def _add(rows: Rows, number: int, text: str) -> None:
-    if damage := _first_damage(text):
-        rows.bad.append((number + text.count("\n", 0, damage.start()), _why(damage)))
+def _add_document(rows: Rows, first_line: int, text: str) -> None:
+    if damage := _find_damage(text):
+        damaged_line = first_line + text.count("\n", 0, damage.start())
+        rows.add_bad(damaged_line, _describe_damage(damage))
     else:
-        rows.add_text(number, text)
+        rows.add_text(first_line, text)
 
 
-def _whole(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
-    offset, line, before = cursor or (0, 1, "")
+def _read_whole_file(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
+    """One document, in fragments if it fills several chunks.
+
+    The cursor is [byte offset, line number, the text just ahead of that place].
+    """
+    offset, line, text_before = cursor or (0, 1, "")
     decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-    held = ""
+    pending = ""  # decoded, and not yet handed on
     with open_utf8(path, offset) as stream:
-        block = stream.read(reading.chunk_bytes)
-        while block or not offset:
-            following = stream.read(reading.chunk_bytes)
-            held += decoder.decode(block, final=not following)
-            cut = last_seam(held) if following else len(held)
-            cut -= held[cut - 1 : cut + 1] == "\r\n"
-            text, held, block = held[:cut], held[cut:], following
-            rows, alone = Rows(reading), not offset and not following
-            offset += len(text.encode("utf-8", "surrogateescape"))
-            damaged, first, line = _damaged_lines(text, line), line, line + text.count("\n")
-            # A file in several chunks is partly stored by now, so it loses only its damaged lines.
-            rows.bad = damaged[:1] if alone else damaged
-            if damaged:
-                text = "\n".join(part for part in text.split("\n") if not _DAMAGE.search(part))
-            text = _unix(text)
-            if not (damaged and alone):
-                rows.add_text(first, text if alone else Fragment(text, before, bool(following)))
-            before = (before + text)[-CONTEXT:] or " "
-            yield ready(rows, [offset, line, before])
-            if not following:
-                return
+        data = stream.read(reading.chunk_bytes)
+        if offset and not data:
+            return
+        is_last = False
+        while not is_last:
+            next_data = stream.read(reading.chunk_bytes)
+            is_last = not next_data
+            pending += decoder.decode(data, final=is_last)
+            data = next_data
+            cut = len(pending) if is_last else _end_of_fragment(pending)
+            raw_text = pending[:cut]
+            pending = pending[cut:]
+
+            rows = Rows(reading)
+            damaged_lines = _damaged_lines(raw_text, first_line=line)
+            text = _without_damaged_lines(raw_text) if damaged_lines else raw_text
+            text = text.replace("\r\n", "\n")
+            is_whole_file = offset == 0 and is_last
+            if not is_whole_file:
+                # Earlier fragments may be stored by now, so such a file loses only its damaged lines.
+                rows.bad = damaged_lines
+                rows.add_text(line, Fragment(text, before=text_before, continues=not is_last))
+            elif damaged_lines:
+                rows.bad = damaged_lines[:1]
+            else:
+                rows.add_text(line, text)
+
+            offset += len(raw_text.encode("utf-8", "surrogateescape"))
+            line += raw_text.count("\n")
+            # It must not be empty, since that marks a document's first fragment.
+            text_before = (text_before + text)[-CONTEXT_CHARACTERS:] or " "
+            yield ready(rows, end=[offset, line, text_before])
 
 
-def _unix(text: str) -> str:
-    return text.replace("\r\n", "\n")
+def _end_of_fragment(text: str) -> int:
+    cut = last_seam(text)
+    splits_line_end = text[cut - 1 : cut + 1] == "\r\n"
+    return cut - 1 if splits_line_end else cut
 
 
-def _first_damage(text: str) -> re.Match[str] | None:
-    return None if text.isascii() and "\0" not in text else _DAMAGE.search(text)
+def _find_damage(text: str) -> re.Match[str] | None:
+    if text.isascii() and "\0" not in text:  # This is much faster than the search.
+        return None
+    return _DAMAGE.search(text)
 
 
-def _why(damage: re.Match[str]) -> str:
+def _describe_damage(damage: re.Match[str]) -> str:
     return "this holds a NUL byte, so it is not text." if damage.group() == "\0" else NOT_UTF8
 
 
 def _damaged_lines(text: str, first_line: int) -> list[tuple[int, str]]:
-    if not _first_damage(text):
+    """Each damaged line's number and what is wrong with it, as `Rows.bad` holds them."""
+    if not _find_damage(text):
         return []
-    lines = enumerate(text.split("\n"), first_line)
-    return [(number, _why(damage)) for number, line in lines if (damage := _DAMAGE.search(line))]
+    damaged_lines = []
+    for number, line in enumerate(text.split("\n"), first_line):
+        if damage := _DAMAGE.search(line):
+            damaged_lines.append((number, _describe_damage(damage)))
+    return damaged_lines
+
+
+def _without_damaged_lines(text: str) -> str:
+    return "\n".join(line for line in text.split("\n") if not _DAMAGE.search(line))

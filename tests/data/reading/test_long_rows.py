@@ -18,10 +18,19 @@ from transformers import PreTrainedTokenizerFast
 
 from hf_clm import UserError
 from hf_clm.data.reading import opening, row_size
-from hf_clm.data.reading.discovery import Source
-from hf_clm.data.reading.formats import READERS, delimited, json_array, json_lines, long_csv, long_json, plain_text
+from hf_clm.data.reading.formats import (
+    READERS,
+    delimited,
+    json_array,
+    json_lines,
+    json_scanner,
+    long_csv,
+    long_json,
+    plain_text,
+)
 from hf_clm.data.reading.inputs import DatasetInput
 from hf_clm.data.reading.rows import Chunk, Reading, Rows
+from hf_clm.data.reading.sources import Source
 from hf_clm.data.store import documents as documents_module
 from hf_clm.data.store import encoder, text_encoder
 from hf_clm.data.store.text_encoder import TextEncoder
@@ -165,7 +174,9 @@ def test_parsing_in_pieces_agrees_with_the_json_and_csv_modules(layout, monkeypa
         with monkeypatch.context() as patch:
             for module in (json_lines, json_array, delimited):
                 patch.setattr(module, "LONG_ROW_BYTES", 8)
-            patch.setattr(long_json, "_PIECE", draw.choice([7, 24]))
+            piece_bytes = draw.choice([7, 24])
+            for module in (long_json, json_scanner):
+                patch.setattr(module, "_PIECE_BYTES", piece_bytes)
             assert parsed(file_format, kind) == theirs, Path("file").read_bytes()
 
 
@@ -209,7 +220,8 @@ def test_a_row_is_parsed_in_a_small_multiple_of_its_size(file_format, head, body
     size = 400_000
     for module in (json_lines, json_array, delimited):
         monkeypatch.setattr(module, "LONG_ROW_BYTES", 4096)
-    monkeypatch.setattr(long_json, "_PIECE", 4096)
+    for module in (long_json, json_scanner):
+        monkeypatch.setattr(module, "_PIECE_BYTES", 4096)
     Path("file").write_text(head + body * (size // len(body)) + tail)
     chunks = READERS[file_format](Path("file"), Reading(kind, text_split="paragraph", chunk_bytes=4096), None)
     assert peak_of(lambda: [chunk.parse() for chunk in chunks]) < 5 * size
