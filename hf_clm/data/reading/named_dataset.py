@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,8 +30,9 @@ def load(options: DataArguments, hub: Mapping[str, Any]) -> NamedDataset:
         if any(os.path.isfile(os.path.join(name, file)) for file in _SAVE_TO_DISK_FILES):
             return NamedDataset(datasets.load_from_disk(name), local_files=[])
         local_files = _data_files_in(Path(name), config_name, hub) if os.path.isdir(name) else []
-        dataset = datasets.load_dataset(name, config_name, streaming=options.streaming, **hub)
-        return NamedDataset(dataset, local_files)
+        if options.streaming:
+            return NamedDataset(datasets.load_dataset(name, config_name, streaming=True, **hub), local_files)
+        return NamedDataset(datasets.load_dataset(name, config_name, **hub), local_files)
     except UserError:
         raise
     except Exception as error:  # The hub's client and each builder raise errors of their own.
@@ -47,7 +48,7 @@ def _advice_for(cause: BaseException) -> str:
 
 def _data_files_in(folder: Path, config_name: str | None, hub: Mapping[str, Any]) -> list[Path]:
     builder = datasets.load_dataset_builder(str(folder), config_name, **hub)
-    files_by_split = builder.config.data_files or {}
+    files_by_split: Mapping[str, Sequence[str]] = builder.config.data_files or {}
     files = []
     for files_of_split in files_by_split.values():
         files += [Path(file) for file in files_of_split]

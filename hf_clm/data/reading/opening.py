@@ -73,7 +73,8 @@ def open_utf8(path: Path, offset: int = 0, has_header: bool = False) -> Iterator
                 yield stream
             else:
                 stream.read(encoding.mark_length)
-                transcoded = io.BufferedReader(_Transcoder(stream, encoding.name, lines_end_in_cr), _TRANSCODE_BYTES)
+                transcoder = _Transcoder(stream, encoding.name, lines_end_in_cr)
+                transcoded: io.BufferedReader = io.BufferedReader(transcoder, _TRANSCODE_BYTES)
                 _skip_bytes(transcoded, offset)
                 yield transcoded
 

@@ -5,7 +5,7 @@ The words that mark a split are those of `datasets`. We apply them to our own li
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -101,7 +101,7 @@ def chosen_files(folder: Path, files: list[Path], choice: SplitChoice) -> list[P
     return [file for file in files if file in chosen]
 
 
-def _group_by_keyword(files: list[Path], names: dict[Path, tuple[str, ...]]) -> dict[str, list[Path]]:
+def _group_by_keyword(files: list[Path], names: Mapping[Path, tuple[str, ...]]) -> dict[str, list[Path]]:
     groups = {}
     for split, pattern in _KEYWORD_PATTERNS.items():
         marked = [file for file in files if _any_matches(pattern, names[file])]

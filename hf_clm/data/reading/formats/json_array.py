@@ -59,7 +59,10 @@ class _Reader:
     def __init__(self, path: Path, reading: Reading, cursor: Cursor) -> None:
         self.path = path
         self.reading = reading
-        self.offset, self.line, self.in_array = cursor or (0, 1, False)
+        offset, line, in_array = cursor or (0, 1, False)
+        self.offset: int = offset
+        self.line: int = line
+        self.in_array: bool = in_array
         self.text = ""  # read from `offset` on, and not yet parsed
         self.utf8_decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
         self.row_decoder = _RowDecoder(reading)
