@@ -9,6 +9,8 @@ from hf_clm.errors import UserError
 from hf_clm.system import disk, ownership
 from hf_clm.system.unrecorded import is_report
 
+_REPORT = "report.html"
+
 
 def command(argv: Sequence[str]) -> int:
     parser = Parser("report", "RUN [RUN ...] [--output FILE]", str(__doc__))
@@ -16,11 +18,12 @@ def command(argv: Sequence[str]) -> int:
     parser.add_argument(
         "-o", "--output", type=Path, metavar="FILE", help="default: report.html in the run folder, or here for several"
     )
-    own = parser.parse_args(argv)
-    from hf_clm.report.page import render_report
+    flags = parser.parse_args(argv)
+    from hf_clm.report.page import render_report  # slow to import, so --help comes first
 
-    output = own.output or (own.runs[0] if len(own.runs) == 1 else Path()) / "report.html"
-    page = render_report(own.runs)
+    default_folder = flags.runs[0] if len(flags.runs) == 1 else Path()
+    output = flags.output or default_folder / _REPORT
+    page = render_report(flags.runs)
     try:
         _write(output, page)
     except OSError as error:
@@ -30,14 +33,20 @@ def command(argv: Sequence[str]) -> int:
 
 
 def _write(output: Path, page: str) -> None:
-    """Only an earlier report is replaced."""
+    """Of the files that are already there, only an earlier report is replaced."""
     from hf_clm.checkpoints.run_folder import RunFolder
 
-    written = ownership.read(output.parent)
-    in_a_run = (output.parent / ownership.RECORD).exists() and output.name == "report.html"
-    if os.path.lexists(output) and not (written.owns(output.name) if in_a_run else is_report(output)):
+    belongs_to_a_run = output.name == _REPORT and (output.parent / ownership.RECORD).exists()
+    if os.path.lexists(output) and not _is_earlier_report(output, belongs_to_a_run=belongs_to_a_run):
         raise UserError(f"{output} is not a report as hf-clm wrote it. Choose another --output, or move it away.")
-    if in_a_run:
+    if belongs_to_a_run:
         RunFolder(output.parent).write_text(output.name, page)
     else:
         disk.write_text(output, page)
+
+
+def _is_earlier_report(path: Path, *, belongs_to_a_run: bool) -> bool:
+    """A run's record also tells whether the user has edited the report since."""
+    if belongs_to_a_run:
+        return ownership.read(path.parent).owns(path.name)
+    return is_report(path)
