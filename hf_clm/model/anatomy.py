@@ -1,64 +1,92 @@
 """What can be read off a model or its config."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, TypeGuard, cast
 
 from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+if TYPE_CHECKING:
+    from peft import PeftModel
 
-def language_model(model: Any) -> Any:
-    """The transformers model, under PEFT's wrapper if there is one."""
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
+# Architectures name the same setting differently. The first name that a config has gives the context's length.
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+_WINDOW_KEYS = ("sliding_window", "attention_chunk_size", "attention_window_size", "window_size", "local_attention")
+_ATTENTION_DROPOUT_KEYS = ("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob")
+
+
+def has_adapters(model: nn.Module) -> "TypeGuard[PeftModel]":
+    """Whether this is peft's wrapper around a model. It tells without importing peft, which is optional."""
+    return hasattr(model, "get_base_model")
+
+
+def language_model(model: nn.Module) -> PreTrainedModel:
+    """The transformers model, under peft's wrapper if there is one."""
+    return cast(PreTrainedModel, model.get_base_model() if has_adapters(model) else model)
 
 
 def has_tied_head(model: nn.Module) -> bool:
     base = language_model(model)
-    head = getattr(base.get_output_embeddings(), "weight", None)
-    return head is not None and head is getattr(base.get_input_embeddings(), "weight", None)
+    head_weight = getattr(base.get_output_embeddings(), "weight", None)
+    return head_weight is not None and head_weight is getattr(base.get_input_embeddings(), "weight", None)
 
 
 def blocks(model: nn.Module) -> list[nn.Module]:
-    if marked := [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]:
+    """The transformer's repeated layers: those that transformers marks as such, or else the longest list of modules."""
+    marked: list[nn.Module] = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    if marked:
         return marked
-    return list(max((module for module in model.modules() if isinstance(module, nn.ModuleList)), key=len, default=[]))
+    module_lists = [list(module) for module in model.modules() if isinstance(module, nn.ModuleList)]
+    return max(module_lists, key=len, default=[])
 
 
 def parameter_count(model: nn.Module, trainable: bool = False) -> int:
+    """With `trainable`, frozen parameters do not count."""
+    counted = [parameter for parameter in model.parameters() if parameter.requires_grad or not trainable]
     # ZeRO-3 empties a parameter and keeps its size beside it.
-    return sum(getattr(p, "ds_numel", p.numel()) for p in model.parameters() if p.requires_grad or not trainable)
+    return sum(getattr(parameter, "ds_numel", parameter.numel()) for parameter in counted)
 
 
 def vocabulary_size(model: nn.Module) -> int:
     return language_model(model).config.get_text_config().vocab_size
 
 
-def _first(config: Any, *names: str) -> list[Any]:
-    config = config.get_text_config()
-    return [value for name in names if isinstance(value := getattr(config, name, None), int | float) and value > 0]
+def context_length(config: PreTrainedConfig) -> int | None:
+    lengths = _positive_settings(config, _CONTEXT_KEYS)
+    return int(lengths[0]) if lengths else None
 
 
-def context_length(config: Any) -> int | None:
-    return next(iter(_first(config, "max_position_embeddings", "n_positions", "max_seq_len", "seq_length")), None)
-
-
-def attention_window(config: Any) -> int | None:
+def attention_window(config: PreTrainedConfig) -> int | None:
     """The shortest span that any layer is limited to."""
-    names = "sliding_window", "attention_chunk_size", "attention_window_size", "window_size", "local_attention"
-    return min(_first(config, *names), default=None)
+    windows = _positive_settings(config, _WINDOW_KEYS)
+    return int(min(windows)) if windows else None
 
 
-def has_attention_dropout(config: Any) -> bool:
-    return bool(_first(config, "attention_dropout", "attn_pdrop", "attention_probs_dropout_prob"))
+def has_attention_dropout(config: PreTrainedConfig) -> bool:
+    return bool(_positive_settings(config, _ATTENTION_DROPOUT_KEYS))
 
 
 def has_dropout(model: nn.Module) -> bool:
     config = language_model(model).config
-    names = [name for name in config.get_text_config().to_dict() if name.endswith(("dropout", "pdrop", "jitter_noise"))]
-    stated = _first(config, *(name for name in names if not name.startswith(("summary", "classifier"))))
-    return bool(stated) or any(isinstance(module, nn.Dropout) and module.p > 0 for module in model.modules())
+    keys = []
+    for key in config.get_text_config().to_dict():
+        is_for_another_head = key.startswith(("summary", "classifier"))
+        if key.endswith(("dropout", "pdrop", "jitter_noise")) and not is_for_another_head:
+            keys.append(key)
+    if _positive_settings(config, keys):
+        return True
+    return any(isinstance(module, nn.Dropout) and module.p > 0 for module in model.modules())
 
 
-def has_auxiliary_loss(config: Any) -> bool:
+def _positive_settings(config: PreTrainedConfig, keys: Iterable[str]) -> list[float]:
+    """The values of those of `keys` that the config sets to a number above zero."""
+    text_config = config.get_text_config()
+    values = [getattr(text_config, key, None) for key in keys]
+    return [value for value in values if isinstance(value, int | float) and value > 0]
+
+
+def has_auxiliary_loss(config: PreTrainedConfig) -> bool:
     return bool(getattr(config.get_text_config(), "output_router_logits", False))
 
 
@@ -71,10 +99,14 @@ def is_quantized(model: nn.Module) -> bool:
 
 
 def float8_layers(model: nn.Module) -> list[nn.Module]:
+    """They are found by their class's name, since torchao is optional."""
     return [layer for layer in model.modules() if type(layer).__name__ == "Float8Linear"]
 
 
 def flops_per_token(model: nn.Module, length: int) -> float:
     """Forward and backward: 6 × parameters + 12 × layers × width × length. A frozen weight needs no gradient."""
     width = getattr(language_model(model).config.get_text_config(), "hidden_size", 0)
-    return 4 * parameter_count(model) + 2 * parameter_count(model, True) + 12 * len(blocks(model)) * width * length
+    outputs_and_input_gradients = 4 * parameter_count(model)
+    weight_gradients = 2 * parameter_count(model, trainable=True)
+    attention = 12 * len(blocks(model)) * width * length
+    return outputs_and_input_gradients + weight_gradients + attention

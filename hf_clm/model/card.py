@@ -1,14 +1,14 @@
 """The model card that goes with each export."""
 
 import html
-import json
 import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
 
 import torch
+from huggingface_hub import ModelCard, ModelCardData
 from torch import nn
 
 from hf_clm.model.adapter_facts import adapter_methods, base_parameter_count, describe_adapters
@@ -16,8 +16,13 @@ from hf_clm.model.anatomy import language_model, parameter_count
 from hf_clm.model.origin import ModelOrigin
 from hf_clm.system.console import plural
 from hf_clm.system.metric_names import public_names
+from hf_clm.system.types import Json
 
+_TEMPLATE = Path(__file__).with_name("card.md.jinja")
 _NOT_SCORES = ("runtime", "second", "tokens", "preparation_time")
+_HUB_NAME = re.compile(r"[\w.-]+(/[\w.-]+)?")
+# The characters that mean something in Markdown. An underscore within a word does not.
+_MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]|!#~]|(?<!\w)_|_(?!\w)")
 
 
 @dataclass(frozen=True)
@@ -28,8 +33,8 @@ class TrainingFacts:
     step: int
     epoch: float | None
     tokens_seen: int | None
-    ledger: Mapping[str, Any]
-    scores: Mapping[str, Any]  # empty unless the model was evaluated at this step
+    ledger: Mapping[str, Json]
+    scores: Mapping[str, Json]  # empty unless the model was evaluated at this step
     optimizer_and_schedule: Mapping[str, str]  # rows of the card's table, by their labels
     global_batch: int
     compute_dtype: torch.dtype | None  # None without mixed precision
@@ -37,79 +42,86 @@ class TrainingFacts:
     seed: int
 
 
-def _text(value: Any) -> str:
-    """Paths and names stay text: nothing in them becomes a link, a tag or another cell."""
-    return re.sub(
-        r"[\\`*\[\]|!#~]|(?<!\w)_|_(?!\w)",
-        lambda match: f"&#{ord(match.group())};",
-        html.escape(" ".join(str(value).split()), quote=False),
-    )
-
-
-def _table(rows: Mapping[str, Any]) -> list[str]:
-    return ["| | |", "|---|---|", *(f"| {_text(key)} | {_text(value)} |" for key, value in rows.items()), ""]
-
-
 def model_card(model: nn.Module, origin: ModelOrigin, training: TrainingFacts, *, adapters_alone: bool) -> str:
     """The text of README.md. With `adapters_alone`, it describes an export that holds no base model."""
-    step, epoch, tokens, ledger = training.step, training.epoch, training.tokens_seen, training.ledger
-    facts = {**_model_facts(model, origin, adapters_alone), "Steps": f"{step:,}"}
-    if epoch and not ledger.get("train", {}).get("streaming"):  # Trainer takes a whole stream for one epoch
-        facts["Steps"] += f" (epoch {epoch:.3g})"
-    if tokens:
-        facts["Tokens seen"] = f"{tokens:,}"
-    for number, source in enumerate(ledger.get("train", {}).get("sources", []), 1):
-        facts["Data" if number == 1 else f"Data {number}"] = _source(source)
-    shown = {
-        key: "not finite" if value is None else f"{value:.4f}"
-        for key, value in public_names(training.scores, step).items()
-        if key.startswith("eval/") and isinstance(value, int | float | None) and not key.endswith(_NOT_SCORES)
-    }
-    return "\n".join(
-        [
-            "---",
-            *(f"{key}: {json.dumps(value)}" for key, value in _header(model, origin, adapters_alone).items()),
-            "---\n",
-            f"# {_text(os.path.basename(os.path.abspath(training.output_dir)))}\n",
-            "A causal language model trained with hf-clm.\n",
-            *_table(facts),
-            "## Recipe\n",
-            *_table({**training.optimizer_and_schedule, **_settings(training)}),
-            "## Scores\n",
-            *(_table(shown) if shown else ["It was not evaluated at this step.\n"]),
-        ]
+    metadata = ModelCardData(
+        base_model=_base_on_the_hub(origin),
+        library_name="peft" if adapters_alone else "transformers",
+        pipeline_tag="text-generation",
+        tags=["hf-clm", *(method.lower() for method in adapter_methods(model))],
     )
+    summary = _model_rows(model, origin, adapters_alone=adapters_alone) | _progress_and_data_rows(training)
+    recipe = {**training.optimizer_and_schedule, **_settings_rows(training)}
+    # The user's text goes in only as the values of variables, which Jinja never evaluates.
+    card = ModelCard.from_template(
+        metadata,
+        template_path=str(_TEMPLATE),
+        title=_escaped(os.path.basename(os.path.abspath(training.output_dir))),
+        summary=_escaped_rows(summary),
+        recipe=_escaped_rows(recipe),
+        scores=_escaped_rows(_score_rows(training)),
+    )
+    return card.content
 
 
-def _header(model: nn.Module, origin: ModelOrigin, adapter: bool) -> dict[str, str | list[str]]:
-    header: dict[str, str | list[str]] = {
-        "library_name": "peft" if adapter else "transformers",
-        "pipeline_tag": "text-generation",
-        "tags": ["hf-clm", *(method.lower() for method in adapter_methods(model))],
+def _escaped(text: str) -> str:
+    """Paths and names stay text: nothing in them becomes a link, a tag or another cell."""
+    on_one_line = " ".join(text.split())
+    without_tags = html.escape(on_one_line, quote=False)
+    return _MARKDOWN_SYNTAX.sub(lambda match: f"&#{ord(match.group())};", without_tags)
+
+
+def _escaped_rows(rows: Mapping[str, str]) -> list[tuple[str, str]]:
+    return [(_escaped(label), _escaped(value)) for label, value in rows.items()]
+
+
+def _base_on_the_hub(origin: ModelOrigin) -> str | None:
+    """The hub refuses a card whose base_model is not one of its names."""
+    name = origin.base_name
+    if name and not os.path.exists(name) and _HUB_NAME.fullmatch(name):
+        return name
+    return None
+
+
+def _model_rows(model: nn.Module, origin: ModelOrigin, *, adapters_alone: bool) -> dict[str, str]:
+    size = base_parameter_count(model)
+    trained = parameter_count(model, trainable=True)
+    rows = {
+        "Base model": _describe_origin(origin),
+        "Architecture": f"{language_model(model).config.model_type}, {size:,} parameters",
     }
-    base = origin.base_name
-    if base and not os.path.exists(base) and re.fullmatch(r"[\w.-]+(/[\w.-]+)?", base):
-        header["base_model"] = base
-    return header
-
-
-def _model_facts(model: nn.Module, origin: ModelOrigin, adapter: bool) -> dict[str, str]:
-    base, name = language_model(model), origin.base_name
-    start = "none: trained from scratch" if name is None else name or "a model object without a name"
-    if earlier := origin.earlier_adapter:
-        start += f", with the adapter {earlier.folder} merged in"
-    size, trained = base_parameter_count(model), parameter_count(model, trainable=True)
-    facts = {"Base model": start, "Architecture": f"{base.config.model_type}, {size:,} parameters"}
     if adapter_methods(model):
-        facts["Architecture"] += " without the adapters"
-        where = "saved alone, to be loaded onto the base model" if adapter else "merged into these weights"
-        facts["Adapters"] = f"{describe_adapters(model)}; {trained:,} trained parameters, {where}"
+        rows["Architecture"] += " without the adapters"
+        where = "saved alone, to be loaded onto the base model" if adapters_alone else "merged into these weights"
+        rows["Adapters"] = f"{describe_adapters(model)}; {trained:,} trained parameters, {where}"
     elif trained != size:
-        facts["Architecture"] += f", of which {trained:,} were trained"
-    return facts
+        rows["Architecture"] += f", of which {trained:,} were trained"
+    return rows
 
 
-def _source(source: Mapping[str, Any]) -> str:
+def _describe_origin(origin: ModelOrigin) -> str:
+    if origin.base_name is None:
+        return "none: trained from scratch"
+    text = origin.base_name or "a model object without a name"
+    if origin.earlier_adapter:
+        text += f", with the adapter {origin.earlier_adapter.folder} merged in"
+    return text
+
+
+def _progress_and_data_rows(training: TrainingFacts) -> dict[str, str]:
+    train_ledger = training.ledger.get("train", {})
+    rows = {"Steps": f"{training.step:,}"}
+    if training.epoch and not train_ledger.get("streaming"):  # Trainer takes a whole stream for one epoch
+        rows["Steps"] += f" (epoch {training.epoch:.3g})"
+    if training.tokens_seen:
+        rows["Tokens seen"] = f"{training.tokens_seen:,}"
+    for number, source in enumerate(train_ledger.get("sources", []), start=1):
+        label = "Data" if number == 1 else f"Data {number}"
+        rows[label] = _describe_source(source)
+    return rows
+
+
+def _describe_source(source: Mapping[str, Json]) -> str:
     if "samples" not in source:
         return f"{source['path']} (streamed)"
     amount = f"{source['tokens']:,} tokens, {plural(source['documents'], 'document')}"
@@ -120,7 +132,19 @@ def _source(source: Mapping[str, Any]) -> str:
     return f"{source['path']} ({amount})"
 
 
-def _settings(training: TrainingFacts) -> dict[str, str]:
+def _score_rows(training: TrainingFacts) -> dict[str, str]:
+    rows = {}
+    for metric, value in public_names(training.scores, training.step).items():
+        if not metric.startswith("eval/") or metric.endswith(_NOT_SCORES):
+            continue
+        if value is None:
+            rows[metric] = "not finite"
+        elif isinstance(value, int | float):
+            rows[metric] = f"{value:.4f}"
+    return rows
+
+
+def _settings_rows(training: TrainingFacts) -> dict[str, str]:
     return {
         "Global batch": plural(training.global_batch, "sample"),
         "Mixed precision": str(training.compute_dtype or "none").removeprefix("torch."),

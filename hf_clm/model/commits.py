@@ -4,16 +4,19 @@ import dataclasses
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 from huggingface_hub import HfApi
 
 from hf_clm.config.arguments import DataArguments, ModelArguments
 from hf_clm.system import console
 
+_SHORT_COMMIT = 12  # characters
+
 
 @dataclass(frozen=True)
 class Repository:
-    kind: str  # model or dataset
+    kind: Literal["model", "dataset"]
     name: str
     revision: str | None
 
@@ -24,6 +27,8 @@ class Repository:
 
 @dataclass
 class PinnedArguments(ModelArguments):
+    """Model arguments that load each repository at one commit."""
+
     commits: dict[str, str] = field(default_factory=dict)  # by the repository's name
 
     def revision_of(self, name: str | None) -> str | None:
@@ -31,48 +36,53 @@ class PinnedArguments(ModelArguments):
 
 
 def repositories(model: ModelArguments, data: DataArguments) -> list[Repository]:
-    names = dict.fromkeys([model.model_name_or_path, model.config_name, model.tokenizer_name])
-    found = [Repository("model", name, model.revision_of(name)) for name in names if name]
+    """All that the settings name on the hub. A name that exists on this machine is a path."""
+    model_names = dict.fromkeys([model.model_name_or_path, model.config_name, model.tokenizer_name])
+    named = [Repository("model", name, model.revision_of(name)) for name in model_names if name]
     if data.dataset_name:
-        found.append(Repository("dataset", data.dataset_name.removeprefix("hf://datasets/"), data.dataset_revision))
-    return [repository for repository in found if not os.path.exists(os.path.expanduser(repository.name))]
+        named.append(Repository("dataset", data.dataset_name.removeprefix("hf://datasets/"), data.dataset_revision))
+    return [repository for repository in named if not os.path.exists(os.path.expanduser(repository.name))]
 
 
-def resolve(wanted: list[Repository], options: ModelArguments) -> dict[str, str]:
+def resolve(on_the_hub: list[Repository], options: ModelArguments) -> dict[str, str]:
     """Each repository's commit as it is now, or without a connection as the cache last saw it."""
     commits = {}
-    for repository in wanted:
+    for repository in on_the_hub:
         try:
-            commits[str(repository)] = (
-                HfApi(token=options.token)
-                .resolve_revision(
-                    repository.name,
-                    repo_type=repository.kind,
-                    revision=repository.revision,
-                    cache_dir=options.cache_dir,
-                )
-                .resolved
+            revision = HfApi(token=options.token).resolve_revision(
+                repository.name, repo_type=repository.kind, revision=repository.revision, cache_dir=options.cache_dir
             )
-        except Exception:  # the hub's client has many kinds, and loading it names the cause better
+        except Exception:  # the hub's client raises errors of many classes, and loading will name the cause better
             continue
+        commits[str(repository)] = revision.resolved
     return commits
 
 
-def pinned(options: ModelArguments, wanted: list[Repository], commits: Mapping[str, str]) -> PinnedArguments:
-    by_name = {each.name: commits[str(each)] for each in wanted if each.kind == "model" and str(each) in commits}
-    revision = by_name.get(options.model_name_or_path or "", options.model_revision)
-    return PinnedArguments(**{**dataclasses.asdict(options), "model_revision": revision}, commits=by_name)
+def pinned(options: ModelArguments, on_the_hub: list[Repository], commits: Mapping[str, str]) -> PinnedArguments:
+    commit_by_name = {}
+    for repository in on_the_hub:
+        if repository.kind == "model" and str(repository) in commits:
+            commit_by_name[repository.name] = commits[str(repository)]
+    fields = dataclasses.asdict(options)
+    if options.model_name_or_path in commit_by_name:
+        fields["model_revision"] = commit_by_name[options.model_name_or_path]
+    return PinnedArguments(**fields, commits=commit_by_name)
 
 
 def announce(used: Mapping[str, str], newest: Mapping[str, str], recorded: Mapping[str, str]) -> None:
     """Say what a stored run continues on, unless that is both what it began with and the newest."""
     if text := moved(used, newest):
-        console.note(f"{text[0].lower()}{text[1:]}")
+        console.note(text[0].lower() + text[1:])  # a note begins in lower case
     for name in used.keys() - recorded.keys():
         console.note(f"the run has not recorded which commit of the {name} it began with, and keeps to {used[name]}.")
 
 
 def moved(used: Mapping[str, str], newest: Mapping[str, str]) -> str:
-    changed = [name for name in used if newest.get(name, used[name]) != used[name]]
-    moves = [f"The {name} has moved to {newest[name][:12]}, and the run keeps to {used[name]}." for name in changed]
-    return " ".join([*moves, "For the new commit, start a run under another run_name."]) if moves else ""
+    """Sentences about the repositories that have a newer commit than the run uses. Empty if none has."""
+    sentences = []
+    for name, commit in used.items():
+        if name in newest and newest[name] != commit:
+            sentences.append(f"The {name} has moved to {newest[name][:_SHORT_COMMIT]}, and the run keeps to {commit}.")
+    if sentences:
+        sentences.append("For the new commit, start a run under another run_name.")
+    return " ".join(sentences)

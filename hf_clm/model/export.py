@@ -1,21 +1,17 @@
 """Writing a model's weights to a folder that from_pretrained opens."""
 
 import copy
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_clm.model.adapter_files import changed_base_weights, is_part_of_an_adapter, write_adapters
-from hf_clm.model.anatomy import language_model
+from hf_clm.model.anatomy import has_adapters, language_model
 from hf_clm.model.merging import merged_copy
 from hf_clm.model.origin import ModelOrigin
 from hf_clm.system import internals
-
-
-def has_adapters(model: Any) -> bool:
-    return language_model(model) is not model
 
 
 def weights_saved_with_adapters(model: nn.Module, origin: ModelOrigin) -> set[str] | None:
@@ -28,20 +24,20 @@ def weights_saved_with_adapters(model: nn.Module, origin: ModelOrigin) -> set[st
 
 def write_model(
     folder: Path,
-    model: Any,
+    model: nn.Module,
     origin: ModelOrigin,
-    weights: dict[str, Tensor],
-    tokenizer: Any,
+    weights: Mapping[str, Tensor],
+    tokenizer: PreTrainedTokenizerBase | None,
     *,
     merge: bool = False,
-    **options: Any,
+    save_original_format: bool = True,
 ) -> None:
-    """With adapters, this writes them alone, unless asked to `merge`."""
+    """Of a model with adapters this writes the adapters alone, unless it is asked to `merge` them."""
     if not has_adapters(model):
-        write_whole_model(folder, model, origin, weights, **options)
+        write_whole_model(folder, language_model(model), origin, weights, save_original_format=save_original_format)
     elif merge:
         merged = merged_copy(model, weights)
-        write_whole_model(folder, merged, origin, merged.state_dict(), **options)
+        write_whole_model(folder, merged, origin, merged.state_dict(), save_original_format=save_original_format)
     else:
         write_adapters(folder, model, origin, weights)
     if tokenizer is not None:
@@ -49,16 +45,23 @@ def write_model(
 
 
 def write_whole_model(
-    folder: Path, model: PreTrainedModel, origin: ModelOrigin, weights: dict[str, Tensor], **options: object
+    folder: Path,
+    model: PreTrainedModel,
+    origin: ModelOrigin,
+    weights: Mapping[str, Tensor],
+    *,
+    save_original_format: bool,
 ) -> None:
+    """With `save_original_format`, transformers converts the weights back to the layout of the published files."""
     if model.can_generate():
         internals.accept_as_published(model.generation_config)
     with internals.saving_on_any_rank(model):
-        model.save_pretrained(folder, state_dict=dict(weights), **options)
-    # save_pretrained describes the live module, which a backend may have cast and Trainer has changed.
+        model.save_pretrained(folder, state_dict=dict(weights), save_original_format=save_original_format)
+
+    # save_pretrained describes the live module, which a backend may have cast or renamed and Trainer has changed.
     config = copy.deepcopy(model.config)
     config.dtype = next(value.dtype for value in weights.values() if value.is_floating_point())
-    config.architectures = [name.removeprefix("FSDP") for name in config.architectures]
+    config.architectures = [name.removeprefix("FSDP") for name in config.architectures or []]
     if getattr(config, "use_cache", None) is False:
         config.use_cache = origin.use_cache
     config.save_pretrained(folder)

@@ -1,8 +1,8 @@
 """A model's config and weights: from the hub, from a folder, or from scratch."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias, cast
 
 import torch
 from torch import nn
@@ -11,6 +11,9 @@ from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
     set_seed,
 )
 
@@ -18,138 +21,143 @@ from hf_clm.config.arguments import ModelArguments
 from hf_clm.config.overrides import parse as parse_overrides
 from hf_clm.errors import UserError, first_line, suggestion
 from hf_clm.model import flax, overrides
+from hf_clm.model.hub_options import HubOptions, expand_home, hub_options
 from hf_clm.system import console
 
+_LONGEST_QUOTED_ERROR = 120  # characters
+_OLD_MASK_BUFFERS = (".attn.bias", ".masked_bias")  # older checkpoints store their causal masks, which nothing needs
 
-def hub_options(options: ModelArguments, name: str | None) -> dict[str, Any]:
-    revision = options.revision_of(name)
-    return {"cache_dir": options.cache_dir, "token": options.token, **({"revision": revision} if revision else {})}
-
-
-def expanded(name: str) -> str:
-    return str(Path(name).expanduser()) if name.startswith("~") else name
+# The names of the weights that from_pretrained could not match, by the way in which it could not.
+_LoadingInfo: TypeAlias = Mapping[str, Iterable[str]]
 
 
-def load_config(options: ModelArguments, as_first_released: bool = False) -> Any:
-    key, name = (
-        ("config_name", options.config_name)
-        if options.config_name
-        else ("model_name_or_path", options.model_name_or_path)
-    )
-    if name:
-        try:
-            config = AutoConfig.from_pretrained(
-                expanded(name), trust_remote_code=options.trust_remote_code, **hub_options(options, name)
-            )
-        except Exception as error:  # the hub's client has many kinds
-            raise UserError(_not_found(key, name, error)) from error
-    elif options.model_type in CONFIG_MAPPING:
-        config = CONFIG_MAPPING[options.model_type]()
-    else:
-        hint = suggestion(str(options.model_type), CONFIG_MAPPING.keys()) or " Try llama or gpt2."
-        raise UserError(f"model_type {options.model_type!r} is not known to transformers.{hint}")
+def load_config(options: ModelArguments, *, as_first_released: bool = False) -> PreTrainedConfig:
+    """With config_overrides applied: as they are today, or as the first release did for a run that began with it."""
+    name = options.config_name or options.model_name_or_path
+    config = _published_config(options, name) if name else _default_config(options.model_type)
     if options.model_type not in (None, config.model_type):
         console.note(f"model_type {options.model_type} has no effect: {name} is a {config.model_type} model.")
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and "AutoModelForCausalLM" not in getattr(
-        config, "auto_map", {}
-    ):
+    if not _is_for_a_causal_lm(config):
         raise UserError(
             f"{name or options.model_type} is a {config.model_type} model, not a causal language model. Choose another."
         )
     if options.from_flax:
         flax.check_architecture(config)
-    check_weights_exist(options)
-    apply = overrides.as_first_released if as_first_released else overrides.applied
-    return apply(config, parse_overrides(options.config_overrides), from_defaults=not name)
+    _check_weights_exist(options)
+    apply_overrides = overrides.as_first_released if as_first_released else overrides.applied
+    return apply_overrides(config, parse_overrides(options.config_overrides), from_defaults=not name)
 
 
-def _not_found(key: str, name: str, error: Exception) -> str:
+def _published_config(options: ModelArguments, name: str) -> PreTrainedConfig:
+    try:
+        return AutoConfig.from_pretrained(
+            expand_home(name), trust_remote_code=options.trust_remote_code, **hub_options(options, name)
+        )
+    except Exception as error:  # the hub's client raises errors of many classes
+        key = "config_name" if options.config_name else "model_name_or_path"
+        raise UserError(f"{key}: {_why_no_config(name, error)}") from error
+
+
+def _why_no_config(name: str, error: Exception) -> str:
     path = Path(name).expanduser()
     if "trust_remote_code" in str(error):
-        return f"{key}: {name} ships its own code. Read it, and then set trust_remote_code: true."
+        return f"{name} ships its own code. Read it, and then set trust_remote_code: true."
     if path.is_dir() and not (path / "config.json").exists():
-        return f"{key}: {name} has no config.json. Give a folder that save_pretrained wrote."
+        return f"{name} has no config.json. Give a folder that save_pretrained wrote."
     if path.exists():
-        return f"{key}: cannot read {name}: {first_line(error)}."
+        return f"cannot read {name}: {first_line(error)}."
     return (
-        f"{key}: cannot find {name!r}. It is not a folder here, and the hub gave no such model "
-        f"({first_line(error)[:120]}). "
+        f"cannot find {name!r}. It is not a folder here, and the hub gave no such model "
+        f"({first_line(error)[:_LONGEST_QUOTED_ERROR]}). "
         "Check the name, the revision and the connection; a private model needs `hf auth login`."
     )
 
 
-def fit_to_tokenizer(config: Any, tokenizer: Any, options: ModelArguments) -> None:
+def _default_config(model_type: str | None) -> PreTrainedConfig:
+    if model_type is None or model_type not in CONFIG_MAPPING:
+        hint = suggestion(str(model_type), CONFIG_MAPPING.keys()) or " Try llama or gpt2."
+        raise UserError(f"model_type {model_type!r} is not known to transformers.{hint}")
+    return CONFIG_MAPPING[model_type]()
+
+
+def _is_for_a_causal_lm(config: PreTrainedConfig) -> bool:
+    classes_in_its_own_code = getattr(config, "auto_map", {})
+    return type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in classes_in_its_own_code
+
+
+def _check_weights_exist(options: ModelArguments) -> None:
+    """Only a folder is checked. A hub model's weights are not fetched just to see that they are there."""
+    if not options.model_name_or_path:
+        return
+    folder = Path(options.model_name_or_path).expanduser()
+    if not folder.is_dir():
+        return
+    if options.from_flax:
+        flax.weight_files(str(folder), HubOptions())  # raises if any is missing
+        return
+    if any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin")):
+        return
+    if any(folder.glob("flax_model*")):
+        fix = "It has Flax weights: set from_flax: true."
+    else:
+        fix = "To start from scratch, give it as config_name."
+    raise UserError(f"model_name_or_path: {folder} has no PyTorch weights. {fix}")
+
+
+def fit_to_tokenizer(
+    config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase | None, options: ModelArguments
+) -> None:
     """A model from scratch takes the tokenizer's special tokens and, unless a config states one, its size."""
     if options.model_name_or_path or tokenizer is None:
         return
-    text, stated = config.get_text_config(), parse_overrides(options.config_overrides)
-    own_size = "vocab_size" in stated or (options.config_name and not options.train_tokenizer_vocab_size)
-    if own_size and text.vocab_size < len(tokenizer):
-        console.note(f"the vocabulary grows from {text.vocab_size:,} to the tokenizer's {len(tokenizer):,}.")
-    text.vocab_size = (
-        max(text.vocab_size, len(tokenizer)) if own_size else options.train_tokenizer_vocab_size or len(tokenizer)
-    )
+    text_config = config.get_text_config()
+    overridden = parse_overrides(options.config_overrides)
+
+    size_is_stated = "vocab_size" in overridden or (options.config_name and not options.train_tokenizer_vocab_size)
+    if not size_is_stated:
+        text_config.vocab_size = options.train_tokenizer_vocab_size or len(tokenizer)
+    elif text_config.vocab_size < len(tokenizer):
+        console.note(f"the vocabulary grows from {text_config.vocab_size:,} to the tokenizer's {len(tokenizer):,}.")
+        text_config.vocab_size = len(tokenizer)
+
     for key in overrides.TOKEN_KEYS:
-        if key not in stated:
-            value = getattr(tokenizer, key)
-            # A padding row of the embeddings is never trained, which must not befall the end-of-text token.
-            setattr(text, key, None if key == "pad_token_id" and value == tokenizer.eos_token_id else value)
+        if key in overridden:
+            continue
+        token_id = getattr(tokenizer, key)
+        # The embeddings never train their padding row, which must not befall the end-of-text token.
+        if key == "pad_token_id" and token_id == tokenizer.eos_token_id:
+            token_id = None
+        setattr(text_config, key, token_id)
 
 
-def weight_type(options: ModelArguments, config: Any) -> torch.dtype:
-    if options.dtype == "auto":
-        return config.dtype or torch.float32
-    return getattr(torch, options.dtype or "float32")
-
-
-def check_weights_exist(options: ModelArguments) -> None:
-    """For a folder. A hub model's weights are not fetched just to see that they are there."""
-    folder = Path(options.model_name_or_path or "").expanduser()
-    if not options.model_name_or_path or not folder.is_dir():
-        return
-    if options.from_flax:
-        flax.weight_files(str(folder), {})
-    elif not any(folder.glob("*.safetensors")) and not any(folder.glob("pytorch_model*.bin")):
-        flax_only = any(folder.glob("flax_model*"))
-        fix = (
-            "It has Flax weights: set from_flax: true."
-            if flax_only
-            else "To start from scratch, give it as config_name."
-        )
-        raise UserError(f"model_name_or_path: {folder} has no PyTorch weights. {fix}")
+def weight_type(options: ModelArguments, config: PreTrainedConfig) -> torch.dtype:
+    """The dtype in which the weights are loaded: float32, unless the settings name one or say auto."""
+    wanted = config.dtype if options.dtype == "auto" else options.dtype
+    if isinstance(wanted, torch.dtype):
+        return wanted
+    return getattr(torch, wanted or "float32")
 
 
 def check_supports(model: nn.Module, *, activation_checkpointing: bool, fsdp_layer_classes: Iterable[str]) -> None:
-    """The settings that name a model's layers or need its cooperation. It need not have weights."""
+    """Check the settings that name a model's layers or need its cooperation. The model need not have weights."""
     if activation_checkpointing and not getattr(model, "supports_gradient_checkpointing", True):
         raise UserError(f"activation_checkpointing is not supported by {type(model).__name__}. Remove it.")
-    classes = {type(layer).__name__ for layer in model.modules()}
-    for name in fsdp_layer_classes:
-        for missing in set(name.split(",")) - classes:
-            hint = suggestion(missing, classes) or " Remove the key, and its blocks are found."
-            raise UserError(f"fsdp_config: transformer_layer_cls_to_wrap: the model has no {missing!r}.{hint}")
+    class_names = {type(module).__name__ for module in model.modules()}
+    for entry in fsdp_layer_classes:
+        for name in entry.split(","):
+            if name not in class_names:
+                hint = suggestion(name, class_names) or " Remove the key, and its blocks are found."
+                raise UserError(f"fsdp_config: transformer_layer_cls_to_wrap: the model has no {name!r}.{hint}")
 
 
-def load_model(options: ModelArguments, config: Any, seed: int) -> Any:
+def load_model(options: ModelArguments, config: PreTrainedConfig, seed: int) -> PreTrainedModel:
     set_seed(seed)
-    name, dtype = options.model_name_or_path, weight_type(options, config)
-    build: dict[str, Any] = {"dtype": dtype, "trust_remote_code": options.trust_remote_code}
-    if options.attn_implementation:
-        build["attn_implementation"] = options.attn_implementation
+    name = options.model_name_or_path
     try:
-        if name is None or options.from_flax:
-            model = AutoModelForCausalLM.from_config(config, **build)
-            if name is not None:
-                flax.load_into(model, expanded(name), hub_options(options, name))
-            return model
-        model, found = AutoModelForCausalLM.from_pretrained(
-            expanded(name), config=config, output_loading_info=True, **build, **hub_options(options, name)
-        )
-    except UserError:
+        return _build_and_fill(options, config)
+    except (UserError, MemoryError, torch.OutOfMemoryError):
         raise
-    except (MemoryError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:  # safetensors, pickle and the hub each have their own
+    except Exception as error:  # safetensors, pickle and the hub each raise errors of their own classes
         if "ignore_mismatched_sizes" in str(error):
             raise UserError(
                 f"the weights of {name} do not fit the config. Remove config_overrides or config_name."
@@ -157,18 +165,44 @@ def load_model(options: ModelArguments, config: Any, seed: int) -> Any:
         raise UserError(
             f"cannot load {name or config.model_type}: {first_line(error)}. Check its files and the model options."
         ) from error
-    for key, meaning in (("missing_keys", "start at random"), ("unexpected_keys", "are not used")):
-        if names := sorted(n for n in found[key] if not n.endswith((".attn.bias", ".masked_bias"))):
-            console.warn(f"{console.plural(len(names), 'weight')} of {name} {meaning}, such as {names[0]}.")
+
+
+def _build_and_fill(options: ModelArguments, config: PreTrainedConfig) -> PreTrainedModel:
+    name = options.model_name_or_path
+    keywords: dict[str, object] = {
+        "dtype": weight_type(options, config),
+        "trust_remote_code": options.trust_remote_code,
+    }
+    if options.attn_implementation:
+        keywords["attn_implementation"] = options.attn_implementation
+
+    if name is None:
+        return AutoModelForCausalLM.from_config(config, **keywords)
+    if options.from_flax:
+        model = AutoModelForCausalLM.from_config(config, **keywords)
+        flax.load_into(model, expand_home(name), hub_options(options, name))
+        return model
+    loaded = AutoModelForCausalLM.from_pretrained(
+        expand_home(name), config=config, output_loading_info=True, **keywords, **hub_options(options, name)
+    )
+    model, loading_info = cast(tuple[PreTrainedModel, _LoadingInfo], loaded)  # its annotation omits the second
+    _warn_of_unmatched_weights(name, loading_info)
     return model
 
 
-def grow_embeddings(model: Any, tokenizer: Any, seed: int) -> bool:
+def _warn_of_unmatched_weights(model_name: str, loading_info: _LoadingInfo) -> None:
+    for key, consequence in (("missing_keys", "start at random"), ("unexpected_keys", "are not used")):
+        names = sorted(name for name in loading_info[key] if not name.endswith(_OLD_MASK_BUFFERS))
+        if names:
+            console.warn(f"{console.plural(len(names), 'weight')} of {model_name} {consequence}, such as {names[0]}.")
+
+
+def grow_embeddings(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, seed: int) -> bool:
     """Give the model a row for each of the tokenizer's tokens. Returns whether it had to grow."""
     size = model.config.get_text_config().vocab_size
-    if tokenizer is not None and len(tokenizer) > size:
-        set_seed(seed)
-        model.resize_token_embeddings(len(tokenizer))
-        console.note(f"the embeddings grow from {size:,} to {len(tokenizer):,} rows, to fit the tokenizer.")
-        return True
-    return False
+    if tokenizer is None or len(tokenizer) <= size:
+        return False
+    set_seed(seed)
+    model.resize_token_embeddings(len(tokenizer))
+    console.note(f"the embeddings grow from {size:,} to {len(tokenizer):,} rows, to fit the tokenizer.")
+    return True

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 import psutil
 import torch
@@ -16,47 +16,67 @@ from hf_clm.system import console
 if TYPE_CHECKING:
     from peft import PeftModel
 
-_ENOUGH_KEPT = 0.9
+_SHARE_THAT_MUST_SURVIVE = 0.9  # of the adapters' update, for a merge to stay in half precision
 _LAYERS_MEASURED = 16
+_BYTES_TO_MERGE_IN_FLOAT32 = 8  # per parameter: float32 beside two copies in half precision
+
+
+@runtime_checkable
+class _AdaptedLayer(Protocol):
+    """A layer of peft whose adapters can state their update. peft has no base class for those."""
+
+    active_adapters: list[str]
+
+    def get_base_layer(self) -> nn.Linear: ...
+
+    def get_delta_weight(self, adapter: str) -> Tensor: ...
 
 
 def merged_copy(model: "PeftModel", weights: Mapping[str, Tensor]) -> PreTrainedModel:
-    """From gathered `weights`, so it suits every backend. On the host, where a second copy is likeliest to fit."""
+    """Made from gathered `weights`, so it suits every backend. It lies on the host, where it is likeliest to fit."""
     copies = {name: value.to("cpu", copy=True) for name, value in weights.items()}
     twin = twin_of(model, copies).cpu()
-    kept = _share_that_survives_rounding(twin)
-    if kept < _ENOUGH_KEPT:
-        loss = f"merged into half-precision weights, only {kept:.0%} of the adapters' update would survive rounding"
-        if 8 * sum(parameter.numel() for parameter in twin.parameters()) < psutil.virtual_memory().total:
-            console.note(f"{loss}, so the final model is float32.")
+    share = _share_that_survives_rounding(twin)
+    if share < _SHARE_THAT_MUST_SURVIVE:
+        problem = f"merged into half-precision weights, only {share:.0%} of the adapters' update would survive rounding"
+        bytes_needed = _BYTES_TO_MERGE_IN_FLOAT32 * sum(parameter.numel() for parameter in twin.parameters())
+        if bytes_needed < psutil.virtual_memory().total:
+            console.note(f"{problem}, so the final model is float32.")
             twin.float()
         else:
-            console.note(f"{loss}, and float32 would not fit in memory. Use adapter/, which holds all of it.")
+            console.note(f"{problem}, and float32 would not fit in memory. Use adapter/, which holds all of it.")
     return merge_in_place(twin)
 
 
 @torch.no_grad()
 def _share_that_survives_rounding(model: "PeftModel") -> float:
     """A change of less than half the gap between two bfloat16 values leaves the weight as it was."""
-    layers = [
-        layer
-        for layer in model.modules()
-        if hasattr(layer, "get_delta_weight") and getattr(layer.get_base_layer(), "weight", None) is not None
-    ]
-    layers = [layer for layer in layers if layer.get_base_layer().weight.element_size() == 2]
-    kept = whole = 0.0
-    for layer in layers[:: 1 + len(layers) // _LAYERS_MEASURED]:
+    layers = _adapted_half_precision_layers(model)
+    stride = 1 + len(layers) // _LAYERS_MEASURED
+    survived = 0.0
+    intended = 0.0
+    for layer in layers[::stride]:
         weight = layer.get_base_layer().weight
         for adapter in layer.active_adapters:
             try:
                 update = layer.get_delta_weight(adapter).float()
-            except (KeyError, TypeError):  # it is not on this layer, or its method is no sum
+            except (KeyError, TypeError):  # the adapter is not on this layer, or its method does not add to the weight
                 continue
             if update.shape == weight.shape:
-                survives = (weight.float() + update).to(weight.dtype).float() - weight.float()
-                kept += float((survives * update).sum())
-                whole += float(update.square().sum())
-    return kept / whole if whole else 1.0
+                rounded_update = (weight.float() + update).to(weight.dtype).float() - weight.float()
+                survived += float((rounded_update * update).sum())
+                intended += float(update.square().sum())
+    return survived / intended if intended else 1.0
+
+
+def _adapted_half_precision_layers(model: nn.Module) -> list[_AdaptedLayer]:
+    layers: list[_AdaptedLayer] = []
+    for module in model.modules():
+        if isinstance(module, _AdaptedLayer):
+            weight = getattr(module.get_base_layer(), "weight", None)
+            if weight is not None and weight.element_size() == 2:
+                layers.append(module)
+    return layers
 
 
 def require_a_merge(model: "PeftModel") -> None:
@@ -65,38 +85,46 @@ def require_a_merge(model: "PeftModel") -> None:
 
 
 def merge_in_place(model: "PeftModel") -> PreTrainedModel:
+    """The head stays tied to the embeddings if the adapters leave the two equal, and the config says whether it is."""
     require_a_merge(model)
     config = language_model(model).config
-    tied = [part for part in (config, config.get_text_config()) if getattr(part, "tie_word_embeddings", False)]
+    configs = [config, config.get_text_config()]
+    configs_with_a_tie = [each for each in configs if getattr(each, "tie_word_embeddings", False)]
     untie(model)  # peft adds to a weight in place, and would so change every layer that shares it
     with torch.no_grad(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*tie_word_embeddings", category=UserWarning)
         merged = model.merge_and_unload()
-    if tied:
-        still_tied = _tie_again(merged)
-        for part in tied:
-            part.tie_word_embeddings = still_tied
+    if configs_with_a_tie:
+        is_tied = _tie_again_if_equal(merged)
+        for each in configs_with_a_tie:
+            each.tie_word_embeddings = is_tied
     return merged
 
 
-def untie(model: nn.Module, frozen_only: bool = False) -> None:
+def untie(model: nn.Module, *, frozen_only: bool = False) -> None:
     """Give each layer its own copy of a weight that it shares."""
     seen = set()
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
-            if parameter in seen and not (frozen_only and parameter.requires_grad):
-                module.register_parameter(name, nn.Parameter(parameter.detach().clone(), parameter.requires_grad))
+            stays_shared = frozen_only and parameter.requires_grad
+            if parameter in seen and not stays_shared:
+                own_copy = nn.Parameter(parameter.detach().clone(), requires_grad=parameter.requires_grad)
+                module.register_parameter(name, own_copy)
             seen.add(parameter)
 
 
-def _tie_again(model: PreTrainedModel) -> bool:
-    """If the merge has left each of the pairs that the model ties equal."""
+def _tie_again_if_equal(model: PreTrainedModel) -> bool:
+    """Tie the pairs of weights that the model declares tied, unless any pair differs. Returns whether it did."""
     parameters = dict(model.named_parameters())
-    pairs = [pair for pair in model.all_tied_weights_keys.items() if set(pair) <= parameters.keys()]
+    pairs = [
+        (target, source)
+        for target, source in model.all_tied_weights_keys.items()
+        if target in parameters and source in parameters
+    ]
     for target, source in pairs:
         if not parameters[source].is_meta and not torch.equal(parameters[target], parameters[source]):
             return False
     for target, source in pairs:
-        owner, _, name = target.rpartition(".")
-        model.get_submodule(owner).register_parameter(name, parameters[source])
+        module_name, _, parameter_name = target.rpartition(".")
+        model.get_submodule(module_name).register_parameter(parameter_name, parameters[source])
     return True

@@ -12,18 +12,20 @@ from hf_clm.system.device import Device
 
 @contextmanager
 def undisturbed(model: nn.Module, device: Device, training: bool = False) -> Iterator[None]:
-    """Leave the random state, the model's mode and its buffers as they were."""
-    modes = {module: module.training for module in model.modules()}
-    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()] if training else []
-    states = random.getstate(), np.random.get_state()
+    """Set the model's mode, and afterwards restore the mode, the buffers and the random state."""
+    was_training = {module: module.training for module in model.modules()}
+    # Only training mode changes buffers, such as a batch norm's statistics.
+    saved_buffers = [(buffer, buffer.clone()) for buffer in model.buffers()] if training else []
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     with device.forked_random_state():
         try:
             model.train(training)
             yield
         finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
-            for module, mode in modes.items():
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+            for module, mode in was_training.items():
                 module.training = mode
-            for buffer, before in buffers:
-                buffer.copy_(before)
+            for buffer, saved in saved_buffers:
+                buffer.copy_(saved)

@@ -95,8 +95,6 @@ def test_a_causal_model_passes_and_is_left_as_it_was(kind, changes, dtype, capsy
 
 
 def test_check_refuses_it_too(settings, capsys):
-    from hf_clm.cli import main
-
     support.tiny_model("bert").save_pretrained("bert")
     assert main(["check", support.command({**settings, "model_name_or_path": "bert"})[-1]]) == 2
     assert "is_decoder: true" in capsys.readouterr().err

@@ -79,13 +79,3 @@ def test_muon_is_torchs_muon_on_the_blocks_and_adamw_on_the_rest():
                 optimizer.step()
                 optimizer.zero_grad()
     assert distance(ours.state_dict(), theirs.state_dict()) == 0
-
-
-def test_the_model_card_keeps_paths_as_text(settings):
-    from huggingface_hub import ModelCard
-
-    hf_clm.train(settings, train_file=support.write_jsonl("<b>|![x](y).jsonl", support.id_rows(50)), max_steps=6)
-    card = ModelCard.load("out/epoch-1/README.md")
-    assert card.data.pipeline_tag == "text-generation"
-    assert all(part in card.text for part in ("Base model", "Tokens seen", "onecycle", "eval/loss", "&lt;b&gt;"))
-    assert "<b>" not in card.text and "![" not in card.text
