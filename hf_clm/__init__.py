@@ -1,7 +1,7 @@
 """A causal-language-model trainer on the Hugging Face Trainer."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from hf_clm.system import import_noise
 
@@ -9,7 +9,7 @@ __version__ = "0.1.0"
 import_noise.silence()
 
 # Names load on first use, so that `hf-clm --help` does not wait for torch.
-_HOMES = {
+_MODULE_OF_NAME = {
     "train": "run",
     "ClmTrainer": "trainer",
     "ClmTrainingArguments": "config.training",
@@ -28,8 +28,9 @@ _HOMES = {
     "WandbLoggingCallback": "callbacks.wandb_logging",
     "UserError": "errors",
 }
-__all__ = list(_HOMES)
+__all__ = list(_MODULE_OF_NAME)
 
+# Editors and type checkers do not run __getattr__, so they get the same names here.
 if TYPE_CHECKING:
     from hf_clm.callbacks.epoch_export import EpochExportCallback as EpochExportCallback
     from hf_clm.callbacks.eval_logging import EvalLoggingCallback as EvalLoggingCallback
@@ -50,10 +51,11 @@ if TYPE_CHECKING:
     from hf_clm.trainer import ClmTrainer as ClmTrainer
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+def __getattr__(name: str) -> object:
+    if name not in _MODULE_OF_NAME:
         raise AttributeError(f"module 'hf_clm' has no attribute {name!r}")
-    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+    module = import_module(f"hf_clm.{_MODULE_OF_NAME[name]}")
+    return getattr(module, name)
 
 
 def __dir__() -> list[str]:

@@ -7,81 +7,110 @@ from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
+from typing import NamedTuple
 
 from hf_clm import __version__
 from hf_clm.errors import UserError, suggestion
 from hf_clm.system.exit_status import exit_status
 
+
+class _Command(NamedTuple):
+    module: str  # It has a function `command(arguments)`, which returns the exit status.
+    synopsis: str
+    purpose: str
+
+
 _COMMANDS = {
-    "train": ("run", "[FILE] [--key value ...]", "Train, or continue where the same command left off."),
-    "check": (
-        "commands.check",
-        "[FILE] [--key value ...]",
-        "Validate a run and print its plan, memory and disk. --measure times a few steps.",
+    "train": _Command(
+        module="hf_clm.run",
+        synopsis="[FILE] [--key value ...]",
+        purpose="Train, or continue where the same command left off.",
     ),
-    "prepare": (
-        "commands.prepare",
-        "[FILE] [--key value ...]",
-        "Tokenize a run's data ahead of it, and print the ledger.",
+    "check": _Command(
+        module="hf_clm.commands.check",
+        synopsis="[FILE] [--key value ...]",
+        purpose="Validate a run and print its plan, memory and disk. --measure times a few steps.",
     ),
-    "eval": (
-        "commands.evaluate",
-        "MODEL --validation_file PATH",
-        "Score a model, or compare the epochs of a run folder.",
+    "prepare": _Command(
+        module="hf_clm.commands.prepare",
+        synopsis="[FILE] [--key value ...]",
+        purpose="Tokenize a run's data ahead of it, and print the ledger.",
     ),
-    "report": ("commands.report", "RUN [RUN ...]", "Write an HTML page about one run or several."),
-    "quickstart": ("run", "[--key value ...]", "Train a tiny model on Python's own source, in about two minutes."),
+    "eval": _Command(
+        module="hf_clm.commands.evaluate",
+        synopsis="MODEL --validation_file PATH",
+        purpose="Score a model, or compare the epochs of a run folder.",
+    ),
+    "report": _Command(
+        module="hf_clm.commands.report",
+        synopsis="RUN [RUN ...]",
+        purpose="Write an HTML page about one run or several.",
+    ),
+    "quickstart": _Command(
+        module="hf_clm.run",
+        synopsis="[--key value ...]",
+        purpose="Train a tiny model on Python's own source, in about two minutes.",
+    ),
 }
+# These commands have no flags of their own, so their help is the list of options.
+_TAKE_ONLY_SETTINGS = ("train", "prepare", "quickstart")
+_QUICKSTART_SETTINGS = Path(__file__).with_name("quickstart.json")
+_USAGE = """\
+usage: hf-clm COMMAND ...
+
+Trains causal language models on the Hugging Face Trainer.
+
+{commands}
+
+For example:
+  hf-clm train --model_name_or_path distilbert/distilgpt2 --train_file notes.txt
+  torchrun --nproc_per_node 2 -m hf_clm.run config.yaml --learning_rate 3e-4
+
+`hf-clm COMMAND --help` lists a command's options, and `hf-clm --version` prints the version."""
 
 
 def usage() -> str:
-    lines = [f"  {name + ' ' + arguments:<36}{purpose}" for name, (_, arguments, purpose) in _COMMANDS.items()]
-    return "\n".join(
-        [
-            "usage: hf-clm COMMAND ...",
-            "",
-            "Trains causal language models on the Hugging Face Trainer.",
-            "",
-            *lines,
-            "",
-            "For example:",
-            "  hf-clm train --model_name_or_path distilbert/distilgpt2 --train_file notes.txt",
-            "  torchrun --nproc_per_node 2 -m hf_clm.run config.yaml --learning_rate 3e-4",
-            "",
-            "`hf-clm COMMAND --help` lists a command's options, and `hf-clm --version` prints the version.",
-        ]
-    )
+    lines = []
+    for name, command in _COMMANDS.items():
+        invocation = f"{name} {command.synopsis}"
+        lines.append(f"  {invocation:<36}{command.purpose}")
+    return _USAGE.format(commands="\n".join(lines))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
-    if arguments[:1] in ([], ["-h"], ["--help"], ["help"], ["--version"]):
-        print(f"hf-clm {__version__}" if arguments == ["--version"] else usage())
+    if arguments == ["--version"]:
+        print(f"hf-clm {__version__}")
         return 0
-    return exit_status(lambda: _dispatch(arguments[0], arguments[1:]))
+    if not arguments or arguments[0] in ("-h", "--help", "help", "--version"):
+        print(usage())
+        return 0
+    return exit_status(lambda: _run_command(arguments[0], arguments[1:]))
 
 
-def _dispatch(name: str, arguments: list[str]) -> int:
+def _run_command(name: str, arguments: list[str]) -> int:
     if name not in _COMMANDS:
-        raise UserError(f"unknown command {name!r}.{suggestion(name, _COMMANDS) or ' To train: hf-clm train ' + name}")
-    if name in ("train", "prepare", "quickstart") and {"-h", "--help"} & set(arguments):
+        advice = suggestion(name, _COMMANDS) or f" To train: hf-clm train {name}"
+        raise UserError(f"unknown command {name!r}.{advice}")
+    if name in _TAKE_ONLY_SETTINGS and ("-h" in arguments or "--help" in arguments):
         from hf_clm.config.reference import help_text
 
         print(help_text(name))
         return 0
     if name == "quickstart":
-        arguments = [str(Path(__file__).with_name("quickstart.json")), *arguments]
-    return _load(_COMMANDS[name][0]).command(arguments)
+        arguments = [str(_QUICKSTART_SETTINGS), *arguments]
+    module = _import_without_collecting_garbage(_COMMANDS[name].module)
+    return module.command(arguments)
 
 
-def _load(module: str) -> ModuleType:
+def _import_without_collecting_garbage(module: str) -> ModuleType:
     """The libraries create millions of lasting objects, and searching them for garbage takes seconds."""
-    first = "torch" not in sys.modules
+    imports_the_libraries = "torch" not in sys.modules
     gc.disable()
     try:
-        return import_module(f".{module}", __package__)
+        return import_module(module)
     finally:
-        if first:
-            gc.freeze()
-            atexit.register(gc.unfreeze)  # extension modules report frozen objects as leaks
+        if imports_the_libraries:
+            gc.freeze()  # Later collections leave these objects out too.
+            atexit.register(gc.unfreeze)  # At exit, extension modules would report frozen objects as leaks.
         gc.enable()

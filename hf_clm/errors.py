@@ -4,6 +4,9 @@ import difflib
 import importlib.util
 from collections.abc import Iterable, Sequence
 
+_LEAST_SIMILARITY = 0.6  # of a known word to a mistyped one, from 0 to 1
+_LONGEST_QUOTED_ERROR = 300  # characters
+
 
 class UserError(ValueError):
     """A mistake in the settings or the data. The message names the cause and the fix. Exit status 2."""
@@ -19,11 +22,13 @@ def raise_all(problems: Sequence[str]) -> None:
     if len(unique) == 1:
         raise UserError(unique[0])
     if unique:
-        raise UserError(f"{len(unique)} problems:\n" + "\n".join(f"  - {problem}" for problem in unique))
+        listed = "\n".join(f"  - {problem}" for problem in unique)
+        raise UserError(f"{len(unique)} problems:\n{listed}")
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.6)
+    """A sentence to append that offers the known word nearest to `word`. It is empty if none is near."""
+    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=_LEAST_SIMILARITY)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
@@ -31,12 +36,16 @@ def missing_package(module: str, needed_by: str, install: str | None = None) -> 
     """The problem to report if `module` is not installed, as a list of one or none."""
     if importlib.util.find_spec(module) is not None:
         return []
-    return [f"{needed_by} needs the {module} package. Install it with: {install or f'pip install {module}'}"]
+    command = install or f"pip install {module}"
+    return [f"{needed_by} needs the {module} package. Install it with: {command}"]
 
 
 def first_line(error: BaseException) -> str:
     """A library's error, cut to what fits inside a sentence of ours."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    text = lines[0] if lines else ""
     # Validation errors put a heading on the first line and the cause on the next.
-    text = " ".join(lines[:2]) if lines and lines[0].endswith(":") else "".join(lines[:1])
-    return text[:300].rstrip(".") or type(error).__name__
+    if text.endswith(":") and len(lines) > 1:
+        text += " " + lines[1]
+    text = text[:_LONGEST_QUOTED_ERROR].rstrip(".")
+    return text or type(error).__name__

@@ -7,42 +7,56 @@ Some defaults depend on whether a key was given. So the keys that were not are l
 import re
 from collections.abc import Mapping
 from enum import Enum
-from typing import Any
+
+from transformers import TrainingArguments
 
 from hf_clm.config.registry import SECRETS, all_options
 from hf_clm.errors import UserError
+from hf_clm.system.types import Json, JsonObject
 
 FORMAT_VERSION = 1
+_BOOKKEEPING_KEYS = ("_format_version", "_defaults")
 _SECRET_ENTRY = re.compile(r"(^|_)(api_key|password|secret|auth_token|hub_token)$")
-_URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+@")
+_URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+@")  # the `user:password@` of a URL
 
 
-def record(given: Mapping[str, Any], training_arguments: Any) -> dict[str, Any]:
-    defaults = {}
+def record(given: Mapping[str, Json], training_arguments: TrainingArguments) -> JsonObject:
+    """The content of args.json, without any secret."""
+    defaults: JsonObject = {}
     for name, option in all_options().items():
-        if name not in given and name not in SECRETS and name != "local_rank":
-            value = getattr(training_arguments, name) if option.group == "training" else option.default
-            # Where the run goes is kept as given, so that another output_dir or run_name moves it.
-            defaults[name] = None if name in ("output_dir", "run_name") else plain(value)
+        if name in given or name in SECRETS or name == "local_rank":
+            continue
+        if name in ("output_dir", "run_name"):
+            # Each follows from the other. They stay unset here, so that passing another one moves the run.
+            defaults[name] = None
+        elif option.group == "training":
+            defaults[name] = plain(getattr(training_arguments, name))
+        else:
+            defaults[name] = plain(option.default)
     stated = {name: plain(value) for name, value in given.items() if name not in SECRETS}
     return {"_format_version": FORMAT_VERSION, **stated, **defaults, "_defaults": defaults}
 
 
-def settings_in(recorded: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in recorded.items() if name not in ("_format_version", "_defaults")}
+def settings_in(recorded: Mapping[str, Json]) -> JsonObject:
+    """Every option's value, given or not."""
+    return {name: value for name, value in recorded.items() if name not in _BOOKKEEPING_KEYS}
 
 
-def given_keys(mapping: Mapping[str, Any], label: str) -> dict[str, Any]:
-    """The keys of any settings file that count as given."""
-    version, defaults = mapping.get("_format_version", FORMAT_VERSION), mapping.get("_defaults", {})
+def given_keys(mapping: Mapping[str, Json], label: str) -> JsonObject:
+    """The keys of any settings file that count as given, with their values."""
+    version = mapping.get("_format_version", FORMAT_VERSION)
+    defaults = mapping.get("_defaults", {})
     if not isinstance(version, int) or version > FORMAT_VERSION or not isinstance(defaults, dict):
         raise UserError(f"{label} was written by a newer hf-clm (format {version}). Upgrade hf-clm.")
-    return {
-        name: value for name, value in settings_in(mapping).items() if name not in defaults or defaults[name] != value
-    }
+    given = {}
+    for name, value in settings_in(mapping).items():
+        if name not in defaults or defaults[name] != value:
+            given[name] = value
+    return given
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> Json:
+    """`value` in JSON's types, without the secrets that a mapping or a URL may hold."""
     if isinstance(value, Enum):
         return value.value
     if hasattr(value, "to_dict"):
@@ -53,4 +67,6 @@ def plain(value: Any) -> Any:
         return [plain(item) for item in value]
     if isinstance(value, str):
         return _URL_LOGIN.sub("", value)
-    return value if value is None or isinstance(value, int | float) else str(value)
+    if value is None or isinstance(value, int | float):
+        return value
+    return str(value)

@@ -8,6 +8,8 @@ from hf_clm.config.option import option
 
 @dataclass
 class ModelArguments:
+    """Which model and tokenizer a run starts from, and how they are loaded."""
+
     model_name_or_path: str | None = option(None, "The model to start from: a hub name or a folder.")
     model_revision: str | None = option(None, "The branch, tag or commit of a hub model.")
     from_flax: bool = option(False, "Read flax_model.msgpack. For GPT-2, GPT-J, GPT-Neo and Llama.")
@@ -37,12 +39,19 @@ class ModelArguments:
     cache_dir: str | None = option(None, "Where downloads and the token store go. Default: the Hugging Face cache.")
 
     def revision_of(self, name: str | None) -> str | None:
-        """Without a model to start from, model_revision is that of the config and the tokenizer."""
-        return self.model_revision if name == self.model_name_or_path or not self.model_name_or_path else None
+        """The revision at which to load the hub repository `name`.
+
+        model_revision belongs to the model. Without a model to start from, it is the config's and the tokenizer's.
+        """
+        if self.model_name_or_path and name != self.model_name_or_path:
+            return None
+        return self.model_revision
 
 
 @dataclass
 class DataArguments:
+    """Which data a run reads, and how its rows become samples."""
+
     train_file: str | list | None = option(
         None,
         'Training data: a file, folder or glob, or a list of them, or a list of {"path", "weight", "name"} to mix.',

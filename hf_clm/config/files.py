@@ -4,28 +4,37 @@ import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import yaml
 
 from hf_clm.errors import UserError, first_line
 from hf_clm.system.encoding import detect_encoding
+from hf_clm.system.types import Json, JsonObject
 
+JSON_SUFFIXES = (".json", ".jsonc", ".json5")
+YAML_SUFFIXES = (".yaml", ".yml")
+_MAX_BYTES = 4 * 2**20
+
+# The next two patterns match a string first, as group 1, so that nothing within a string is taken for their target.
 _STRING = r'"(?:[^"\\\n]|\\.)*"'
 _COMMENT = re.compile(rf"({_STRING})|//[^\n]*|#[^\n]*|/\*.*?\*/", re.DOTALL)
 _TRAILING_COMMA = re.compile(rf"({_STRING})|(?<=[^\s\[{{,])\s*,(?=\s*[\]}}])")
-_MAX_BYTES = 4 << 20
+# A key of JSON or YAML, quoted or not, at the start of a line or after `{` or `,`.
+_KEY = re.compile(r"""(?:^|[{,])\s*["']?([\w.-]+)["']?\s*:""")
+# OmegaConf's `${key}` or `${key.inner}`. Group 1 is the key.
+_INTERPOLATION = re.compile(r"\$\{\s*\.*([\w-]+)[\w.\[\]-]*\s*\}")
 
 
-def read_mapping(path: Path, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def read_mapping(path: Path, overrides: Mapping[str, Json] | None = None) -> JsonObject:
     """The file's keys and values. In YAML, `${key}` sees `overrides` before the file's own value."""
     text = read_text(path)
     if not text.strip():
         raise UserError(f"{path} is empty. Put the settings in it, or give them as flags.")
-    suffix = path.suffix.lower()
-    is_json = suffix in (".json", ".jsonc", ".json5") or (suffix not in (".yaml", ".yml") and text.lstrip()[0] == "{")
     try:
-        return parse_json(text, str(path)) if is_json else _parse_yaml(text, path, overrides or {})
+        if _is_json(path, text):
+            return parse_json(text, str(path))
+        return _parse_yaml(text, path, overrides or {})
     except RecursionError:
         raise UserError(f"{path} is nested too deeply to be a settings file.") from None
 
@@ -51,60 +60,91 @@ def read_text(path: Path) -> str:
 def key_lines(path: Path) -> dict[str, int]:
     """The line on which each key first stands, for error messages."""
     lines: dict[str, int] = {}
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        for key in re.findall(r"""(?:^|[{,])\s*["']?([\w.-]+)["']?\s*:""", line):
+    for number, line in enumerate(read_text(path).split("\n"), start=1):
+        for key in _KEY.findall(line):
             lines.setdefault(key, number)
     return lines
 
 
 def interpolated_keys(path: Path) -> set[str]:
     """Keys that others refer to as `${key}`. They need not be settings themselves."""
-    return set(re.findall(r"\$\{\s*\.*([\w-]+)[\w.\[\]-]*\s*\}", read_text(path)))
+    return set(_INTERPOLATION.findall(read_text(path)))
 
 
-def parse_json(text: str, label: str) -> dict[str, Any]:
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        result: dict[str, Any] = {}
+def _is_json(path: Path, text: str) -> bool:
+    suffix = path.suffix.lower()
+    if suffix in JSON_SUFFIXES:
+        return True
+    if suffix in YAML_SUFFIXES:
+        return False
+    return text.lstrip().startswith("{")
+
+
+def parse_json(text: str, label: str) -> JsonObject:
+    """Parse one JSON object, which may have comments and trailing commas. Errors start with `label`."""
+    text = _COMMENT.sub(_blank_unless_string, text)
+    text = _TRAILING_COMMA.sub(_blank_unless_string, text)
+
+    def object_without_duplicates(pairs: list[tuple[str, Json]]) -> JsonObject:
+        result: JsonObject = {}
         for key, value in pairs:
             if key in result:
-                found = [text.count("\n", 0, m.start()) + 1 for m in re.finditer(rf'"{re.escape(key)}"\s*:', text)]
-                where = f", line {found[-1]}" if found else ""
-                raise UserError(f"{label}{where}: duplicate key {key!r}. Keep one of the two.")
+                raise _duplicate_key_error(key, text, label)
             result[key] = value
         return result
 
-    # Blanks in place of what is removed keep the line and column of a later error right.
-    for pattern in (_COMMENT, _TRAILING_COMMA):
-        text = pattern.sub(lambda match: match.group(1) or re.sub(r"[^\n]", " ", match.group()), text)
     try:
-        value = json.loads(text, object_pairs_hook=unique)
+        value = json.loads(text, object_pairs_hook=object_without_duplicates)
     except json.JSONDecodeError as error:
-        hint = " To train on this file, pass it as --train_file." if error.msg == "Extra data" else " Fix that line."
+        # "Extra data" means that more values follow the first, as in a JSON Lines file.
+        advice = "To train on this file, pass it as --train_file." if error.msg == "Extra data" else "Fix that line."
         raise UserError(
-            f"{label}, line {error.lineno}, column {error.colno}: malformed JSON ({error.msg}).{hint}"
+            f"{label}, line {error.lineno}, column {error.colno}: malformed JSON ({error.msg}). {advice}"
         ) from None
     if not isinstance(value, dict):
         raise UserError(f'{label} must hold one object of settings, as in {{"key": value}}.')
     return value
 
 
-def _parse_yaml(text: str, path: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    from omegaconf import OmegaConf
+def _blank_unless_string(match: re.Match[str]) -> str:
+    """Spaces take the place of what is removed, so that a later error has the right line and column."""
+    string = match.group(1)
+    if string:
+        return string
+    return re.sub(r"[^\n]", " ", match.group())
+
+
+def _duplicate_key_error(key: str, text: str, label: str) -> UserError:
+    where = label
+    occurrences = list(re.finditer(rf'"{re.escape(key)}"\s*:', text))
+    if occurrences:
+        line = text.count("\n", 0, occurrences[-1].start()) + 1
+        where += f", line {line}"
+    return UserError(f"{where}: duplicate key {key!r}. Keep one of the two.")
+
+
+def _parse_yaml(text: str, path: Path, overrides: Mapping[str, Json]) -> JsonObject:
+    from omegaconf import DictConfig, OmegaConf
     from omegaconf.errors import OmegaConfBaseException
 
     try:
         if not isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
             raise UserError(f"{path} must hold `key: value` lines. To train on this file, pass it as --train_file.")
-        config: Any = OmegaConf.create(text)
-        keys = list(config)
+        config = cast(DictConfig, OmegaConf.create(text))
+        keys_in_file = list(config)
         for key in interpolated_keys(path) & set(overrides):
-            value = overrides[key]
-            config[key] = value.replace("${", "\\${") if isinstance(value, str) else value
-        resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=False)
+            config[key] = _without_interpolation(overrides[key])
+        resolved: Json = OmegaConf.to_container(config, resolve=True, throw_on_missing=False)
     except yaml.MarkedYAMLError as error:
         where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{path}{where}: malformed YAML ({error.problem}). Fix that line.") from None
     except (yaml.YAMLError, OmegaConfBaseException) as error:
-        where = f", key {full_key}" if (full_key := getattr(error, "full_key", None)) else ""
+        full_key = getattr(error, "full_key", None)
+        where = f", key {full_key}" if full_key else ""
         raise UserError(f"{path}{where}: {first_line(error)}. Fix or remove it.") from None
-    return {str(key): resolved[key] for key in keys}
+    return {str(key): resolved[key] for key in keys_in_file}
+
+
+def _without_interpolation(value: Json) -> Json:
+    """A flag's value is meant literally, so OmegaConf must not resolve a `${` in it."""
+    return value.replace("${", "\\${") if isinstance(value, str) else value

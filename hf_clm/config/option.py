@@ -3,37 +3,60 @@
 import dataclasses
 import typing
 from dataclasses import dataclass
-from typing import Any
+from typing import TypedDict, TypeVar, Unpack
+
+from hf_clm.system.types import Json, JsonObject
+
+T = TypeVar("T")
 
 
-def option(default: Any, help: str, **limits: Any) -> Any:
-    """Declare an option. For numbers, `limits` may hold `at_least`, `above`, `below`, and `off`, which is exempt."""
+class Limits(TypedDict, total=False):
+    """What an option's value must satisfy, beyond its type."""
+
+    at_least: float
+    above: float
+    below: float
+    off: float  # The number that turns the option off. The other limits do not apply to it.
+    choices: list[str]
+
+
+def option(default: T, help: str, **limits: Unpack[Limits]) -> T:
+    """Declare an option as a field of an arguments dataclass."""
     return dataclasses.field(default=default, metadata={"help": help, **limits})
 
 
 @dataclass(frozen=True)
 class Option:
     name: str
-    group: str
-    type: Any
-    default: Any
-    metadata: dict[str, Any]
+    group: str  # "model", "data" or "training"
+    type: object  # the field's type hint
+    default: Json
+    metadata: JsonObject  # the help text and the Limits
 
     @property
     def help(self) -> str:
-        return " ".join(self.metadata.get("help", "").replace("%%", "%").split())
+        # Trainer writes its help for argparse, which needs a percent sign doubled.
+        text = self.metadata.get("help", "").replace("%%", "%")
+        return " ".join(text.split())
 
 
-def options_of(arguments: type, group: str) -> dict[str, Option]:
-    hints = typing.get_type_hints(arguments)
-    return {
-        field.name: Option(
-            field.name,
-            group,
-            hints[field.name],
-            field.default if field.default_factory is dataclasses.MISSING else field.default_factory(),
-            dict(field.metadata),
-        )
-        for field in dataclasses.fields(arguments)
-        if field.init
-    }
+def options_of(arguments_class: type, group: str) -> dict[str, Option]:
+    """The options that an arguments dataclass declares or inherits, by name."""
+    hints = typing.get_type_hints(arguments_class)
+    options = {}
+    for field in dataclasses.fields(arguments_class):
+        if field.init:
+            options[field.name] = Option(
+                name=field.name,
+                group=group,
+                type=hints[field.name],
+                default=_default_of(field),
+                metadata=dict(field.metadata),
+            )
+    return options
+
+
+def _default_of(field: dataclasses.Field[object]) -> object:
+    if field.default_factory is dataclasses.MISSING:
+        return field.default
+    return field.default_factory()

@@ -2,25 +2,35 @@
 
 import json
 import re
-from typing import Any
 
 from hf_clm.errors import UserError
+from hf_clm.system.types import Json, JsonObject
 
 # A comma starts the next pair only before a key, so that a value may be a JSON list or mapping.
 _BETWEEN_PAIRS = re.compile(r",(?=\s*[\w.-]+\s*(?:=|$)|[\s,]*$)")
+_CONSTANTS = {"none": None, "true": True, "false": False}
 
 
-def parse(overrides: dict[str, Any] | str | None) -> dict[str, Any]:
+def parse(overrides: JsonObject | str | None) -> JsonObject:
     if not isinstance(overrides, str):
         return dict(overrides or {})
-    pairs = [part.strip(", ").partition("=") for part in _BETWEEN_PAIRS.split(overrides) if part.strip(", ")]
-    if not all(sign for _, sign, _ in pairs):
-        raise UserError(f'config_overrides must look like "n_layer=2,n_embd=128", not {overrides!r}.')
-    return {key.strip(): literal(value.strip()) for key, _, value in pairs}
+    parsed = {}
+    for pair in _BETWEEN_PAIRS.split(overrides):
+        pair = pair.strip(", ")
+        if not pair:
+            continue
+        key, equals_sign, value = pair.partition("=")
+        if not equals_sign:
+            raise UserError(f'config_overrides must look like "n_layer=2,n_embd=128", not {overrides!r}.')
+        parsed[key.strip()] = literal(value.strip())
+    return parsed
 
 
-def literal(text: str) -> Any:
+def literal(text: str) -> Json:
+    """The value that `text` spells, as JSON or as Python's None, True or False. Any other text stays text."""
+    if text.lower() in _CONSTANTS:
+        return _CONSTANTS[text.lower()]
     try:
-        return json.loads({"none": "null", "true": "true", "false": "false"}.get(text.lower(), text))
+        return json.loads(text)
     except ValueError:
         return text

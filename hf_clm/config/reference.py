@@ -1,7 +1,6 @@
 """`--help` and the options page, both made from the argument classes."""
 
 import textwrap
-from collections.abc import Iterator
 from enum import Enum
 
 from hf_clm.config import old_names, values
@@ -10,9 +9,18 @@ from hf_clm.config.option import Option
 from hf_clm.config.registry import all_options
 from hf_clm.config.training import ClmTrainingArguments
 
-COMMON = (
-    *("model_name_or_path", "train_file", "validation_file", "output_dir", "run_name", "learning_rate"),
-    *("num_train_epochs", "max_steps", "per_device_train_batch_size", "gradient_accumulation_steps", "block_size"),
+_COMMON_OPTIONS = (
+    "model_name_or_path",
+    "train_file",
+    "validation_file",
+    "output_dir",
+    "run_name",
+    "learning_rate",
+    "num_train_epochs",
+    "max_steps",
+    "per_device_train_batch_size",
+    "gradient_accumulation_steps",
+    "block_size",
     "project",
 )
 _USAGE = """\
@@ -20,60 +28,118 @@ usage: hf-clm {command} [FILE] [--key value ...]
 
 FILE is JSON or YAML with the keys below. Flags beat the file, and the file beats the defaults.
 On several processes: torchrun --nproc_per_node N -m hf_clm.run [FILE] [--key value ...]"""
+_PAGE_HEAD = """\
+# Options
 
-
-def _sections() -> Iterator[tuple[str, list[Option]]]:
-    for title, arguments in (("Model", ModelArguments), ("Data", DataArguments), ("Training", ClmTrainingArguments)):
-        yield title, [all_options()[name] for name in arguments.__annotations__ if name in all_options()]
-
-
-def _default(option: Option) -> str:
-    value = option.default.value if isinstance(option.default, Enum) else option.default
-    return "" if value in (None, "", []) else str(value).lower() if isinstance(value, bool) else str(value)
+`make docs` generates this page from the argument classes. Each key is also a flag.
+Every other field of transformers' `TrainingArguments` keeps its name, meaning and default;
+`hf-clm train --help` lists them, and [migrating.md](migrating.md) names the few that are refused."""
+_MOST_CHOICES_LISTED = 6
+# The widths of the two columns of `--help`.
+_FLAG_WIDTH = 30
+_TEXT_WIDTH = 84
 
 
 def help_text(command: str) -> str:
     options = all_options()
-    ours = list(_sections())
-    declared = {option.name for _, group in ours for option in group}
-    inherited = [option for name, option in options.items() if name not in declared]
-    lines = [_USAGE.format(command=command)]
-    for title, group in (("Most runs need", [options[name] for name in COMMON]), *ours, ("From Trainer", inherited)):
+    sections = _our_options_by_title()
+    ours = [option.name for section in sections.values() for option in section]
+    sections["From Trainer"] = [option for option in options.values() if option.name not in ours]
+
+    lines = [_USAGE.format(command=command), "", "Most runs need:"]
+    for name in _COMMON_OPTIONS:
+        lines += _help_lines(options[name])
+    for title, section in sections.items():
         lines += ["", f"{title}:"]
-        for option in group:
-            if option.name in COMMON and title != "Most runs need":
-                continue
-            default = f" Default: {_default(option)}." if _default(option) else ""
-            named = values.choices(option)
-            listed = f" One of: {', '.join(named)}." if 1 < len(named) <= 6 else ""
-            flag = f"  --{option.name}"
-            text = textwrap.wrap(option.help + listed + default, 84) or [""]
-            lines += [f"{flag:<32}  {text[0]}", *(" " * 34 + line for line in text[1:])]
-    lines += ["", "Legacy keys:", *(f"  --{old:<28}  --{new}" for old, new in old_names.LEGACY.items())]
+        for option in section:
+            if option.name not in _COMMON_OPTIONS:
+                lines += _help_lines(option)
+    lines += ["", "Legacy keys:"]
+    for old, new in old_names.LEGACY.items():
+        lines.append(_two_columns(f"--{old}", f"--{new}"))
     return "\n".join(lines)
+
+
+def _help_lines(option: Option) -> list[str]:
+    text = option.help
+    choices = values.choices(option)
+    if 1 < len(choices) <= _MOST_CHOICES_LISTED:
+        text += f" One of: {', '.join(choices)}."
+    default = _default_as_text(option)
+    if default:
+        text += f" Default: {default}."
+
+    first_line, *later_lines = textwrap.wrap(text, _TEXT_WIDTH) or [""]
+    lines = [_two_columns(f"--{option.name}", first_line)]
+    lines += [_two_columns("", line) for line in later_lines]
+    return lines
+
+
+def _two_columns(flag: str, text: str) -> str:
+    return f"  {flag:<{_FLAG_WIDTH}}  {text}"
 
 
 def options_page() -> str:
-    lines = [
-        "# Options",
-        "",
-        "`make docs` generates this page from the argument classes. Each key is also a flag.",
-        "Every other field of transformers' `TrainingArguments` keeps its name, meaning and default;",
-        "`hf-clm train --help` lists them, and [migrating.md](migrating.md) names the few that are refused.",
-    ]
-    for title, group in _sections():
-        lines += ["", f"## {title}", "", "| Key | Takes | Default | Meaning |", "|---|---|---|---|"]
-        for option in group:
-            takes = values.describe(option) if len(values.choices(option)) <= 6 else "a name"
-            lines.append(f"| `{option.name}` | {takes} | {_default(option)} | {option.help} |")
-    lines += ["", "## Other names", "", "| Key | Stands for |", "|---|---|"]
-    lines += [f"| `{old}` | `{renamed.new}` |" for old, renamed in old_names.RENAMED.items()]
-    lines += [f"| `{old_names.ORGANIZATION}` | the first part of `hub_model_id` |"]
-    lines += ["", "## Accepted with a notice, to no effect", "", "| Keys | Why |", "|---|---|"]
-    idle = {**old_names.NO_EFFECT, **old_names.REPLACED}
-    for reason in dict.fromkeys(idle.values()):
-        lines.append(f"| {', '.join(f'`{key}`' for key in idle if idle[key] == reason)} | {reason} |")
+    """The text of docs/options.md."""
+    sections = [_PAGE_HEAD]
+    for title, options in _our_options_by_title().items():
+        sections.append(_options_section(title, options))
+    sections.append(_other_names_section())
+    sections.append(_no_effect_section())
+    return "\n\n".join(sections)
+
+
+def _options_section(title: str, options: list[Option]) -> str:
+    lines = [f"## {title}", "", "| Key | Takes | Default | Meaning |", "|---|---|---|---|"]
+    for option in options:
+        has_many_choices = len(values.choices(option)) > _MOST_CHOICES_LISTED
+        takes = "a name" if has_many_choices else values.describe(option)
+        lines.append(f"| `{option.name}` | {takes} | {_default_as_text(option)} | {option.help} |")
     return "\n".join(lines)
+
+
+def _other_names_section() -> str:
+    lines = ["## Other names", "", "| Key | Stands for |", "|---|---|"]
+    for old, renamed in old_names.RENAMED.items():
+        lines.append(f"| `{old}` | `{renamed.new}` |")
+    lines.append(f"| `{old_names.ORGANIZATION}` | the first part of `hub_model_id` |")
+    return "\n".join(lines)
+
+
+def _no_effect_section() -> str:
+    keys_by_reason: dict[str, list[str]] = {}
+    for key, reason in (old_names.NO_EFFECT | old_names.REPLACED).items():
+        keys_by_reason.setdefault(reason, []).append(f"`{key}`")
+    lines = ["## Accepted with a notice, to no effect", "", "| Keys | Why |", "|---|---|"]
+    for reason, keys in keys_by_reason.items():
+        lines.append(f"| {', '.join(keys)} | {reason} |")
+    return "\n".join(lines)
+
+
+def _our_options_by_title() -> dict[str, list[Option]]:
+    return {
+        "Model": _declared_by(ModelArguments),
+        "Data": _declared_by(DataArguments),
+        "Training": _declared_by(ClmTrainingArguments),
+    }
+
+
+def _declared_by(arguments_class: type) -> list[Option]:
+    """The options in the class's own body, without those that it inherits."""
+    options = all_options()
+    return [options[name] for name in arguments_class.__annotations__ if name in options]
+
+
+def _default_as_text(option: Option) -> str:
+    """Empty for an option that has no default to show."""
+    default = option.default
+    if isinstance(default, Enum):
+        default = default.value
+    if default in (None, "", []):
+        return ""
+    if isinstance(default, bool):
+        return str(default).lower()
+    return str(default)
 
 
 if __name__ == "__main__":

@@ -5,29 +5,30 @@ import multiprocessing
 from functools import cache
 
 from hf_clm.config.arguments import DataArguments, ModelArguments
-from hf_clm.config.option import Option, options_of
+from hf_clm.config.option import Limits, Option, options_of
 from hf_clm.config.training import ClmTrainingArguments
 
+# The values of these options are never stored or printed.
 SECRETS = frozenset({"token", "hub_token"})
 
-_OR_OFF = {"off": -1}  # as in published commands
-# Trainer takes these values and fails much later, or trains on nothing.
-_LIMITS: dict[str, dict] = {
+# Trainer accepts values outside these limits, and then fails much later or trains on nothing.
+# Published commands use -1 to turn some of these options off.
+_LIMITS: dict[str, Limits] = {
     "per_device_train_batch_size": {"at_least": 1},
     "per_device_eval_batch_size": {"at_least": 1},
     "gradient_accumulation_steps": {"at_least": 1},
-    "num_train_epochs": {"at_least": 0, **_OR_OFF},
+    "num_train_epochs": {"at_least": 0, "off": -1},
     "max_steps": {"at_least": -1},
     "learning_rate": {"at_least": 0},
     "adam_epsilon": {"at_least": 0},
-    "max_grad_norm": {"at_least": 0, **_OR_OFF},
+    "max_grad_norm": {"at_least": 0, "off": -1},
     "label_smoothing_factor": {"at_least": 0, "below": 1},
     "neftune_noise_alpha": {"at_least": 0},
-    "logging_steps": {"at_least": 0, **_OR_OFF},
-    "eval_steps": {"at_least": 0, **_OR_OFF},
+    "logging_steps": {"at_least": 0, "off": -1},
+    "eval_steps": {"at_least": 0, "off": -1},
     "eval_delay": {"at_least": 0},
-    "save_steps": {"at_least": 0, **_OR_OFF},
-    "save_total_limit": {"at_least": 0, **_OR_OFF},
+    "save_steps": {"at_least": 0, "off": -1},
+    "save_total_limit": {"at_least": 0, "off": -1},
     "dataloader_num_workers": {"at_least": 0},
     "dataloader_prefetch_factor": {"at_least": 1},
     "dataloader_multiprocessing_context": {"choices": multiprocessing.get_all_start_methods()},
@@ -42,6 +43,7 @@ _LIMITS: dict[str, dict] = {
 
 @cache
 def all_options() -> dict[str, Option]:
+    """The options of the three argument classes, by name."""
     options = {
         **options_of(ModelArguments, "model"),
         **options_of(DataArguments, "data"),
@@ -49,6 +51,7 @@ def all_options() -> dict[str, Option]:
     }
     for name, limits in _LIMITS.items():
         options[name] = dataclasses.replace(options[name], metadata={**options[name].metadata, **limits})
-    # Trainer's deprecated twins; old_names translates them.
-    del options["gradient_checkpointing"], options["gradient_checkpointing_kwargs"]
+    # Trainer keeps these two as deprecated names of activation_checkpointing. old_names translates them.
+    del options["gradient_checkpointing"]
+    del options["gradient_checkpointing_kwargs"]
     return options

@@ -8,14 +8,16 @@ import types
 import typing
 from decimal import Decimal, InvalidOperation
 from enum import Enum
-from typing import Any, Literal
+from typing import Literal
 
 from hf_clm.config.option import Option
 from hf_clm.errors import suggestion
+from hf_clm.system.types import Json, JsonObject
 
-_TRUTH = {"true": True, "yes": True, "on": True, "1": True, "t": True, "y": True}
-_TRUTH |= {"false": False, "no": False, "off": False, "0": False, "f": False, "n": False}
-_NAMES = {
+_TRUE_WORDS = ("true", "yes", "on", "1", "t", "y")
+_FALSE_WORDS = ("false", "no", "off", "0", "f", "n")
+_NONE_WORDS = ("None", "null")
+_TYPE_IN_WORDS: dict[object, str] = {
     bool: "true or false",
     int: "a whole number",
     float: "a number",
@@ -23,134 +25,245 @@ _NAMES = {
     list: "a list",
     dict: "a mapping",
 }
-_LABELS = ("run_name", "project", "model_revision", "hub_revision")  # text that YAML may read as a number
-_NO_FIT = object()
+# These options take text that YAML may read as a number, such as a run named 2024.
+_LABEL_OPTIONS = ("run_name", "project", "model_revision", "hub_revision")
+_INTEGER = re.compile(r"-?\d+")
+_FLOAT = re.compile(r"-?\d+\.\d+([eE][-+]?\d+)?|-?\d+[eE][-+]?\d+")
+_LONGEST_VALUE_SHOWN = 80  # characters
 
 
-def alternatives(hint: Any) -> list[Any]:
-    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
-    return list(typing.get_args(hint)) if is_union else [hint]
+# What an option takes
 
 
-def base_types(option: Option) -> list[Any]:
-    return [bool if hint == Literal[False] else typing.get_origin(hint) or hint for hint in alternatives(option.type)]
+def base_types(option: Option) -> list[object]:
+    """The types that the option allows, without their parameters: `list[str] | None` gives list and NoneType."""
+    allowed: list[object] = []
+    for hint in _union_members(option.type):
+        if hint == Literal[False]:
+            allowed.append(bool)
+        else:
+            allowed.append(typing.get_origin(hint) or hint)
+    return allowed
 
 
 def choices(option: Option) -> list[str]:
-    found = list(option.metadata.get("choices", ()))
-    for hint in alternatives(option.type):
+    """The words that the option takes, if it takes only certain words."""
+    words = list(option.metadata.get("choices", ()))
+    for hint in _union_members(option.type):
         if typing.get_origin(hint) is Literal:
-            found += [value for value in typing.get_args(hint) if isinstance(value, str)]
+            words += [value for value in typing.get_args(hint) if isinstance(value, str)]
         elif isinstance(hint, type) and issubclass(hint, Enum):
-            found += [member.value for member in hint]
-    return list(dict.fromkeys(found))
+            words += [member.value for member in hint]
+    return list(dict.fromkeys(words))
 
 
 def describe(option: Option) -> str:
-    named = choices(option)
-    kinds = [_NAMES[kind] for kind in base_types(option) if kind in _NAMES and not (named and kind is str)]
-    return " or ".join(([f"one of {', '.join(named)}"] if named else []) + kinds) or "a mapping"
+    """What the option takes, in words: "a whole number or text"."""
+    phrases = []
+    words = choices(option)
+    if words:
+        phrases.append(f"one of {', '.join(words)}")
+    for base_type in base_types(option):
+        if base_type is str and words:
+            continue
+        if base_type in _TYPE_IN_WORDS:
+            phrases.append(_TYPE_IN_WORDS[base_type])
+    if not phrases:  # The option takes an object of a library's class, which a file gives as a mapping.
+        return "a mapping"
+    return " or ".join(phrases)
 
 
-def convert(option: Option, value: Any) -> Any:
+def _union_members(hint: object) -> tuple[object, ...]:
+    if typing.get_origin(hint) in (typing.Union, types.UnionType):
+        return typing.get_args(hint)
+    return (hint,)
+
+
+# Converting
+
+
+def convert(option: Option, value: object) -> Json:
     """`value` in the option's type. Raises ValueError with the end of a sentence that starts with the key."""
-    kinds, named = base_types(option), choices(option)
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    elif isinstance(value, Enum):
-        value = value.value
-    elif type(value).__name__ == "dtype":
-        value = str(value).removeprefix("torch.")
-    elif isinstance(value, tuple):
-        value = list(value)
-    if isinstance(value, bool) and bool not in kinds:
-        # YAML reads `no` and `off` as false.
-        value = next((word for word in named if word in ("no", "off") and not value), value)
+    allowed_types = base_types(option)
+    words = choices(option)
+    value = _as_in_a_file(value)
+
+    if value is False and bool not in allowed_types:
+        # YAML reads a bare `no` or `off` as false.
+        for word in words:
+            if word in ("no", "off"):
+                return word
+
     if isinstance(value, str):
         if "\0" in value:
             raise ValueError("must not hold a null character.")
-        if value in named or value.lower() in named:
-            return value if value in named else value.lower()
-        if value in ("None", "null") and type(None) in kinds:
+        for spelling in (value, value.lower()):
+            if spelling in words:
+                return spelling
+        if value in _NONE_WORDS and types.NoneType in allowed_types:
             return None
-        if value.lstrip()[:1] in ("{", "[") and (list in kinds or dict in kinds):
-            value = _json_or_text(value, may_be_text=str in kinds or list in kinds)
-    if value is None and type(None) in kinds:
+        if list in allowed_types or dict in allowed_types:
+            value = _parsed_if_json(value, may_be_text=str in allowed_types or list in allowed_types)
+
+    if value is None and types.NoneType in allowed_types:
         return None
-    for kind in (bool, int, float, dict, str, list):
-        if kind in kinds and not (kind is str and named) and (result := _as(kind, value, option)) is not _NO_FIT:
-            return _within_limits(option, result)
-    hint = suggestion(value, named) if isinstance(value, str) else ""
-    raise ValueError(f"must be {describe(option)}, not {_shown(value)}.{hint}")
+    converted = _in_first_type_that_fits(option, value)
+    if converted is None:
+        hint = suggestion(value, words) if isinstance(value, str) else ""
+        raise ValueError(f"must be {describe(option)}, not {_shortened(value)}.{hint}")
+    if _is_number(converted):
+        _check_limits(option, converted)
+    return converted
 
 
-def _as(kind: type, value: Any, option: Option) -> Any:
-    if kind is bool:
-        return _TRUTH.get(str(value).strip().lower(), _NO_FIT) if isinstance(value, str | int) else _NO_FIT
-    if kind in (int, float):
-        if isinstance(value, bool) or not isinstance(value, str | int | float):
-            return _NO_FIT
-        try:
-            number = Decimal(str(value).strip())
-        except InvalidOperation:
-            return _NO_FIT
-        if not number.is_finite() or not math.isfinite(float(number)):
-            return _NO_FIT
-        whole = number == number.to_integral_value()
-        return float(number) if kind is float else int(number) if whole else _NO_FIT
-    if kind is str:
-        is_label = isinstance(value, int | float) and option.name in _LABELS
-        return str(value) if isinstance(value, str) or (is_label and not isinstance(value, bool)) else _NO_FIT
-    if kind is dict:
-        return (
-            _typed_leaves(value, whole_numbers=option.name.endswith("_kwargs")) if isinstance(value, dict) else _NO_FIT
-        )
-    items = [value] if isinstance(value, str) else value
-    if not isinstance(items, list):
-        return _NO_FIT
-    if list[str] in alternatives(option.type) and not all(isinstance(item, str) for item in items):
-        return _NO_FIT
-    return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in items]
+def _as_in_a_file(value: object) -> object:
+    """A caller in Python may pass objects that a settings file would spell as text or as a list."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Enum):
+        return value.value
+    if type(value).__name__ == "dtype":  # It is known by its name, so that this module need not import torch.
+        return str(value).removeprefix("torch.")
+    if isinstance(value, tuple):
+        return list(value)
+    return value
 
 
-def _typed_leaves(mapping: dict, whole_numbers: bool) -> dict:
-    """Within a mapping no type is declared, so "true" and "1e-4" are read by their looks. "2024" may be a name."""
-
-    def typed(value: Any) -> Any:
-        if isinstance(value, dict):
-            return _typed_leaves(value, whole_numbers)
-        if whole_numbers and isinstance(value, str) and re.fullmatch(r"-?\d+", value):
-            return int(value)
-        if isinstance(value, str) and re.fullmatch(r"true|false|-?\d+\.\d+([eE][-+]?\d+)?|-?\d+[eE][-+]?\d+", value):
-            return json.loads(value) if value in ("true", "false") else float(value)
-        return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-    return {key: typed(value) for key, value in mapping.items()}
-
-
-def _json_or_text(text: str, may_be_text: bool) -> Any:
+def _parsed_if_json(text: str, may_be_text: bool) -> object:
+    """A flag gives a list or a mapping as JSON. A glob such as `[ab]*.txt` starts alike, and stays text."""
+    start = text.lstrip()
+    if not start.startswith(("{", "[")):
+        return text
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        if may_be_text and not text.lstrip().startswith(('{"', '["', "[{")):
+        is_meant_as_json = start.startswith(('{"', '["', "[{"))
+        if may_be_text and not is_meant_as_json:
             return text
         raise ValueError(f"is malformed JSON ({error.msg}, at character {error.pos + 1}).") from None
 
 
-def _within_limits(option: Option, value: Any) -> Any:
-    limits = option.metadata
-    if isinstance(value, int | float) and not isinstance(value, bool) and value != limits.get("off"):
-        or_off = f", or {limits['off']} to turn it off" if "off" in limits else ""
-        for name, broken in (
-            ("at_least", value < limits.get("at_least", -math.inf)),
-            ("above", value <= limits.get("above", -math.inf)),
-            ("below", value >= limits.get("below", math.inf)),
-        ):
-            if broken:
-                raise ValueError(f"must be {name.replace('_', ' ')} {limits[name]}{or_off}, not {value:g}.")
+def _in_first_type_that_fits(option: Option, value: object) -> Json:
+    """None if no type fits. The narrow types go first, since any word of a flag would fit text or a list."""
+    allowed_types = base_types(option)
+    converted: object = None
+    if bool in allowed_types:
+        converted = _to_bool(value)
+    if converted is None and int in allowed_types:
+        converted = _to_int(value)
+    if converted is None and float in allowed_types:
+        converted = _to_float(value)
+    if converted is None and dict in allowed_types and isinstance(value, dict):
+        converted = _with_typed_entries(value, read_integers=option.name.endswith("_kwargs"))
+    if converted is None and str in allowed_types and not choices(option):
+        converted = _to_text(value, from_number=option.name in _LABEL_OPTIONS)
+    if converted is None and list in allowed_types:
+        converted = _to_list(value, text_only=list[str] in _union_members(option.type))
+    return converted
+
+
+# Each of the `_to_` functions returns None for a value that does not fit its type.
+
+
+def _to_bool(value: object) -> bool | None:
+    if not isinstance(value, str | int):
+        return None
+    word = str(value).strip().lower()
+    if word in _TRUE_WORDS:
+        return True
+    if word in _FALSE_WORDS:
+        return False
+    return None
+
+
+def _to_int(value: object) -> int | None:
+    number = _to_decimal(value)
+    if number is None or number != number.to_integral_value():
+        return None
+    return int(number)
+
+
+def _to_float(value: object) -> float | None:
+    number = _to_decimal(value)
+    return None if number is None else float(number)
+
+
+def _to_decimal(value: object) -> Decimal | None:
+    """Decimal reads a count such as 2.5e10 exactly, where float would round a large one."""
+    if not isinstance(value, str) and not _is_number(value):
+        return None
+    try:
+        number = Decimal(str(value).strip())
+    except InvalidOperation:
+        return None
+    if not number.is_finite() or not math.isfinite(float(number)):
+        return None
+    return number
+
+
+def _to_text(value: object, from_number: bool) -> str | None:
+    if isinstance(value, str) or (from_number and _is_number(value)):
+        return str(value)
+    return None
+
+
+def _to_list(value: object, text_only: bool) -> list[object] | None:
+    if isinstance(value, str):
+        return [value]
+    if not isinstance(value, list):
+        return None
+    if text_only and not all(isinstance(item, str) for item in value):
+        return None
+    return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in value]
+
+
+def _with_typed_entries(mapping: JsonObject, read_integers: bool) -> JsonObject:
+    """A mapping's entries have no declared type, so text that looks like "true" or "1e-4" is read as that.
+
+    Text such as "2024" may be a name, and becomes a number only with `read_integers`.
+    """
+    return {key: _typed_entry(value, read_integers) for key, value in mapping.items()}
+
+
+def _typed_entry(value: object, read_integers: bool) -> object:
+    if isinstance(value, dict):
+        return _with_typed_entries(value, read_integers)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if not isinstance(value, str):
+        return value
+    if value in ("true", "false"):
+        return value == "true"
+    if read_integers and _INTEGER.fullmatch(value):
+        return int(value)
+    if _FLOAT.fullmatch(value):
+        return float(value)
     return value
 
 
-def _shown(value: Any) -> str:
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _check_limits(option: Option, number: float) -> None:
+    limits = option.metadata
+    if number == limits.get("off"):
+        return
+    if "at_least" in limits and number < limits["at_least"]:
+        requirement = f"at least {limits['at_least']}"
+    elif "above" in limits and number <= limits["above"]:
+        requirement = f"above {limits['above']}"
+    elif "below" in limits and number >= limits["below"]:
+        requirement = f"below {limits['below']}"
+    else:
+        return
+    if "off" in limits:
+        requirement += f", or {limits['off']} to turn it off"
+    raise ValueError(f"must be {requirement}, not {number:g}.")
+
+
+def _shortened(value: object) -> str:
     text = json.dumps(value, default=repr, ensure_ascii=False)
-    return text if len(text) <= 80 else text[:77] + "..."
+    if len(text) <= _LONGEST_VALUE_SHOWN:
+        return text
+    return text[: _LONGEST_VALUE_SHOWN - len("...")] + "..."
