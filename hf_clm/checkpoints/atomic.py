@@ -1,28 +1,32 @@
 """The manifest that proves a checkpoint or export whole. RunFolder gives such a folder its name only then."""
 
 from pathlib import Path
-from typing import Any
 
 from hf_clm import __version__
 from hf_clm.errors import UserError
 from hf_clm.system import disk
-from hf_clm.system.ownership import MANIFEST
+from hf_clm.system.run_files import MANIFEST, MODEL_CARD
+from hf_clm.system.types import JsonObject
 
 FORMAT_VERSION = 1
-_UNCHECKED = (MANIFEST, "README.md")  # the model card gets its scores later, and is the user's to edit
+# The model card gets its scores later, and is the user's to edit.
+_NOT_IN_MANIFEST = (MANIFEST, MODEL_CARD)
 
 
-def seal(folder: Path, facts: dict[str, Any]) -> dict[str, str]:
-    """Write a staged folder's manifest, and flush it all. Returns the checksum of every file in it."""
+def seal(folder: Path, facts: JsonObject) -> dict[str, str]:
+    """Write a staged folder's manifest, with `facts` in it, and flush it all. Returns every file's checksum."""
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
-    checksums = {path.relative_to(folder).as_posix(): disk.file_digest(path) for path in paths}
-    files = {
-        name: {"bytes": (folder / name).stat().st_size, "xxh3": checksum}
-        for name, checksum in checksums.items()
-        if Path(name).name not in _UNCHECKED
-    }
-    manifest = {"format_version": FORMAT_VERSION, "hf_clm_version": __version__, **facts, "files": files}
+    checksums = {}
+    listed_files = {}
+    for path in paths:
+        name = path.relative_to(folder).as_posix()
+        checksums[name] = disk.file_digest(path)
+        if path.name not in _NOT_IN_MANIFEST:
+            listed_files[name] = {"bytes": path.stat().st_size, "xxh3": checksums[name]}
+    manifest = {"format_version": FORMAT_VERSION, "hf_clm_version": __version__, **facts, "files": listed_files}
     disk.write_json(folder / MANIFEST, manifest)
+    checksums[MANIFEST] = disk.file_digest(folder / MANIFEST)
+
     # safetensors makes files that their owner alone can read. The manifest has the mode that the umask gives.
     usual_mode = (folder / MANIFEST).stat().st_mode
     with disk.where_supported():
@@ -30,25 +34,29 @@ def seal(folder: Path, facts: dict[str, Any]) -> dict[str, str]:
             path.chmod(usual_mode)
     sync_all(folder)
     disk.sync(folder)
-    return {**checksums, MANIFEST: disk.file_digest(folder / MANIFEST)}
+    return checksums
 
 
 def sync_all(folder: Path) -> None:
+    """Flush everything below `folder`, except temporary files, whose names start with an underscore."""
     for path in folder.rglob("*"):
         if not path.name.startswith("_"):
             disk.sync(path)
 
 
-def read_manifest(folder: Path) -> dict[str, Any] | None:
+def read_manifest(folder: Path) -> JsonObject | None:
+    """None if the folder has no manifest, or one that is damaged or not ours."""
     try:
         manifest = disk.read_json(folder / MANIFEST)
-        version, _ = manifest["format_version"], manifest["files"].items()
-        if version > FORMAT_VERSION:
-            raise UserError(f"{folder} was written by a newer hf-clm (format {version}). Upgrade hf-clm.")
-    except UserError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+    except (OSError, ValueError):
         return None
+    if not isinstance(manifest, dict):
+        return None
+    version = manifest.get("format_version")
+    if not isinstance(version, int | float) or not isinstance(manifest.get("files"), dict):
+        return None
+    if version > FORMAT_VERSION:
+        raise UserError(f"{folder} was written by a newer hf-clm (format {version}). Upgrade hf-clm.")
     return manifest
 
 
@@ -57,12 +65,13 @@ def damage(folder: Path) -> str | None:
     manifest = read_manifest(folder)
     if manifest is None:
         return f"its {MANIFEST} is missing or unreadable"
-    for name, wanted in manifest["files"].items():
+    # All sizes are checked first, because a checksum needs the whole file to be read.
+    for name, expected in manifest["files"].items():
         if not (folder / name).is_file():
             return f"{name} is missing"
-        if (folder / name).stat().st_size != wanted.get("bytes"):
+        if (folder / name).stat().st_size != expected.get("bytes"):
             return f"{name} has the wrong size"
-    altered = (
-        name for name, wanted in manifest["files"].items() if disk.file_digest(folder / name) != wanted.get("xxh3")
-    )
-    return next((f"{name} has been altered" for name in altered), None)
+    for name, expected in manifest["files"].items():
+        if disk.file_digest(folder / name) != expected.get("xxh3"):
+            return f"{name} has been altered"
+    return None

@@ -3,12 +3,16 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from hf_clm.checkpoints import atomic
 from hf_clm.system import disk, ownership
+from hf_clm.system.run_files import CHECKPOINT, MANIFEST, NUMBERED, TRAINER_STATE
+from hf_clm.system.types import JsonObject
 
-AUTOMATIC, REQUESTED = "automatic", "requested"  # ours, or from the user's save_steps or save_strategy
+# The two values of a manifest's "kind".
+AUTOMATIC = "automatic"  # hf-clm decided to save.
+REQUESTED = "requested"  # The user's save_steps or save_strategy did.
+
 _MODEL_FILES = (
     "config.json",
     "model.safetensors",
@@ -16,13 +20,14 @@ _MODEL_FILES = (
     "pytorch_model.bin",
     "adapter_config.json",
 )
-_STATE_FILES = (ownership.MANIFEST, "trainer_state.json", "optimizer.pt")
+_STATE_FILES = (MANIFEST, TRAINER_STATE, "optimizer.pt")
+_DIGEST_READS_WHOLE_UP_TO = 2**24  # bytes
 
 
 @dataclass
 class Checkpoint:
     path: Path
-    manifest: dict[str, Any]  # empty where it cannot be read
+    manifest: JsonObject  # empty where it cannot be read
 
     @classmethod
     def at(cls, path: Path) -> "Checkpoint":
@@ -30,16 +35,18 @@ class Checkpoint:
 
     @property
     def step(self) -> int:
+        """The manifest knows it best, then Trainer's state, and last the folder's name."""
         if self.manifest.get("step"):
             return self.manifest["step"]
         try:
-            return int(disk.read_json(self.path / "trainer_state.json")["global_step"])
+            return int(disk.read_json(self.path / TRAINER_STATE)["global_step"])
         except (OSError, ValueError, KeyError, TypeError):
-            return int("0" + re.sub(r"\D", "", self.path.name))
+            digits = re.sub(r"\D", "", self.path.name)
+            return int(digits) if digits else 0
 
     @property
     def sequence(self) -> int:
-        """Counts the saves. After a return to an earlier checkpoint, the highest step is not the newest."""
+        """Which save of the run this was. After a return to an earlier one, the highest step is not the newest."""
         return self.manifest.get("sequence", 0)
 
     @property
@@ -48,38 +55,58 @@ class Checkpoint:
 
     def problem(self) -> str | None:
         """Why a run cannot continue from it. This reads all of it."""
-        return atomic.damage(self.path) if self.resumable else "save_only_model left out its optimizer"
+        if not self.resumable:
+            return "save_only_model left out its optimizer"
+        return atomic.damage(self.path)
 
     def digest(self) -> str | None:
-        """The same wherever it is moved."""
-        files = [self.path / ownership.MANIFEST, self.path / "trainer_state.json", *self.path.glob("*.safetensors")]
-        digests = [disk.sampled_digest(file, 1 << 24) for file in sorted(files) if file.is_file()]
+        """A name for its content, which stays the same wherever it is moved."""
+        files = [self.path / MANIFEST, self.path / TRAINER_STATE, *self.path.glob("*.safetensors")]
+        digests = [disk.sampled_digest(file, _DIGEST_READS_WHOLE_UP_TO) for file in sorted(files) if file.is_file()]
         return disk.digest_of(digests) if digests else None
 
 
 def checkpoints(run: Path) -> list[Checkpoint]:
     """Those that hf-clm wrote, newest first. One that has lost its manifest leads, so that its loss is reported."""
-    folders = [path for path in run.glob("checkpoint-*") if ownership.CHECKPOINT.fullmatch(path.name)]
-    found = [Checkpoint.at(path) for path in folders if _holds_a_model(path)]
-    found = [c for c in found if not c.manifest or "sequence" in c.manifest]  # and not an export under such a name
-    if not all(checkpoint.manifest for checkpoint in found):
-        written = ownership.read(run)
-        found = [c for c in found if c.manifest or any(written.owns(f"{c.path.name}/{name}") for name in _STATE_FILES)]
-    return sorted(found, key=lambda c: (not c.manifest, c.sequence, c.step), reverse=True)
+    folders = [path for path in run.glob("checkpoint-*") if CHECKPOINT.fullmatch(path.name)]
+    candidates = [Checkpoint.at(path) for path in folders if _holds_a_model(path)]
+    without_manifest = [checkpoint for checkpoint in candidates if not checkpoint.manifest]
+    # An export that the user has saved under a checkpoint's name has a manifest too, but no sequence number.
+    with_manifest = [checkpoint for checkpoint in candidates if "sequence" in checkpoint.manifest]
+    return _newest_first(_written_by_the_run(without_manifest, run)) + _newest_first(with_manifest)
 
 
-def current(run: Path, record: dict[str, Any]) -> list[Checkpoint]:
-    """Without those that a rollback or a named resume has left behind. `record` is run.json."""
-    return [checkpoint for checkpoint in checkpoints(run) if checkpoint.sequence not in record.get("abandoned", [])]
+def _written_by_the_run(candidates: list[Checkpoint], run: Path) -> list[Checkpoint]:
+    if not candidates:  # This spares reading the record in the usual case.
+        return []
+    written = ownership.read(run)
+    ours = []
+    for checkpoint in candidates:
+        if any(written.owns(f"{checkpoint.path.name}/{name}") for name in _STATE_FILES):
+            ours.append(checkpoint)
+    return ours
 
 
-def next_sequence(run: Path, record: dict[str, Any]) -> int:
+def _newest_first(candidates: list[Checkpoint]) -> list[Checkpoint]:
+    return sorted(candidates, key=lambda checkpoint: (checkpoint.sequence, checkpoint.step), reverse=True)
+
+
+def current(run: Path, record: JsonObject) -> list[Checkpoint]:
+    """The checkpoints without those that a rollback or a named resume has abandoned. `record` is run.json."""
+    abandoned = record.get("abandoned", [])
+    return [checkpoint for checkpoint in checkpoints(run) if checkpoint.sequence not in abandoned]
+
+
+def next_sequence(run: Path, record: JsonObject) -> int:
+    """A number above all that run.json mentions too, since those checkpoints may be gone."""
     used = [checkpoint.sequence for checkpoint in checkpoints(run)]
-    return 1 + max([*used, *record.get("abandoned", []), record.get("resumed_after", 0)])
+    used += record.get("abandoned", [])
+    used.append(record.get("resumed_after", 0))
+    return max(used) + 1
 
 
 def newest_whole(checkpoints: list[Checkpoint], warnings: list[str]) -> Checkpoint | None:
-    """Adds a warning for each that it passes over."""
+    """The first of `checkpoints` that a run can continue from. Each one before it adds a line to `warnings`."""
     for checkpoint in checkpoints:
         problem = checkpoint.problem()
         if problem is None:
@@ -90,26 +117,30 @@ def newest_whole(checkpoints: list[Checkpoint], warnings: list[str]) -> Checkpoi
 
 def models(run: Path) -> list[Path]:
     """The checkpoints, exports and files of a final model, whoever wrote them."""
-    entries = sorted(run.iterdir()) if run.is_dir() else []
-    return [
-        path
-        for path in entries
-        if path.name in _MODEL_FILES or (ownership.NUMBERED.fullmatch(path.name) and _holds_a_model(path))
-    ]
+    if not run.is_dir():
+        return []
+    paths = []
+    for path in sorted(run.iterdir()):
+        is_numbered_model = NUMBERED.fullmatch(path.name) and _holds_a_model(path)
+        if is_numbered_model or path.name in _MODEL_FILES:
+            paths.append(path)
+    return paths
 
 
 def _holds_a_model(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in (*_STATE_FILES, *_MODEL_FILES))
+    return any((folder / name).is_file() for name in _STATE_FILES + _MODEL_FILES)
 
 
 def final_model_problem(run: Path) -> str | None:
-    """Its settings are the user's to edit, so only missing files and cut weights count."""
+    """What is wrong with the final model. The user may edit its settings, so only lost files and cut weights count."""
     manifest = atomic.read_manifest(run)
     if manifest is None:
-        return f"its {ownership.MANIFEST} is missing"
-    for name, entry in manifest["files"].items():
-        if "/" not in name and not (run / name).is_file():
+        return f"its {MANIFEST} is missing"
+    for name, expected in manifest["files"].items():
+        if "/" in name:  # The model loads without its subfolders, such as the adapter's.
+            continue
+        if not (run / name).is_file():
             return f"{name} is missing"
-        if "/" not in name and name.endswith(".safetensors") and (run / name).stat().st_size != entry["bytes"]:
+        if name.endswith(".safetensors") and (run / name).stat().st_size != expected["bytes"]:
             return f"{name} has the wrong size"
     return None

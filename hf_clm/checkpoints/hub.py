@@ -1,64 +1,90 @@
-"""push_to_hub. Trainer's own would upload the whole run folder, with every epoch's export and the user's own files."""
+"""Pushing a run's model or checkpoint to the hub.
+
+Trainer's own push would upload the whole run folder, with every epoch's export and the user's own files.
+"""
 
 import glob
+from concurrent.futures import Future
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+
+from huggingface_hub import CommitInfo, HfApi
+from transformers import TrainingArguments
+from transformers.trainer_utils import HubStrategy
 
 from hf_clm.errors import first_line
 from hf_clm.system import console, disk
-from hf_clm.system.ownership import MANIFEST, written_by_a_run
+from hf_clm.system.ownership import written_by_a_run
+from hf_clm.system.run_files import MANIFEST, MODEL_CARD, TRAINER_STATE
 
-_NOT_THE_MODEL = [
-    *("_*", "manifest.json", "run.json", "passes.json"),
-    *("*.pt", "*.pth", "*_fsdp*", "optimizer*", "global_step*", "latest", "zero_to_fp32.py"),
-]
-# Left from an earlier push, each of these could be loaded in place of the new weights.
+_BOOKKEEPING = ["_*", "manifest.json", "run.json", "passes.json"]
+_TRAINING_STATE = ["*.pt", "*.pth", "*_fsdp*", "optimizer*", "global_step*", "latest", "zero_to_fp32.py"]
+# If an earlier push has left one of these, it could be loaded in place of the new weights.
 _EARLIER_WEIGHTS = [
-    *("model.safetensors", "model.safetensors.index.json", "model-?????-of-?????.safetensors"),
-    *("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"),
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "model-?????-of-?????.safetensors",
+    "adapter_config.json",
+    "adapter_model.safetensors",
+    "adapter_model.bin",
 ]
 
 
 def push(
-    folder: Path, repository: str, args: Any, message: str, path_in_repo: str | None = None, **options: Any
-) -> Any:
-    """The model in `folder` to the repository's root, or all that the run wrote there to `path_in_repo`."""
-    from huggingface_hub import HfApi
-
+    folder: Path,
+    repository: str,
+    args: TrainingArguments,
+    message: str,
+    path_in_repo: str | None = None,
+    *,
+    token: str | None = None,
+    revision: str | None = None,
+    run_as_future: bool = False,
+) -> CommitInfo | Future[CommitInfo]:
+    """Upload the model in `folder` to the repository's root, or all that the run wrote there to `path_in_repo`."""
     names = _files_of_the_run(folder)
     if path_in_repo is None:
-        names = {name for name in names if not any(fnmatch(name, pattern) for pattern in _NOT_THE_MODEL)}
-        # At the root, loaders would put an adapter on top of any merged model that is there.
-        if "config.json" not in names:
+        names = {name for name in names if _belongs_with_the_model(name)}
+        is_adapter = "config.json" not in names
+        if is_adapter:
+            # Loaders would put an adapter that lies at the root on top of any merged model that is there.
             path_in_repo = "adapter"
-            names -= {"trainer_state.json"}
-    options = {"token": args.hub_token, "revision": args.hub_revision, **options}
-    return HfApi().upload_folder(
+            names.discard(TRAINER_STATE)
+    # The library's overloads take a literal True or False for run_as_future, but no bool.
+    return HfApi().upload_folder(  # type: ignore[call-overload]
         repo_id=repository,
         folder_path=folder,
         path_in_repo=path_in_repo,
         commit_message=message,
         allow_patterns=[glob.escape(name) for name in sorted(names)],
         delete_patterns=_EARLIER_WEIGHTS,
-        **options,
+        token=token or args.hub_token,
+        revision=revision or args.hub_revision,
+        run_as_future=run_as_future,
     )
 
 
-def _files_of_the_run(folder: Path) -> set[str]:
-    """Those of the export or checkpoint, and the run's records beside them."""
-    listed = {MANIFEST, "README.md", *disk.read_json(folder / MANIFEST)["files"]}
-    others = [path for path in folder.iterdir() if path.is_file() and path.name not in listed]
-    return listed | {path.name for path in others if written_by_a_run(path)}
-
-
-def push_checkpoint(folder: Path, repository: str, args: Any) -> None:
-    """As `hub_strategy` asks. The hub's troubles do not stop training."""
-    place = {"checkpoint": "last-checkpoint", "all_checkpoints": folder.name}.get(args.hub_strategy.value)
+def push_checkpoint(folder: Path, repository: str, args: TrainingArguments) -> None:
+    """Upload what `hub_strategy` asks for after a save. The hub's troubles do not stop training."""
     try:
-        if args.hub_strategy != "end":
-            push(folder, repository, args, f"Training in progress, {folder.name}")
-        if place:
-            push(folder, repository, args, f"Add {folder.name}", place)
-    except Exception as error:  # the hub's client has many kinds
+        if args.hub_strategy != HubStrategy.END:
+            push(folder, repository, args, message=f"Training in progress, {folder.name}")
+        if args.hub_strategy == HubStrategy.CHECKPOINT:
+            push(folder, repository, args, message=f"Add {folder.name}", path_in_repo="last-checkpoint")
+        elif args.hub_strategy == HubStrategy.ALL_CHECKPOINTS:
+            push(folder, repository, args, message=f"Add {folder.name}", path_in_repo=folder.name)
+    except Exception as error:  # The hub's client raises errors of many unrelated classes.
         console.warn(f"{folder.name} is saved, but pushing it failed: {first_line(error)}.")
+
+
+def _files_of_the_run(folder: Path) -> set[str]:
+    """The files of the export or checkpoint, and the run's records beside them."""
+    names = {MANIFEST, MODEL_CARD, *disk.read_json(folder / MANIFEST)["files"]}
+    for path in folder.iterdir():
+        if path.is_file() and path.name not in names and written_by_a_run(path):
+            names.add(path.name)
+    return names
+
+
+def _belongs_with_the_model(name: str) -> bool:
+    return not any(fnmatch(name, pattern) for pattern in _BOOKKEEPING + _TRAINING_STATE)

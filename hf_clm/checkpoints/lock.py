@@ -1,38 +1,39 @@
 """Keeping a second live run out of a folder."""
 
-import errno
-import fcntl
-import time
+import contextlib
+import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TextIO
+
+import filelock
 
 from hf_clm.errors import UserError
 from hf_clm.system import console
+from hf_clm.system.run_files import LOCK
 
-NAME = "_lock"
-_PATIENCE_SECONDS = 3  # the ranks of a run that was just killed take a moment to go
+_TIMEOUT_SECONDS = 3  # The ranks of a run that was just killed take a moment to go.
 
 
-def take(folder: Path) -> TextIO:
-    """The lock lasts until the file is closed or the process ends, however that ends."""
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Create the folder and lock it. The system frees the lock when this process ends, however that ends."""
+    # filelock does not follow a link, so it gets the real path. Its soft fallback is off because that takes the
+    # file's existence for the lock: a file that a finished run or the user has left would keep every run out.
+    lock = filelock.FileLock(os.path.realpath(folder / LOCK), timeout=_TIMEOUT_SECONDS, fallback_to_soft=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        file = open(folder / NAME, "a")  # noqa: SIM115
+        lock.acquire()
+    except filelock.Timeout:
+        raise UserError(
+            f"{folder} is in use by another run that is still running. Stop that one, or choose another run_name."
+        ) from None
     except OSError as error:
-        cause = f"{error.filename}: {error.strerror}"
-        raise UserError(f"cannot write to the run folder {folder} ({cause}). Choose another output_dir.") from error
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while True:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return file
-        except OSError as error:
-            if error.errno not in (errno.EAGAIN, errno.EACCES):
-                console.warn(f"{folder} cannot be locked here. Take care that no other run uses it.")
-                return file
-        if time.monotonic() > deadline:
-            file.close()
-            raise UserError(
-                f"{folder} is in use by another run that is still running. Stop that one, or choose another run_name."
-            )
-        time.sleep(0.1)
+        # A failure to create or open a file names that file. A failure of the locking itself names none.
+        if error.filename is not None:
+            cause = f"{error.filename}: {error.strerror}"
+            raise UserError(f"cannot write to the run folder {folder} ({cause}). Choose another output_dir.") from error
+        console.warn(f"{folder} cannot be locked here. Take care that no other run uses it.")
+    try:
+        yield
+    finally:
+        lock.release()

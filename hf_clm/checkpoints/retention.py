@@ -1,4 +1,7 @@
-"""Which checkpoints go. Pruning and rollback both remove through `_remove`, and so share one rule for what stays."""
+"""Which checkpoints go. Pruning and rollback both remove through `_remove`, and so share one rule for what stays.
+
+Every list of checkpoints here has the newest first. One that has lost its manifest is left for the user to judge.
+"""
 
 from collections.abc import Iterable
 
@@ -9,52 +12,42 @@ from hf_clm.checkpoints.run_folder import RunFolder
 _AUTOMATIC_KEPT = 2
 
 
-def must_stay(line: list[Checkpoint]) -> list[Checkpoint]:
-    """Of the run's checkpoints, newest first: the newest, the newest that can be continued, and the best model of each.
-
-    RunFolder adds the checkpoint that resume_from_checkpoint names, since it never removes an input.
-    """
-    ends = [*line[:1], *[checkpoint for checkpoint in line if checkpoint.resumable][:1]]
-    return [*ends, *_best_of(ends, line)]
-
-
-def _best_of(checkpoints: list[Checkpoint], line: list[Checkpoint]) -> list[Checkpoint]:
-    steps = {checkpoint.manifest.get("best_step") for checkpoint in checkpoints}
-    return [checkpoint for checkpoint in line if checkpoint.step in steps]
-
-
 def prune(folder: RunFolder, limit: int | None, rolls_back: bool) -> None:
-    """Those that the user asked for obey `limit` alone, and ours make room for them.
+    """The checkpoints that the user asked for obey `limit` alone, and the automatic ones make room for them."""
+    checkpoints = _with_manifest(catalog.checkpoints(folder.path))
+    requested = [checkpoint for checkpoint in checkpoints if checkpoint.manifest.get("kind") == REQUESTED]
+    automatic = [checkpoint for checkpoint in checkpoints if checkpoint not in requested]
 
-    One that has lost its manifest is left for the user to judge.
-    """
-    known = [checkpoint for checkpoint in catalog.checkpoints(folder.path) if checkpoint.manifest]
-    needed = must_stay(_line(folder))
-    requested = [c for c in known if c.manifest.get("kind") == REQUESTED]
-    automatic = [c for c in known if c not in requested][:_AUTOMATIC_KEPT]
     if limit:
-        first = [c for c in requested if c in needed]
-        requested = [*first, *(c for c in requested if c not in first)][: max(limit, len(first))]
-        automatic = automatic[: max(0, limit - len(requested))]
-    kept = [*requested, *automatic]
-    if rolls_back:  # to any of these, which then needs the best model of its own time
-        kept += _best_of(kept, known)
-    _remove(folder, [checkpoint for checkpoint in known if checkpoint not in kept])
+        indispensable = _indispensable(folder)
+        kept = [checkpoint for checkpoint in requested if checkpoint in indispensable]
+        candidates = [checkpoint for checkpoint in requested if checkpoint not in indispensable]
+        candidates += automatic[:_AUTOMATIC_KEPT]
+        room = max(0, limit - len(kept))
+        kept += candidates[:room]
+    else:
+        kept = requested + automatic[:_AUTOMATIC_KEPT]
+
+    if rolls_back:
+        # A rollback may return to any kept checkpoint, and the run then needs the best model of that time.
+        kept += _best_models_of(kept, among=checkpoints)
+    _remove(folder, [checkpoint for checkpoint in checkpoints if checkpoint not in kept])
 
 
 def rollback_target(folder: RunFolder, first_bad_step: int) -> Checkpoint | None:
-    """The newest whole checkpoint before this step. Where all are later, the oldest: a run is never left without."""
-    line = _line(folder)
-    earlier = [checkpoint for checkpoint in line if checkpoint.step < first_bad_step]
-    later = [checkpoint for checkpoint in line if checkpoint not in earlier]
+    """The newest whole checkpoint before this step. Where all are later, it is the oldest whole one."""
+    current = _current(folder)
+    earlier = [checkpoint for checkpoint in current if checkpoint.step < first_bad_step]
+    later = [checkpoint for checkpoint in current if checkpoint.step >= first_bad_step]
     return catalog.newest_whole([*earlier, *reversed(later)], warnings=[])
 
 
 def roll_back(folder: RunFolder, step: int, **changes: object) -> None:
-    """Go back to `step`. One write both makes the `changes` to run.json and gives up the later checkpoints."""
-    later = [checkpoint for checkpoint in _line(folder) if checkpoint.step > step]
-    given_up = [checkpoint.sequence for checkpoint in later]
-    folder.update(abandoned=[*folder.read().get("abandoned", []), *given_up], rolled_back=given_up, **changes)
+    """Go back to `step`. One write both makes the `changes` to run.json and abandons the later checkpoints."""
+    later = [checkpoint for checkpoint in _current(folder) if checkpoint.step > step]
+    newly_abandoned = [checkpoint.sequence for checkpoint in later]
+    all_abandoned = [*folder.read().get("abandoned", []), *newly_abandoned]
+    folder.update(abandoned=all_abandoned, rolled_back=newly_abandoned, **changes)
     _remove(folder, later)
 
 
@@ -63,21 +56,45 @@ def finish_removals(folder: RunFolder, start: Checkpoint | None, limit: int | No
 
     `start` is the checkpoint that the run goes on from, and so is known to be whole.
     """
-    record, line = folder.read(), _line(folder)
-    left_behind = [checkpoint for checkpoint in catalog.checkpoints(folder.path) if checkpoint not in line]
-    _remove(folder, [checkpoint for checkpoint in left_behind if checkpoint.sequence in record.get("rolled_back", [])])
-    found = catalog.checkpoints(folder.path)
-    # Pruning trusts the newest, so it waits if that one was passed over.
-    if start and found and found[0].path.resolve() == start.path.resolve():
+    rolled_back = folder.read().get("rolled_back", [])
+    current = _current(folder)
+    abandoned = [checkpoint for checkpoint in catalog.checkpoints(folder.path) if checkpoint not in current]
+    _remove(folder, [checkpoint for checkpoint in abandoned if checkpoint.sequence in rolled_back])
+
+    # Pruning trusts that the newest checkpoint is whole, so it waits if the run starts from another.
+    remaining = catalog.checkpoints(folder.path)
+    if start and remaining and remaining[0].path.resolve() == start.path.resolve():
         prune(folder, limit, rolls_back)
 
 
-def _line(folder: RunFolder) -> list[Checkpoint]:
-    return [checkpoint for checkpoint in catalog.current(folder.path, folder.read()) if checkpoint.manifest]
-
-
 def _remove(folder: RunFolder, checkpoints: Iterable[Checkpoint]) -> None:
-    needed = must_stay(_line(folder))
+    indispensable = _indispensable(folder)
     for checkpoint in checkpoints:
-        if checkpoint not in needed:
+        if checkpoint not in indispensable:
             folder.remove(checkpoint.path.name)
+
+
+def _indispensable(folder: RunFolder) -> list[Checkpoint]:
+    """The newest checkpoint, the newest that can be continued, and the best model of each.
+
+    The checkpoint that resume_from_checkpoint names stays too, because RunFolder never removes an input.
+    """
+    current = _current(folder)
+    resumable = [checkpoint for checkpoint in current if checkpoint.resumable]
+    newest = current[:1] + resumable[:1]
+    return newest + _best_models_of(newest, among=current)
+
+
+def _best_models_of(checkpoints: list[Checkpoint], among: list[Checkpoint]) -> list[Checkpoint]:
+    """Each checkpoint's manifest names the step that had scored best when it was saved."""
+    best_steps = {checkpoint.manifest.get("best_step") for checkpoint in checkpoints}
+    return [checkpoint for checkpoint in among if checkpoint.step in best_steps]
+
+
+def _current(folder: RunFolder) -> list[Checkpoint]:
+    """The checkpoints that the run has not abandoned."""
+    return _with_manifest(catalog.current(folder.path, folder.read()))
+
+
+def _with_manifest(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+    return [checkpoint for checkpoint in checkpoints if checkpoint.manifest]

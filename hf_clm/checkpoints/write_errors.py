@@ -19,29 +19,33 @@ _ADVICE = {
 }
 # torch.save says no more than this, whatever the system's reason was.
 _TORCH_WRITE_FAILED = ("PytorchStreamWriter failed writing", "unexpected pos", "iostream error")
-_NEXT = "Earlier checkpoints are whole, and the same command continues from them."
+_HOW_TO_GO_ON = "Earlier checkpoints are whole, and the same command continues from them."
 
 
 def is_the_disks(error: BaseException) -> bool:
+    """Whether a write failed for lack of room."""
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def write_error(path: Path, error: Exception) -> RunError:
-    """The disk is blamed only where the system blamed it."""
+    """The error to show for a failed write. It blames the disk only where the system did."""
     number = _error_number(error)
     if number == errno.ENOSPC:
-        return RunError(f"cannot write {path}: {os.strerror(number)}. {_free(path)}, so make space. {_NEXT}")
-    if number is not None:
-        return RunError(f"cannot write {path}: {os.strerror(number)}. {_ADVICE[number]}. {_NEXT}")
-    if any(sign in str(error) for sign in _TORCH_WRITE_FAILED):
-        return RunError(
-            f"cannot write {path}: the disk refused the data. {_free(path)}; if it is full, make space. {_NEXT}"
-        )
-    return RunError(f"cannot write {path}: {type(error).__name__}: {first_line(error)}. Earlier checkpoints are whole.")
+        explanation = f"{os.strerror(number)}. {_free_space(path)}, so make space. {_HOW_TO_GO_ON}"
+    elif number is not None:
+        explanation = f"{os.strerror(number)}. {_ADVICE[number]}. {_HOW_TO_GO_ON}"
+    elif any(text in str(error) for text in _TORCH_WRITE_FAILED):
+        explanation = f"the disk refused the data. {_free_space(path)}; if it is full, make space. {_HOW_TO_GO_ON}"
+    else:
+        explanation = f"{type(error).__name__}: {first_line(error)}. Earlier checkpoints are whole."
+    return RunError(f"cannot write {path}: {explanation}")
 
 
 def _error_number(error: BaseException | None) -> int | None:
-    """safetensors has the system's reason only in its text, and torch only in an earlier error."""
+    """The system's reason, if we have advice for it.
+
+    safetensors has it only in its error's text, and torch only in an earlier error of the chain.
+    """
     while error is not None:
         for number in _ADVICE:
             if getattr(error, "errno", None) == number or f"(os error {number})" in str(error):
@@ -50,6 +54,8 @@ def _error_number(error: BaseException | None) -> int | None:
     return None
 
 
-def _free(path: Path) -> str:
-    existing = next(folder for folder in path.absolute().parents if folder.exists())
-    return f"The disk has {console.size(shutil.disk_usage(existing).free)} free"
+def _free_space(path: Path) -> str:
+    folder = path.absolute().parent
+    while not folder.exists():
+        folder = folder.parent
+    return f"The disk has {console.size(shutil.disk_usage(folder).free)} free"

@@ -4,52 +4,64 @@ import contextlib
 import errno
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TextIO
 
-_closed: set[int] = set()  # file descriptors
+# A write fails with the first when a pipe's reader has gone, and with the second when the terminal has.
+_READER_IS_GONE = (errno.EPIPE, errno.EIO)
+
+_closed_descriptors: set[int] = set()
 
 
 def is_closed() -> bool:
-    return bool(_closed)
+    """Whether a write has found that nobody reads the output any more."""
+    return bool(_closed_descriptors)
 
 
-class Survivor:
-    """A stream that notes when its reader has gone, and writes to nowhere from then on."""
+class TolerantStream:
+    """A stream that notes when its reader has gone, and discards what is written from then on."""
 
     def __init__(self, stream: TextIO) -> None:
         self.stream = stream
 
     def write(self, text: str) -> int:
-        self._attempt(lambda: self.stream.write(text))
+        with self._tolerating_a_closed_output():
+            self.stream.write(text)
         return len(text)
 
     def flush(self) -> None:
-        self._attempt(self.stream.flush)
+        with self._tolerating_a_closed_output():
+            self.stream.flush()
 
     def __getattr__(self, name: str) -> object:
         return getattr(self.stream, name)
 
-    def _attempt(self, action: Callable[[], object]) -> None:
+    @contextlib.contextmanager
+    def _tolerating_a_closed_output(self) -> Iterator[None]:
         try:
-            action()
+            yield
         except OSError as error:
-            if error.errno not in (errno.EPIPE, errno.EIO):
+            if error.errno not in _READER_IS_GONE:
                 raise
-            _closed.add(self.stream.fileno())
+            descriptor = self.stream.fileno()
+            _closed_descriptors.add(descriptor)
+            # The descriptor itself is redirected, because native code and Python's last flush write to it too.
             with open(os.devnull, "w") as nowhere:
-                os.dup2(nowhere.fileno(), self.stream.fileno())
+                os.dup2(nowhere.fileno(), descriptor)
 
 
 @contextlib.contextmanager
 def survived() -> Iterator[None]:
     """Within this, no `print` fails for a closed output, be it a library's or the user's."""
-    survivors = {name: Survivor(getattr(sys, name)) for name in ("stdout", "stderr")}
-    for name, survivor in survivors.items():
-        setattr(sys, name, survivor)
+    stdout = TolerantStream(sys.stdout)
+    stderr = TolerantStream(sys.stderr)
+    sys.stdout = stdout
+    sys.stderr = stderr
     try:
         yield
     finally:
-        for name, survivor in survivors.items():
-            if getattr(sys, name) is survivor:
-                setattr(sys, name, survivor.stream)
+        # A library such as wandb may have put its own stream there meanwhile, and that one stays.
+        if sys.stdout is stdout:
+            sys.stdout = stdout.stream
+        if sys.stderr is stderr:
+            sys.stderr = stderr.stream

@@ -7,26 +7,41 @@ import re
 import sys
 import warnings
 from collections.abc import Iterable
-from typing import Any, TextIO
+from typing import TextIO
 
 from tqdm import tqdm
 
-from hf_clm.system.closed_output import Survivor
+from hf_clm.system.closed_output import TolerantStream
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_LIBRARIES = ("transformers", "datasets", "accelerate", "huggingface_hub", "evaluate", "DeepSpeed", "torchao")
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
+_CURSOR_UP = "\x1b[A"
+# The seconds between two updates of a progress bar.
+_TERMINAL_INTERVAL = 0.1
+_LOG_FILE_INTERVAL = 60
+_TQDM_MAX_INTERVAL = 10
+
+_LIBRARY_LOGGERS = ("transformers", "datasets", "accelerate", "huggingface_hub", "evaluate", "DeepSpeed", "torchao")
+_LIBRARY_MODULES = r"(torch|transformers|accelerate|deepspeed|datasets|pydantic|peft)(\.|$)"
+
+_MIB = 2**20
+_GIB = 2**30
+_MINUTE = 60
+_HOUR = 3600
+
+_notes_printed: set[str] = set()
 
 
-_said: set[str] = set()
+# Messages
 
 
 def is_speaker() -> bool:
+    """Whether this process prints for its node. Without a launcher, LOCAL_RANK is unset or -1."""
     return int(os.environ.get("LOCAL_RANK", 0)) <= 0
 
 
 def printable(text: str) -> str:
     """Spell out control characters, so that text from data or a model cannot steer the terminal."""
-    return _CONTROL.sub(lambda match: f"\\x{ord(match.group()):02x}", text)
+    return _CONTROL_CHARACTER.sub(lambda match: f"\\x{ord(match.group()):02x}", text)
 
 
 def say(text: str = "") -> None:
@@ -34,20 +49,15 @@ def say(text: str = "") -> None:
         _write(text, sys.stdout)
 
 
-def _write(text: str, file: TextIO) -> None:
-    with tqdm.external_write_mode(file) if sys.stderr.isatty() else contextlib.nullcontext():
-        print(printable(text), file=Survivor(file), flush=True)
-
-
 def note(text: str) -> None:
-    """A run that starts over within one process would otherwise repeat its notes."""
-    if text not in _said:
-        _said.add(text)
+    """Say this once. A run that starts over within one process would otherwise repeat its notes."""
+    if text not in _notes_printed:
+        _notes_printed.add(text)
         say(f"note: {text}")
 
 
 def forget_notes() -> None:
-    _said.clear()
+    _notes_printed.clear()
 
 
 def warn(text: str) -> None:
@@ -56,87 +66,119 @@ def warn(text: str) -> None:
 
 
 def table(title: str, rows: Iterable[tuple[str, str]]) -> None:
+    """Print rows of a label and a text in two columns. A text may have several lines."""
     rows = list(rows)
-    width = max((len(label) for label, _ in rows), default=0)
-    indent = "\n" + " " * (width + 4)
-    say("\n".join(["", title, *(f"  {label:<{width}}  {indent.join(text.splitlines())}" for label, text in rows), ""]))
+    label_width = max((len(label) for label, _ in rows), default=0)
+    lines = ["", title]
+    for label, text in rows:
+        label_column = f"  {label:<{label_width}}  "
+        indented_line_break = "\n" + " " * len(label_column)
+        lines.append(label_column + indented_line_break.join(text.splitlines()))
+    say("\n".join(lines) + "\n")
 
 
-def progress(description: str, total: int | None, *, disable: bool = False, **options: Any) -> tqdm:
-    interval = 0.1 if sys.stderr.isatty() else 60
-    if not sys.stderr.isatty():
-        options["file"] = _WholeLines()
+def _write(text: str, file: TextIO) -> None:
+    with contextlib.ExitStack() as stack:
+        if sys.stderr.isatty():
+            # tqdm clears its bars first, and draws them again below the text.
+            stack.enter_context(tqdm.external_write_mode(file))
+        print(printable(text), file=TolerantStream(file), flush=True)
+
+
+# Progress bars
+
+
+def progress(description: str, total: int | None, *, disable: bool = False, **tqdm_options: object) -> tqdm:
+    """A progress bar on a terminal, and a line now and then in a log file."""
+    if sys.stderr.isatty():
+        interval = _TERMINAL_INTERVAL
+    else:
+        interval = _LOG_FILE_INTERVAL
+        tqdm_options["file"] = _BarAsLines()
     return tqdm(
         desc=description,
         total=total,
         disable=disable or not is_speaker(),
         mininterval=interval,
-        maxinterval=max(10, interval),
+        maxinterval=max(_TQDM_MAX_INTERVAL, interval),
         dynamic_ncols=True,
-        **options,
+        **tqdm_options,
     )
 
 
-class _WholeLines:
-    """A log file gets a bar as a line now and then, without the codes that redraw it."""
+class _BarAsLines:
+    """A file for tqdm that prints each new state of a bar as a line, without the codes that redraw it."""
 
     def __init__(self) -> None:
-        self.last = ""
+        self._last_line = ""
 
     def write(self, text: str) -> None:
-        line = text.replace("\x1b[A", "").strip()
-        if line and line != self.last:
-            self.last = line
-            print(line, file=Survivor(sys.stderr), flush=True)
+        line = text.replace(_CURSOR_UP, "").strip()
+        if line and line != self._last_line:
+            self._last_line = line
+            print(line, file=TolerantStream(sys.stderr), flush=True)
 
     def flush(self) -> None:
         pass
 
 
+# Quantities in words
+
+
 def count(number: float) -> str:
-    for limit, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M")):
-        if number >= limit:
-            return f"{number / limit:.1f}{suffix}"
+    """As in "12,345" or "1.2B"."""
+    for unit, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M")):
+        if number >= unit:
+            return f"{number / unit:.1f}{suffix}"
     return f"{number:,.0f}"
 
 
 def size(n_bytes: float) -> str:
-    return f"{n_bytes / 2**30:.2f} GiB" if n_bytes >= 2**30 else f"{n_bytes / 2**20:.1f} MiB"
+    if n_bytes >= _GIB:
+        return f"{n_bytes / _GIB:.2f} GiB"
+    return f"{n_bytes / _MIB:.1f} MiB"
 
 
 def duration(seconds: float) -> str:
-    if seconds < 180:
+    if seconds < 3 * _MINUTE:
         return f"{seconds:.0f} s"
-    if seconds < 7200:
-        return f"{seconds / 60:.0f} min"
-    return f"{seconds / 3600:.1f} h"
+    if seconds < 2 * _HOUR:
+        return f"{seconds / _MINUTE:.0f} min"
+    return f"{seconds / _HOUR:.1f} h"
 
 
 def plural(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith(("s", "ch")) else "s")
+    """As in "1 step" or "2 batches"."""
+    if number == 1:
+        return f"{number:,} {noun}"
+    ending = "es" if noun.endswith(("s", "ch")) else "s"
+    return f"{number:,} {noun}{ending}"
+
+
+# The libraries' output
 
 
 def quiet_libraries(level: str = "passive") -> None:
-    """Keep the libraries to errors, unless `log_level` asks for more."""
+    """Keep the libraries to errors, unless `level`, which is the log_level option, asks for more."""
     import datasets
     import transformers
+    from huggingface_hub.utils import enable_progress_bars
 
     if level != "passive":
         transformers.logging.set_verbosity(getattr(logging, level.upper(), logging.DEBUG))
         return
-    for name in _LIBRARIES:
+    for name in _LIBRARY_LOGGERS:
         logging.getLogger(name).setLevel(logging.ERROR)
-    # DeepSpeed sets its own level when imported, but keeps a filter.
-    logging.getLogger("DeepSpeed").addFilter(_errors_only)
-    warnings.filterwarnings("ignore", module=r"(torch|transformers|accelerate|deepspeed|datasets|pydantic|peft)(\.|$)")
+    # DeepSpeed resets its logger's level when it is imported, but leaves a filter in place.
+    logging.getLogger("DeepSpeed").addFilter(_is_error)
+    warnings.filterwarnings("ignore", module=_LIBRARY_MODULES)
     warnings.filterwarnings("ignore", category=FutureWarning)
     transformers.logging.disable_progress_bar()
     datasets.disable_progress_bars()
     if is_speaker() and sys.stderr.isatty():
-        from huggingface_hub.utils import enable_progress_bars
+        # The hub keeps its bars, so that a long download does not look like a hang.
+        enable_progress_bars()
 
-        enable_progress_bars()  # a long download must not look like a hang
 
-
-def _errors_only(record: logging.LogRecord) -> bool:
+def _is_error(record: logging.LogRecord) -> bool:
     return record.levelno >= logging.ERROR

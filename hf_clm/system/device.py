@@ -20,32 +20,48 @@ from torch import Tensor
 
 # Dense half-precision FLOP/s, from the makers' data sheets. The first entry that a device's name contains counts.
 _PEAK_FLOPS = {
-    "B200": 2250e12, "H200 NVL": 835e12, "H100 NVL": 835e12, "H100 PCIe": 756e12, "H200": 989e12, "H100": 989e12,
-    "A100": 312e12, "L40S": 362e12, "L40": 181e12, "L4": 121e12, "RTX 4090": 165e12, "V100": 125e12, "Tesla T4": 65e12,
-}  # fmt: skip
-_OUT_OF_MEMORY = ("can't allocate memory", "MPS backend out of memory")  # these two raise a plain RuntimeError
-_CUDA_CONTEXT_BYTES = 2**30
+    "B200": 2250e12,
+    "H200 NVL": 835e12,
+    "H100 NVL": 835e12,
+    "H100 PCIe": 756e12,
+    "H200": 989e12,
+    "H100": 989e12,
+    "A100": 312e12,
+    "L40S": 362e12,
+    "L40": 181e12,
+    "L4": 121e12,
+    "RTX 4090": 165e12,
+    "V100": 125e12,
+    "Tesla T4": 65e12,
+}
+# NVIDIA's compute capabilities, by the first architecture that has each.
+_VOLTA = (7, 0)
+_AMPERE = (8, 0)
+_ADA = (8, 9)
+# On a CPU and on an Apple GPU, running out of memory raises a plain RuntimeError with one of these texts.
+_OUT_OF_MEMORY_TEXTS = ("can't allocate memory", "MPS backend out of memory")
+_CUDA_CONTEXT_BYTES = 2**30  # what the driver and the kernels take on a GPU, roughly
 
 
 @dataclass(frozen=True)
 class Device:
     place: torch.device
-    kind: str  # torch's name for it, to show and to record
+    kind: str  # torch's name for the device's type, to show and to record
     name: str
-    is_cpu: bool = False  # any other device works through a queue, so reading a value from it makes the host wait
-    bf16: bool = False  # bfloat16 is fast enough to be the default
-    fp16: bool = True  # accelerate autocasts to float16 and scales the loss
+    is_cpu: bool = False  # Any other device works through a queue, so reading a value from it makes the host wait.
+    bf16: bool = False  # bfloat16 is fast enough to be the default.
+    fp16: bool = True  # accelerate can autocast to float16 and scale the loss.
     fp16_is_fast: bool = False
     fp8: bool = False
     float64: bool = True
-    triton: bool = False  # which the head's kernel and fast compiled code need
+    triton: bool = False  # The head's kernel and fast compiled code need it.
     flex_attention: bool = False
-    graphs: bool = False
-    onednn: bool = False  # oneDNN's matmul is faster than torch's default
-    fused_adam_scales: bool = False  # fused AdamW obeys `grad_scale` and `found_inf`
-    merges_passes: bool = False  # larger passes are faster, and the memory is the run's alone
+    graphs: bool = False  # It can replay CUDA graphs.
+    onednn: bool = False  # oneDNN's matmul is faster than torch's default.
+    fused_adam_scales: bool = False  # Fused AdamW obeys `grad_scale` and `found_inf`.
+    merges_passes: bool = False  # Larger micro-batches are faster, and the memory is the run's alone.
     peak_flops: float | None = None
-    memory: float | None = None  # bytes; None is whatever `place` has
+    memory: float | None = None  # in bytes; None asks `place` how much it has
 
     # Types
 
@@ -54,12 +70,14 @@ class Device:
         return torch.float64 if self.float64 else torch.float32
 
     def autocast(self, dtype: torch.dtype | None) -> torch.autocast:
-        """None turns it off."""
+        """Compute in `dtype`, or without autocast if it is None."""
         return torch.autocast(self.place.type, dtype, enabled=dtype is not None)
 
     def autocast_dtype(self) -> torch.dtype | None:
         """The type that autocast now computes in, if it is on."""
-        return torch.get_autocast_dtype(self.place.type) if torch.is_autocast_enabled(self.place.type) else None
+        if not torch.is_autocast_enabled(self.place.type):
+            return None
+        return torch.get_autocast_dtype(self.place.type)
 
     def uses_tf32(self) -> bool:
         return self.place.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
@@ -84,7 +102,7 @@ class Device:
     # The queue
 
     def send(self, tensor: Tensor) -> Tensor:
-        """Copy from the host. From pageable memory that would wait for a GPU."""
+        """Copy a tensor to the device. It is pinned first, because a copy from pageable memory waits for the GPU."""
         if self.place.type == "cuda" and tensor.is_cpu:
             return tensor.pin_memory().to(self.place, non_blocking=True)
         return tensor.to(self.place)
@@ -100,9 +118,10 @@ class Device:
     # Random numbers
 
     def forked_random_state(self) -> AbstractContextManager[None]:
+        """Random numbers that are drawn within this do not change those that training draws afterwards."""
         if self.place.type == "cpu":
-            return torch.random.fork_rng([])
-        return torch.random.fork_rng([self.place], device_type=self.place.type)
+            return torch.random.fork_rng(devices=[])
+        return torch.random.fork_rng(devices=[self.place], device_type=self.place.type)
 
     def seed(self, seed: int) -> None:
         """Seed the host and this device. torch.manual_seed would also seed the other ranks' GPUs."""
@@ -119,7 +138,7 @@ class Device:
         return {}
 
     def restore_random_state(self, saved: dict[str, Tensor]) -> None:
-        """The part that Trainer does not restore."""
+        """Restore an Apple GPU's state. Trainer restores the others."""
         if self.place.type == "mps" and "mps" in saved:
             torch.mps.set_rng_state(saved["mps"])
 
@@ -135,9 +154,7 @@ class Device:
             return torch.mps.recommended_max_memory()
         if self.place.type != "cpu":
             return None
-        limit = Path("/sys/fs/cgroup/memory.max")
-        allowed = limit.read_text().strip() if limit.exists() else ""
-        return min(psutil.virtual_memory().total, int(allowed) if allowed.isdigit() else 2**62) / processes_here
+        return _host_memory() / processes_here
 
     def memory_in_use(self) -> int:
         """The bytes that this process holds now, with its allocator's spare blocks."""
@@ -149,7 +166,9 @@ class Device:
 
     def runtime_memory(self, loaded_bytes: float) -> float:
         """The bytes that go to anything but the run's tensors, of which `loaded_bytes` exist already."""
-        return max(0, self.memory_in_use() - loaded_bytes) if self.is_cpu else _CUDA_CONTEXT_BYTES
+        if self.is_cpu:
+            return max(0, self.memory_in_use() - loaded_bytes)
+        return _CUDA_CONTEXT_BYTES
 
     def release_memory(self) -> None:
         """Give the allocator's spare blocks back."""
@@ -159,8 +178,20 @@ class Device:
             ctypes.CDLL(None).malloc_trim(0)
 
 
+def _host_memory() -> int:
+    """The machine's memory in bytes, or the container's limit if that is lower."""
+    physical = psutil.virtual_memory().total
+    limit_file = Path("/sys/fs/cgroup/memory.max")
+    limit = limit_file.read_text().strip() if limit_file.exists() else ""
+    if limit.isdigit():  # Without a limit, the file says "max".
+        return min(physical, int(limit))
+    return physical
+
+
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(text in str(error) for text in _OUT_OF_MEMORY)
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return any(text in str(error) for text in _OUT_OF_MEMORY_TEXTS)
 
 
 def has_accelerator() -> bool:
@@ -172,12 +203,15 @@ def expected_device(use_cpu: bool) -> Device:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if use_cpu or accelerator is None:
         return device_at(torch.device("cpu"))
-    index = max(0, int(os.environ.get("LOCAL_RANK", 0))) % torch.accelerator.device_count()
+    local_rank = max(0, int(os.environ.get("LOCAL_RANK", 0)))
+    index = local_rank % torch.accelerator.device_count()
     return device_at(torch.device(accelerator.type, index))
 
 
 def device_at(place: torch.device) -> Device:
-    return describe(torch.device("cpu") if place.type == "cpu" else place)
+    if place.type == "cpu":  # Ranks on a CPU call it `cpu:0`, which is the same device.
+        place = torch.device("cpu")
+    return describe(place)
 
 
 @cache
@@ -188,36 +222,63 @@ def describe(place: torch.device) -> Device:
         return nvidia(place, torch.cuda.get_device_name(place), torch.cuda.get_device_capability(place))
     if place.type == "mps":
         return apple(place, torch.__version__)
-    return Device(place, place.type, place.type)
+    return Device(place, kind=place.type, name=place.type)
 
 
 def cpu() -> Device:
-    # torch.mm calls MKL, which leaves AVX-512 unused on AMD. A rule and not a timing, so that runs repeat exactly.
-    cpuinfo = Path("/proc/cpuinfo")
-    amd = cpuinfo.exists() and "AuthenticAMD" in cpuinfo.read_text()[:1000]
-    both_libraries = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    onednn = amd and both_libraries and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return Device(torch.device("cpu"), "cpu", "CPU", is_cpu=True, fp16=False, onednn=onednn, fused_adam_scales=True)
-
-
-def nvidia(place: torch.device, name: str, capability: tuple[int, int]) -> Device:
-    triton = capability >= (7, 0) and importlib.util.find_spec("triton") is not None
     return Device(
-        place,
-        "cuda",
-        name,
-        bf16=capability >= (8, 0),
-        fp16_is_fast=capability >= (7, 0),
-        fp8=capability >= (8, 9),
-        triton=triton,
-        flex_attention=triton and capability >= (8, 0),
-        graphs=True,
+        torch.device("cpu"),
+        kind="cpu",
+        name="CPU",
+        is_cpu=True,
+        fp16=False,
+        onednn=_onednn_is_faster(),
         fused_adam_scales=True,
-        merges_passes=True,
-        peak_flops=next((peak for known, peak in _PEAK_FLOPS.items() if known in name), None),
     )
 
 
+def _onednn_is_faster() -> bool:
+    """torch.mm calls MKL, which leaves AVX-512 unused on AMD.
+
+    A rule decides this and not a timing, so that runs repeat exactly.
+    """
+    cpuinfo = Path("/proc/cpuinfo")
+    is_amd = cpuinfo.exists() and "AuthenticAMD" in cpuinfo.read_text()
+    has_both_libraries = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    return is_amd and has_both_libraries and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def nvidia(place: torch.device, name: str, capability: tuple[int, int]) -> Device:
+    triton = capability >= _VOLTA and importlib.util.find_spec("triton") is not None
+    return Device(
+        place,
+        kind="cuda",
+        name=name,
+        bf16=capability >= _AMPERE,
+        fp16_is_fast=capability >= _VOLTA,
+        fp8=capability >= _ADA,
+        triton=triton,
+        flex_attention=triton and capability >= _AMPERE,
+        graphs=True,
+        fused_adam_scales=True,
+        merges_passes=True,
+        peak_flops=_peak_flops(name),
+    )
+
+
+def _peak_flops(device_name: str) -> float | None:
+    for model, flops in _PEAK_FLOPS.items():
+        if model in device_name:
+            return flops
+    return None
+
+
 def apple(place: torch.device, torch_version: str) -> Device:
-    version = tuple(int(number) for number in torch_version.split(".")[:2])
-    return Device(place, "mps", "Apple GPU", float64=False, fused_adam_scales=version >= (2, 13))
+    major, minor = torch_version.split(".")[:2]
+    return Device(
+        place,
+        kind="mps",
+        name="Apple GPU",
+        float64=False,
+        fused_adam_scales=(int(major), int(minor)) >= (2, 13),
+    )

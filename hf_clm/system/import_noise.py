@@ -1,8 +1,12 @@
-"""Where torchao is installed, importing transformers prints warnings about kernels that nothing here uses."""
+"""Hiding two warnings that importing transformers prints where torchao is installed. Neither concerns hf-clm."""
 
 import logging
 
 
 def silence() -> None:
-    for logger, fragment in (("torchao", "Failed to load"), ("torch.utils._pytree", "is an Enum subclass")):
-        logging.getLogger(logger).addFilter(lambda record, text=fragment: text not in record.getMessage())  # type: ignore[misc]
+    _drop_messages("torchao", containing="Failed to load")
+    _drop_messages("torch.utils._pytree", containing="is an Enum subclass")
+
+
+def _drop_messages(logger: str, containing: str) -> None:
+    logging.getLogger(logger).addFilter(lambda record: containing not in record.getMessage())

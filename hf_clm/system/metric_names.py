@@ -2,38 +2,50 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from hf_clm.system.disk import finite_or_null
+from hf_clm.system.types import JsonObject
 
 STEP = "optimizer_step"
+_LOSS_OF_NAMED_SET = re.compile(r"eval_(.+)_loss")
 
 
-def public_names(logs: Mapping[str, Any], step: int) -> dict[str, Any]:
-    """Trainer's log under wandb's names. Its closing summary gives nothing, since that is not a step's."""
-    if "train_loss" in logs:
+def public_names(logs: Mapping[str, object], step: int) -> JsonObject:
+    """Trainer's log under wandb's names. Trainer's closing summary belongs to no step, and gives nothing."""
+    is_closing_summary = "train_loss" in logs
+    if is_closing_summary:
         return {}
-    record: dict[str, Any] = {STEP: step}
-    sets = _set_names(logs)
+    record: JsonObject = {STEP: step}
+    set_names = _evaluation_set_names(logs)
     for key, value in logs.items():
-        if key == "train_tokens_per_second":  # Trainer's counts evaluating and saving too, so ours goes first
+        if key == "train_tokens_per_second":
+            # Trainer's figure counts the time spent evaluating and saving, so it never replaces ours.
             record.setdefault("train/tokens_per_second", value)
         elif key not in ("step", "train_runtime"):
-            record[_renamed(key, sets)] = value
+            record[_renamed(key, set_names)] = value
     return finite_or_null(record)
 
 
-def public_name(key: str, logs: Mapping[str, Any]) -> str:
-    """Of one key of `logs`."""
-    return _renamed(key, _set_names(logs))
+def public_name(key: str, logs: Mapping[str, object]) -> str:
+    """The name that `public_names` gives to one key of `logs`."""
+    return _renamed(key, _evaluation_set_names(logs))
 
 
-def _set_names(logs: Mapping[str, Any]) -> list[str]:
-    return sorted((key[5:-5] for key in logs if re.fullmatch(r"eval_.+_loss", key)), key=len, reverse=True)
+def _evaluation_set_names(logs: Mapping[str, object]) -> list[str]:
+    """The longest comes first, so that a metric of the set `code_long` is not taken for one of `code`."""
+    names = []
+    for key in logs:
+        match = _LOSS_OF_NAMED_SET.fullmatch(key)
+        if match:
+            names.append(match.group(1))
+    return sorted(names, key=len, reverse=True)
 
 
-def _renamed(key: str, sets: Sequence[str]) -> str:
+def _renamed(key: str, set_names: Sequence[str]) -> str:
     if not key.startswith("eval_"):
-        return f"train/{key.removeprefix('train_')}"
-    name = next((name for name in sets if key.startswith(f"eval_{name}_")), None)
-    return f"eval/{name}/{key[len(name) + 6 :]}" if name else f"eval/{key[5:]}"
+        return "train/" + key.removeprefix("train_")
+    metric = key.removeprefix("eval_")
+    for name in set_names:
+        if metric.startswith(f"{name}_"):
+            return f"eval/{name}/" + metric.removeprefix(f"{name}_")
+    return f"eval/{metric}"

@@ -10,7 +10,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -19,12 +19,33 @@ from hf_clm.errors import RunError, UserError, first_line
 from hf_clm.system.stall import StallWatch
 
 T = TypeVar("T")
-_groups: dict[Any, Any] = {}
-_watches: dict[Any, StallWatch] = {}
+_LONGEST_WAIT = timedelta(days=14)
+_PAUSE_AT_EXIT_SECONDS = 0.1
+
+
+class _Channel(NamedTuple):
+    """The gloo group that carries our messages, and the watch that ends a hopeless wait on it."""
+
+    group: dist.ProcessGroup
+    watch: StallWatch
+
+
+class _Outcome(NamedTuple):
+    """What one rank tells the others at the end of `together`."""
+
+    ran: bool
+    error: UserError | RunError | None
+
+
+# The key is torch's default group, which a program may destroy and make anew between two runs.
+_channels: dict[dist.ProcessGroup | None, _Channel] = {}
+
+
+# Who this process is
 
 
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    return dist.get_world_size() if _has_process_group() else 1
 
 
 def rank() -> int:
@@ -36,22 +57,50 @@ def is_main() -> bool:
 
 
 def is_local_main() -> bool:
+    """Whether this is the first rank of its node."""
     return world_size() == 1 or int(os.environ.get("LOCAL_RANK", 0)) == 0
 
 
-def _side_group() -> Any:
-    if dist.group.WORLD not in _groups:
-        try:
-            _groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=timedelta(days=14))
-        except RuntimeError as error:
-            raise RunError(
-                f"the ranks cannot reach each other: {first_line(error)}. If a node's host name does not resolve to "
-                "an address that the others can reach, set GLOO_SOCKET_IFNAME to its network interface, such as eth0."
-            ) from error
-        _watches[dist.group.WORLD] = StallWatch.started()
-        # Gloo's threads free their last tensors under the GIL, and abort the process if Python is gone by then.
-        atexit.register(time.sleep, 0.1)
-    return _groups[dist.group.WORLD]
+def _has_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+# The channel between the ranks
+
+
+def _channel() -> _Channel:
+    """The first call opens it, and must be made by every rank."""
+    if dist.group.WORLD not in _channels:
+        _channels[dist.group.WORLD] = _open_channel()
+    return _channels[dist.group.WORLD]
+
+
+def _open_channel() -> _Channel:
+    try:
+        group = dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
+    except RuntimeError as error:
+        raise RunError(
+            f"the ranks cannot reach each other: {first_line(error)}. If a node's host name does not resolve to "
+            "an address that the others can reach, set GLOO_SOCKET_IFNAME to its network interface, such as eth0."
+        ) from error
+    watch = StallWatch.started()
+    # Gloo's threads free their last tensors under the GIL, and abort the process if Python is gone by then.
+    atexit.register(time.sleep, _PAUSE_AT_EXIT_SECONDS)
+    return _Channel(group, watch)
+
+
+def leave() -> None:
+    """Close the process group, once every rank has got this far."""
+    if not _has_process_group():
+        return
+    largest(0)  # This is a barrier that the stall watch sees.
+    if dist.group.WORLD in _channels:
+        _channel().watch.stop()
+    _channels.clear()
+    dist.destroy_process_group()
+
+
+# Telling a slow rank from one that has stalled
 
 
 @contextlib.contextmanager
@@ -60,58 +109,58 @@ def in_step(timeout: float) -> Iterator[None]:
     if world_size() == 1:
         yield
         return
-    _side_group()
-    with _watches[dist.group.WORLD].keeping_pace(timeout):
+    with _channel().watch.keeping_pace(timeout):
         yield
 
 
 @contextlib.contextmanager
 def may_take_long() -> Iterator[None]:
     """While any thread is within this, its rank has not stalled, however far behind it is."""
-    watch = _watches.get(dist.group.WORLD) if world_size() > 1 else None
-    with watch.excused() if watch else contextlib.nullcontext():
+    # One rank alone may call this, so it must not open the channel.
+    if world_size() == 1 or dist.group.WORLD not in _channels:
+        yield
+        return
+    with _channel().watch.excused():
         yield
 
 
 def set_timeout(seconds: float) -> None:
-    """How long a rank may be silent, also while the others wait for it to prepare data."""
+    """Set how long a rank may be silent, also while the others wait for it to prepare data."""
     if world_size() > 1:
-        _side_group()
-        _watches[dist.group.WORLD].set_timeout(seconds)
+        _channel().watch.set_timeout(seconds)
 
 
-@contextlib.contextmanager
-def _waiting() -> Iterator[Any]:
-    group = _side_group()
-    with _watches[dist.group.WORLD].waiting():
-        yield group
+# Sharing values
 
 
 def gather(value: T) -> list[T]:
     """Every rank's `value`, in rank order."""
     if world_size() == 1:
         return [value]
-    values: list[Any] = [None] * world_size()
-    with _waiting() as group:
-        dist.all_gather_object(values, value, group=group)
+    values = [value] * world_size()  # torch replaces every item.
+    channel = _channel()
+    with channel.watch.waiting():
+        dist.all_gather_object(values, value, group=channel.group)
     return values
 
 
 def largest(*numbers: int) -> list[int]:
-    """The largest of each number over all ranks. Cheap enough for every step."""
-    return _reduced(numbers, dist.ReduceOp.MAX)
+    """The largest of each number over all ranks. This is cheap enough for every step."""
+    return _all_reduce(numbers, dist.ReduceOp.MAX)
 
 
 def total(*numbers: int) -> list[int]:
-    return _reduced(numbers, dist.ReduceOp.SUM)
+    """The sum of each number over all ranks."""
+    return _all_reduce(numbers, dist.ReduceOp.SUM)
 
 
-def _reduced(numbers: tuple[int, ...], operation: Any) -> list[int]:
+def _all_reduce(numbers: tuple[int, ...], operation: dist.ReduceOp.RedOpType) -> list[int]:
     if world_size() == 1:
         return list(numbers)
     values = torch.tensor(numbers)
-    with _waiting() as group:
-        dist.all_reduce(values, op=operation, group=group)
+    channel = _channel()
+    with channel.watch.waiting():
+        dist.all_reduce(values, op=operation, group=channel.group)
     return values.tolist()
 
 
@@ -122,45 +171,48 @@ def summed(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def together(work: Callable[[], T], *, here: bool = True) -> T:
-    """Run `work` on the ranks where `here` holds, while the others wait. Its error is raised on all.
+# Running a task on some of the ranks
 
-    A rank that waited gets the result of the first rank that worked, which must then pickle.
+
+def together(task: Callable[[], T], *, here: bool = True) -> T:
+    """Run `task` on the ranks where `here` is true, while the others wait. Its error is raised on all.
+
+    A rank that waited gets the result of the first rank that ran it, which must then pickle.
     """
     if world_size() == 1:
-        return work()
-    result: Any = None
-    failure: Exception | None = None
+        return task()
+    result: T | None = None
+    error: UserError | RunError | None = None
     if here:
         try:
-            result = work()
-        except (UserError, RunError) as error:
-            failure = error
-    reports = gather((here, failure))
-    for _, failure in reports:
-        if failure is not None:
-            raise failure
-    if all(worked for worked, _ in reports):
-        return result
-    first = [worked for worked, _ in reports].index(True)
-    shared: Any = gather(result if dist.get_rank() == first else None)[first]
-    return result if here else shared
+            result = task()
+        except (UserError, RunError) as failure:
+            error = failure
+
+    outcomes = gather(_Outcome(ran=here, error=error))
+    for outcome in outcomes:
+        if outcome.error is not None:
+            raise outcome.error
+
+    ran_on_rank = [outcome.ran for outcome in outcomes]
+    if not all(ran_on_rank):
+        sender = ran_on_rank.index(True)
+        shared_result = gather(result if rank() == sender else None)[sender]
+        if not here:
+            result = shared_result
+    return cast(T, result)
 
 
-def local_main_first(work: Callable[[], T]) -> T:
-    """Run `work` on one process of each node, which fills the caches, and then on the others."""
+def local_main_first(task: Callable[[], T]) -> T:
+    """Run `task` on one process of each node, which fills the caches, and then on the others."""
     results: list[T] = []
-    together(lambda: results.append(work()), here=is_local_main())
-    if not all(gather(bool(results))):
-        together(lambda: results.append(work()), here=not results)
+
+    def run_and_keep_result() -> None:
+        # `together` would send a returned result to the waiting ranks, and a model or tokenizer must stay here.
+        results.append(task())
+
+    goes_first = is_local_main()
+    together(run_and_keep_result, here=goes_first)
+    if not all(gather(goes_first)):
+        together(run_and_keep_result, here=not goes_first)
     return results[0]
-
-
-def leave() -> None:
-    """Close the process group, once every rank has got this far."""
-    if dist.is_available() and dist.is_initialized():
-        largest(0)
-        if watch := _watches.pop(dist.group.WORLD, None):
-            watch.stop()
-        _groups.clear()
-        dist.destroy_process_group()

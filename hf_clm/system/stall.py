@@ -20,126 +20,185 @@ import torch.distributed as dist
 
 from hf_clm.system import internals
 
-_PULSES = 20  # within one timeout
-_LIMIT = 17  # pulses; the rest of the timeout is for ending the job before a collective's own timeout does
+_DEFAULT_TIMEOUT_SECONDS = 1800.0
+_PULSES_PER_TIMEOUT = 20
+# The rest of the timeout is left for ending the job, before a collective's own timeout does.
+_PULSES_UNTIL_STALLED = 17
 _LONGEST_PAUSE_SECONDS = 5
-_watches = itertools.count()
+_MOST_RANKS_NAMED = 4
+_VERDICT_KEY = "verdict"  # Once the store has a message under this key, every rank ends.
+
+_watch_numbers = itertools.count()
 
 
 @dataclass
 class Report:
+    """What a rank posts at each pulse."""
+
     host: str
     pulse: int
-    collectives: int
+    collectives: int  # how many it has entered
     keeps_pace: bool  # false while it may take any time, as for preparing data
 
 
+@dataclass
+class _Observation:
+    """What a waiting rank has seen of one rank since it began to wait."""
+
+    last_report: Report
+    seconds_silent: float = 0.0
+    seconds_behind: float = 0.0
+
+    def update(self, report: Report, collectives_here: int, seconds: float) -> None:
+        is_silent = report.pulse == self.last_report.pulse
+        stands_still = report.collectives == self.last_report.collectives
+        is_behind = report.keeps_pace and stands_still and report.collectives < collectives_here
+        self.seconds_silent = self.seconds_silent + seconds if is_silent else 0.0
+        self.seconds_behind = self.seconds_behind + seconds if is_behind else 0.0
+        self.last_report = report
+
+
 class StallWatch:
-    def __init__(self, store: dist.Store, rank: int, ranks: int) -> None:
-        self.store, self.rank, self.ranks = store, rank, ranks
-        self.timeout = 1800.0
-        self._keeps_pace = self._waits = self._excused = False
-        self._stopped, self._changed = threading.Event(), threading.Event()
+    """The watching thread of one rank. The context managers tell it what that rank is doing."""
+
+    def __init__(self, store: dist.Store, rank: int, world_size: int) -> None:
+        self.store = store
+        self.rank = rank
+        self.world_size = world_size
+        self.timeout = _DEFAULT_TIMEOUT_SECONDS
+        self._keeps_pace = False
+        self._is_waiting = False
+        self._is_excused = False
+        self._observations: dict[int, _Observation] = {}  # by rank
+        self._stopped = threading.Event()
+        self._wake_up = threading.Event()
         self._thread = threading.Thread(target=self._run, name="hf-clm-stall-watch", daemon=True)
-        self._last: dict[int, Report] = {}
-        self._silent: dict[int, float] = {}  # seconds, by rank
-        self._behind: dict[int, float] = {}
 
     @classmethod
     def started(cls) -> "StallWatch":
-        # A launcher keeps its store when it restarts the ranks.
-        prefix = f"hf-clm/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_watches)}"
-        watch = cls(dist.PrefixStore(prefix, internals.own_store_connection()), dist.get_rank(), dist.get_world_size())
-        watch._post(pulse=0)
+        # A launcher keeps its store when it restarts the ranks, so each watch needs keys of its own.
+        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+        prefix = f"hf-clm/{restarts}/{next(_watch_numbers)}"
+        store = dist.PrefixStore(prefix, internals.own_store_connection())
+        watch = cls(store, dist.get_rank(), dist.get_world_size())
+        watch._post_report(pulse=0)
         watch._thread.start()
         atexit.register(watch.stop)
         return watch
 
     def stop(self) -> None:
         self._stopped.set()
-        self._changed.set()
-        self._thread.join(1)
+        self._wake_up.set()
+        self._thread.join(timeout=1)
 
     def set_timeout(self, seconds: float) -> None:
         self.timeout = seconds
-        self._changed.set()
+        self._wake_up.set()
 
     @contextlib.contextmanager
     def keeping_pace(self, timeout: float) -> Iterator[None]:
-        before, self._keeps_pace = self._keeps_pace, True
+        """This rank should enter each collective about when the others do."""
+        kept_pace_before = self._keeps_pace
+        self._keeps_pace = True
         self.set_timeout(timeout)
         try:
             yield
         finally:
-            self._keeps_pace = before
+            self._keeps_pace = kept_pace_before
 
     @contextlib.contextmanager
     def excused(self) -> Iterator[None]:
-        self._excused = True
+        """This rank may fall behind."""
+        self._is_excused = True
         try:
             yield
         finally:
-            self._excused = False
+            self._is_excused = False
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
-        self._waits = True
+        """This rank waits for the others."""
+        self._is_waiting = True
         try:
             yield
         finally:
-            self._waits = False
+            self._is_waiting = False
 
     def _run(self) -> None:
-        # Time is counted in pauses, so that a job that was suspended as a whole has not stalled.
-        with contextlib.suppress(RuntimeError, ValueError):  # the store or the process group has closed
-            before = None
-            for pulse in itertools.count(1):
-                pause = min(self.timeout / _PULSES, _LONGEST_PAUSE_SECONDS)
-                cut_short = self._changed.wait(pause)
-                self._changed.clear()
-                if self._stopped.is_set():
-                    return
-                own = self._post(pulse)
-                if self.store.check(["verdict"]):
-                    self._end()
-                # The others' reports are read only while this rank is getting nowhere.
-                if own.collectives == before and (self._keeps_pace or self._waits):
-                    self._judge(own, 0 if cut_short else pause)
-                else:
-                    self._last, self._silent, self._behind = {}, {}, {}
-                before = own.collectives
+        # torch raises these once the store or the process group has closed, and then nothing is left to watch.
+        with contextlib.suppress(RuntimeError, ValueError):
+            self._watch_until_stopped()
 
-    def _post(self, pulse: int) -> Report:
-        keeps_pace = self._keeps_pace and not self._excused
-        report = Report(socket.gethostname(), pulse, internals.collectives_begun(), keeps_pace)
+    def _watch_until_stopped(self) -> None:
+        collectives_before = None
+        for pulse in itertools.count(1):
+            seconds = self._pause()
+            if self._stopped.is_set():
+                return
+            collectives = self._post_report(pulse).collectives
+            if self.store.check([_VERDICT_KEY]):
+                self._end_process()
+            # The others' reports are read only while this rank is getting nowhere.
+            if collectives == collectives_before and (self._keeps_pace or self._is_waiting):
+                self._observe_ranks(collectives, seconds)
+                self._end_job_if_any_stalled()
+            else:
+                self._observations.clear()
+            collectives_before = collectives
+
+    def _pause(self) -> float:
+        """Sleep until the next pulse, and return the seconds that this counts for.
+
+        Time is counted in pauses and not by the clock, so that a job that was suspended as a whole has not stalled.
+        """
+        seconds = min(self.timeout / _PULSES_PER_TIMEOUT, _LONGEST_PAUSE_SECONDS)
+        was_cut_short = self._wake_up.wait(seconds)
+        self._wake_up.clear()
+        return 0.0 if was_cut_short else seconds
+
+    def _post_report(self, pulse: int) -> Report:
+        report = Report(
+            host=socket.gethostname(),
+            pulse=pulse,
+            keeps_pace=self._keeps_pace and not self._is_excused,
+            collectives=internals.collectives_begun(),
+        )
         self.store.set(str(self.rank), json.dumps(asdict(report)))
         return report
 
-    def _judge(self, own: Report, seconds: float) -> None:
-        reports = [Report(**json.loads(text)) for text in self.store.multi_get([str(n) for n in range(self.ranks)])]
-        for rank, report in enumerate(reports):
-            last = self._last.get(rank, report)
-            silent = report.pulse == last.pulse
-            behind = report.keeps_pace and report.collectives == last.collectives < own.collectives
-            self._silent[rank] = self._silent.get(rank, 0) + seconds if silent else 0
-            self._behind[rank] = self._behind.get(rank, 0) + seconds if behind else 0
-            self._last[rank] = report
-        limit = self.timeout * _LIMIT / _PULSES
-        stalled = [rank for rank in range(self.ranks) if max(self._silent[rank], self._behind[rank]) >= limit]
-        if stalled:
-            names = " and ".join(f"rank {rank} on {reports[rank].host}" for rank in stalled[:4])
-            names += f" and {len(stalled) - 4} more" if len(stalled) > 4 else ""
-            self.store.set(
-                "verdict",
-                f"{names} {'has' if len(stalled) == 1 else 'have'} stalled, and ddp_timeout is {self.timeout:g} s. "
-                "The same command continues from the last checkpoint. If it was only slow, raise ddp_timeout.",
-            )
-            self._end()
+    def _observe_ranks(self, collectives_here: int, seconds: float) -> None:
+        keys = [str(rank) for rank in range(self.world_size)]
+        for rank, posted in enumerate(self.store.multi_get(keys)):
+            report = Report(**json.loads(posted))
+            observation = self._observations.setdefault(rank, _Observation(report))
+            observation.update(report, collectives_here, seconds)
 
-    def _end(self) -> None:
+    def _end_job_if_any_stalled(self) -> None:
+        limit = self.timeout * _PULSES_UNTIL_STALLED / _PULSES_PER_TIMEOUT
+        stalled = []
+        for rank, observation in self._observations.items():
+            if observation.seconds_silent >= limit or observation.seconds_behind >= limit:
+                stalled.append(f"rank {rank} on {observation.last_report.host}")
+        if stalled:
+            self.store.set(_VERDICT_KEY, _verdict(stalled, self.timeout))
+            self._end_process()
+
+    def _end_process(self) -> None:
         """The main thread is stuck, so the process ends from here. One rank of each node says why."""
-        verdict = self.store.get("verdict").decode()
-        if self.store.add(f"said on {socket.gethostname()}", 1) == 1:
+        verdict = self.store.get(_VERDICT_KEY).decode()
+        is_first_on_node = self.store.add(f"said on {socket.gethostname()}", 1) == 1
+        if is_first_on_node:
             with contextlib.suppress(OSError):
                 print(f"\nhf-clm: error: {verdict}\n", file=sys.stderr, flush=True)
         os._exit(1)
+
+
+def _verdict(stalled: list[str], timeout: float) -> str:
+    names = " and ".join(stalled[:_MOST_RANKS_NAMED])
+    if len(stalled) > _MOST_RANKS_NAMED:
+        names += f" and {len(stalled) - _MOST_RANKS_NAMED} more"
+    verb = "has" if len(stalled) == 1 else "have"
+    return (
+        f"{names} {verb} stalled, and ddp_timeout is {timeout:g} s. "
+        "The same command continues from the last checkpoint. If it was only slow, raise ddp_timeout."
+    )
