@@ -24,7 +24,7 @@ class Ranks:
         self.members = [
             _context.Process(
                 target=_run,
-                args=(list(arguments), folder.absolute(), log.absolute(), {**os.environ, **environment, **own}),
+                args=(list(arguments), folder.absolute(), log.absolute(), {**os.environ, **own, **environment}),
             )
             for own in each
         ]

@@ -24,8 +24,10 @@ _OPTIONAL_MODULES = ["deepspeed", "peft"]
 os.environ["DS_ACCELERATOR"] = "cpu"
 
 gc.disable()
-for name in [*_MODULES, *filter(importlib.util.find_spec, _OPTIONAL_MODULES)]:
-    importlib.import_module(name)
+try:
+    for name in [*_MODULES, *filter(importlib.util.find_spec, _OPTIONAL_MODULES)]:
+        importlib.import_module(name)
+finally:
+    gc.enable()
 gc.freeze()  # Otherwise each collection searches the libraries' objects, and copies their pages into the fork.
 atexit.register(gc.unfreeze)  # Extension modules report frozen objects as leaks.
-gc.enable()

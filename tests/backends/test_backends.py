@@ -162,7 +162,7 @@ assert trainer.tuning.objective.head
 
 
 def test_two_nodes_with_their_own_caches_outwait_the_collective_timeout(settings):
-    """The second node takes 6 s for each of the two data sets."""
+    """Each rank is the only one on its node. The second takes 6 s for each of the two data sets."""
     hf_clm.train(settings, output_dir="one")
     source = """
 import time
@@ -173,11 +173,7 @@ if os.environ["RANK"] == "1":
 hf_clm.train(settings, cache_dir="cache-" + os.environ["RANK"], ddp_timeout=10, save_on_each_node=True,
              output_dir=["out", "second"][int(os.environ["RANK"])])
 """
-    *launcher, target, config = support.command(settings, 1, support.script(source))
-    commands = [[*launcher, "--nnodes", "2", "--node_rank", str(node), target, config] for node in range(2)]
-    with support.started(commands[1]) as second:
-        support.finish(commands[0])
-        assert second.wait(60) == 0
+    support.forked(settings, processes=2, target=support.script(source), LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
     assert distance("out", "one") < 1e-5
     assert distance("second", "out") == distance("second/checkpoint-6", "out/checkpoint-6") == 0
     assert all(list(Path(f"cache-{node}").rglob("*.arrow")) for node in range(2))

@@ -159,7 +159,7 @@ def test_a_bad_server_means_offline(trouble, settings):
         return 200, {}
 
     with serving(answer) as address:
-        output = support.launch({**settings, "project": "pets"}, WANDB_BASE_URL=address, WANDB_API_KEY=KEY)
+        output = support.forked({**settings, "project": "pets"}, WANDB_BASE_URL=address, WANDB_API_KEY=KEY)
         over.set()
     assert "wandb logs offline" in output
     assert [

@@ -84,8 +84,8 @@ def test_mistakes(flags, words, settings, capsys):
 @pytest.mark.slow
 def test_on_two_processes(settings):
     hf_clm.train(settings, output_dir="one", max_steps=3)
-    command = support.command({**settings, "fsdp": True, "max_steps": 3}, 2, ("-m", "hf_clm", "check"))
-    output = support.finish([*command, "--measure", "--json"])
+    check = ("-m", "hf_clm", "check", "--measure", "--json")
+    output = support.forked({**settings, "fsdp": True, "max_steps": 3}, processes=2, target=check)
     (found,) = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
     assert found["processes"] == 2 and not Path("out").exists()
     assert found["tuned"]["losses"] == pytest.approx(support.logged("one", "train/loss"), abs=1e-5)

@@ -53,7 +53,7 @@ for name, changes in cases["runs"].items():
 
 @pytest.mark.slow
 def test_files_as_deepspeed_takes_them(settings, tmp_path):
-    """One process for all, since DeepSpeed is slow to import and leaves its mark on the environment."""
+    """One process for all, since DeepSpeed leaves its mark on the environment."""
     settings |= {"max_steps": 4, "save_steps": 2}
     short = {"gather_16bit_weights_on_model_save": True, "param_persistence_threshold": "auto"}
     scheduled = {**zero(1), "optimizer": ADAM, "scheduler": WARMUP}
@@ -67,7 +67,7 @@ def test_files_as_deepspeed_takes_them(settings, tmp_path):
         "faster": {"deepspeed": scheduled, "resume_from_checkpoint": "first/checkpoint-2", "learning_rate": 5e-3},
     }
     (tmp_path / "cases.json").write_text(json.dumps({"mistakes": MISTAKES, "runs": runs}))
-    support.finish(support.command(settings, 0, support.script(SCRIPT)), DS_ACCELERATOR="cpu")
+    support.forked(settings, target=support.script(SCRIPT), DS_ACCELERATOR="cpu")
     hf_clm.train(settings)
     for name in ("short", "half"):
         assert support.distance(name, "out") < 1e-5

@@ -100,7 +100,7 @@ def run_of(case, folder):
         settings |= {"packing": True, "isolate_documents": True, "block_size": BLOCK}
     if case.lora:
         settings["lora_r"] = 4
-    interpret = case.backend == "one" and case.data == "dense"
+    interpret = case.backend == "one" and case.device == "H100" and case.data == "dense"
     return {"device": case.device, "changes": case.changes, "interpret": interpret, "settings": settings | case.given}
 
 
@@ -139,8 +139,11 @@ def check_weights(case, folder):
 def test_training(launch):
     cases = {Path(f"case-{number}"): case for number, case in enumerate(LAUNCHES[launch])}
     runs = [run_of(case, folder) for folder, case in cases.items()]
-    command = support.command(runs, 0 if launch.startswith("one") else 2, ("-m", "tests.speed.rehearsal"))
-    output = support.finish(command, TRITON_INTERPRET="1")
+    target = ("-m", "tests.speed.rehearsal")
+    if any(run["interpret"] for run in runs):  # Triton reads the variable on import, which a fork has behind it.
+        output = support.finish(support.command(runs, target=target), TRITON_INTERPRET="1")
+    else:
+        output = support.forked(runs, processes=0 if launch.startswith("one") else 2, target=target)
 
     assert " is off" not in output and "warning:" not in output
     in_float32 = [case for case in cases.values() if case.device == "T4" and not case.given.get("fp16")]
