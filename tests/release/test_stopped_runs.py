@@ -1,0 +1,47 @@
+"""A run that a release stopped ends as that release's uninterrupted run did, and tokenizes nothing again."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import hf_clm
+from tests import support
+from tests.release import observe
+from tests.release.compare import assert_keeps
+
+RUNS = [
+    pytest.param(release, name, run, id=f"{release.name} {name}")
+    for release in sorted(observe.HERE.glob("stopped-by-*"))
+    for name, run in observe.read_json(release / "facts.json").items()
+]
+
+
+def stored_tokens():
+    """Without the indexes, which gain checksums when an old store is first opened."""
+    return {path: path.read_bytes() for path in Path("cache").rglob("*.arrow")}
+
+
+def expected_outcome(release, name):
+    if (release.name, name) == ("stopped-by-2e4a44f", "rolled-back"):
+        # 2e4a44f added the stand-in rows of an omitted step to train/tokens, and 5deee84 corrected that.
+        release = observe.HERE / "stopped-by-5deee84"
+    run = observe.read_json(release / "facts.json")[name]
+    return {"metrics.jsonl": run["metrics.jsonl"], "state": run["state"]}
+
+
+@pytest.mark.parametrize(("release", "name", "run"), RUNS)
+def test_the_same_settings_continue_it(release, name, run, capsys):
+    observe.copy_inputs()
+    shutil.copytree(release / "cache", "cache")
+    shutil.copytree(release / run["folder"], run["folder"])
+    tokens_before = stored_tokens()
+
+    trainer = hf_clm.train(run["settings"])
+
+    assert trainer.args.output_dir == run["folder"]
+    assert "resuming after step 3" in capsys.readouterr().out
+    assert tokens_before and stored_tokens() == tokens_before
+    assert support.distance(release / "expected" / name, run["folder"]) < 1e-5
+    found = observe.outcome(run["folder"], last_step=run["settings"]["max_steps"])
+    assert_keeps(found, expected_outcome(release, name))
