@@ -15,6 +15,7 @@ from hf_clm.cli import main
 from tests import support
 from tests.support import distance, logged, read, without, write_jsonl
 
+END_OF_TEXT = 2  # In the tiny model that has no tokenizer.
 CHATS = [
     {"messages": [{"role": "user", "content": a}, {"role": "assistant", "content": b}]}
     for a, b in [("the cat", "sat"), ("a dog", "ran")] * 8
@@ -29,32 +30,31 @@ def test_packed_text_is_all_counted_and_all_scored(text_settings, tokenizer):
     loss = support.mean_loss("out", blocks)
     assert logged("out", "eval/loss") == pytest.approx([loss], abs=1e-5)
     spelled = sum(len(tokenizer.convert_ids_to_tokens(token)) for block in blocks for token in block[1:] if token)
-    assert logged("out", "eval/bits_per_byte") == pytest.approx(
-        [loss * (len(held) - len(blocks)) / math.log(2) / spelled], rel=1e-5
-    )
-    account = read("out", "ledger.json")
-    assert account["eval"]["tokens"] == len(held)
-    assert (
-        account["train"]["tokens"]
-        == logged("out", "train/tokens")[-1] + account["train"]["left_over_tokens_by_epoch"][0]
-    )
+    bits = loss * (len(held) - len(blocks)) / math.log(2)  # A block's first token is not predicted.
+    assert logged("out", "eval/bits_per_byte") == pytest.approx([bits / spelled], rel=1e-5)
+    ledger = read("out", "ledger.json")
+    assert ledger["eval"]["tokens"] == len(held)
+    left_over = ledger["train"]["left_over_tokens_by_epoch"][0]
+    assert ledger["train"]["tokens"] == logged("out", "train/tokens")[-1] + left_over
     assert AutoTokenizer.from_pretrained("out/epoch-1").get_vocab() == tokenizer.get_vocab()
 
 
 def test_another_block_size_or_packing_tokenizes_nothing_again(text_settings):
-    for number, change in enumerate(
-        [{}, {"block_size": 16}, {"packing": False}, {"packing": True, "isolate_documents": True}]
-    ):
+    changes = [{}, {"block_size": 16}, {"packing": False}, {"packing": True, "isolate_documents": True}]
+    for number, change in enumerate(changes):
         hf_clm.train(text_settings, **change, cache_dir="cache", max_steps=1, run_name=str(number))
         assert len(list(Path("cache").rglob("*.arrow"))) == 2
 
 
 def test_isolated_evaluation_is_that_of_each_document_alone(settings):
     hf_clm.train(settings, packing=True, isolate_documents=True, block_size=64, global_batch_size=2, max_eval_samples=1)
-    flat = [
-        (number, token) for number, row in enumerate(support.id_rows(7, seed=1)) for token in row + [2] * (row[-1] != 2)
-    ][:64]
-    alone = [row for number in range(7) if len(row := [token for n, token in flat if n == number]) > 1]
+    room = 64
+    in_first_block = []
+    for row in support.id_rows(7, seed=1):
+        document = row if row[-1] == END_OF_TEXT else [*row, END_OF_TEXT]
+        in_first_block.append(document[:room])
+        room -= len(in_first_block[-1])
+    alone = [document for document in in_first_block if len(document) > 1]
     assert logged("out", "eval/loss")[-1] == pytest.approx(support.mean_loss("out", alone), abs=1e-5)
 
 
@@ -79,19 +79,17 @@ def test_mixing_named_sets_and_overlap(text_settings, capsys):
 
 
 def test_five_percent_is_held_out_only_when_evaluation_is_asked_for(text_settings):
-    for seed, (given, held) in enumerate(
-        [
-            ({}, 0),
-            ({"eval_steps": 5}, 2),
-            ({"do_train": True, "do_eval": True}, 2),
-            ({"validation_split_percentage": 25}, 10),
-        ]
-    ):
+    given_and_held_out = [
+        ({}, 0),
+        ({"eval_steps": 5}, 2),
+        ({"do_train": True, "do_eval": True}, 2),
+        ({"validation_split_percentage": 25}, 10),
+    ]
+    for seed, (given, held_out) in enumerate(given_and_held_out):
         hf_clm.train(without(text_settings, "validation_file"), **given, run_name=str(seed), seed=seed, max_steps=1)
-        assert [read(f"out/{seed}", "ledger.json")[split]["documents"] for split in ("train", "eval")] == [
-            40 - held,
-            held,
-        ]
+        ledger = read(f"out/{seed}", "ledger.json")
+        assert ledger["train"]["documents"] == 40 - held_out
+        assert ledger["eval"]["documents"] == held_out
     assert read("out/1", "ledger.json")["eval"] == read("out/2", "ledger.json")["eval"]
 
 
@@ -131,14 +129,15 @@ def test_assistant_only_loss(text_settings, tokenizer):
     with pytest.raises(UserError, match="marks the assistant's turns"):
         hf_clm.train(text_settings, chat_template="plain.jinja", assistant_only_loss=True)
     hf_clm.train(text_settings, chat_template="chatml", assistant_only_loss=True, sample_prompts=["the cat"])
-    model, saved = AutoModelForCausalLM.from_pretrained("out"), AutoTokenizer.from_pretrained("out")
+    model = AutoModelForCausalLM.from_pretrained("out")
+    saved = AutoTokenizer.from_pretrained("out")
     total = count = 0
     for chat in CHATS:
         prompt = saved.apply_chat_template(chat["messages"][:1], add_generation_prompt=True)["input_ids"]
         answer = [*tokenizer(chat["messages"][1]["content"])["input_ids"], 0]
-        total += model(
-            torch.tensor([prompt + answer]), labels=torch.tensor([[-100] * len(prompt) + answer])
-        ).loss.item() * len(answer)
+        labels = [-100] * len(prompt) + answer
+        loss = model(torch.tensor([prompt + answer]), labels=torch.tensor([labels])).loss
+        total += loss.item() * len(answer)
         count += len(answer)
     assert logged("out", "eval/loss") == pytest.approx([total / count], abs=1e-5)
 
@@ -152,7 +151,8 @@ def test_a_tokenizer_trained_on_the_corpus(text_settings):
     }
     hf_clm.train(scratch, cache_dir="one")
     hf_clm.train(scratch, cache_dir="another", output_dir="again")
-    saved, config = AutoTokenizer.from_pretrained("out"), read("out", "config.json")
+    saved = AutoTokenizer.from_pretrained("out")
+    config = read("out", "config.json")
     assert len(saved) == config["vocab_size"] == 280 and config["eos_token_id"] == saved.eos_token_id
     assert saved.decode(saved("naïve 😀")["input_ids"]) == "naïve 😀"
     assert distance("out", "again") == 0

@@ -1,46 +1,55 @@
 """Documents laid end to end, so that any stretch of tokens is index arithmetic."""
 
 import bisect
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 import xxhash
 
-from hf_clm.data.store.documents import Documents
-from hf_clm.data.store.verifier import Verifier
+from hf_clm.data.store.documents import Tokens
+from hf_clm.data.store.verifier import StoredDocuments, Verifier
 from hf_clm.errors import UserError
 
-_HOLDOUT_SEED = 0  # not the run's seed, so that every run holds out the same documents
+_HOLDOUT_SEED = 0  # This is not the run's seed, so that every run holds out the same documents.
+_SHORTEST_DOCUMENT = 2  # One token to predict, and one to predict it from.
+_CHECKSUM_BITS = 32
+_FILTER_SIZE = 1 << 22
 
 
 @dataclass
 class Corpus:
-    runs: list[tuple[np.ndarray, np.ndarray | None]]  # (ids, labels), memory-mapped
-    bounds: np.ndarray  # where each document starts, and the last one's end
-    checksums: np.ndarray
+    segments: list[Tokens]  # Views into mapped memory, which together hold all the tokens in order.
+    bounds: np.ndarray  # Where each document starts, and then where the last one ends.
+    checksums: np.ndarray  # One for each document.
     verifier: Verifier = field(default_factory=Verifier)
 
     @classmethod
-    def of(cls, batches: Sequence[Documents]) -> "Corpus":
+    def of(cls, stored: StoredDocuments) -> "Corpus":
+        batches = stored.batches
         if not batches:
-            return cls([], np.zeros(1, int), np.zeros(0, np.uint32))
+            return cls(segments=[], bounds=np.zeros(1, int), checksums=np.zeros(0, np.uint32))
         ends = np.cumsum(np.concatenate([batch.lengths for batch in batches]), dtype=np.int64)
         checksums = np.concatenate([batch.checksums for batch in batches])
-        last = ~np.concatenate([batch.continues for batch in batches])
-        if not last.all():
-            running = np.cumsum(checksums, dtype=np.uint32)[last]
-            ends, checksums = ends[last], np.diff(running, prepend=np.uint32(0))
-        runs = [(batch.ids, batch.labels) for batch in batches if len(batch.ids)]
-        return cls(runs, np.concatenate([[0], ends]), checksums, getattr(batches, "verifier", Verifier()))
+        ends_document = ~np.concatenate([batch.continues for batch in batches])
+        if not ends_document.all():
+            # A very long document has several entries, and its checksum is the sum of theirs.
+            running_sums = np.cumsum(checksums, dtype=np.uint32)[ends_document]
+            checksums = np.diff(running_sums, prepend=np.uint32(0))
+            ends = ends[ends_document]
+        return cls(
+            segments=[Tokens(batch.ids, batch.labels) for batch in batches if len(batch.ids)],
+            bounds=np.concatenate([[0], ends]),
+            checksums=checksums,
+            verifier=stored.verifier,
+        )
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         """A worker that is spawned gets a copy of the tokens, so they are verified before they are copied."""
         self.verifier.notice_changes()
         if not self.verifier.complete:
-            self.verifier.verify(self.runs)
-        return Corpus, (self.runs, self.bounds, self.checksums)
+            self.verifier.verify(self.segments)
+        return Corpus, (self.segments, self.bounds, self.checksums)
 
     @property
     def documents(self) -> int:
@@ -50,63 +59,90 @@ class Corpus:
     def tokens(self) -> int:
         return int(self.bounds[-1])
 
-    @cached_property
-    def _run_starts(self) -> list[int]:
-        return np.cumsum([0, *(len(ids) for ids, _ in self.runs)]).tolist()
-
-    def _slices(self, start: int, end: int) -> list[tuple[np.ndarray, np.ndarray | None]]:
-        run, slices = bisect.bisect_right(self._run_starts, start) - 1, []
-        while start < end:
-            (ids, labels), first = self.runs[run], self._run_starts[run]
-            window = slice(start - first, end - first)
-            slices.append((ids[window], None if labels is None else labels[window]))
-            start, run = first + len(ids), run + 1
-        return slices
-
-    def read(self, start: int, end: int) -> tuple[np.ndarray, np.ndarray | None]:
-        """Ids and labels. Labels are None where they equal the ids."""
-        slices = self._slices(start, end)
+    def read(self, start: int, end: int) -> Tokens:
+        views = self._views(start, end)
         if not self.verifier.complete:
-            self.verifier.verify(slices)
-        if len(slices) == 1:
-            return slices[0]
-        ids = np.concatenate([ids for ids, _ in slices])
-        if all(labels is None for _, labels in slices):
-            return ids, None
-        return ids, np.concatenate([ids if labels is None else labels for ids, labels in slices], dtype=np.int32)
+            self.verifier.verify(views)
+        if len(views) == 1:
+            return views[0]
+        return Tokens.join(views)
 
     def digest(self) -> str:
         """The same for the same documents, wherever and in whatever format they were stored."""
         return xxhash.xxh3_64_hexdigest(self.bounds.tobytes() + self.checksums.tobytes())
 
-    def _subset(self, chosen: np.ndarray) -> "Corpus":
-        edges = self.bounds[np.flatnonzero(np.diff(chosen, prepend=False, append=False))].reshape(-1, 2)
-        runs = [piece for start, end in edges.tolist() for piece in self._slices(start, end)]
-        bounds = np.concatenate([[0], np.cumsum(np.diff(self.bounds)[chosen])])
-        return Corpus(runs, bounds, self.checksums[chosen], self.verifier)
-
     def hold_out(self, percentage: float) -> tuple["Corpus", "Corpus"]:
-        """(training, evaluation): whole documents, or the tail of a corpus that is one document."""
-        if self.documents > 1:
-            count = min(max(1, round(self.documents * percentage / 100)), self.documents - 1)
-            held = np.zeros(self.documents, bool)
-            held[np.random.RandomState(_HOLDOUT_SEED).permutation(self.documents)[:count]] = True
-            return self._subset(~held), self._subset(held)
-        cut = self.tokens - max(2, round(self.tokens * percentage / 100))
-        if cut < 2:
-            raise UserError(f"{self.tokens} tokens are too few to hold any out. Add data, or give a validation_file.")
-        checksums = np.append(self.checksums, ~self.checksums)
-        halves = Corpus(self.runs, np.array([0, cut, self.tokens]), checksums, self.verifier)
-        return halves._subset(np.array([True, False])), halves._subset(np.array([False, True]))
+        """The corpus to train on and the one to evaluate on. Documents stay whole, unless there is only one."""
+        if self.documents <= 1:
+            return self._hold_out_tail(percentage)
+        wanted = max(1, round(self.documents * percentage / 100))
+        count = min(wanted, self.documents - 1)
+        shuffled = np.random.RandomState(_HOLDOUT_SEED).permutation(self.documents)
+        is_held_out = np.zeros(self.documents, bool)
+        is_held_out[shuffled[:count]] = True
+        return self._subset(~is_held_out), self._subset(is_held_out)
 
     def shared_with(self, other: "Corpus") -> int:
         """How many of our documents `other` holds too."""
         if not self.documents:
             return 0
-        # A table on the checksum's low bits spares sorting a corpus that may be huge.
-        wanted = np.zeros(1 << 22, bool)
-        wanted[self.checksums & 0x3FFFFF] = True
-        candidates = np.flatnonzero(wanted[other.checksums & 0x3FFFFF])
-        theirs = other.checksums[candidates] + ((other.bounds[candidates + 1] - other.bounds[candidates]) << 32)
-        ours = self.checksums + (np.diff(self.bounds) << 32)
-        return int(np.isin(ours, theirs).sum())
+        # The other corpus may be huge. A filter on the checksums' low bits spares us sorting all of it.
+        low_bits = _FILTER_SIZE - 1
+        occurs_here = np.zeros(_FILTER_SIZE, bool)
+        occurs_here[self.checksums & low_bits] = True
+        candidates = np.flatnonzero(occurs_here[other.checksums & low_bits])
+        our_keys = self._document_keys(np.arange(self.documents))
+        return int(np.isin(our_keys, other._document_keys(candidates)).sum())
+
+    def _document_keys(self, documents: np.ndarray) -> np.ndarray:
+        """Each document's length and checksum, as one number."""
+        lengths = self.bounds[documents + 1] - self.bounds[documents]
+        return (lengths << _CHECKSUM_BITS) + self.checksums[documents]
+
+    @cached_property
+    def _segment_bounds(self) -> list[int]:
+        lengths = [len(segment.ids) for segment in self.segments]
+        return np.cumsum([0, *lengths]).tolist()
+
+    def _views(self, start: int, end: int) -> list[Tokens]:
+        """The tokens from `start` to `end`, as one view for each segment that they lie in."""
+        bounds = self._segment_bounds
+        number = bisect.bisect_right(bounds, start) - 1
+        views = []
+        while start < end:
+            ids, labels = self.segments[number]
+            first = start - bounds[number]
+            last = end - bounds[number]
+            views.append(Tokens(ids[first:last], None if labels is None else labels[first:last]))
+            number += 1
+            start = bounds[number]
+        return views
+
+    def _subset(self, is_chosen: np.ndarray) -> "Corpus":
+        # Neighbours that are both chosen form one stretch, which starts and ends where the choice changes.
+        changes = np.flatnonzero(np.diff(is_chosen, prepend=False, append=False))
+        segments = []
+        for start, end in self.bounds[changes].reshape(-1, 2).tolist():
+            segments += self._views(start, end)
+        lengths = np.diff(self.bounds)[is_chosen]
+        return Corpus(
+            segments=segments,
+            bounds=np.concatenate([[0], np.cumsum(lengths)]),
+            checksums=self.checksums[is_chosen],
+            verifier=self.verifier,
+        )
+
+    def _hold_out_tail(self, percentage: float) -> tuple["Corpus", "Corpus"]:
+        tail_length = max(_SHORTEST_DOCUMENT, round(self.tokens * percentage / 100))
+        head_length = self.tokens - tail_length
+        if head_length < _SHORTEST_DOCUMENT:
+            raise UserError(f"{self.tokens} tokens are too few to hold any out. Add data, or give a validation_file.")
+        head_and_tail = Corpus(
+            segments=self.segments,
+            bounds=np.array([0, head_length, self.tokens]),
+            # The tail gets the inverted checksum, so that it never counts as a copy of the head.
+            checksums=np.append(self.checksums, ~self.checksums),
+            verifier=self.verifier,
+        )
+        is_tail = np.array([False, True])
+        return head_and_tail._subset(~is_tail), head_and_tail._subset(is_tail)

@@ -1,47 +1,74 @@
 """Which samples make up each optimizer step: a pure function of the data, the seed, the global batch and the step."""
 
-from typing import Any
+import math
+from typing import Protocol
 
 import numpy as np
 
-_GROUP_STEPS = 50
+from hf_clm.system.types import Row
+
+_STEPS_SORTED_TOGETHER = 50  # With group_by_length.
+
+
+class SizedDataset(Protocol):
+    """A data set may also offer `lengths`, an array of its samples' lengths, and an `epoch_order(seed, epoch)`."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Row: ...
 
 
 def permutation(size: int, seed: int | None, epoch: int, source: int = 0) -> np.ndarray:
-    """In order if `seed` is None. RandomState, because NumPy promises never to change its draws."""
-    return np.arange(size) if seed is None else np.random.RandomState([seed, epoch, source]).permutation(size)
+    """The numbers below `size`, shuffled unless `seed` is None."""
+    if seed is None:
+        return np.arange(size)
+    # NumPy promises never to change the draws of RandomState, which it does not promise for Generator.
+    return np.random.RandomState([seed, epoch, source]).permutation(size)
 
 
 class StepOrder:
     def __init__(
-        self, dataset: Any, global_batch: int, seed: int, strategy: str = "random", drop_last: bool = True
+        self, dataset: SizedDataset, global_batch: int, seed: int, strategy: str = "random", drop_last: bool = True
     ) -> None:
-        self.dataset, self.global_batch, self.strategy = dataset, global_batch, strategy
+        self.dataset = dataset
+        self.global_batch = global_batch
+        self.strategy = strategy
         self.seed = None if strategy == "sequential" else seed
-        self.samples = len(dataset) - len(dataset) % global_batch if drop_last else len(dataset)
-        self.steps_per_epoch = -(-self.samples // global_batch)
-        self._cached: tuple[int, np.ndarray] | None = None
+        left_over = len(dataset) % global_batch if drop_last else 0
+        self.samples = len(dataset) - left_over  # How many an epoch trains on.
+        self.steps_per_epoch = math.ceil(self.samples / global_batch)
+        self._latest_epoch: dict[int, np.ndarray] = {}
 
     def epoch(self, epoch: int) -> np.ndarray:
         """All of an epoch's samples. Those past `self.samples` are left over."""
-        if self._cached is None or self._cached[0] != epoch:
-            if hasattr(self.dataset, "epoch_order"):
-                order = self.dataset.epoch_order(self.seed, epoch)
-            else:
-                order = permutation(len(self.dataset), self.seed, epoch)
-            if self.strategy == "group_by_length":
-                used = order[: self.samples]
-                groups = np.arange(len(used)) // (_GROUP_STEPS * self.global_batch)
-                order[: self.samples] = used[np.lexsort((-self._lengths()[used], groups))]
-            self._cached = epoch, order
-        return self._cached[1]
+        order = self._latest_epoch.get(epoch)
+        if order is None:
+            order = self._draw(epoch)
+            self._latest_epoch = {epoch: order}
+        return order
 
     def step(self, step: int) -> np.ndarray:
         """The samples of the step that follows `step` finished ones."""
-        epoch, within = divmod(step, self.steps_per_epoch)
-        return self.epoch(epoch)[: self.samples][within * self.global_batch : (within + 1) * self.global_batch]
+        epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
+        trained_on = self.epoch(epoch)[: self.samples]
+        start = step_in_epoch * self.global_batch
+        return trained_on[start : start + self.global_batch]
 
-    def _lengths(self) -> np.ndarray:
+    def sample_lengths(self) -> np.ndarray:
         if hasattr(self.dataset, "lengths"):
             return self.dataset.lengths
         return np.array([len(self.dataset[index]["input_ids"]) for index in range(len(self.dataset))])
+
+    def _draw(self, epoch: int) -> np.ndarray:
+        if hasattr(self.dataset, "epoch_order"):
+            order = self.dataset.epoch_order(self.seed, epoch)
+        else:
+            order = permutation(len(self.dataset), self.seed, epoch)
+        if self.strategy == "group_by_length":
+            order[: self.samples] = self._longest_first_within_groups(order[: self.samples])
+        return order
+
+    def _longest_first_within_groups(self, samples: np.ndarray) -> np.ndarray:
+        groups = np.arange(len(samples)) // (_STEPS_SORTED_TOGETHER * self.global_batch)
+        lengths = self.sample_lengths()[samples]
+        return samples[np.lexsort((-lengths, groups))]  # lexsort sorts by its last key first.

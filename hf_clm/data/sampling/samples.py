@@ -1,9 +1,10 @@
-"""A corpus cut into samples, and several such sources mixed by their shares of tokens."""
+"""The data sets over stored tokens: a corpus cut into samples, a mixture of several, and overlapping windows."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from torch.utils.data import Dataset
@@ -11,34 +12,21 @@ from torch.utils.data import Dataset
 from hf_clm.data.reading.rows import IGNORED
 from hf_clm.data.sampling.corpus import Corpus
 from hf_clm.data.sampling.order import permutation
-
-Sample = dict[str, np.ndarray]
-
-
-def sample(ids: np.ndarray, labels: np.ndarray | None, starts: np.ndarray | None = None) -> Sample:
-    """`starts` are the places within the sample where a document begins, if documents are isolated."""
-    result = {"input_ids": ids} if labels is None else {"input_ids": ids, "labels": labels}
-    if starts is not None:
-        origins = np.zeros(len(ids), int)
-        origins[starts] = starts
-        result["position_ids"] = np.arange(len(ids)) - np.maximum.accumulate(origins)
-    return result
+from hf_clm.data.sampling.packing import Packing, Sample, sample
 
 
-class Samples(Dataset):
-    """Packed, the corpus is cut every `block_size` tokens. Otherwise each document is, on its own."""
+class Samples(Dataset[Sample]):
+    """A corpus cut into samples, of which only the first `limit` are kept."""
 
-    def __init__(
-        self, corpus: Corpus, block_size: int, packed: bool, isolate: bool = False, limit: int | None = None
-    ) -> None:
-        self.corpus, self.block_size, self.packed, self.isolate = corpus, block_size, packed, isolate and packed
-        if packed:
-            starts = np.arange(0, corpus.tokens, block_size)
-        else:
-            pieces = -(-np.diff(corpus.bounds) // block_size)
-            within = np.arange(pieces.sum()) - np.repeat(np.cumsum(pieces) - pieces, pieces)
-            starts = np.repeat(corpus.bounds[:-1], pieces) + within * block_size
-        self.bounds = np.append(starts, corpus.tokens)[: None if limit is None else limit + 1]
+    def __init__(self, corpus: Corpus, packing: Packing, limit: int | None = None) -> None:
+        self.corpus = corpus
+        self.packing = packing
+        self.block_size = packing.block_size
+        self.packed = packing.packed
+        self.isolate = packing.isolates
+        self.bounds = packing.sample_bounds(corpus.bounds)
+        if limit is not None:
+            self.bounds = self.bounds[: limit + 1]
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
@@ -57,37 +45,42 @@ class Samples(Dataset):
 
     def __getitem__(self, index: int) -> Sample:
         self.corpus.verifier.notice_changes()
-        return self._sample(index)
+        return self.read(index)
 
     def __getitems__(self, indices: Sequence[int]) -> list[Sample]:
         self.corpus.verifier.notice_changes()
-        return [self._sample(index) for index in indices]
+        return [self.read(index) for index in indices]
 
-    def _sample(self, index: int) -> Sample:
-        if not 0 <= index < len(self):
+    def read(self, index: int) -> Sample:
+        """One sample. The caller has let the verifier look for changes to the files."""
+        if not 0 <= index < len(self.bounds) - 1:
             raise IndexError(index)
-        start, end = self.bounds[index : index + 2].tolist()
-        starts = None
+        start = self.bounds.item(index)
+        end = self.bounds.item(index + 1)
+        ids, labels = self.corpus.read(start, end)
         if self.isolate:
-            documents = self.corpus.bounds
-            starts = documents[documents.searchsorted(start) : documents.searchsorted(end)] - start
-        return sample(*self.corpus.read(start, end), starts)
+            return sample(ids, labels, self.packing.document_starts(self.corpus.bounds, start, end))
+        return sample(ids, labels)
 
 
-class Mixture(Dataset):
+class Mixture(Dataset[Sample]):
     """Sources that each give their share of an epoch's tokens, evenly spread through it.
 
     A source is read through before any of it repeats, also from one epoch to the next.
+    An index counts through the samples of all the sources, one source after the other.
     """
 
     def __init__(self, sources: Sequence[Samples], weights: Sequence[float] | None = None) -> None:
         self.sources = list(sources)
-        sizes = np.array([source.tokens for source in sources], float)
-        shares = sizes if weights is None else np.array(weights, float)
-        self.shares = shares / shares.sum()
-        repeats = self.shares * sizes.sum() / sizes
-        self.draws = [max(1, round(times * len(source))) for times, source in zip(repeats, sources, strict=True)]
-        self.firsts = np.cumsum([0, *map(len, sources)])
+        tokens = np.array([source.tokens for source in sources], float)
+        proportions = tokens if weights is None else np.array(weights, float)
+        self.shares = proportions / proportions.sum()
+        scans_per_epoch = self.shares * tokens.sum() / tokens
+        # How many samples each source gives to an epoch.
+        self.draws = [
+            max(1, round(scans * len(source))) for scans, source in zip(scans_per_epoch, sources, strict=True)
+        ]
+        self.source_bounds = np.cumsum([0, *map(len, sources)])
         self.lengths = np.concatenate([source.lengths for source in sources])
 
     def __len__(self) -> int:
@@ -95,7 +88,9 @@ class Mixture(Dataset):
 
     @property
     def tokens(self) -> int:
-        return round(sum(s.tokens * draws / len(s) for s, draws in zip(self.sources, self.draws, strict=True)))
+        """In an average epoch."""
+        by_source = zip(self.sources, self.draws, strict=True)
+        return round(sum(source.tokens * draws / len(source) for source, draws in by_source))
 
     @property
     def verified(self) -> bool:
@@ -107,46 +102,64 @@ class Mixture(Dataset):
     def __getitems__(self, indices: Sequence[int]) -> list[Sample]:
         for source in self.sources:
             source.corpus.verifier.notice_changes()
-        numbers = self.firsts.searchsorted(indices, "right") - 1
-        within = np.asarray(indices, int) - self.firsts[numbers]
-        return [self.sources[number]._sample(at) for number, at in zip(numbers.tolist(), within.tolist(), strict=True)]
+        source_numbers = self.source_bounds.searchsorted(indices, "right") - 1
+        indices_in_source = np.asarray(indices, int) - self.source_bounds[source_numbers]
+        places = zip(source_numbers.tolist(), indices_in_source.tolist(), strict=True)
+        return [self.sources[number].read(index) for number, index in places]
 
     def epoch_order(self, seed: int | None, epoch: int) -> np.ndarray:
-        indices: list[Any] = []
-        times = []
-        for number, (source, draws) in enumerate(zip(self.sources, self.draws, strict=True)):
-            first, skip = divmod(epoch * draws, len(source))
-            passes = range(first, first + -(-(skip + draws) // len(source)))
-            drawn = np.concatenate([permutation(len(source), seed, n, number) for n in passes])[skip : skip + draws]
+        """Each sample is due when its source has given the tokens up to the sample's middle."""
+        indices = []
+        due_times = []  # As fractions of the epoch.
+        for number, source in enumerate(self.sources):
+            drawn = self._drawn_from(number, seed, epoch)
             lengths = source.lengths[drawn]
-            times.append((np.cumsum(lengths) - lengths / 2) / lengths.sum())
-            indices.append(drawn + self.firsts[number])
-        return np.concatenate(indices)[np.argsort(np.concatenate(times), kind="stable")]
+            due_times.append((np.cumsum(lengths) - lengths / 2) / lengths.sum())
+            indices.append(drawn + self.source_bounds[number])
+        by_due_time = np.argsort(np.concatenate(due_times), kind="stable")
+        return np.concatenate(indices)[by_due_time]
+
+    def _drawn_from(self, number: int, seed: int | None, epoch: int) -> np.ndarray:
+        """A source is scanned again and again, each time in a new order. An epoch goes on where the last stopped."""
+        size = len(self.sources[number])
+        draws = self.draws[number]
+        first_scan, drawn_already = divmod(epoch * draws, size)
+        scans = range(first_scan, first_scan + math.ceil((drawn_already + draws) / size))
+        orders = [permutation(size, seed=seed, epoch=scan, source=number) for scan in scans]
+        return np.concatenate(orders)[drawn_already : drawn_already + draws]
 
 
-class Windows(Dataset):
+class _Window(NamedTuple):
+    start: int
+    first_scored: int
+    end: int
+
+
+class Windows(Dataset[Sample]):
     """Overlapping samples that advance by `stride`. Each scores only the tokens that the one before did not reach."""
 
     def __init__(
         self, corpus: Corpus, block_size: int, stride: int, across_documents: bool, limit: int | None = None
     ) -> None:
         self.corpus = corpus
-        self.windows: list[tuple[int, int, int]] = []  # start, first scored token, end
         bounds = [0, corpus.tokens] if across_documents else corpus.bounds.tolist()
-        for first, last in itertools.pairwise(bounds):
-            reached, start = first, first
-            while reached < last:
-                self.windows.append((start, reached, min(start + block_size, last)))
-                reached, start = self.windows[-1][2], start + stride
-        self.windows = self.windows[:limit]
+        windows = []
+        for document_start, document_end in itertools.pairwise(bounds):
+            start = scored_up_to = document_start
+            while scored_up_to < document_end:
+                end = min(start + block_size, document_end)
+                windows.append(_Window(start=start, first_scored=scored_up_to, end=end))
+                scored_up_to = end
+                start += stride
+        self.windows = windows[:limit]
 
     def __len__(self) -> int:
         return len(self.windows)
 
     def __getitem__(self, index: int) -> Sample:
-        start, scored, end = self.windows[index]
+        window = self.windows[index]
         self.corpus.verifier.notice_changes()
-        ids, labels = self.corpus.read(start, end)
-        labels = (ids if labels is None else labels).astype(np.int32)
-        labels[: scored - start] = IGNORED
-        return sample(ids, labels)
+        tokens = self.corpus.read(window.start, window.end)
+        labels = tokens.labels_or_ids.astype(np.int32)  # This is a copy, so the store is left alone.
+        labels[: window.first_scored - window.start] = IGNORED
+        return sample(tokens.ids, labels)

@@ -1,52 +1,86 @@
 """Rows to documents: tokenize or validate them, and account for each one."""
 
-import itertools
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from hf_clm.data.reading.opening import SKIP_ADVICE, TOO_LONG
 from hf_clm.data.reading.row_size import is_too_long, out_of_memory_named, too_many_ids
 from hf_clm.data.reading.rows import IDS, IGNORED, MESSAGES, TEXT, Chunk, Fragment, IdTable, Reading, Rows
-from hf_clm.data.store.documents import Documents, Tally
+from hf_clm.data.store import id_tables
+from hf_clm.data.store.documents import Documents
+from hf_clm.data.store.tally import BAD_ROWS_LISTED, Tally
 from hf_clm.data.store.text_encoder import TextEncoder
 from hf_clm.errors import UserError
+from hf_clm.system.types import JsonObject
 
 Tag = TypeVar("Tag")
-_BYTES_IN_FLIGHT = 64 << 20  # so that long rows are encoded one at a time, however many threads there are
+_BYTES_IN_FLIGHT = 64 << 20  # Rows longer than this are encoded one at a time, however many threads there are.
+_UINT16_VALUES = 2**16
+
+
+class TaggedChunk(NamedTuple, Generic[Tag]):
+    tag: Tag  # The caller's own note, which comes back with the result.
+    label: str  # The input's name in messages.
+    chunk: Chunk
+
+
+class EncodedChunk(NamedTuple, Generic[Tag]):
+    tag: Tag
+    documents: Documents
+    tally: Tally
+
+
+@dataclass
+class _InFlight(Generic[Tag]):
+    tag: Tag
+    size: int
+    future: Future[tuple[Documents, Tally]]
+
+    def wait(self) -> EncodedChunk[Tag]:
+        documents, tally = self.future.result()
+        return EncodedChunk(self.tag, documents, tally)
 
 
 @dataclass
 class Encoder:
     reading: Reading
     vocab_size: int
-    text: TextEncoder | None = None  # None for input_ids rows
-    end_ids_with: int | None = None  # the end-of-text token, where input_ids rows are packed
+    text: TextEncoder | None = None  # None for rows of input_ids.
+    end_ids_with: int | None = None  # The end-of-text token, where rows of input_ids are packed.
     assistant_only: bool = False
     skip_bad_rows: bool = False
     threads: int = 2
 
     @property
     def dtype(self) -> type:
-        return np.uint16 if (len(self.text.tokenizer) if self.text else self.vocab_size) <= 2**16 else np.uint32
+        """The type in which ids are stored."""
+        possible_ids = len(self.text.tokenizer) if self.text else self.vocab_size
+        return np.uint16 if possible_ids <= _UINT16_VALUES else np.uint32
 
-    def recipe(self) -> dict[str, Any]:
-        """All that decides which tokens a file gives."""
-        kind = self.reading.kind
-        recipe: dict[str, Any] = {"kind": kind, "column": self.reading.text_column, "type": self.dtype.__name__}
+    def token_rules(self) -> JsonObject:
+        """All that decides which tokens an input gives. Its digest names the token store, so its keys never change."""
+        reading = self.reading
+        rules: JsonObject = {"kind": reading.kind, "column": reading.text_column, "type": self.dtype.__name__}
         if self.text is None:
-            return {**recipe, "end_of_text": self.end_ids_with}
-        recipe["tokenizer"] = self.text.fingerprint
-        if kind == TEXT:
-            return {**recipe, "text_split": self.reading.text_split}
-        return {**recipe, "template": self.text.check_template(self.assistant_only), "assistant": self.assistant_only}
+            rules["end_of_text"] = self.end_ids_with
+        else:
+            rules["tokenizer"] = self.text.fingerprint
+            if reading.kind == TEXT:
+                rules["text_split"] = reading.text_split
+            else:
+                rules["template"] = self.text.chat.checked_template(self.assistant_only)
+                rules["assistant"] = self.assistant_only
+        if reading.restores_json:
+            rules["nulls"] = "absent"
+        return rules
 
     def check(self, tally: Tally, label: str) -> None:
-        """Raise for what the settings do not allow. Tokens from the store pass through here too."""
+        """Raise for what the settings do not allow. Tokens that come from the store are checked here too."""
         if tally.first_bad and not self.skip_bad_rows:
             raise UserError(f"{label}, {tally.first_bad[0]} {SKIP_ADVICE}")
         if tally.largest_id >= self.vocab_size:
@@ -55,146 +89,136 @@ class Encoder:
                 f"{self.vocab_size}. Was this file made with another tokenizer?"
             )
 
-    def encode_all(self, chunks: Iterable[tuple[Tag, str, Chunk]]) -> Iterator[tuple[Tag, Documents, Tally]]:
-        """Encode (tag, label, chunk) on several threads, in order, with only a few chunks in memory."""
-        waiting: deque[tuple[Tag, int, Future[tuple[Documents, Tally]]]] = deque()
-        pool = ThreadPoolExecutor(self.threads, "hf-clm-encode")
+    def encode_all(self, chunks: Iterable[TaggedChunk[Tag]]) -> Iterator[EncodedChunk[Tag]]:
+        """Encode on several threads, in order, with only a few chunks in memory."""
+        in_flight: deque[_InFlight[Tag]] = deque()
+        pool = ThreadPoolExecutor(max_workers=self.threads, thread_name_prefix="hf-clm-encode")
         try:
             for tag, label, chunk in chunks:
-                waiting.append((tag, chunk.size, pool.submit(self.encode, chunk, label)))
-                while len(waiting) > self.threads or sum(size for _, size, _ in waiting) > _BYTES_IN_FLIGHT:
-                    tag, _, result = waiting.popleft()
-                    yield tag, *result.result()
-            for tag, _, result in waiting:
-                yield tag, *result.result()
+                in_flight.append(_InFlight(tag, chunk.size, pool.submit(self.encode, chunk, label)))
+                while len(in_flight) > self.threads or sum(each.size for each in in_flight) > _BYTES_IN_FLIGHT:
+                    yield in_flight.popleft().wait()
+            while in_flight:
+                yield in_flight.popleft().wait()
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def encode(self, chunk: Chunk, label: str) -> tuple[Documents, Tally]:
         with out_of_memory_named(label):
-            return self._encode(chunk.parse(), label)
+            return self._encode_rows(chunk.parse(), label)
 
-    def _encode(self, rows: Rows, label: str) -> tuple[Documents, Tally]:
-        _drop_too_long(rows)
-        if rows.bad and not self.skip_bad_rows and self.reading.kind == TEXT:  # before the slow part
+    def _encode_rows(self, rows: Rows, label: str) -> tuple[Documents, Tally]:
+        _reject_too_long(rows)
+        if self.reading.kind == TEXT:
+            # Tokenizing is slow and finds no further bad rows in text, so a bad row is reported before it.
             self.check(Tally(first_bad=_first_bad(rows)), label)
-        table = self._table(rows)
-        numbers, lengths = np.asarray(rows.numbers, int), table.lengths
-        ids, labels = table.ids, table.labels
-        if table.mask is not None and not table.mask.all():
-            real = table.mask != 0
-            ids, labels, lengths = ids[real], None if labels is None else labels[real], _per_row(real, lengths)
-        bad = self._bad_numbers(rows, numbers, ids, labels, lengths)
-        labels = None if labels is None or np.array_equal(labels, ids) else labels
+        table = id_tables.without_padding(self._ids_of(rows))
+        row_numbers = np.asarray(rows.numbers, int)
+        is_bad = _reject_bad_ids(rows, row_numbers, table)
+        table = id_tables.without_redundant_labels(table)
+        if self.end_ids_with is not None:
+            table = id_tables.ending_with(table, self.end_ids_with)
 
-        empty = lengths == 0
-        if self.end_ids_with is not None and len(ids):
-            ids, labels, lengths = _end_rows(ids, labels, lengths, self.end_ids_with)
-        fragments = [value if isinstance(value, Fragment) else None for value in rows.values[:1]]
-        fragment = fragments[0] if fragments else None
-        idle = (_targets(labels, lengths) == 0) & ~empty & ~bad
-        if fragment:
-            empty, idle = np.zeros(1, bool), np.zeros(1, bool)
-        keep = ~(bad | empty | idle)
-        if not keep.all():
-            kept = np.repeat(keep, lengths)
-            ids, labels, lengths, numbers = (
-                ids[kept],
-                None if labels is None else labels[kept],
-                lengths[keep],
-                numbers[keep],
-            )
+        fragment = _fragment_in(rows)
+        if fragment is None:
+            is_empty = table.lengths == 0
+            has_no_target = (id_tables.targets_per_row(table) == 0) & ~is_empty & ~is_bad
+        else:
+            # A fragment is kept however short it is, since other chunks hold the rest of its document.
+            is_empty = has_no_target = np.zeros(1, bool)
+        is_kept = ~(is_bad | is_empty | has_no_target)
+        table = id_tables.only_rows(table, is_kept)
+        continues = np.full(len(table.lengths), fragment is not None and fragment.continues)
 
-        continues = np.full(len(lengths), bool(fragment and fragment.continues))
-        skipped = Counter({"bad_row": len(rows.bad), "empty": int(empty.sum()), "nothing_to_predict": int(idle.sum())})
-        tally = Tally(int((~continues).sum()), len(ids), skipped + rows.skipped, _first_bad(rows))
-        for values in (ids, labels):
-            if (
-                values is not None
-                and len(values)
-                and (largest := int(values[at := values.argmax()])) > tally.largest_id
-            ):
-                row = np.searchsorted(np.cumsum(lengths), at, "right")
-                tally.largest_id, tally.largest_id_at = largest, f"{rows.unit} {numbers[row]}"
+        skipped = Counter(bad_row=len(rows.bad), empty=int(is_empty.sum()), nothing_to_predict=int(has_no_target.sum()))
+        tally = Tally(
+            documents=int((~continues).sum()),
+            tokens=len(table.ids),
+            skipped=skipped + rows.skipped,  # Adding counters also drops the reasons that have no rows.
+            first_bad=_first_bad(rows),
+        )
+        largest = id_tables.largest_id(table)
+        if largest is not None:
+            tally.largest_id = largest.value
+            tally.largest_id_at = f"{rows.unit} {row_numbers[is_kept][largest.row]}"
+        # An id outside the vocabulary might not fit the stored type, so the check comes before the conversion.
         self.check(tally, label)
-        labels = None if labels is None else labels.astype(np.int32, copy=False)
-        return Documents(ids.astype(self.dtype), lengths, continues, labels).with_checksums(), tally
+        documents = Documents(
+            ids=table.ids.astype(self.dtype),
+            lengths=table.lengths,
+            continues=continues,
+            labels=None if table.labels is None else table.labels.astype(np.int32, copy=False),
+        )
+        return documents.with_checksums(), tally
 
-    def _table(self, rows: Rows) -> IdTable:
+    def _ids_of(self, rows: Rows) -> IdTable:
         if self.text is None:
             return rows.table or _table_of(rows.values)
         if self.reading.kind == MESSAGES:
-            numbers, encoded = [], []
-            for number, (messages, tools) in zip(rows.numbers, rows.values, strict=True):
-                try:
-                    encoded.append(self.text.conversation(messages, tools, self.assistant_only))
-                    numbers.append(number)
-                except ValueError as error:
-                    rows.bad.append((number, str(error)))
-            rows.numbers = numbers
-            return _table_of(encoded)
-        return IdTable(*self.text.texts(rows.values))
+            return self._ids_of_conversations(rows, self.text)
+        ids, lengths = self.text.texts(rows.values)
+        return IdTable(ids, lengths)
 
-    @staticmethod
-    def _bad_numbers(rows: Rows, numbers: np.ndarray, ids: np.ndarray, labels: Any, lengths: np.ndarray) -> np.ndarray:
-        bad = too_many_ids(lengths) if rows.table else np.zeros(len(lengths), bool)
-        rows.bad += [(int(number), TOO_LONG) for number in numbers[bad]]
-        for values, allowed, reason in (
-            (ids, 0, f"{IDS} holds a negative id. Mark padding with attention_mask."),
-            (labels, IGNORED, f"labels holds a negative id other than {IGNORED}."),
-        ):
-            if values is not None and len(values) and values.min() < 0:
-                found = (_per_row((values < 0) & (values != allowed), lengths) > 0) & ~bad
-                rows.bad += [(int(number), reason) for number in numbers[found]]
-                bad |= found
-        return bad
+    def _ids_of_conversations(self, rows: Rows, text: TextEncoder) -> IdTable:
+        """A conversation that the chat template rejects moves to the bad rows."""
+        accepted_numbers = []
+        id_rows = []
+        for number, (messages, tools) in zip(rows.numbers, rows.values, strict=True):
+            try:
+                id_rows.append(text.conversation(messages, tools, self.assistant_only))
+                accepted_numbers.append(number)
+            except ValueError as error:
+                rows.bad.append((number, str(error)))
+        rows.numbers = accepted_numbers
+        return _table_of(id_rows)
 
 
-def _table_of(rows: list[tuple[np.ndarray, Any, Any]]) -> IdTable:
-    if len(rows) == 1:  # it may be huge, and needs no copy
-        ids, labels, mask = rows[0]
-        return IdTable(ids, np.array([len(ids)]), labels, mask)
-    return IdTable.of(rows)
+def _table_of(id_rows: Sequence[tuple[np.ndarray, np.ndarray | None, np.ndarray | None]]) -> IdTable:
+    if len(id_rows) == 1:  # A lone row may be huge, so we do not copy it.
+        ids, labels, mask = id_rows[0]
+        return IdTable(ids=ids, lengths=np.array([len(ids)]), labels=labels, mask=mask)
+    return IdTable.of(id_rows)
 
 
-def _drop_too_long(rows: Rows) -> None:
-    """The readers of text files have refused such rows by now. Those of tables and of Python objects have not."""
-    too_long = [is_too_long(value) for value in rows.values]
-    if any(too_long):
-        rows.bad += [(number, TOO_LONG) for number, long in zip(rows.numbers, too_long, strict=True) if long]
-        rows.numbers = [number for number, long in zip(rows.numbers, too_long, strict=True) if not long]
-        rows.values = [value for value, long in zip(rows.values, too_long, strict=True) if not long]
+def _fragment_in(rows: Rows) -> Fragment | None:
+    """A fragment is always the only row of its chunk."""
+    if rows.values and isinstance(rows.values[0], Fragment):
+        return rows.values[0]
+    return None
+
+
+def _reject_too_long(rows: Rows) -> None:
+    """Move rows past the limit to the bad rows. The readers of text files do so themselves, but not those of tables."""
+    if not any(map(is_too_long, rows.values)):
+        return
+    kept_numbers = []
+    kept_values = []
+    for number, value in zip(rows.numbers, rows.values, strict=True):
+        if is_too_long(value):
+            rows.bad.append((number, TOO_LONG))
+        else:
+            kept_numbers.append(number)
+            kept_values.append(value)
+    rows.numbers = kept_numbers
+    rows.values = kept_values
+
+
+def _reject_bad_ids(rows: Rows, row_numbers: np.ndarray, table: IdTable) -> np.ndarray:
+    """List each faulty row of the table among the bad rows, with its first fault. Returns which rows those are."""
+    is_bad = np.zeros(len(table.lengths), bool)
+
+    def reject(is_faulty: np.ndarray, reason: str) -> None:
+        rows.bad += [(int(number), reason) for number in row_numbers[is_faulty & ~is_bad]]
+        is_bad[is_faulty] = True
+
+    if rows.table:
+        reject(too_many_ids(table.lengths), TOO_LONG)
+    has_negative_id = id_tables.rows_with_negatives(table.ids, table.lengths)
+    reject(has_negative_id, f"{IDS} holds a negative id. Mark padding with attention_mask.")
+    has_negative_label = id_tables.rows_with_negatives(table.labels, table.lengths, allowed=IGNORED)
+    reject(has_negative_label, f"labels holds a negative id other than {IGNORED}.")
+    return is_bad
 
 
 def _first_bad(rows: Rows) -> list[str]:
-    return [f"{rows.unit} {number}: {reason}" for number, reason in sorted(rows.bad)[:20]]
-
-
-def _per_row(flags: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """How many of each row's flags are set. A running sum would take 8 bytes a token."""
-    bounds = itertools.pairwise([0, *np.cumsum(lengths).tolist()])
-    return np.array([np.count_nonzero(flags[start:end]) for start, end in bounds], int)
-
-
-def _targets(labels: np.ndarray | None, lengths: np.ndarray) -> np.ndarray:
-    """How many tokens each row predicts. Its first has nothing to be predicted from."""
-    if labels is None:
-        return np.maximum(lengths - 1, 0)
-    counted = labels != IGNORED
-    counted[(np.cumsum(lengths) - lengths)[lengths > 0]] = False
-    return _per_row(counted, lengths)
-
-
-def _end_rows(ids: np.ndarray, labels: Any, lengths: np.ndarray, token: int) -> tuple[np.ndarray, Any, np.ndarray]:
-    ends = np.cumsum(lengths)
-    missing = (lengths > 0) & (ids[ends - 1] != token)
-    if labels is not None:  # the end is learned only where the token before it is
-        labels = np.insert(
-            _widened(labels), ends[missing], np.where(labels[ends[missing] - 1] == IGNORED, IGNORED, token)
-        )
-    return np.insert(_widened(ids), ends[missing], token), labels, lengths + missing
-
-
-def _widened(values: np.ndarray) -> np.ndarray:
-    """In a type that holds any token too."""
-    return values.astype(np.int32 if np.can_cast(values.dtype, np.int32) else np.int64, copy=False)
+    return [f"{rows.unit} {number}: {reason}" for number, reason in sorted(rows.bad)[:BAD_ROWS_LISTED]]

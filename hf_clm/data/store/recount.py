@@ -1,4 +1,4 @@
-"""Completing the account of tokens that an earlier release stored, without tokenizing again.
+"""Completing the account of tokens that the first release stored, without tokenizing again.
 
 That release did not count blank lines, and stopped in silence at what it could not parse in a bz2 or xz file.
 """
@@ -6,7 +6,6 @@ That release did not count blank lines, and stopped in silence at what it could 
 import contextlib
 import io
 import lzma
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,50 +13,60 @@ from hf_clm.data.reading.compression import BZ2, XZ, codec_of, open_bytes
 from hf_clm.data.reading.inputs import FileInput, StoredInput
 from hf_clm.data.reading.opening import readable
 from hf_clm.data.reading.rows import Reading
-from hf_clm.data.store.documents import Tally
+from hf_clm.data.store.tally import Tally
 from hf_clm.errors import UserError
 from hf_clm.system import disk
 
 
-def uncounted(source: StoredInput, reading: Reading, stored: Sequence[Tally], memo: Path) -> Tally:
-    """The rows of `source` that its `stored` tallies lack. The file is read once, and `memo` keeps the answer."""
-    if not isinstance(source, FileInput) or all(tally.counts_blank_lines for tally in stored):
+def uncounted(file: StoredInput, reading: Reading, stored: Sequence[Tally], memo: Path) -> Tally:
+    """The rows of `file` that its `stored` tallies lack. The file is read once, and `memo` keeps the answer."""
+    if not isinstance(file, FileInput) or all(tally.counts_blank_lines for tally in stored):
         return Tally()
-    has_blank_rows = source.format == "csv" or (source.format == "text" and reading.text_split == "line")
-    with readable(source.path):
-        may_be_partial = codec_of(source.path) in (BZ2, XZ)
-    if not has_blank_rows and not may_be_partial:
+    blank_lines_are_rows = file.format == "csv" or (file.format == "text" and reading.text_split == "line")
+    with readable(file.path):
+        may_be_partly_stored = codec_of(file.path) in (BZ2, XZ)
+    if not blank_lines_are_rows and not may_be_partly_stored:
         return Tally()
-    with contextlib.suppress(OSError, ValueError, KeyError):
-        rows = disk.read_json(memo)["rows"]
-        return _lacking(rows, stored)
-    if may_be_partial:
-        _check_whole(source.path)
-    rows = _count_rows(source, reading) if has_blank_rows else 0
-    with contextlib.suppress(OSError):  # a read-only store still opens
-        disk.write_json(memo, {"rows": rows})
-    return _lacking(rows, stored)
+
+    rows = _remembered_rows(memo)
+    if rows is None:
+        if may_be_partly_stored:
+            _check_wholly_stored(file.path)
+        rows = _count_rows(file, reading) if blank_lines_are_rows else 0
+        with contextlib.suppress(OSError):  # A read-only store still opens.
+            disk.write_json(memo, {"rows": rows})
+
+    rows_counted = sum(tally.documents + tally.skipped.total() for tally in stored)
+    lacking = Tally()
+    if rows > rows_counted:
+        lacking.skipped["empty"] = rows - rows_counted
+    return lacking
 
 
-def _lacking(rows: int, stored: Sequence[Tally]) -> Tally:
-    counted = sum(tally.documents + tally.skipped.total() for tally in stored)
-    return Tally(skipped=+Counter(empty=rows - counted))
+def _remembered_rows(memo: Path) -> int | None:
+    try:
+        return disk.read_json(memo)["rows"]
+    except (OSError, ValueError, KeyError):
+        return None
 
 
-def _count_rows(source: FileInput, reading: Reading) -> int:
-    parsed = (chunk.parse() for chunk in source.chunks(reading, None))
-    return sum(len(rows.numbers) + len(rows.bad) + rows.skipped.total() for rows in parsed)
+def _count_rows(file: FileInput, reading: Reading) -> int:
+    count = 0
+    for chunk in file.chunks(reading, None):
+        rows = chunk.parse()
+        count += len(rows.numbers) + len(rows.bad) + rows.skipped.total()
+    return count
 
 
-def _check_whole(path: Path) -> None:
-    """Raise if the file is damaged, or holds more than the earlier reader saw, as xz with padding between streams."""
+def _check_wholly_stored(path: Path) -> None:
+    """Raise if the file is damaged, or holds more than the first release saw, as xz with padding between streams."""
     with readable(path), open_bytes(path) as stream:
-        size = stream.seek(0, io.SEEK_END)
+        size = stream.seek(0, io.SEEK_END)  # Reading to the end raises if the file is damaged.
         if codec_of(path) is BZ2:
             return
-    with readable(path), lzma.open(path) as earlier:
-        whole = earlier.seek(0, io.SEEK_END) == size
-    if not whole:
+    with readable(path), lzma.open(path) as as_first_released:
+        size_seen = as_first_released.seek(0, io.SEEK_END)
+    if size_seen != size:
         raise UserError(
             f"{path}: an earlier hf-clm stored the tokens of only its first streams. "
             "Set overwrite_cache: true once, to read them all."

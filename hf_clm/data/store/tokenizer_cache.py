@@ -10,21 +10,30 @@ from hf_clm.system import console, disk
 
 
 def read(path: Path) -> str | None:
-    """None if it is absent or damaged. An earlier release kept no checksum, so its file need only load."""
-    checksum = path.with_suffix(".checksum")
+    """The tokenizer's JSON, or None if it is absent or damaged."""
     if not os.path.exists(path):
         return None
-    with contextlib.suppress(Exception):  # the tokenizers library raises a bare Exception
-        if not checksum.exists() or checksum.read_text() == disk.file_digest(path):
-            rules = path.read_text(encoding="utf-8")
-            Tokenizer.from_str(rules)
-            return rules
+    with contextlib.suppress(Exception):  # The tokenizers library raises a bare Exception for JSON that it rejects.
+        if _matches_checksum(path):
+            tokenizer_json = path.read_text(encoding="utf-8")
+            Tokenizer.from_str(tokenizer_json)
+            return tokenizer_json
     console.warn(f"the trained tokenizer {path} is damaged, so it is trained again.")
     return None
 
 
-def write(path: Path, rules: str) -> None:
-    with contextlib.suppress(OSError):  # the token store reports a cache that cannot be written
+def write(path: Path, tokenizer_json: str) -> None:
+    with contextlib.suppress(OSError):  # The token store reports a cache that cannot be written.
         path.parent.mkdir(parents=True, exist_ok=True)
-        disk.write_text(path, rules)
-        disk.write_text(path.with_suffix(".checksum"), disk.file_digest(path))
+        disk.write_text(path, tokenizer_json)
+        disk.write_text(_checksum_path(path), disk.file_digest(path))
+
+
+def _matches_checksum(path: Path) -> bool:
+    """The first release kept no checksum, so a file without one need only load."""
+    checksum = _checksum_path(path)
+    return not checksum.exists() or checksum.read_text() == disk.file_digest(path)
+
+
+def _checksum_path(path: Path) -> Path:
+    return path.with_suffix(".checksum")

@@ -1,60 +1,82 @@
 """Verifying tokens as a run reads them from its parts."""
 
 import bisect
-import itertools
 import time
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from hf_clm.data.store.part import Damaged, Part, mark_damaged
+from hf_clm.data.store.documents import Documents, Tokens
+from hf_clm.data.store.index import Damaged, mark_damaged
+from hf_clm.data.store.part import Part
 from hf_clm.errors import RunError
 
-_SECONDS_PER_PART = 0.004  # between two looks at the files, so that many parts cost no more than one
+# The pause between two looks at the files grows with their number, so that many parts cost no more than one.
+_PAUSE_SECONDS_PER_PART = 0.004
 
 
 class Verifier:
     """A page is verified before its first use, and again if its file has been written to since."""
 
-    def __init__(self, opened: Sequence[Part] = ()) -> None:
-        self.parts = sorted(opened, key=lambda part: part.address)
-        self.complete = all(part.verified for part in self.parts)  # then reads need no `verify`
-        self._addresses = [part.address for part in self.parts]
+    def __init__(self, parts: Sequence[Part] = ()) -> None:
+        self._parts = sorted(parts, key=lambda part: part.address)
+        self._addresses = [part.address for part in self._parts]
         self._next_look = 0.0
+        self.complete = self._all_verified()  # Once this is true, readers need not call `verify`.
 
     def notice_changes(self) -> None:
         """Call it before reading a sample or a batch."""
         if time.monotonic() < self._next_look:
             return
-        for part in self.parts:
+        for part in self._parts:
             try:
                 part.notice_changes()
             except Damaged as damage:
-                raise _stop(part, damage) from None
-        self.complete = self.complete or all(part.verified for part in self.parts)
-        self._next_look = time.monotonic() + _SECONDS_PER_PART * len(self.parts)
+                raise _report(part, damage) from None
+        if not self.complete:
+            self.complete = self._all_verified()
+        self._next_look = time.monotonic() + _PAUSE_SECONDS_PER_PART * len(self._parts)
 
-    def verify(self, slices: Iterable[tuple[np.ndarray, np.ndarray | None]]) -> None:
-        """`slices` are ids and labels, as views into the parts."""
-        for array in itertools.chain.from_iterable(slices):
-            if array is not None and len(array):
-                address = array.ctypes.data
-                part = self.parts[bisect.bisect_right(self._addresses, address) - 1]
-                start = address - part.address
-                try:
-                    part.verify(start, start + array.nbytes)
-                except Damaged as damage:
-                    raise _stop(part, damage) from None
+    def verify(self, views: Iterable[Tokens]) -> None:
+        """`views` lie in the parts' mapped memory."""
+        for ids, labels in views:
+            self._verify_array(ids)
+            if labels is not None:
+                self._verify_array(labels)
+
+    def _verify_array(self, view: np.ndarray) -> None:
+        if not len(view):
+            return
+        # The view's address in memory tells which part it lies in, and where.
+        address = view.ctypes.data
+        part = self._parts[bisect.bisect_right(self._addresses, address) - 1]
+        start = address - part.address
+        try:
+            part.verify(start, start + view.nbytes)
+        except Damaged as damage:
+            raise _report(part, damage) from None
+
+    def _all_verified(self) -> bool:
+        return all(part.verified for part in self._parts)
 
 
-def _stop(part: Part, damage: Damaged) -> RunError:
-    """The other ranks would time out while this one tokenized, so it is the next start that makes the part again."""
+@dataclass
+class StoredDocuments:
+    """Documents in mapped memory, with what verifies them as they are read."""
+
+    batches: list[Documents]
+    verifier: Verifier = field(default_factory=Verifier)
+
+
+def _report(part: Part, damage: Damaged) -> RunError:
+    """Mark the part for the next start to make again. The other ranks would time out if this one did so itself."""
     try:
         mark_damaged(part.path, damage)
-        fix = "Run"
+        fix = "Run the same command again"
     except OSError:
-        fix = "Remove it, or set another cache_dir, and run"
+        fix = "Remove it, or set another cache_dir, and run the same command again"
     return RunError(
         f"the token store's {part.path} is damaged: {damage}. "
-        f"{fix} the same command again: the part is made anew from its source, and the run continues."
+        f"{fix}: the part is made anew from its source, and the run continues."
     )

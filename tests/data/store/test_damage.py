@@ -16,9 +16,9 @@ from hf_clm.cli import main
 from hf_clm.data.collator import ClmCollator
 from hf_clm.data.sampling.loader import StepLoader
 from hf_clm.data.sampling.order import StepOrder
+from hf_clm.data.sampling.packing import Packing
 from hf_clm.data.sampling.samples import Mixture, Samples
-from hf_clm.data.store import part, verifier
-from hf_clm.data.store import token_store as store
+from hf_clm.data.store import filling, part_format, token_store, verifier
 from hf_clm.data.store.encoder import Encoder
 from hf_clm.errors import RunError, UserError
 from tests import support
@@ -30,15 +30,15 @@ LABELLED = [{"input_ids": row, "labels": [-100, *row[1:]]} for row in id_rows(3,
 
 @pytest.fixture(autouse=True)
 def _no_waiting(monkeypatch):
-    monkeypatch.setattr(verifier, "_SECONDS_PER_PART", 0)
+    monkeypatch.setattr(verifier, "_PAUSE_SECONDS_PER_PART", 0)
     monkeypatch.setattr("hf_clm.system.disk.sync", lambda path: None)
 
 
 @pytest.fixture
 def large(monkeypatch):
     """A store of many pages, which is too large to verify when it is opened."""
-    monkeypatch.setattr(store, "_VERIFIED_WHEN_OPENED", 0)
-    monkeypatch.setattr(part, "PAGE_BYTES", 64)
+    monkeypatch.setattr(token_store, "_BYTES_VERIFIED_WHEN_OPENED", 0)
+    monkeypatch.setattr(part_format, "PAGE_BYTES", 64)
     return write_jsonl("a.jsonl", id_rows(200))
 
 
@@ -49,15 +49,31 @@ def only(pattern):
 
 def change_token(path, row):
     """In place, and with the file's times put back."""
-    before, at = path.stat(), path.read_bytes().index(np.array(row, np.uint16).tobytes())
+    before = path.stat()
+    offset = path.read_bytes().index(np.array(row, np.uint16).tobytes())
     with open(path, "r+b") as file:
-        file.seek(at)
+        file.seek(offset)
         file.write(bytes([(row[0] + 1) % support.VOCABULARY]))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
+def with_bit_flipped(content, offset):
+    changed = bytearray(content)
+    changed[offset] ^= 1
+    return changed
+
+
+def samples_of(path, block_size, packed):
+    corpus, _ = load(path)
+    return Samples(corpus, Packing(block_size, packed))
+
+
+def order_of(samples):
+    return StepOrder(samples, global_batch=4, seed=0)
+
+
 def loader(samples, **options):
-    return StepLoader(samples, StepOrder(samples, 4, 0), ClmCollator(), 2, 2, options=options)
+    return StepLoader(samples, order_of(samples), ClmCollator(), 2, 2, options=options)
 
 
 @pytest.mark.parametrize("pages", [True, False], ids=["with page checksums", "as first released"])
@@ -74,8 +90,7 @@ def test_no_changed_byte_reaches_the_documents(pattern, pages):
         for path in list(Path("cache").rglob("part-*")):
             path.unlink()
         for path, content in sound.items():
-            changed = content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :] if path == target else content
-            path.write_bytes(changed)
+            path.write_bytes(with_bit_flipped(content, at) if path == target else content)
         corpus, tally = load(rows)
         assert documents_of(corpus) == [row["input_ids"] for row in LABELLED], at
         assert corpus.read(0, corpus.tokens)[1].tolist() == [label for row in LABELLED for label in row["labels"]], at
@@ -86,17 +101,20 @@ def test_no_changed_byte_reaches_the_documents(pattern, pages):
 @pytest.mark.parametrize("content", [None, b"", b"[]", b'{"a": 1}', b"\xff\xfe"])
 def test_any_file_of_a_store_may_be_lost_or_replaced(pattern, content, capsys, monkeypatch):
     rows = write_jsonl("a.jsonl", id_rows(9))
-    monkeypatch.setattr("hf_clm.data.reading.inputs.time.time", lambda: 1e12)  # the file is old enough to be remembered
+    monkeypatch.setattr("time.time", lambda: 1e12)  # The file is then old enough for its digest to be remembered.
     load(rows)
     path = only(pattern)
-    path.unlink() if content is None else path.write_bytes(content)
+    if content is None:
+        path.unlink()
+    else:
+        path.write_bytes(content)
     assert documents(rows) == id_rows(9)
     if pattern == "part-*.arrow":
         assert f"{path} is damaged" in capsys.readouterr().err
 
 
 def test_only_the_damaged_part_is_tokenized_again(monkeypatch):
-    monkeypatch.setattr(store, "_PART_TOKENS", 0)
+    monkeypatch.setattr(filling, "_PART_TOKENS", 0)
     for number in range(3):
         write_jsonl(f"data/{number}.jsonl", id_rows(5, seed=number))
     wanted = documents("data")
@@ -112,18 +130,18 @@ def test_a_store_that_cannot_be_mended_is_named(monkeypatch):
 
     load(write_jsonl("a.jsonl", id_rows(9)))
     change_token(only("*.arrow"), id_rows(9)[4])
-    monkeypatch.setattr(part, "remove", read_only)
+    monkeypatch.setattr(token_store, "remove_part", read_only)
     with pytest.raises(UserError, match=rf"{only('*.arrow')} is damaged.*Read-only.*cache_dir"):
         load("a.jsonl")
 
 
 def test_a_large_store_gives_the_same_batches(large):
-    corpus = load(large)[0]
-    samples = Samples(corpus, 16, packed=True)
+    samples = samples_of(large, block_size=16, packed=True)
     assert not samples.verified
-    blocks = np.concatenate(id_rows(200))[: (len(samples) - 1) * 16].reshape(-1, 16).tolist()
-    samples = Samples(corpus, 16, packed=True, limit=len(blocks))
-    order = StepOrder(samples, 4, 0)
+    full_blocks = len(samples) - 1
+    blocks = np.concatenate(id_rows(200))[: full_blocks * 16].reshape(-1, 16).tolist()
+    samples = Samples(samples.corpus, samples.packing, limit=full_blocks)
+    order = order_of(samples)
     found = [row for batch in loader(samples) for row in batch["input_ids"].tolist()]
     assert found == [blocks[index] for index in order.epoch(0)[: order.samples]]
 
@@ -133,14 +151,13 @@ def test_damage_in_a_large_store_is_named_when_it_is_read(reader, large):
     load(large)
     path = only("*.arrow")
     change_token(path, id_rows(200)[100])
-    corpus = load(large)[0]
-    samples = Samples(corpus, 16, packed=False)
+    samples = samples_of(large, block_size=16, packed=False)
     read = {
         "thread": lambda: list(loader(samples)),
         "worker": lambda: list(loader(samples, num_workers=1)),
         "copy": lambda: pickle.dumps(samples),
         "mixture": lambda: list(loader(Mixture([samples, samples]))),
-        "held out": lambda: [documents_of(side) for side in corpus.hold_out(50)],
+        "held out": lambda: [documents_of(side) for side in samples.corpus.hold_out(50)],
     }
     with pytest.raises(RunError, match=rf"^the token store's {path} is damaged: its bytes [^\n]*$"):
         read[reader]()
@@ -148,14 +165,14 @@ def test_damage_in_a_large_store_is_named_when_it_is_read(reader, large):
 
 
 def test_a_part_cut_short_while_it_is_open_is_named():
-    samples = Samples(load(write_jsonl("a.jsonl", id_rows(2000)))[0], 16, packed=True)
+    samples = samples_of(write_jsonl("a.jsonl", id_rows(2000)), block_size=16, packed=True)
     os.truncate(only("*.arrow"), 100)
     with pytest.raises(RunError, match="it has 100 bytes"):
         samples[len(samples) - 1]
 
 
 def test_a_part_that_is_touched_or_removed_while_it_is_open_still_serves():
-    samples = Samples(load(write_jsonl("a.jsonl", id_rows(9)))[0], 64, packed=False)
+    samples = samples_of(write_jsonl("a.jsonl", id_rows(9)), block_size=64, packed=False)
     for change in (Path.touch, Path.unlink):
         change(only("*.arrow"))
         assert [samples[at]["input_ids"].tolist() for at in range(9)] == id_rows(9)
@@ -163,12 +180,12 @@ def test_a_part_that_is_touched_or_removed_while_it_is_open_still_serves():
 
 def test_every_reader_of_a_part_notices_its_damage():
     rows = write_jsonl("a.jsonl", id_rows(9))
-    first, second, third = (Samples(load(rows)[0], 64, packed=False) for _ in range(3))
+    first, second, third = (samples_of(rows, block_size=64, packed=False) for _ in range(3))
     change_token(only("*.arrow"), id_rows(9)[4])
     for samples in (first, second):
         with pytest.raises(RunError, match="is damaged"):
             samples[0]
-    load(rows)  # removes the part
+    load(rows)  # This removes the part.
     with pytest.raises(RunError, match="is damaged"):
         third[0]
     assert documents(rows) == id_rows(9)
@@ -220,7 +237,8 @@ def test_a_cache_dir_that_cannot_be_written(settings, capsys):
 @pytest.mark.parametrize("room", [0, 1000])
 def test_a_full_disk_under_the_cache(room, settings, capsys):
     Path("run.json").write_text(json.dumps(settings))
-    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
     try:
         status = main(["prepare", "run.json", "--cache_dir", "cache"])

@@ -1,6 +1,7 @@
 """Every row is trained on or counted, also where an earlier release stored the tokens."""
 
 import bz2
+import dataclasses
 import json
 import lzma
 from pathlib import Path
@@ -9,10 +10,11 @@ import pytest
 
 from hf_clm import UserError
 from hf_clm.data.reading import compression
-from hf_clm.data.store import documents, recount
+from hf_clm.data.store import recount
 from hf_clm.data.store.encoder import Encoder
-from tests.data import loading
-from tests.data.loading import load
+from hf_clm.data.store.tally import Tally
+from tests import support
+from tests.data.loading import documents, load
 
 WITH_BLANK_ROWS = {
     "a.txt": "\nthe cat\n\n \t\r\n\f\na dog\n ",
@@ -45,6 +47,7 @@ def test_a_repeated_text_column_is_not_dropped_from_an_array():
 def store_as_release_1(name, monkeypatch, **options):
     """That release read with Python's own bz2 and lzma, and counted only the blank rows that reached the tokenizer."""
     encode = Encoder.encode
+    to_json = Tally.to_json
 
     def without_blank_lines(self, chunk, label):
         rows = chunk.parse()
@@ -53,13 +56,12 @@ def store_as_release_1(name, monkeypatch, **options):
         return encode(self, chunk, label)
 
     def unmarked(tally):
-        fields = {**vars(tally), "skipped": dict(tally.skipped)}
-        return {key: value for key, value in fields.items() if key != "counts_blank_lines"}
+        return to_json(dataclasses.replace(tally, counts_blank_lines=False))
 
     with monkeypatch.context() as patch:
         patch.setattr(Encoder, "encode", without_blank_lines)
-        patch.setattr(documents.Tally, "to_json", unmarked)
-        patch.setattr(recount, "uncounted", lambda *_: documents.Tally())
+        patch.setattr(Tally, "to_json", unmarked)
+        patch.setattr(recount, "uncounted", lambda *_, **__: Tally())
         opener = {".bz2": bz2.open, ".xz": lzma.open}.get(Path(name).suffix)
         patch.setattr(compression, "_Streams", lambda path, codec: opener(path))
         return load(name, **options)
@@ -89,13 +91,13 @@ def test_an_earlier_store_of_part_of_an_archive_is_not_trusted(monkeypatch):
 
 
 def test_a_stored_tally_has_no_key_that_release_1_lacks():
-    index = next(Path(__file__).parents[1].glob("release/format-1/cache/*/*/*/part-*.json"))
-    assert documents.Tally().to_json().keys() == json.loads(index.read_text())["pieces"][0]["tally"].keys()
+    index = next(support.ROOT.glob("tests/release/format-1/cache/*/*/*/part-*.json"))
+    assert Tally().to_json().keys() == json.loads(index.read_text())["pieces"][0]["tally"].keys()
 
 
 def test_carriage_returns_between_records_and_line_feeds_in_cells(tokenizer):
     Path("a.csv").write_bytes(b'text,id\rthe cat,1\r"a\ndog",2\r')
-    assert [tokenizer.decode(ids[:-1]) for ids in loading.documents("a.csv")] == ["the cat", "a\ndog"]
+    assert [tokenizer.decode(ids[:-1]) for ids in documents("a.csv")] == ["the cat", "a\ndog"]
 
 
 def test_a_title_above_the_header_is_named():

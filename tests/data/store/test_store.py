@@ -1,3 +1,5 @@
+"""What the token store keeps, and when it tokenizes again."""
+
 import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +10,7 @@ import pytest
 from tokenizers import Tokenizer, models, normalizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-from hf_clm.data.store import token_store as store
+from hf_clm.data.store import filling
 from hf_clm.data.store.encoder import Encoder
 from tests import support
 from tests.data.loading import documents, load
@@ -18,12 +20,13 @@ from tests.support import id_rows, write_jsonl
 @pytest.fixture
 def encoded(monkeypatch):
     """The documents that were really encoded, by file."""
-    seen, encode = [], Encoder.encode
+    seen = []
+    encode = Encoder.encode
 
     def counting(self, chunk, label):
-        result = encode(self, chunk, label)
-        seen.extend([label] * result[1].documents)
-        return result
+        batch, tally = encode(self, chunk, label)
+        seen.extend([label] * tally.documents)
+        return batch, tally
 
     monkeypatch.setattr(Encoder, "encode", counting)
     return seen
@@ -52,19 +55,31 @@ def test_a_damaged_part_is_made_again():
     assert documents(rows) == id_rows(9)
 
 
+def write_texts(name, texts):
+    table = datasets.Dataset.from_dict({"text": texts})
+    match Path(name).suffix:
+        case ".txt":
+            Path(name).write_text("\n\n".join(texts))
+        case ".json":
+            Path(name).write_text(json.dumps(texts))
+        case ".jsonl":
+            table.to_json(name)
+        case ".csv":
+            table.to_csv(name)
+        case ".parquet":
+            table.to_parquet(name)
+
+
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.parquet", "file.txt", "line.txt", "paragraph.txt"])
 def test_an_interrupted_preparation_continues(name, monkeypatch):
-    texts = support.texts(60)
-    rows, options = datasets.Dataset.from_dict({"text": texts}), {"chunk_bytes": 500}
+    write_texts(name, support.texts(60))
+    options = {"chunk_bytes": 500}
     if name.endswith("txt"):
-        Path(name).write_text("\n\n".join(texts))
         options["text_split"] = Path(name).stem
-    else:
-        {"a.jsonl": rows.to_json, "a.csv": rows.to_csv, "a.parquet": rows.to_parquet}.get(
-            name, lambda n: Path(n).write_text(json.dumps(texts))
-        )(name)
-    monkeypatch.setattr(store, "_PART_TOKENS", 0)
-    encode, calls, limit = Encoder.encode, [], 10
+    monkeypatch.setattr(filling, "_PART_TOKENS", 0)  # Each chunk gets a part of its own.
+    encode = Encoder.encode
+    calls = []
+    limit = 10
 
     def dying(self, chunk, label):
         calls.append(label)
@@ -75,10 +90,15 @@ def test_an_interrupted_preparation_continues(name, monkeypatch):
     monkeypatch.setattr(Encoder, "encode", dying)
     with pytest.raises(KeyboardInterrupt):
         load(name, **options)
-    calls, limit = [], 1000
-    continued, rest = documents(name, **options), len(calls)
+    limit = 1000
+    calls.clear()
+    continued = documents(name, **options)
+    chunks_to_continue = len(calls)
+    calls.clear()
     assert continued == documents(name, **options, overwrite=True)
-    assert rest <= len(calls) - rest - 7
+    chunks_from_scratch = len(calls)
+    # Of the first ten chunks, only those in flight at the interruption are lost.
+    assert chunks_to_continue <= chunks_from_scratch - 7
 
 
 def test_two_preparations_at_once(encoded):
@@ -88,13 +108,13 @@ def test_two_preparations_at_once(encoded):
     assert len(encoded) == 3000
 
 
-@pytest.mark.parametrize(("vocabulary", "kind"), [(65536, "uint16"), (65537, "uint32")])
-def test_datasets_opens_the_store(vocabulary, kind):
+@pytest.mark.parametrize(("vocabulary", "dtype"), [(65536, "uint16"), (65537, "uint32")])
+def test_datasets_opens_the_store(vocabulary, dtype):
     rows = [[1, 2, vocabulary - 1], [3, 4]]
     load(write_jsonl("a.jsonl", rows), vocabulary=vocabulary)
     part = next(Path("cache").rglob("*.arrow"))
     stored = datasets.Dataset.from_file(str(part))
-    assert list(stored["input_ids"]) == rows and stored.features["input_ids"].feature.dtype == kind
+    assert list(stored["input_ids"]) == rows and stored.features["input_ids"].feature.dtype == dtype
     assert support.read(part.parent, "store.json")["format_version"] == 1
 
 
@@ -111,18 +131,20 @@ def sentencepiece_like(template):
 
 @pytest.mark.parametrize("template", ["$A", "<s> $A", "<s> $A </s>"])
 def test_special_tokens_are_never_doubled(template):
-    found = documents(
-        write_jsonl("a.jsonl", [{"text": "the cat"}, {"text": "the cat</s>"}, {"text": " \n"}]),
-        tokenizer=sentencepiece_like(template),
-    )
-    assert found[0] == found[1] and len(found) == 2
-    assert found[0].count(2) == 1 and found[0][-1] == 2 and found[0].count(1) == ("<s>" in template)
+    rows = write_jsonl("a.jsonl", [{"text": "the cat"}, {"text": "the cat</s>"}, {"text": " \n"}])
+    tokenizer = sentencepiece_like(template)
+    plain, already_ended = documents(rows, tokenizer=tokenizer)  # The blank row gives no document.
+    assert plain == already_ended
+    assert plain.count(tokenizer.eos_token_id) == 1 and plain[-1] == tokenizer.eos_token_id
+    assert plain.count(tokenizer.bos_token_id) == template.count("<s>")
 
 
 @pytest.mark.parametrize("kind", ["bytes", "pieces"])
 def test_a_long_document_has_the_tokens_of_the_whole(kind, tokenizer):
-    tokenizer = tokenizer if kind == "bytes" else sentencepiece_like("<s> $A")
-    text = "".join(text + gap for text, gap in zip(support.texts(2000), itertools.cycle(["\n", "\n\n  ", " "])))
+    if kind == "pieces":
+        tokenizer = sentencepiece_like("<s> $A")
+    gaps = itertools.cycle(["\n", "\n\n  ", " "])
+    text = "".join(sentence + next(gaps) for sentence in support.texts(2000))
     Path("a.txt").write_text(text)
     wanted = [[*tokenizer(text, truncation=False)["input_ids"], tokenizer.eos_token_id]]
     assert documents("a.txt", tokenizer=tokenizer, chunk_bytes=70_000) == wanted

@@ -1,0 +1,142 @@
+"""Keeping the ledger: an account for each source, their totals, and what a run adds to them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from hf_clm.data.ledger.schema import FORMAT_VERSION, Counts, Ledger, SourceEntry, SourceFigures, SplitEntry
+from hf_clm.data.sampling.corpus import Corpus
+from hf_clm.data.sampling.order import StepOrder
+from hf_clm.data.sampling.packing import Packing
+from hf_clm.data.sampling.samples import Samples
+from hf_clm.data.store.tally import Tally
+
+# Drawing an epoch's order takes time at the start, so the left-over tokens are listed for the first epochs only.
+_MOST_EPOCHS_LISTED = 100
+_MOST_SAMPLES_DRAWN = 2_000_000
+
+
+@dataclass
+class Account:
+    """What is learned about one source while it is prepared. `SourceEntry` explains the fields."""
+
+    name: str
+    path: str
+    column: str
+    files: int
+    packing: Packing
+    left_out: dict[str, str] = field(default_factory=dict)
+    tally: Tally = field(default_factory=Tally)
+    samples: int | None = None
+    tokens_past_max_samples: int = 0
+    held_out_tokens: int | None = None
+    also_in_train: int | None = None
+    share: float | None = None
+    repeats: float | None = None
+
+    def record_samples(self, samples: Samples) -> None:
+        self.samples = len(samples)
+        self.tokens_past_max_samples = samples.corpus.tokens - samples.tokens
+
+    def hold_out(self, name: str, kept: Corpus, held_out: Samples) -> "Account":
+        """Move the held-out documents to an account of their own, and return it."""
+        self.tally.documents = kept.documents
+        self.tally.tokens = kept.tokens
+        self.held_out_tokens = held_out.corpus.tokens
+        account = Account(
+            name=name,
+            path=f"held out from {self.path}",
+            column=self.column,
+            files=0,
+            packing=self.packing,
+            tally=Tally(documents=held_out.corpus.documents, tokens=held_out.corpus.tokens),
+            also_in_train=held_out.corpus.shared_with(kept),
+        )
+        account.record_samples(held_out)
+        return account
+
+    def to_json(self) -> SourceEntry:
+        return {
+            "name": self.name,
+            "path": self.path,
+            "column": self.column,
+            "files": self.files,
+            "packed": self.packing.packed,
+            "block_size": self.packing.block_size,
+            "left_out": self.left_out,
+            **self._figures(),
+            **_counts(self.tally),
+        }
+
+    def _figures(self) -> SourceFigures:
+        figures = SourceFigures()
+        if self.samples is not None:
+            figures["samples"] = self.samples
+        if self.tokens_past_max_samples:
+            figures["tokens_past_max_samples"] = self.tokens_past_max_samples
+        if self.held_out_tokens is not None:
+            figures["held_out_tokens"] = self.held_out_tokens
+        if self.also_in_train is not None:
+            figures["also_in_train"] = self.also_in_train
+        if self.share is not None:
+            figures["share"] = self.share
+        if self.repeats is not None:
+            figures["repeats"] = self.repeats
+        return figures
+
+
+def combine(train: Sequence[Account], evaluation: Sequence[Account]) -> Ledger:
+    return Ledger(format_version=FORMAT_VERSION, train=_split_entry(train), eval=_split_entry(evaluation))
+
+
+def add_epochs(ledger: Ledger, order: StepOrder, total_steps: int) -> None:
+    """Record what whole global batches leave over. Shuffling makes it other samples in each epoch."""
+    epochs_in_run = math.ceil(total_steps / order.steps_per_epoch)
+    epochs_affordable = max(1, _MOST_SAMPLES_DRAWN // len(order.dataset))
+    epochs_listed = min(epochs_in_run, epochs_affordable, _MOST_EPOCHS_LISTED)
+    train = ledger["train"]
+    train["steps_per_epoch"] = order.steps_per_epoch
+    train["samples_per_epoch"] = order.samples
+    train["left_over_samples_per_epoch"] = len(order.dataset) - order.samples
+    train["left_over_tokens_by_epoch"] = [_left_over_tokens(order, epoch) for epoch in range(epochs_listed)]
+
+
+def set_streamed(ledger: Ledger, tallies: Sequence[Tally], samples: int) -> None:
+    """Record how far a stream has been read. `tallies` has one entry for each training source."""
+    train = ledger["train"]
+    ledger["train"] = {**train, **_counts(_total(tallies)), "streaming": True, "samples": samples}
+    ledger["train"]["sources"] = [
+        {**source, **_counts(tally)} for source, tally in zip(train["sources"], tallies, strict=True)
+    ]
+
+
+def _left_over_tokens(order: StepOrder, epoch: int) -> int:
+    if order.samples == len(order.dataset):
+        return 0
+    left_over = order.epoch(epoch)[order.samples :]
+    return int(order.sample_lengths()[left_over].sum())
+
+
+def _split_entry(accounts: Sequence[Account]) -> SplitEntry:
+    return {
+        **_counts(_total([account.tally for account in accounts])),
+        "samples": sum(account.samples or 0 for account in accounts),
+        "sources": [account.to_json() for account in accounts],
+    }
+
+
+def _total(tallies: Sequence[Tally]) -> Tally:
+    total = Tally()
+    for tally in tallies:
+        total.add(tally)
+    return total
+
+
+def _counts(tally: Tally) -> Counts:
+    return Counts(
+        documents=tally.documents,
+        tokens=tally.tokens,
+        skipped=tally.skipped.total(),
+        skipped_by_reason=dict(sorted(tally.skipped.items())),
+        first_bad_rows=tally.first_bad,
+    )

@@ -1,0 +1,52 @@
+"""The data's share of a run's identity: all that decides the training samples.
+
+Stored runs are compared with these keys and values, and the default run folder is named by their hash.
+"""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from hf_clm.data.preparation.block_size import packing_of
+from hf_clm.data.preparation.source_tokens import SourceTokens
+from hf_clm.data.reading.discovery import Source
+from hf_clm.data.reading.rows import IDS
+from hf_clm.data.sampling.corpus import Corpus
+from hf_clm.system import disk
+from hf_clm.system.types import JsonObject
+
+Value = TypeVar("Value")
+
+
+def identity_of(sources: Sequence[Source], corpora: Sequence[Corpus], tokens: SourceTokens) -> JsonObject:
+    """`corpora` has one entry for each training source, or none if the sources are streamed."""
+    options = tokens.options
+    if corpora:
+        descriptions = [_describe_stored(corpus) for corpus in corpora]
+    else:
+        descriptions = [_describe_streamed(source, tokens) for source in sources]
+    uses_tokenizer = any(source.reading.kind != IDS for source in sources)
+    packings = [packing_of(source, options, tokens.config) for source in sources]
+    return {
+        "tokenizer": tokens.text_encoder.fingerprint if uses_tokenizer else None,
+        "training data": "; ".join(descriptions),
+        "block_size": _one_or_all([packing.block_size for packing in packings]),
+        "packing": _one_or_all([packing.packed for packing in packings]),
+        "train_file weights": _one_or_all([source.weight for source in sources]),
+        "shuffle_buffer": options.shuffle_buffer if options.streaming else None,
+        "isolate_documents": options.isolate_documents,
+        "streaming": options.streaming,
+        "max_train_samples": options.max_train_samples,
+    }
+
+
+def _describe_stored(corpus: Corpus) -> str:
+    return f"{corpus.tokens} tokens in {corpus.documents} documents, digest {corpus.digest()}"
+
+
+def _describe_streamed(source: Source, tokens: SourceTokens) -> str:
+    input_digests = [item.glance() for item in source.inputs]
+    return disk.digest_of([tokens.encoder(source).token_rules(), input_digests])
+
+
+def _one_or_all(values: list[Value]) -> Value | list[Value]:
+    return values[0] if len(values) == 1 else values

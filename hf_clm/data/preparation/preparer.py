@@ -1,0 +1,225 @@
+"""Preparing the data of a run: load each source, hold documents out, cut samples, and mix them."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+from hf_clm.config.arguments import DataArguments
+from hf_clm.data import ledger
+from hf_clm.data.ledger import Account, Ledger
+from hf_clm.data.preparation.block_size import packing_of
+from hf_clm.data.preparation.holdout import holdout_percentage
+from hf_clm.data.preparation.identity import identity_of
+from hf_clm.data.preparation.source_tokens import SourceTokens
+from hf_clm.data.reading.discovery import Source, Sources
+from hf_clm.data.reading.rows import MESSAGES
+from hf_clm.data.sampling.corpus import Corpus
+from hf_clm.data.sampling.packing import Packing
+from hf_clm.data.sampling.samples import Mixture, Samples
+from hf_clm.data.sampling.stream import Stream
+from hf_clm.data.sampling.streamed_source import StreamedSource
+from hf_clm.errors import UserError
+from hf_clm.system.types import JsonObject
+
+TrainingSet: TypeAlias = Samples | Mixture | Stream
+_UNNAMED = ""  # The name of an evaluation set that is the only one.
+
+
+@dataclass
+class Data:
+    train: TrainingSet | None
+    evaluation: dict[str, Samples]  # By name.
+    ledger: Ledger
+    identity: JsonObject  # All that decides the training samples. It is empty if the run does not train.
+
+    @property
+    def eval_dataset(self) -> Samples | dict[str, Samples] | None:
+        """The evaluation sets in the form that Trainer takes."""
+        if _UNNAMED in self.evaluation:
+            return self.evaluation[_UNNAMED]
+        return self.evaluation or None
+
+
+@dataclass
+class _LoadedSource:
+    source: Source
+    corpus: Corpus
+    account: Account
+
+
+@dataclass
+class _EvaluationSet:
+    samples: Samples
+    account: Account
+
+
+class Preparation:
+    def __init__(
+        self,
+        options: DataArguments,
+        tokenizer: PreTrainedTokenizerBase | None,
+        config: PreTrainedConfig,
+        vocab_size: int,
+        cache: Path,
+        overwrite: bool = False,
+        quiet: bool = False,
+    ) -> None:
+        self.options = options
+        self.config = config
+        self._tokens = SourceTokens(
+            options=options,
+            tokenizer=tokenizer,
+            config=config,
+            vocab_size=vocab_size,
+            cache=cache,
+            overwrite=overwrite,
+            quiet=quiet,
+        )
+
+    def read_objects(self, sources: Sources, trains: bool) -> None:
+        """Read the Python objects that go into the token store. All ranks call this together, before `prepare`."""
+        stores_training_data = trains and not self.options.streaming
+        stored = sources.train + sources.evaluation if stores_training_data else sources.evaluation
+        self._tokens.learn_object_digests(stored)
+
+    def is_prepared(self, source: Source) -> bool:
+        return self._tokens.is_stored(source)
+
+    def prepare(self, sources: Sources, trains: bool, eval_asked: bool, eval_declined: bool, seed: int | None) -> Data:
+        """`seed` orders a stream, and is None for the data's own order."""
+        if self.options.assistant_only_loss and MESSAGES not in sources.kinds():
+            raise UserError("assistant_only_loss needs rows with messages, and the data has none. Remove it.")
+        percentage = holdout_percentage(
+            self.options.validation_split_percentage,
+            has_eval_data=bool(sources.evaluation),
+            eval_asked=eval_asked,
+            eval_declined=eval_declined,
+        )
+        reads_training_data = trains or percentage > 0
+        if reads_training_data and not sources.train:
+            raise UserError(sources.no_train_split or "there is no training data. Set train_file or dataset_name.")
+        for source in sources.train + sources.evaluation:
+            # This raises for an unfit tokenizer or chat template, which the user should learn before the slow work.
+            self._tokens.encoder(source).token_rules()
+
+        train: TrainingSet | None = None
+        train_accounts: list[Account] = []
+        train_corpora: list[Corpus] = []
+        evaluation: list[_EvaluationSet] = []
+        if trains and self.options.streaming:
+            if percentage:
+                raise UserError("streaming cannot hold documents out. Give a validation_file, or do not evaluate.")
+            train = self._stream(sources.train, seed)
+            train_accounts = [self._new_account(source) for source in sources.train]
+        elif reads_training_data:
+            loaded_sources = []
+            for source in sources.train:
+                loaded = self._load(source)
+                if percentage:
+                    name = _metric_name(source.name) if len(sources.train) > 1 else _UNNAMED
+                    evaluation.append(self._hold_out(loaded, percentage, name))
+                loaded_sources.append(loaded)
+            train = self._stored_training_set(loaded_sources)
+            train_accounts = [loaded.account for loaded in loaded_sources]
+            train_corpora = [loaded.corpus for loaded in loaded_sources]
+        evaluation += [self._evaluation_set(source, train_corpora) for source in sources.evaluation]
+
+        return Data(
+            train=train,
+            evaluation={each.account.name: each.samples for each in evaluation},
+            ledger=ledger.combine(train=train_accounts, evaluation=[each.account for each in evaluation]),
+            identity=identity_of(sources.train, train_corpora, self._tokens) if trains else {},
+        )
+
+    def _packing(self, source: Source) -> Packing:
+        return packing_of(source, self.options, self.config)
+
+    def _new_account(self, source: Source) -> Account:
+        return Account(
+            name=source.name,
+            path=source.label,
+            column=str(source.reading.kind),
+            files=len(source.inputs),
+            packing=self._packing(source),
+            left_out=source.left_out,
+        )
+
+    def _load(self, source: Source) -> _LoadedSource:
+        corpus, tally = self._tokens.load(source)
+        account = self._new_account(source)
+        account.tally = tally
+        return _LoadedSource(source, corpus, account)
+
+    def _hold_out(self, loaded: _LoadedSource, percentage: float, name: str) -> _EvaluationSet:
+        """Take a share of the documents out of `loaded`."""
+        loaded.corpus, held_out = loaded.corpus.hold_out(percentage)
+        samples = Samples(held_out, self._packing(loaded.source), limit=self.options.max_eval_samples)
+        return _EvaluationSet(samples, loaded.account.hold_out(name, kept=loaded.corpus, held_out=samples))
+
+    def _evaluation_set(self, source: Source, train_corpora: list[Corpus]) -> _EvaluationSet:
+        loaded = self._load(source)
+        samples = Samples(loaded.corpus, self._packing(source), limit=self.options.max_eval_samples)
+        loaded.account.record_samples(samples)
+        # A document that several training sources hold is counted for each, so the sum needs a cap.
+        shared = sum(loaded.corpus.shared_with(corpus) for corpus in train_corpora)
+        loaded.account.also_in_train = min(shared, loaded.corpus.documents)
+        return _EvaluationSet(samples, loaded.account)
+
+    def _stored_training_set(self, loaded_sources: list[_LoadedSource]) -> Samples | Mixture:
+        datasets = [Samples(loaded.corpus, self._packing(loaded.source)) for loaded in loaded_sources]
+        datasets = _limited(datasets, self.options.max_train_samples)
+        for loaded, samples in zip(loaded_sources, datasets, strict=True):
+            loaded.account.record_samples(samples)
+        if len(datasets) == 1:
+            return datasets[0]
+        # Either all the sources have a weight, or none has.
+        weights = [loaded.source.weight for loaded in loaded_sources if loaded.source.weight is not None]
+        mixture = Mixture(datasets, weights or None)
+        for number, loaded in enumerate(loaded_sources):
+            loaded.account.share = float(mixture.shares[number])
+            loaded.account.repeats = mixture.draws[number] / len(datasets[number])
+        return mixture
+
+    def _stream(self, sources: list[Source], seed: int | None) -> Stream:
+        streamed_sources = [
+            StreamedSource(
+                inputs=source.inputs,
+                encoder=self._tokens.encoder(source),
+                packing=self._packing(source),
+                limit=self.options.max_train_samples,
+            )
+            for source in sources
+        ]
+        weights = [_streaming_weight(source) for source in sources]
+        stream = Stream(streamed_sources, weights, window=self.options.shuffle_buffer, seed=seed)
+        # This reads the first rows, so bad data is also met before the model loads.
+        stream.measure_typical_length()
+        return stream
+
+
+def _limited(datasets: list[Samples], limit: int | None) -> list[Samples]:
+    """About `limit` samples in all. Each source keeps its share of them, and at least one."""
+    total = sum(len(samples) for samples in datasets)
+    if not limit or limit >= total:
+        return datasets
+    limits = [max(1, limit * len(samples) // total) for samples in datasets]
+    # The largest source makes up for the rounding.
+    largest = limits.index(max(limits))
+    limits[largest] = max(1, limits[largest] + limit - sum(limits))
+    return [
+        Samples(samples.corpus, samples.packing, limit=kept) for samples, kept in zip(datasets, limits, strict=True)
+    ]
+
+
+def _streaming_weight(source: Source) -> float:
+    """A streamed source's tokens are not known, so its bytes stand in for them where the user gives no weight."""
+    if source.weight:
+        return source.weight
+    return max(1, sum(item.size for item in source.inputs))
+
+
+def _metric_name(source_name: str) -> str:
+    return re.sub(r"[^\w.-]+", "_", source_name).strip("_")

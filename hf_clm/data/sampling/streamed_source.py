@@ -1,0 +1,173 @@
+"""One source of a stream: its rows are tokenized and cut into samples as they are needed, without end."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypedDict
+
+import numpy as np
+
+from hf_clm.data.reading.inputs import Input
+from hf_clm.data.reading.rows import Cursor
+from hf_clm.data.sampling.packing import Packing, Sample, sample
+from hf_clm.data.store.documents import Documents
+from hf_clm.data.store.encoder import Encoder, TaggedChunk
+from hf_clm.data.store.tally import StoredTally, Tally
+from hf_clm.errors import UserError
+
+
+class SourcePosition(TypedDict):
+    """The place just after a sample. Checkpoints store it, so its keys never change."""
+
+    round: int  # The scans of the source that are finished.
+    input: int  # The number of the input in which the sample ends.
+    cursor: Cursor  # The start of the chunk in which the sample ends.
+    skip: int  # The tokens of that chunk that have been used.
+    count: int  # The samples that this scan has given.
+    tally: StoredTally  # The account of the rows before that chunk.
+    read: StoredTally  # The account with that chunk's rows.
+
+
+def _start_of_scan(scan: int, tally: Tally) -> SourcePosition:
+    return SourcePosition(
+        round=scan, input=0, cursor=None, skip=0, count=0, tally=tally.to_json(), read=tally.to_json()
+    )
+
+
+class _ChunkStart(NamedTuple):
+    input: int
+    cursor: Cursor
+
+
+class _TokenBuffer:
+    """The tokens that have been read, and that no sample has taken yet."""
+
+    def __init__(self, packing: Packing) -> None:
+        self.packing = packing
+        self.ids: np.ndarray = np.empty(0, np.int32)
+        self.labels: np.ndarray = np.empty(0, np.int32)
+        self._document_ends: np.ndarray = np.empty(0, int)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def append(self, documents: Documents, skip: int) -> None:
+        """Take all but the first `skip` tokens of the documents."""
+        ends = np.cumsum(documents.lengths)[~documents.continues] - skip
+        self._document_ends = np.concatenate([self._document_ends, len(self) + ends[ends > 0]])
+        self.ids = np.concatenate([self.ids, documents.ids[skip:]])
+        self.labels = np.concatenate([self.labels, documents.tokens.labels_or_ids[skip:]])
+
+    def drop(self, count: int) -> None:
+        """Forget the first `count` tokens."""
+        self.ids = self.ids[count:]
+        self.labels = self.labels[count:]
+        self._document_ends = self._document_ends[self._document_ends > count] - count
+
+    def finished_samples(self) -> Iterator[tuple[Sample, int]]:
+        """The samples that later tokens cannot change, each with the place in the buffer where it ends."""
+        # If the last document has ended, these bounds have an empty one after it, which gives no sample.
+        document_bounds = np.concatenate([[0], self._document_ends, [len(self)]])
+        spans = list(itertools.pairwise(self.packing.sample_bounds(document_bounds).tolist()))
+        if spans and self._may_grow(*spans[-1]):
+            spans.pop()
+        isolates = self.packing.isolates
+        for start, end in spans:
+            starts = self.packing.document_starts(document_bounds, start, end) if isolates else None
+            yield sample(self.ids[start:end], self.labels[start:end], starts), end
+
+    def _may_grow(self, start: int, end: int) -> bool:
+        if end - start == self.packing.block_size:
+            return False
+        return self.packing.packed or end not in self._document_ends
+
+
+@dataclass
+class StreamedSource:
+    inputs: Sequence[Input]
+    encoder: Encoder
+    packing: Packing
+    limit: int | None = None  # A scan ends after so many samples.
+
+    @property
+    def block_size(self) -> int:
+        return self.packing.block_size
+
+    @property
+    def packed(self) -> bool:
+        return self.packing.packed
+
+    @property
+    def isolate(self) -> bool:
+        return self.packing.isolates
+
+    def samples(self, position: SourcePosition | None) -> Iterator[tuple[Sample, SourcePosition]]:
+        """The samples after `position`, each with the position after it. At the end of the data it starts again."""
+        position = position or _start_of_scan(0, Tally())
+        tally = Tally.from_json(position["tally"])
+        # The buffer outlasts a scan, so the next scan's first tokens fill up a short last block.
+        buffer = _TokenBuffer(self.packing)
+        while True:
+            yield from self._scan(position, buffer, tally)
+            position = _start_of_scan(position["round"] + 1, tally)
+
+    def first_lengths(self, count: int) -> list[int]:
+        """The lengths of the first samples. Looking at them uses up no rows."""
+        looking_ahead = replace(self.encoder.reading, looks_ahead=True)
+        source = replace(self, encoder=replace(self.encoder, reading=looking_ahead))
+        first_samples = itertools.islice(source.samples(position=None), count)
+        return [len(first["input_ids"]) for first, _ in first_samples]
+
+    def _scan(
+        self, start: SourcePosition, buffer: _TokenBuffer, tally: Tally
+    ) -> Iterator[tuple[Sample, SourcePosition]]:
+        """The samples from `start` to the end of the data. The first scan adds the rows that it reads to `tally`."""
+        scan = start["round"]
+        skip = start["skip"]
+        count = start["count"]
+        has_tokens = False
+        for chunk_start, documents, chunk_tally in self.encoder.encode_all(self._chunks(start)):
+            tally_before = tally.to_json()
+            if scan == 0:
+                tally.add(chunk_tally, self.inputs[chunk_start.input].label)
+            tally_after = tally.to_json()
+            if not len(documents.ids):
+                continue
+            has_tokens = True
+
+            buffer_to_chunk = skip - len(buffer)  # Added to a place in the buffer, it gives the place in the chunk.
+            buffer.append(documents, skip)
+            skip = max(0, skip - len(documents.ids))
+            finished = buffer.finished_samples()
+            if self.limit is not None:
+                finished = itertools.islice(finished, max(0, self.limit - count))
+            end = 0
+            for next_sample, end in finished:
+                count += 1
+                position: SourcePosition = {
+                    "round": scan,
+                    "input": chunk_start.input,
+                    "cursor": chunk_start.cursor,
+                    "skip": end + buffer_to_chunk,
+                    "count": count,
+                    "tally": tally_before,
+                    "read": tally_after,
+                }
+                yield next_sample, position
+            if self.limit is not None and count >= self.limit:
+                buffer.drop(len(buffer))
+                return
+            buffer.drop(end)
+
+        scanned_everything = start["input"] == 0 and start["cursor"] is None and start["skip"] == 0
+        if scanned_everything and not has_tokens:
+            raise UserError(f"{self.inputs[0].label}: the data set is empty, or all its rows were skipped.")
+
+    def _chunks(self, start: SourcePosition) -> Iterator[TaggedChunk[_ChunkStart]]:
+        cursor = start["cursor"]
+        for number in range(start["input"], len(self.inputs)):
+            current = self.inputs[number]
+            for chunk in current.chunks(self.encoder.reading, cursor):
+                yield TaggedChunk(_ChunkStart(number, cursor), current.label, chunk)
+                cursor = chunk.end
+            cursor = None

@@ -1,0 +1,121 @@
+"""Conversations to token ids and labels, through the tokenizer's chat template."""
+
+import json
+import re
+from array import array
+from collections.abc import Callable, Iterator
+from typing import cast
+
+import numpy as np
+from transformers import BatchEncoding, PreTrainedTokenizerBase
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from hf_clm.data.reading.rows import IGNORED, check_unicode
+from hf_clm.data.store.documents import Tokens
+from hf_clm.data.store.long_text import SHORTEST_LONG_TEXT, Window
+from hf_clm.errors import UserError, first_line
+from hf_clm.system.types import Json, JsonObject
+
+_GENERATION_TAG = re.compile(r"\{%-?\s*generation\s*-?%\}")
+
+
+class ChatEncoder:
+    """`windows_of` tokenizes a text of any length."""
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, end_of_text: int, windows_of: Callable[[str], Iterator[Window]]
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.end_of_text = end_of_text
+        self._windows_of = windows_of
+
+    def checked_template(self, assistant_only: bool) -> str:
+        """The chat template, once it is known to be fit for the job."""
+        if not self.tokenizer.chat_template:
+            raise UserError(
+                "the rows hold messages, but the tokenizer has no chat template. "
+                "Set chat_template to a Jinja file, or tokenizer_name to an instruct model."
+            )
+        template = self.tokenizer.get_chat_template()
+        if assistant_only and not _GENERATION_TAG.search(template):
+            raise UserError(
+                "assistant_only_loss needs a chat template that marks the assistant's turns with {% generation %} … "
+                "{% endgeneration %}, and this one does not. Set chat_template to one that does, or to chatml."
+            )
+        return template
+
+    def encode(self, messages: list[JsonObject], tools: Json, assistant_only: bool) -> Tokens:
+        """Raises ValueError for a conversation that the template rejects."""
+        if not messages:
+            return Tokens(ids=np.empty(0, int), labels=None)
+        try:
+            if isinstance(tools, str):
+                tools = json.loads(tools)
+            tools = tools or None
+            text = cast(str, self.tokenizer.apply_chat_template(messages, tools=tools, tokenize=False))
+        except MemoryError:
+            raise
+        except Exception as error:  # A template may raise anything.
+            raise ValueError(f"the chat template rejects these messages: {first_line(error)}.") from error
+        check_unicode(text)
+
+        ids = array("I")
+        is_assistants = bytearray()  # One flag for each token, filled in only with assistant_only.
+        if not assistant_only:
+            for window in self._windows_of(text):
+                ids.fromlist(window.ids[window.kept])
+        elif len(text) < SHORTEST_LONG_TEXT:
+            marked = self._tokenized_with_marks(messages, tools)
+            ids.extend(marked["input_ids"])
+            is_assistants.extend(marked["assistant_masks"])
+        else:
+            turns = self._assistant_turns(messages, tools)
+            for window in self._windows_of(text):
+                ids.fromlist(window.ids[window.kept])
+                is_assistants += self._tokens_in_turns(text, window, turns).tobytes()
+        if not self._ends_with_end_of_text(text):
+            ids.append(self.end_of_text)
+            is_assistants.append(messages[-1]["role"] == "assistant")
+
+        id_array = np.frombuffer(ids, np.int32)
+        if not assistant_only:
+            return Tokens(id_array, labels=None)
+        return Tokens(id_array, labels=np.where(np.frombuffer(is_assistants, bool), id_array, IGNORED))
+
+    def _ends_with_end_of_text(self, text: str) -> bool:
+        """Many templates put a line break after the end-of-text token, so we ignore white space."""
+        token = cast(str, self.tokenizer.convert_ids_to_tokens(self.end_of_text))
+        return text.rstrip().endswith(token)
+
+    def _tokenized_with_marks(self, messages: list[JsonObject], tools: Json) -> BatchEncoding:
+        marked = self.tokenizer.apply_chat_template(
+            messages, tools=tools, return_dict=True, return_assistant_tokens_mask=True
+        )
+        return cast(BatchEncoding, marked)
+
+    def _assistant_turns(self, messages: list[JsonObject], tools: Json) -> np.ndarray:
+        """Each turn's start and end, in characters. apply_chat_template would tokenize the whole text to mark them."""
+        conversation = [_without_nulls(message) for message in messages]
+        _, turns_by_conversation = render_jinja_template(
+            conversations=[conversation],
+            tools=tools,
+            chat_template=self.tokenizer.get_chat_template(tools=tools),
+            return_assistant_tokens_mask=True,
+            **self.tokenizer.special_tokens_map,
+        )
+        return np.array(turns_by_conversation[0], int).reshape(-1, 2)
+
+    def _tokens_in_turns(self, text: str, window: Window, turns: np.ndarray) -> np.ndarray:
+        """For each token that the window gives to the text, whether it overlaps one of the turns."""
+        tokenized = self.tokenizer(text[window.start : window.end], add_special_tokens=False, verbose=False)
+        offsets = np.array(tokenized.encodings[0].offsets[window.kept], int).reshape(-1, 2)
+        token_starts, token_ends = (window.start + offsets).T
+        turn_starts, turn_ends = turns.T
+        # Only the first turn that ends after a token's start can overlap it. Past the last turn, none does.
+        next_turn = np.searchsorted(turn_ends, token_starts, "right")
+        next_turn_start = np.append(turn_starts, len(text))[next_turn]
+        return token_ends > next_turn_start
+
+
+def _without_nulls(message: JsonObject) -> JsonObject:
+    return {key: value for key, value in message.items() if value is not None}

@@ -1,0 +1,29 @@
+"""Small corpora in which every token can be traced."""
+
+import itertools
+
+import numpy as np
+from hypothesis import strategies as st
+
+from hf_clm.data.sampling.corpus import Corpus
+from hf_clm.data.store.documents import Documents
+from hf_clm.data.store.verifier import StoredDocuments
+
+DOCUMENT_LENGTHS = st.lists(st.integers(2, 30), min_size=1, max_size=30)
+_DOCUMENTS_PER_BATCH = 4
+
+
+def numbered(lengths):
+    """Documents in which no token occurs twice, and none is 0."""
+    tokens = itertools.count(1)
+    return [list(itertools.islice(tokens, length)) for length in lengths]
+
+
+def corpus_of(documents):
+    batches = []
+    for start in range(0, len(documents), _DOCUMENTS_PER_BATCH):
+        group = documents[start : start + _DOCUMENTS_PER_BATCH]
+        lengths = np.array([len(document) for document in group])
+        batch = Documents(ids=np.concatenate(group), lengths=lengths, continues=np.zeros(len(group), bool))
+        batches.append(batch.with_checksums())
+    return Corpus.of(StoredDocuments(batches))
