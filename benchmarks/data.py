@@ -3,118 +3,214 @@
 import argparse
 import itertools
 import json
+import math
 import resource
 import sysconfig
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import psutil
 
 from benchmarks import harness, long_rows
+from hf_clm.system.types import Json, JsonObject
 
-BLOCK, VOCABULARY = 1024, 32_000
-MEMORY_CAP, CPU_SECONDS_CAP = 5 * 10**9, 600
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
+    from hf_clm.data.preparation import Data, Preparation
 
-def _rows(megabytes: int) -> Iterator[str]:
-    text = "".join(file.read_text("utf-8") for file in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")))
-    pieces = [text[at : at + 1000] for at in range(0, len(text), 1000)]
-    return itertools.islice(itertools.cycle(pieces), megabytes * 1000)
-
-
-def _timed(work: Callable[[], Any]) -> tuple[Any, dict[str, float]]:
-    """The heap is the process's memory but for mapped files, above what it had at the start."""
-
-    def heap() -> int:
-        info = psutil.Process().memory_info()
-        return info.rss - getattr(info, "shared", 0)
-
-    readings, done = [heap()], threading.Event()
-
-    def watch() -> None:
-        while not done.wait(0.05):
-            readings.append(heap())
-
-    threading.Thread(target=watch, daemon=True).start()
-    started = time.perf_counter()
-    result = work()
-    done.set()
-    return result, {
-        "seconds": time.perf_counter() - started,
-        "heap": max(readings),
-        "added_heap": max(readings) - readings[0],
-    }
+BLOCK = 1024
+VOCABULARY = 32_000
+BATCH = 8
+BATCHES_FED = 20_000
+CHARACTERS_PER_ROW = 1000
+MEMORY_CAP = 5 * 10**9
+CPU_SECONDS_CAP = 600
+ROW_LIMIT_MIB = 256
+BOMB_MIB = 20_000
+MIB = 2**20
 
 
-def _tokenizer(folder: str) -> Any:
+class _Meter:
+    """Measures the time and the heap of a `with` block. The heap is the process's memory but for mapped files."""
+
+    def __enter__(self) -> "_Meter":
+        self._heap_readings = [self._heap()]
+        self._done = threading.Event()
+        threading.Thread(target=self._watch, daemon=True).start()
+        self._started = time.perf_counter()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.seconds = time.perf_counter() - self._started
+        self._done.set()
+
+    def figures(self) -> dict[str, float]:
+        peak = max(self._heap_readings)
+        return {"seconds": self.seconds, "heap": peak, "added_heap": peak - self._heap_readings[0]}
+
+    def _watch(self) -> None:
+        while not self._done.wait(0.05):
+            self._heap_readings.append(self._heap())
+
+    @staticmethod
+    def _heap() -> int:
+        memory = psutil.Process().memory_info()
+        return memory.rss - getattr(memory, "shared", 0)
+
+
+def _texts(megabytes: int) -> Iterator[str]:
+    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    text = "".join(file.read_text("utf-8") for file in files)
+    rows = [text[start : start + CHARACTERS_PER_ROW] for start in range(0, len(text), CHARACTERS_PER_ROW)]
+    return itertools.islice(itertools.cycle(rows), megabytes * 10**6 // CHARACTERS_PER_ROW)
+
+
+def _write_texts(file: Path, megabytes: int) -> None:
+    with open(file, "w", encoding="utf-8") as out:
+        for text in _texts(megabytes):
+            out.write(text if file.suffix == ".txt" else json.dumps({"text": text}) + "\n")
+
+
+def _write_ids(file: Path, tokens: int) -> None:
+    rows = np.random.RandomState(0).randint(VOCABULARY, size=(1000, BLOCK))
+    lines = "".join(json.dumps({"input_ids": row}) + "\n" for row in rows.tolist())
+    with open(file, "w") as out:
+        out.writelines(itertools.repeat(lines, math.ceil(tokens / rows.size)))
+
+
+def _tokenizer(folder: str) -> "PreTrainedTokenizerBase":
     from transformers import AutoTokenizer
 
     return AutoTokenizer.from_pretrained(f"{folder}/tokenizer")
 
 
-def ours(folder: str, name: str, feed: bool = False) -> dict[str, float]:
+def _preparation(tokenizer: "PreTrainedTokenizerBase", cache: Path, **options: Json) -> "Preparation":
     from transformers import LlamaConfig
 
-    from hf_clm import ClmCollator, DataArguments
+    from hf_clm import DataArguments
     from hf_clm.data.preparation import Preparation
+
+    return Preparation(
+        options=DataArguments(**options),
+        tokenizer=tokenizer,
+        config=LlamaConfig(),
+        vocab_size=VOCABULARY,
+        cache=cache,
+        quiet=True,
+    )
+
+
+def _prepare(preparation: "Preparation") -> "Data":
     from hf_clm.data.reading.discovery import discover
+
+    sources = discover(preparation.options, hub={}, evaluate=False)
+    return preparation.prepare(sources, trains=True, eval_asked=False, eval_declined=False, seed=0)
+
+
+# The harness runs each of the next four functions in a process of its own.
+
+
+def ours(folder: str, name: str, feed: bool = False) -> dict[str, float]:
+    """From a file to its first batch, in the middle of the fourth epoch. With `feed`, also the batches after it."""
+    from hf_clm import ClmCollator
     from hf_clm.data.sampling.loader import StepLoader
     from hf_clm.data.sampling.order import StepOrder
 
-    options, cache = DataArguments(train_file=f"{folder}/{name}"), Path(folder, f"cache-{name}")
-    preparation = Preparation(options, _tokenizer(folder), LlamaConfig(), VOCABULARY, cache, quiet=True)
-
-    def to_a_batch() -> tuple[Any, Iterator]:
-        samples = preparation.prepare(discover(options, {}, False), True, False, False, 0).train
-        order = StepOrder(samples, 8, 0)
-        batches = iter(StepLoader(samples, order, ClmCollator(), 8, 1, epoch=3, done=order.steps_per_epoch // 2))
+    cache = Path(folder, f"cache-{name}")
+    preparation = _preparation(_tokenizer(folder), cache, train_file=f"{folder}/{name}")
+    with _Meter() as opening:
+        samples = _prepare(preparation).train
+        order = StepOrder(samples, global_batch=BATCH, seed=0)
+        batches = iter(StepLoader(samples, order, ClmCollator(), BATCH, 1, epoch=3, done=order.steps_per_epoch // 2))
         next(batches)
-        return samples, batches
-
-    (samples, batches), result = _timed(to_a_batch)
+    result = opening.figures()
     if feed:
-        tokens, timing = _timed(lambda: sum(batch["input_ids"].numel() for batch in itertools.islice(batches, 20_000)))
-        result["fed_per_second"] = tokens / timing["seconds"]
-    return {**result, "tokens": samples.tokens, "bytes": sum(file.stat().st_size for file in cache.rglob("*.arrow"))}
+        with _Meter() as feeding:
+            tokens_fed = sum(batch["input_ids"].numel() for batch in itertools.islice(batches, BATCHES_FED))
+        result["fed_per_second"] = tokens_fed / feeding.seconds
+    result["tokens"] = samples.tokens
+    result["bytes"] = sum(file.stat().st_size for file in cache.rglob("*.arrow"))
+    return result
 
 
-def under_caps(folder: str, name: str, options: dict[str, Any]) -> dict[str, Any]:
-    """Prepare one file with the address space capped. Needs Linux."""
-    from transformers import LlamaConfig
-
-    from hf_clm import DataArguments, UserError
-    from hf_clm.data.preparation import Preparation
-    from hf_clm.data.reading.discovery import discover
+def under_caps(folder: str, name: str, options: JsonObject) -> JsonObject:
+    """Prepare one file with the address space capped. This needs Linux."""
+    from hf_clm import UserError
     from hf_clm.model.tokenizer import CHATML
 
-    tokenizer, arguments = _tokenizer(folder), DataArguments(train_file=f"{folder}/{name}", **options)
+    tokenizer = _tokenizer(folder)
     tokenizer.chat_template = CHATML
-    resource.setrlimit(resource.RLIMIT_AS, (MEMORY_CAP, MEMORY_CAP))
-    resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS_CAP, CPU_SECONDS_CAP))
     with tempfile.TemporaryDirectory(dir=folder) as cache:
-        preparation = Preparation(arguments, tokenizer, LlamaConfig(), VOCABULARY, Path(cache), quiet=True)
-        Path("/proc/self/clear_refs").write_text("5")  # the peak starts again
-        before, started = harness.peak_resident_bytes(), time.process_time()
+        preparation = _preparation(tokenizer, Path(cache), train_file=f"{folder}/{name}", **options)
+        resource.setrlimit(resource.RLIMIT_AS, (MEMORY_CAP, MEMORY_CAP))
+        resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS_CAP, CPU_SECONDS_CAP))
+        Path("/proc/self/clear_refs").write_text("5")  # This resets the process's peak memory.
+        peak_before = harness.peak_resident_bytes()
+        started = time.process_time()
         try:
-            data = preparation.prepare(discover(arguments, {}, False), True, False, False, 0)
-            outcome = f"{data.ledger['train']['tokens']:,} tokens"
+            tokens = _prepare(preparation).ledger["train"]["tokens"]
+            outcome = f"{tokens:,} tokens"
         except UserError as error:
-            outcome = "refused: " + str(error).partition(", ")[2][:44]
+            _path, _, reason = str(error).partition(", ")
+            outcome = f"refused: {reason[:44]}"
         seconds = time.process_time() - started
-        return {"outcome": outcome, "seconds": seconds, "added": harness.peak_resident_bytes() - before}
+        return {"outcome": outcome, "seconds": seconds, "added": harness.peak_resident_bytes() - peak_before}
 
 
-def limits(folder: str, sizes: list[int], only: list[str] | None) -> None:
-    """One row of each size in each format. The limit is 256 MiB."""
-    work = [(case, size) for size in sizes for case in long_rows.cases("".join(_rows(1)))]
-    work += [(bomb, 20_000) for bomb in long_rows.BOMBS if max(sizes) > 256]
-    print("| File | Row, MiB | Result | CPU seconds | Added peak memory, MiB |\n" + "| --- " * 5 + "|")
-    for case, size in work:
+def with_datasets(folder: str, name: str, tokenize: bool) -> dict[str, float]:
+    import datasets
+
+    tokenizer = _tokenizer(folder)
+
+    def into_blocks(batch: dict[str, list]) -> dict[str, list]:
+        blocks = {}
+        for column, rows in batch.items():
+            joined = list(itertools.chain.from_iterable(rows))
+            blocks[column] = [joined[start : start + BLOCK] for start in range(0, len(joined) - BLOCK + 1, BLOCK)]
+        return {**blocks, "labels": blocks["input_ids"]}
+
+    with _Meter() as meter:
+        rows = datasets.load_dataset(
+            "json", data_files=f"{folder}/{name}", split="train", cache_dir=f"{folder}/datasets"
+        )
+        if tokenize:
+            tokenized = rows.map(lambda batch: tokenizer(batch["text"]), batched=True, remove_columns=["text"])
+            tokenized.map(into_blocks, batched=True)
+    return meter.figures()
+
+
+def tokenizer_alone(folder: str, megabytes: int) -> dict[str, float]:
+    backend = _tokenizer(folder).backend_tokenizer
+    texts = list(_texts(megabytes))
+    batch_size = 2000
+    with _Meter() as meter:
+        for start in range(0, len(texts), batch_size):
+            backend.encode_batch_fast(texts[start : start + batch_size])
+    return meter.figures()
+
+
+def _measure(function: str, folder: str, **arguments: Json) -> JsonObject:
+    result = harness.measure("data", function, folder=folder, **arguments)
+    if "error" in result:
+        raise RuntimeError(result["error"])
+    return result
+
+
+def _report_limits(folder: str, sizes: list[int], only: list[str] | None) -> None:
+    """One row of each size, in MiB, in each format."""
+    cases = list(long_rows.cases("".join(_texts(1))))
+    trials = list(itertools.product(sizes, cases))
+    if max(sizes) > ROW_LIMIT_MIB:
+        trials += [(BOMB_MIB, bomb) for bomb in long_rows.BOMBS]
+    print("| File | Row, MiB | Result | CPU seconds | Added peak memory, MiB |")
+    print("| --- | --- | --- | --- | --- |")
+    for size, case in trials:
         if only and case.title not in only:
             continue
         file = Path(folder, f"long.{case.suffix}")
@@ -124,48 +220,51 @@ def limits(folder: str, sizes: list[int], only: list[str] | None) -> None:
         if "error" in result:
             print(f"| {case.title} | {size} | failed: {result['error'][:60]} | | |", flush=True)
         else:
-            figures = f"{result['seconds']:.1f} | {result['added'] / 2**20:.0f}"
+            figures = f"{result['seconds']:.1f} | {result['added'] / MIB:.0f}"
             print(f"| {case.title} | {size} | {result['outcome']} | {figures} |", flush=True)
 
 
-def with_datasets(folder: str, name: str, tokenize: bool) -> dict[str, float]:
-    import datasets
-
-    tokenizer = _tokenizer(folder)
-
-    def grouped(batch: dict[str, list]) -> dict[str, list]:
-        joined = {key: list(itertools.chain.from_iterable(rows)) for key, rows in batch.items()}
-        blocks = {
-            key: [ids[at : at + BLOCK] for at in range(0, len(ids) - BLOCK + 1, BLOCK)] for key, ids in joined.items()
-        }
-        return {**blocks, "labels": blocks["input_ids"]}
-
-    def work() -> None:
-        rows = datasets.load_dataset(
-            "json", data_files=f"{folder}/{name}", split="train", cache_dir=f"{folder}/datasets"
-        )
-        if tokenize:
-            rows.map(lambda batch: tokenizer(batch["text"]), batched=True, remove_columns=["text"]).map(
-                grouped, batched=True
-            )
-
-    return _timed(work)[1]
-
-
-def tokenizer_alone(folder: str, megabytes: int) -> dict[str, float]:
-    backend, texts = _tokenizer(folder).backend_tokenizer, list(_rows(megabytes))
-    return _timed(lambda: [len(backend.encode_batch_fast(texts[at : at + 2000])) for at in range(0, len(texts), 2000)])[
-        1
-    ]
-
-
-def _write_ids(file: Path, tokens: int) -> None:
-    lines = "".join(
-        json.dumps({"input_ids": row}) + "\n"
-        for row in np.random.RandomState(0).randint(VOCABULARY, size=(1000, BLOCK)).tolist()
+def _report_text(folder: str, name: str, megabytes: int) -> float:
+    """Returns the seconds that preparing the file took."""
+    _write_texts(Path(folder, name), megabytes)
+    result = _measure("ours", folder, name=name)
+    print(
+        f"{name}: {result['seconds']:.1f} s, peak heap {result['heap'] / MIB:.0f} MiB "
+        f"({result['added_heap'] / MIB:.0f} above the start)",
+        flush=True,
     )
-    with open(file, "w") as out:
-        out.writelines(itertools.repeat(lines, -(-tokens // (1000 * BLOCK))))
+    return result["seconds"]
+
+
+def _report_peers(folder: str, name: str, megabytes: int, our_seconds: float) -> None:
+    peer = _measure("with_datasets", folder, name=name, tokenize=True)["seconds"]
+    floor = _measure("tokenizer_alone", folder, megabytes=megabytes)["seconds"]
+    print(
+        f"  {peer / our_seconds:.2f} × datasets.map ({peer:.1f} s), "
+        f"{floor / our_seconds:.2f} × the tokenizer alone ({floor:.1f} s)",
+        flush=True,
+    )
+
+
+def _report_ids(folder: str) -> None:
+    _write_ids(Path(folder, "ids.jsonl"), tokens=50_000_000)
+    result = _measure("ours", folder, name="ids.jsonl")
+    peer = _measure("with_datasets", folder, name="ids.jsonl", tokenize=False)["seconds"]
+    print(
+        f"50M ids: {result['seconds']:.2f} s, {peer / result['seconds']:.2f} × load_dataset ({peer:.2f} s), "
+        f"{result['bytes'] / result['tokens']:.2f} bytes a token",
+        flush=True,
+    )
+
+
+def _report_opening(folder: str) -> None:
+    _write_ids(Path(folder, "billion.jsonl"), tokens=10**9)
+    _measure("ours", folder, name="billion.jsonl")  # This fills the token store.
+    result = _measure("ours", folder, name="billion.jsonl", feed=True)
+    print(
+        f"1B tokens: open and seek in {result['seconds']:.2f} s, "
+        f"feed {result['fed_per_second'] / 1e6:.0f}M tokens a second in batches of {BATCH}"
+    )
 
 
 def main() -> None:
@@ -173,7 +272,7 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "parts",
+        "sections",
         nargs="*",
         default=["text", "ids", "scale", "open"],
         help="text, ids, scale (slow), open (8 GB of disk) or limits",
@@ -181,66 +280,23 @@ def main() -> None:
     parser.add_argument("--row_mib", type=int, nargs="+", default=[8, 257], help="for limits: the rows' sizes")
     parser.add_argument("--only", nargs="+", help="for limits: the files' titles")
     given = parser.parse_args()
-    parts = given.parts
+    sections = given.sections
     print(harness.machine(), flush=True)
     with tempfile.TemporaryDirectory() as folder:
-
-        def measure(function: str, **arguments: Any) -> dict[str, Any]:
-            result = harness.measure("data", function, folder=folder, **arguments)
-            if "error" in result:
-                raise RuntimeError(result["error"])
-            return result
-
-        def text(name: str, megabytes: int) -> dict[str, Any]:
-            with open(Path(folder, name), "w", encoding="utf-8") as out:
-                out.writelines(
-                    row if name.endswith("txt") else json.dumps({"text": row}) + "\n" for row in _rows(megabytes)
-                )
-            result = measure("ours", name=name)
-            print(
-                f"{name}: {result['seconds']:.1f} s, peak heap {result['heap'] / 2**20:.0f} MiB "
-                f"({result['added_heap'] / 2**20:.0f} above the start)",
-                flush=True,
-            )
-            return result
-
-        from_bpe(train_bpe(_rows(5), VOCABULARY)).save_pretrained(f"{folder}/tokenizer")
-        if "limits" in parts:
-            limits(folder, given.row_mib, given.only)
-        if "text" in parts or "scale" in parts:
-            seconds = text("100MB.jsonl", 100)["seconds"]
-        if "text" in parts:
-            peer, floor = (
-                measure("with_datasets", name="100MB.jsonl", tokenize=True)["seconds"],
-                measure("tokenizer_alone", megabytes=100)["seconds"],
-            )
-            print(
-                f"  {peer / seconds:.2f} × datasets.map ({peer:.1f} s), {floor / seconds:.2f} × the tokenizer alone "
-                f"({floor:.1f} s)",
-                flush=True,
-            )
-        if "scale" in parts:
-            text("10MB.jsonl", 10)
-            text("1GB.txt", 1000)
-        if "ids" in parts:
-            _write_ids(Path(folder, "ids.jsonl"), 50_000_000)
-            own, peer = (
-                measure("ours", name="ids.jsonl"),
-                measure("with_datasets", name="ids.jsonl", tokenize=False)["seconds"],
-            )
-            print(
-                f"50M ids: {own['seconds']:.2f} s, {peer / own['seconds']:.2f} × load_dataset ({peer:.2f} s), "
-                f"{own['bytes'] / own['tokens']:.2f} bytes a token",
-                flush=True,
-            )
-        if "open" in parts:
-            _write_ids(Path(folder, "billion.jsonl"), 10**9)
-            measure("ours", name="billion.jsonl")
-            own = measure("ours", name="billion.jsonl", feed=True)
-            print(
-                f"1B tokens: open and seek in {own['seconds']:.2f} s, feed {own['fed_per_second'] / 1e6:.0f}M tokens a "
-                "second in batches of 8"
-            )
+        from_bpe(train_bpe(_texts(5), VOCABULARY)).save_pretrained(f"{folder}/tokenizer")
+        if "limits" in sections:
+            _report_limits(folder, given.row_mib, given.only)
+        if "text" in sections or "scale" in sections:
+            seconds = _report_text(folder, "100MB.jsonl", megabytes=100)
+            if "text" in sections:
+                _report_peers(folder, "100MB.jsonl", megabytes=100, our_seconds=seconds)
+        if "scale" in sections:
+            _report_text(folder, "10MB.jsonl", megabytes=10)
+            _report_text(folder, "1GB.txt", megabytes=1000)
+        if "ids" in sections:
+            _report_ids(folder)
+        if "open" in sections:
+            _report_opening(folder)
 
 
 if __name__ == "__main__":
