@@ -10,7 +10,7 @@ import numpy as np
 
 from hf_clm.data.reading.opening import SKIP_ADVICE, TOO_LONG
 from hf_clm.data.reading.row_size import is_too_long, out_of_memory_named, too_many_ids
-from hf_clm.data.reading.rows import IDS, IGNORED, MESSAGES, TEXT, Chunk, Fragment, IdTable, Reading, Rows
+from hf_clm.data.reading.rows import IDS, IGNORED, MESSAGES, TEXT, Chunk, Fragment, IdRow, IdTable, Reading, Rows
 from hf_clm.data.store import id_tables
 from hf_clm.data.store.documents import Documents
 from hf_clm.data.store.tally import BAD_ROWS_LISTED, Tally
@@ -168,12 +168,12 @@ class Encoder:
                 id_rows.append(text.conversation(messages, tools, self.assistant_only))
                 accepted_numbers.append(number)
             except ValueError as error:
-                rows.bad.append((number, str(error)))
+                rows.add_bad(number, str(error))
         rows.numbers = accepted_numbers
         return _table_of(id_rows)
 
 
-def _table_of(id_rows: Sequence[tuple[np.ndarray, np.ndarray | None, np.ndarray | None]]) -> IdTable:
+def _table_of(id_rows: Sequence[IdRow]) -> IdTable:
     if len(id_rows) == 1:  # A lone row may be huge, so we do not copy it.
         ids, labels, mask = id_rows[0]
         return IdTable(ids=ids, lengths=np.array([len(ids)]), labels=labels, mask=mask)
@@ -195,7 +195,7 @@ def _reject_too_long(rows: Rows) -> None:
     kept_values = []
     for number, value in zip(rows.numbers, rows.values, strict=True):
         if is_too_long(value):
-            rows.bad.append((number, TOO_LONG))
+            rows.add_bad(number, TOO_LONG)
         else:
             kept_numbers.append(number)
             kept_values.append(value)
@@ -208,7 +208,8 @@ def _reject_bad_ids(rows: Rows, row_numbers: np.ndarray, table: IdTable) -> np.n
     is_bad = np.zeros(len(table.lengths), bool)
 
     def reject(is_faulty: np.ndarray, reason: str) -> None:
-        rows.bad += [(int(number), reason) for number in row_numbers[is_faulty & ~is_bad]]
+        for number in row_numbers[is_faulty & ~is_bad].tolist():
+            rows.add_bad(number, reason)
         is_bad[is_faulty] = True
 
     if rows.table:

@@ -8,7 +8,7 @@ import numpy as np
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerBase
 
-from hf_clm.data.reading.rows import Fragment
+from hf_clm.data.reading.rows import Fragment, IdRow
 from hf_clm.data.store.chat_encoder import ChatEncoder
 from hf_clm.data.store.long_text import SHORTEST_LONG_TEXT, LongText, Window
 from hf_clm.system import disk
@@ -64,9 +64,7 @@ class TextEncoder:
             lengths.append(len(ids) - start)
         return np.frombuffer(ids, np.int32), np.array(lengths, int)
 
-    def conversation(
-        self, messages: list[JsonObject], tools: Json, assistant_only: bool
-    ) -> tuple[np.ndarray, np.ndarray | None, None]:
+    def conversation(self, messages: list[JsonObject], tools: Json, assistant_only: bool) -> IdRow:
         """The conversation as a row of ids, labels and no mask. Raises ValueError if the template rejects it."""
         ids, labels = self.chat.encode(messages, tools, assistant_only)
         return ids, labels, None

@@ -52,7 +52,7 @@ def store_as_release_1(name, monkeypatch, **options):
     def without_blank_lines(self, chunk, label):
         rows = chunk.parse()
         rows.skipped.clear()
-        chunk.parse = lambda: rows
+        chunk.make_rows = lambda: rows
         return encode(self, chunk, label)
 
     def unmarked(tally):
