@@ -96,12 +96,14 @@ class ChatEncoder:
     def _assistant_turns(self, messages: list[JsonObject], tools: Json) -> np.ndarray:
         """Each turn's start and end, in characters. apply_chat_template would tokenize the whole text to mark them."""
         conversation = [_without_nulls(message) for message in messages]
-        _, turns_by_conversation = render_jinja_template(
+        special_tokens: JsonObject = self.tokenizer.special_tokens_map
+        # The function is annotated as returning a string, but it returns the texts and their turns.
+        _, turns_by_conversation = render_jinja_template(  # type: ignore[str-unpack]
             conversations=[conversation],
             tools=tools,
             chat_template=self.tokenizer.get_chat_template(tools=tools),
             return_assistant_tokens_mask=True,
-            **self.tokenizer.special_tokens_map,
+            **special_tokens,
         )
         return np.array(turns_by_conversation[0], int).reshape(-1, 2)
 
