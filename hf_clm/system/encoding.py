@@ -1,8 +1,8 @@
 """Telling the Unicode encodings apart.
 
 No library call does this for every file. `json.detect_encoding` goes by the first character, so it misses unmarked
-UTF-16 that starts with a curly quote, and takes UTF-8 with an early NUL for UTF-16. Statistical detectors fail on
-short or damaged files.
+UTF-16 that starts with a curly quote, and takes UTF-8 with an early NUL for UTF-16. `charset_normalizer` takes some
+valid UTF-8 for a legacy code page, and gives up on UTF-16 that is cut off.
 """
 
 from typing import NamedTuple

@@ -1,3 +1,5 @@
+"""From a path to its tokens, without a run around them."""
+
 import itertools
 from pathlib import Path
 
@@ -11,23 +13,29 @@ from hf_clm.data.store.token_store import TokenStore
 from tests import support
 
 
-def opened(path, tokenizer=None, skip_bad_rows=False, vocabulary=1000, end_ids_with=None, **reading):
+def opened(path, tokenizer=None, skip_bad_rows=False, vocabulary=1000, end_ids_with=None, **reading_options):
+    """The inputs that `path` stands for, and an encoder for their rows."""
     tokenizer = tokenizer or support.tiny_tokenizer()
-    inputs = [FileInput(file) for file in files.select((str(path),), ("train",)).files]
-    reading = settle_kind(inputs, Reading(**reading, skip_bad_rows=skip_bad_rows))
+    selection = files.select((str(path),), preferred_splits=("train",))
+    inputs = [FileInput(file) for file in selection.files]
+    reading = settle_kind(inputs, Reading(**reading_options, skip_bad_rows=skip_bad_rows))
     text = None if reading.kind == "input_ids" else TextEncoder(tokenizer, tokenizer.eos_token_id)
     return inputs, Encoder(reading, vocabulary, text, end_ids_with, skip_bad_rows=skip_bad_rows)
 
 
 def load(path, overwrite=False, **options):
+    """The corpus and its tally, through a token store in the working folder."""
     inputs, encoder = opened(path, **options)
     batches, tally = TokenStore(Path("cache"), encoder).load(inputs, overwrite, quiet=True)
     return Corpus.of(batches), tally
 
 
 def documents_of(corpus):
-    return [corpus.read(start, end)[0].tolist() for start, end in itertools.pairwise(corpus.bounds.tolist())]
+    """Each document as a list of ids."""
+    bounds = itertools.pairwise(corpus.bounds.tolist())
+    return [corpus.read(start, end)[0].tolist() for start, end in bounds]
 
 
 def documents(path, **options):
-    return documents_of(load(path, **options)[0])
+    corpus, _ = load(path, **options)
+    return documents_of(corpus)

@@ -36,11 +36,15 @@ class Hub(BaseHTTPRequestHandler):
             body = json.dumps([entry for entry in files if entry["path"] in wanted]).encode()
         elif action == "tree" and not file:
             body = json.dumps(files).encode()
+        self.answer(body, commit)
+
+    def answer(self, body, commit):
         self.send_response(404 if body is None else 200)
         self.send_header("X-Repo-Commit", commit)
-        self.send_header(
-            *("X-Error-Code", "EntryNotFound") if body is None else ("ETag", hashlib.sha1(body).hexdigest())
-        )
+        if body is None:
+            self.send_header("X-Error-Code", "EntryNotFound")
+        else:
+            self.send_header("ETag", hashlib.sha1(body).hexdigest())
         self.send_header("Content-Length", str(len(body or b"")))
         self.end_headers()
         if self.command != "HEAD":
@@ -71,7 +75,7 @@ from tests import support  # noqa: E402
 
 
 def push(seed):
-    """Other weights, another config, another tokenizer and other rows."""
+    """Move each branch to other weights, config, tokenizer and rows, and return the new commits."""
     for number, name in enumerate(["team/model", "team/tokenizer", "team/rows"]):
         MAIN[name] = f"{seed}{number}" * 20
     model = support.tiny_model("llama", seed, vocab_size=300, eos_token_id=0, rms_norm_eps=1e-5 * seed)
@@ -88,6 +92,7 @@ class Stop(TrainerCallback):
 
 
 def train(**given):
+    """The run folder and what the run printed, or None if it was stopped."""
     with contextlib.redirect_stdout(io.StringIO()) as said, contextlib.suppress(InterruptedError):
         return hf_clm.train(SETTINGS, **given).args.output_dir, said.getvalue()
 

@@ -34,9 +34,10 @@ LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 def table(delimiter=",", header=("id", "text"), ending="\n"):
     out = io.StringIO()
-    csv.writer(out, delimiter=delimiter, lineterminator=ending).writerows(
-        [header, *([row["id"], row["text"]][-len(header) :] for row in ROWS)]
-    )
+    writer = csv.writer(out, delimiter=delimiter, lineterminator=ending)
+    writer.writerow(header)
+    for row in ROWS:
+        writer.writerow([row[name.lower()] for name in header])
     return out.getvalue()
 
 
@@ -90,8 +91,8 @@ def test_plain_text(split, wanted, tokenizer):
     for saving, encode in SAVINGS.items():
         for chunk in (12, 1 << 20):
             Path("a.txt").write_bytes(encode("\nthe cat\nsat café\n \n\n東京 dog"))
-            found = documents("a.txt", text_split=split, chunk_bytes=chunk, overwrite=True)
-            assert [tokenizer.decode(ids[:-1]) for ids in found] == wanted, (saving, chunk)
+            ids_by_document = documents("a.txt", text_split=split, chunk_bytes=chunk, overwrite=True)
+            assert [tokenizer.decode(ids[:-1]) for ids in ids_by_document] == wanted, (saving, chunk)
 
 
 @pytest.mark.parametrize(
@@ -105,6 +106,18 @@ def test_columnar(name, writer, tokenizer):
     Path(name).write_bytes(arrow(writer)[:-30])
     with pytest.raises(UserError, match="damaged or cut off"):
         documents(name)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["“the cat” sat", "Łódź has a cat", "東京 has a cat"])
+def test_unmarked_utf16_need_not_start_in_ascii(text, encoding, tokenizer):
+    Path("a.txt").write_bytes(text.encode(encoding))
+    assert documents("a.txt") == expected(tokenizer, [text])
+
+
+def test_zeros_at_the_start_of_utf8_spoil_only_their_row(tokenizer):
+    Path("a.jsonl").write_bytes(bytes(8) + LINES.encode()[8:])
+    assert documents("a.jsonl", skip_bad_rows=True) == expected(tokenizer, TEXTS[1:])
 
 
 def test_a_space_after_each_delimiter_is_not_text(tokenizer):
@@ -152,8 +165,17 @@ def test_splits_are_those_that_datasets_infers(names):
     for name in names:
         Path("data", name).parent.mkdir(parents=True, exist_ok=True)
         Path("data", name).write_text(json.dumps({"text": name}))
-    theirs = datasets.load_dataset("json", data_dir=str(Path("data").absolute()), split="train")["text"]
-    assert [str(file.relative_to("data")) for file in files.select(("data",), ("train",)).files] == list(theirs)
+    from_datasets = datasets.load_dataset("json", data_dir=str(Path("data").absolute()), split="train")["text"]
+    selected = files.select(("data",), preferred_splits=("train",)).files
+    assert [str(file.relative_to("data")) for file in selected] == list(from_datasets)
+
+
+def test_a_file_that_is_not_data_marks_no_split():
+    """By the names alone, `datasets` would find a train split of one picture."""
+    Path("data").mkdir()
+    Path("data/rows.jsonl").write_text('{"text": "cat"}')
+    Path("data/train.png").write_bytes(b"\0")
+    assert files.select(("data",), preferred_splits=("train",)).files == [Path("data/rows.jsonl")]
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "json", "parquet", "csv"])

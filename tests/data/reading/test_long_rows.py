@@ -74,8 +74,8 @@ def test_windows_give_the_tokens_of_the_whole(kind):
     # Unigram breaks ties by rounding errors that add up along a word, so there the runs are left out.
     texts = [TEXTS[name] for name in TEXTS if kind != "unigram" or name in ("words", "Chinese")]
     ids, lengths = TextEncoder(tokenizer, 1).texts(["a cat", *(text + "." for text in texts)])
-    for text, found in zip(texts, np.split(ids, np.cumsum(lengths))[1:-1], strict=True):
-        assert found.tolist() == [*tokenizer(text + ".")["input_ids"], 1], text[:20]
+    for text, ids_of_text in zip(texts, np.split(ids, np.cumsum(lengths))[1:-1], strict=True):
+        assert ids_of_text.tolist() == [*tokenizer(text + ".")["input_ids"], 1], text[:20]
 
 
 def test_a_token_longer_than_a_window():
@@ -97,7 +97,8 @@ def test_a_long_chat_has_the_tokens_and_targets_of_the_whole(assistant_only):
 
 def test_the_tokenizer_is_given_little_at_a_time(monkeypatch, tokenizer):
     """Its memory cannot be traced, and is over 100 bytes for each that it is given."""
-    sizes, batches = [], text_encoder._batches
+    sizes = []
+    batches = text_encoder._batches
 
     def measured(texts):
         for batch in batches(texts):
@@ -128,13 +129,14 @@ def parsed(file_format, kind):
         chunks = [chunk.parse() for chunk in READERS[file_format](Path("file"), Reading(kind, chunk_bytes=9), None)]
     except UserError:
         return None
+    numbered_values = []
+    bad_lines = []
     for rows in chunks:
         if rows.table:
             rows.values = [(ids, None, None) for ids in np.split(rows.table.ids, np.cumsum(rows.table.lengths))[:-1]]
-    values = json.dumps(
-        [pair for rows in chunks for pair in zip(rows.numbers, rows.values, strict=True)], default=np.ndarray.tolist
-    )
-    return values, [line for rows in chunks for line, _ in rows.bad]
+        numbered_values += zip(rows.numbers, rows.values, strict=True)
+        bad_lines += [line for line, _ in rows.bad]
+    return json.dumps(numbered_values, default=np.ndarray.tolist), bad_lines
 
 
 def random_file(draw, layout, kind):
@@ -167,17 +169,18 @@ def random_file(draw, layout, kind):
 
 @pytest.mark.parametrize("layout", ["lines", "array", "csv"])
 def test_parsing_in_pieces_agrees_with_the_json_and_csv_modules(layout, monkeypatch):
-    draw, file_format = random.Random(0), "csv" if layout == "csv" else "json"
+    draw = random.Random(0)
+    file_format = "csv" if layout == "csv" else "json"
     for kind in ["text", "input_ids", "messages"] * 30:
         Path("file").write_bytes(random_file(draw, layout, kind))
-        theirs = parsed(file_format, kind)
+        parsed_whole = parsed(file_format, kind)
         with monkeypatch.context() as patch:
             for module in (json_lines, json_array, delimited):
                 patch.setattr(module, "LONG_ROW_BYTES", 8)
             piece_bytes = draw.choice([7, 24])
             for module in (long_json, json_scanner):
                 patch.setattr(module, "_PIECE_BYTES", piece_bytes)
-            assert parsed(file_format, kind) == theirs, Path("file").read_bytes()
+            assert parsed(file_format, kind) == parsed_whole, Path("file").read_bytes()
 
 
 @pytest.mark.parametrize(
@@ -197,10 +200,10 @@ def test_a_long_bad_row_is_named(value, message):
         load("a.jsonl")
 
 
-def peak_of(work):
+def peak_memory(function):
     tracemalloc.start()
     try:
-        work()
+        function()
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -224,7 +227,7 @@ def test_a_row_is_parsed_in_a_small_multiple_of_its_size(file_format, head, body
         monkeypatch.setattr(module, "_PIECE_BYTES", 4096)
     Path("file").write_text(head + body * (size // len(body)) + tail)
     chunks = READERS[file_format](Path("file"), Reading(kind, text_split="paragraph", chunk_bytes=4096), None)
-    assert peak_of(lambda: [chunk.parse() for chunk in chunks]) < 5 * size
+    assert peak_memory(lambda: [chunk.parse() for chunk in chunks]) < 5 * size
 
 
 @pytest.mark.parametrize(
@@ -241,7 +244,7 @@ def test_a_text_with_an_emoji_is_never_held_twice(file_format, head, tail):
     text = "a" * 8_000_000 + "😀"
     Path("file").write_text(head + text + tail, "utf-8")
     chunks = READERS[file_format](Path("file"), Reading("text", text_split="line"), None)
-    assert peak_of(lambda: [chunk.parse() for chunk in chunks]) < 2 * 4 * len(text)
+    assert peak_memory(lambda: [chunk.parse() for chunk in chunks]) < 2 * 4 * len(text)
 
 
 @pytest.mark.parametrize("ensure_ascii", [False, True])
@@ -257,27 +260,29 @@ def test_a_row_that_does_not_fit_in_memory_is_one_clear_error(monkeypatch):
         raise MemoryError
 
     Path("a.jsonl").write_text('{"text": "the cat"}\n')
-    inputs, own = opened("a.jsonl")
+    inputs, row_encoder = opened("a.jsonl")
     monkeypatch.setattr(Rows, "add", no_memory)
     for read in (
         lambda: opened("a.jsonl"),
-        lambda: next(Source("a", "a.jsonl", inputs, own.reading).texts(100)),
-        lambda: own.encode(next(inputs[0].chunks(own.reading, None)), "a.jsonl"),
+        lambda: next(Source("a", "a.jsonl", inputs, row_encoder.reading).texts(100)),
+        lambda: next(inputs[0].chunks(row_encoder.reading, None)).parse(),
+        lambda: row_encoder.encode(next(inputs[0].chunks(row_encoder.reading, None)), "a.jsonl"),
     ):
         with pytest.raises(RunError, match=r"a\.jsonl: memory ran out"):
             read()
 
 
 def test_long_rows_are_encoded_one_at_a_time():
-    _, own = opened(support.write_jsonl("a.jsonl", [[1, 2]]))
-    own.threads, read = 16, []
+    _, row_encoder = opened(support.write_jsonl("a.jsonl", [[1, 2]]))
+    row_encoder.threads = 16
+    read = []
 
     def chunks():
         for number in range(5):
             read.append(number)
-            yield number, "", Chunk(lambda: Rows(own.reading), None, size=encoder._BYTES_IN_FLIGHT + 1)
+            yield number, "", Chunk(lambda: Rows(row_encoder.reading), None, size=encoder._BYTES_IN_FLIGHT + 1)
 
-    assert [len(read) for _ in own.encode_all(chunks())] == [1, 2, 3, 4, 5]
+    assert [len(read) for _ in row_encoder.encode_all(chunks())] == [1, 2, 3, 4, 5]
 
 
 LIMIT = 1000
@@ -329,9 +334,9 @@ def test_the_limit_is_exact_and_nothing_is_read_far_past_it(name, small_limit):
 def test_tables_and_python_rows_have_the_limit_too(column, fits, too_long, small_limit):
     rows = [{column: fits}, {column: too_long}]
     pq.write_table(pa.Table.from_pylist(rows), "a.parquet")
-    inputs, own = opened("a.parquet", tokenizer=trained("bytes"))
+    inputs, row_encoder = opened("a.parquet", tokenizer=trained("bytes"))
     for source in (inputs[0], DatasetInput(rows, "rows")):
         with pytest.raises(UserError, match="row 2: the row is longer than the limit"):
-            [own.encode(chunk, source.label) for chunk in source.chunks(own.reading, None)]
+            [row_encoder.encode(chunk, source.label) for chunk in source.chunks(row_encoder.reading, None)]
     _, tally = load("a.parquet", tokenizer=trained("bytes"), skip_bad_rows=True)
     assert (tally.documents, tally.skipped) == (1, {"bad_row": 1})

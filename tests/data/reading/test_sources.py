@@ -90,8 +90,8 @@ def test_tool_calls_give_the_tokens_of_their_json(source, text_base):
     write_jsonl("calls.jsonl", CALLS)
     Path("calls.jinja").write_text(TEMPLATE)
     tokenizer = AutoTokenizer.from_pretrained(text_base)
-    found = documents(text_base, **SOURCES[source](), chat_template="calls.jinja")
-    assert [tokenizer.decode(ids[:-1]) for ids in found] == [
+    ids_by_document = documents(text_base, **SOURCES[source](), chat_template="calls.jinja")
+    assert [tokenizer.decode(ids[:-1]) for ids in ids_by_document] == [
         "".join(map(json.dumps, [row["tools"], *row["messages"]])) for row in CALLS
     ]
 
@@ -155,8 +155,9 @@ def test_training_a_tokenizer_uses_up_no_rows():
         def __init__(self):
             self.rows = ({"text": text} for text in support.texts(1100))
 
-    found = job(None, Texts(), model_type="gpt2", train_tokenizer_vocab_size=280)
-    assert [found.tokenizer.decode(ids[:-1]) for ids in documents_of(found.data.train.corpus)] == support.texts(1100)
+    prepared = job(None, Texts(), model_type="gpt2", train_tokenizer_vocab_size=280)
+    ids_by_document = documents_of(prepared.data.train.corpus)
+    assert [prepared.tokenizer.decode(ids[:-1]) for ids in ids_by_document] == support.texts(1100)
 
 
 @pytest.mark.parametrize("make", [FromFile, lambda: datasets.IterableDataset.from_generator(FromFile().__iter__)])
@@ -172,10 +173,13 @@ def test_a_shuffled_stream_resumes_with_the_rows_of_its_buffer(base):
         rows = datasets.Dataset.from_dict({"input_ids": ROWS}).to_iterable_dataset(4).shuffle(0, buffer_size=500)
         return job(base, rows, streaming=True, max_steps=1, shuffle_buffer=100).data.train
 
-    whole, stopped, resumed = streamed(stream(), 0, 2500), stream(), stream()
-    streamed(stopped, 0, 1250)
+    whole = streamed(stream(), start=0, count=2500)
+    stopped = stream()
+    streamed(stopped, start=0, count=1250)
+    resumed = stream()
     resumed.restore(json.loads(json.dumps(stopped.position(1250))))
-    assert sorted(whole) == ROWS and streamed(resumed, 1250, 1250) == whole[1250:]
+    assert sorted(whole) == ROWS
+    assert streamed(resumed, start=1250, count=1250) == whole[1250:]
 
 
 def test_a_stream_with_a_format_is_known_by_its_formatted_rows(base):

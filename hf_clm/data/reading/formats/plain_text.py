@@ -122,27 +122,30 @@ def _read_whole_file(path: Path, reading: Reading, cursor: Cursor) -> Iterator[C
             next_data = stream.read(reading.chunk_bytes)
             is_last = not next_data
             pending += decoder.decode(data, final=is_last)
-            data = next_data
             cut = len(pending) if is_last else _end_of_fragment(pending)
-            raw_text = pending[:cut]
+            text = pending[:cut]
             pending = pending[cut:]
+            data = next_data
 
             rows = Rows(reading)
-            damaged_lines = _damaged_lines(raw_text, first_line=line)
-            text = _without_damaged_lines(raw_text) if damaged_lines else raw_text
-            text = text.replace("\r\n", "\n")
             is_whole_file = offset == 0 and is_last
+            first_line = line
+            offset += len(text.encode("utf-8", "surrogateescape"))
+            line += text.count("\n")
+
+            damaged_lines = _damaged_lines(text, first_line)
+            if damaged_lines:
+                text = _without_damaged_lines(text)
+            text = text.replace("\r\n", "\n")
             if not is_whole_file:
                 # Earlier fragments may be stored by now, so such a file loses only its damaged lines.
                 rows.bad = damaged_lines
-                rows.add_text(line, Fragment(text, before=text_before, continues=not is_last))
+                rows.add_text(first_line, Fragment(text, before=text_before, continues=not is_last))
             elif damaged_lines:
                 rows.bad = damaged_lines[:1]
             else:
-                rows.add_text(line, text)
+                rows.add_text(first_line, text)
 
-            offset += len(raw_text.encode("utf-8", "surrogateescape"))
-            line += raw_text.count("\n")
             # It must not be empty, since that marks a document's first fragment.
             text_before = (text_before + text)[-CONTEXT_CHARACTERS:] or " "
             yield ready(rows, end=[offset, line, text_before])
