@@ -23,10 +23,13 @@ def stored_tokens():
 
 
 def expected_outcome(release, name):
-    if (release.name, name) == ("stopped-by-2e4a44f", "rolled-back"):
-        # 2e4a44f added the stand-in rows of an omitted step to train/tokens, and 5deee84 corrected that.
-        release = observe.HERE / "stopped-by-5deee84"
     run = observe.read_json(release / "facts.json")[name]
+    if (release.name, name) == ("stopped-by-2e4a44f", "rolled-back"):
+        # 2e4a44f counted the tokens of an omitted step's stand-in rows, and the next release corrected that.
+        stand_in_tokens = 4
+        run["state"]["tokens"] -= stand_in_tokens
+        for line in run["metrics.jsonl"][1:]:
+            line["train/tokens"] -= stand_in_tokens
     return {"metrics.jsonl": run["metrics.jsonl"], "state": run["state"]}
 
 
