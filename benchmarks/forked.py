@@ -20,13 +20,13 @@ class Ranks:
         self, arguments: Sequence[str], folder: Path, log: Path, processes: int = 0, environment: Mapping[str, str] = {}
     ) -> None:
         log.write_text("")
-        each = _as_torchrun(processes) if processes else [{}]
+        rank_variables = _as_torchrun(processes) if processes else [{}]
         self.members = [
             _context.Process(
                 target=_run,
-                args=(list(arguments), folder.absolute(), log.absolute(), {**os.environ, **own, **environment}),
+                args=(list(arguments), folder.absolute(), log.absolute(), {**os.environ, **variables, **environment}),
             )
-            for own in each
+            for variables in rank_variables
         ]
         for member in self.members:
             member.start()
@@ -34,9 +34,10 @@ class Ranks:
     def poll(self) -> int | None:
         """The exit status, once there is one. As under torchrun, a rank that fails ends the others."""
         statuses = [member.exitcode for member in self.members]
-        if failed := [status for status in statuses if status]:
-            self.kill()
-            return failed[0]
+        for status in statuses:
+            if status:
+                self.kill()
+                return status
         return None if None in statuses else 0
 
     def wait(self, seconds: float = 600) -> int:

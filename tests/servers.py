@@ -1,3 +1,5 @@
+"""Stand-ins for the hub and for wandb."""
+
 import contextlib
 import gzip
 import json
@@ -12,10 +14,10 @@ def serving(answer):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            status, value = answer(
-                self.path, gzip.decompress(body) if self.headers.get("Content-Encoding") == "gzip" else body
-            )
-            with contextlib.suppress(OSError):
+            if self.headers.get("Content-Encoding") == "gzip":
+                body = gzip.decompress(body)
+            status, value = answer(self.path, body)
+            with contextlib.suppress(OSError):  # The client may have given up.
                 self.send_response(status)
                 self.send_header("Content-Type", "application/json")
                 self.end_headers()
@@ -27,7 +29,7 @@ def serving(answer):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        Thread(target=server.serve_forever, daemon=True).start()
+        Thread(target=server.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"
         finally:

@@ -28,7 +28,7 @@ _COMMON = {
     "num_key_value_heads": 2, "max_position_embeddings": 64, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None,
 }  # fmt: skip
 _NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
-_OWN = {"gpt2": _NO_DROPOUT, "gptj": {**_NO_DROPOUT, "rotary_dim": 4}, "phi": {"num_key_value_heads": 4}}
+_BY_MODEL_TYPE = {"gpt2": _NO_DROPOUT, "gptj": {**_NO_DROPOUT, "rotary_dim": 4}, "phi": {"num_key_value_heads": 4}}
 
 
 def tiny_config(kind, **changes):
@@ -36,7 +36,7 @@ def tiny_config(kind, **changes):
     common = {key: value for key, value in _COMMON.items() if hasattr(defaults, key)}
     if "head_dim" in defaults.to_dict():
         common["head_dim"] = 8
-    return AutoConfig.for_model(kind, **{**common, **_OWN.get(kind, {}), **changes})
+    return AutoConfig.for_model(kind, **{**common, **_BY_MODEL_TYPE.get(kind, {}), **changes})
 
 
 def tiny_model(kind, seed=0, **changes):
@@ -57,15 +57,24 @@ def tiny_tokenizer():
 
 
 def id_rows(count, shortest=3, longest=20, seed=0):
+    """Rows that count up in threes, with a little noise, so that a tiny model can learn them."""
     draw = random.Random(seed)
-    starts = [(draw.randrange(VOCABULARY), draw.randint(shortest, longest)) for _ in range(count)]
-    return [[(start + 3 * n + (draw.random() < 0.1)) % VOCABULARY for n in range(length)] for start, length in starts]
+    starts_and_lengths = [(draw.randrange(VOCABULARY), draw.randint(shortest, longest)) for _ in range(count)]
+    rows = []
+    for start, length in starts_and_lengths:
+        row = []
+        for position in range(length):
+            noise = 1 if draw.random() < 0.1 else 0
+            row.append((start + 3 * position + noise) % VOCABULARY)
+        rows.append(row)
+    return rows
 
 
 def write_jsonl(path, rows):
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("".join(json.dumps({"input_ids": row} if isinstance(row, list) else row) + "\n" for row in rows))
+    records = [{"input_ids": row} if isinstance(row, list) else row for row in rows]
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return str(path)
 
 
@@ -88,7 +97,11 @@ def weights(folder):
 
 
 def distance(one, other):
-    one, other = (side if isinstance(side, dict) else weights(side) for side in (one, other))
+    """The largest difference in any weight. Each side is a model's folder or its weights."""
+    if not isinstance(one, dict):
+        one = weights(one)
+    if not isinstance(other, dict):
+        other = weights(other)
     assert one and one.keys() <= other.keys()
     return max(float((one[name] - other[name]).abs().max()) for name in one)
 
@@ -106,6 +119,7 @@ def read(folder, name):
 
 
 def contents(folder):
+    """Each file's bytes and time of change, for showing that nothing has touched it."""
     return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in Path(folder).rglob("*") if path.is_file()}
 
 
@@ -179,6 +193,7 @@ def command(settings, processes=0, target=("-m", "hf_clm.run")):
 
 @contextlib.contextmanager
 def started(arguments, **environment):
+    """Yields the running process, and kills it and its children if they outlive the block."""
     environment = {**os.environ, "PYTHONPATH": str(ROOT), **environment}
     with subprocess.Popen(
         arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment
@@ -193,6 +208,7 @@ def started(arguments, **environment):
 
 
 def finish(arguments, status=0, **environment):
+    """Runs a command to its end, checks its exit status, and returns what it printed."""
     with started(arguments, **environment) as process:
         output = process.communicate(timeout=600)[0]
     assert process.returncode == status, output
@@ -200,14 +216,16 @@ def finish(arguments, status=0, **environment):
 
 
 def launch(settings, processes=0, status=0, **environment):
+    """Trains in new interpreters, which import for seconds. Unless their start or exit matters, use `forked`."""
     return finish(command(settings, processes), status, **environment)
 
 
 def forked(settings, processes=0, target=("-m", "hf_clm.run"), status=0, **environment):
     """As `launch`, but without the launcher and the slow imports, so no variable that is read on import counts."""
     log = Path(f"output-{len(list(Path().glob('output-*')))}.txt")
-    ended = Ranks(command(settings, 0, target)[1:], Path(), log, processes, environment).wait()
-    assert ended == status, log.read_text()
+    _python, *arguments = command(settings, target=target)
+    ranks = Ranks(arguments, folder=Path(), log=log, processes=processes, environment=environment)
+    assert ranks.wait() == status, log.read_text()
     return log.read_text()
 
 
@@ -219,10 +237,12 @@ def script(source):
 
 
 def give_the_cpu(monkeypatch, **decisions):
+    """Makes runs take the CPU for a device with these abilities."""
     from hf_clm.system import device
 
     monkeypatch.setattr(device, "describe", lambda place: dataclasses.replace(device.cpu(), **decisions))
 
 
 def zero(stage, **more):
+    """A DeepSpeed config. Without the threshold of 0, ZeRO-3 would leave a tiny model's weights whole."""
     return {"zero_optimization": {"stage": stage, "stage3_param_persistence_threshold": 0, **more}}

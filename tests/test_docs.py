@@ -40,6 +40,7 @@ def example_files(text_base):
     Path("legacy.yaml").write_text(f"model_name: {MODELS[0]}\ndata_dir: ids\nbatch_size: 4\nnum_epochs: 1\n")
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_the_examples_run(page, example_files):
     if "runs/mine" in page.read_text():

@@ -28,8 +28,6 @@ LEVELS = [
     {"system", "errors"},
 ]
 LEVEL = {name: number for number, names in enumerate(LEVELS) for name in names}
-# Each is a group of modules or packages that import one another. Add none.
-KNOWN_CYCLES: list[set[str]] = [{"system.ownership", "system.unrecorded"}]
 
 Graph = dict[str, set[str]]
 
@@ -125,8 +123,7 @@ def test_imports_run_one_way():
 
 
 def test_no_modules_or_packages_import_each_other():
-    groups = cycles(import_graph(PACKAGE))
-    assert [group for group in groups if not any(group <= known for known in KNOWN_CYCLES)] == []
+    assert cycles(import_graph(PACKAGE)) == []
 
 
 def planted(sources: dict[str, str]) -> Graph:

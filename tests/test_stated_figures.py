@@ -63,6 +63,7 @@ def check(settings, capsys):
     return capsys.readouterr().out
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("given", "optimizer"),
     [
@@ -123,6 +124,7 @@ def test_deepspeeds_schedulers_are_read_as_its_engine_steps_them():
         assert rates[course.peak.step - 1] == course.peak.rate
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "jumps"), [("onecycle", True), ("cosine", True), ("inverse_sqrt", False)])
 def test_an_extension_announces_its_jump(name, jumps, settings, capsys):
     settings |= {"lr_scheduler_type": name, "warmup_steps": 1, "logging_strategy": "no"}
@@ -153,6 +155,7 @@ def test_the_planned_tokens_are_those_that_are_trained_on(settings, capsys):
     assert "100 tokens" in table(output, "Finished")["Trained"] and card("out")["Tokens seen"] == "100"
 
 
+@pytest.mark.slow
 def test_the_best_epoch_is_the_best_of_all_epochs(settings, capsys):
     hf_clm.train(settings, **RISING, eval_on_start=True)
     summary = table(capsys.readouterr().out, "Finished")
@@ -200,6 +203,7 @@ def test_lora_is_named_and_counted(settings, capsys):
         assert whole in card(folder)["Architecture"] and card(folder)["Adapters"].startswith(f"{adapters}, {where}")
 
 
+@pytest.mark.slow
 def test_a_step_that_was_passed_over_counts_no_tokens_and_no_loss(settings, capsys):
     rows = support.write_jsonl("even.jsonl", id_rows(32, 5, 5))
     given = {"train_file": rows, "max_steps": 4, "spike_guard": "rollback"}

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from unittest import mock
 
 import datasets
 import pytest
@@ -22,6 +23,7 @@ class Betas(TrainerCallback):
         self.seen.append(innermost(optimizer).param_groups[0]["betas"])
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 @pytest.mark.parametrize(("fast", "tolerance"), [(False, 1e-5), (True, 1e-4)])
 def test_the_recipe_matches_a_plain_loop(kind, fast, tolerance):
@@ -44,6 +46,16 @@ def test_the_recipe_matches_a_plain_loop(kind, fast, tolerance):
     assert logged("out", "train/epoch")[69::70] == [1, 2, 3]
 
 
+@pytest.fixture(scope="module")
+def plain_run(base, tmp_path_factory):
+    """The folder of the standard run on the plain path."""
+    settings = support.standard_settings(base, tmp_path_factory.mktemp("plain"))
+    with mock.patch("hf_clm.report.page.chart", return_value=""):
+        hf_clm.train(settings, fast=False)
+    return settings["output_dir"]
+
+
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "change",
     [
@@ -59,12 +71,11 @@ def test_the_recipe_matches_a_plain_loop(kind, fast, tolerance):
     ],
     ids=str,
 )
-def test_how_a_step_is_cut_changes_nothing(change, settings):
-    hf_clm.train(settings, output_dir="plain", fast=False)
+def test_how_a_step_is_cut_changes_nothing(change, settings, plain_run):
     hf_clm.train(settings, **change)
-    assert distance("out", "plain") < 1e-5
+    assert distance("out", plain_run) < 1e-5
     for metric in ("train/loss", "eval/loss", "eval/accuracy", "train/tokens"):
-        assert logged("out", metric) == pytest.approx(logged("plain", metric), abs=1e-5)
+        assert logged("out", metric) == pytest.approx(logged(plain_run, metric), abs=1e-5)
 
 
 def test_the_logged_loss_is_weighted_by_tokens(settings, base):
@@ -96,6 +107,7 @@ def test_each_export_reproduces_its_evaluation(settings, capsys):
     assert support.read("out", "all_results.json")["eval_loss"] == losses[-1]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "given", [{}, {"weight_decay": 0.1, "adam_beta1": 0.8, "run_name": "named"}, {"recipe": "trainer"}], ids=str
 )
@@ -106,6 +118,7 @@ def test_args_json_repeats_the_run(given, settings):
     assert distance(Path("again", name), Path("out", name)) == 0
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "given",
     [
@@ -202,6 +215,7 @@ def test_objects_from_python_and_twice_in_one_process(text_settings, text_base, 
     assert distance("out", finished.model.state_dict()) == 0 and finished.state.global_step == by_name.state.global_step
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("given", "steps"),
     [
@@ -220,6 +234,7 @@ def test_the_length_of_a_run(given, steps, settings):
     assert logged("out", "train/learning_rate")[-1] > 0 and support.lines("out")[-1].keys() >= {"eval/loss"}
 
 
+@pytest.mark.slow
 def test_weight_decay_scope(settings):
     def decayed(**given):
         groups = hf_clm.train(settings, max_steps=1, output_dir=f"out{len(given)}", **given).optimizer.param_groups
@@ -257,6 +272,7 @@ def test_evaluation_alone(settings, base):
     assert changed == {"eval_results.json", "_hf-clm-files.jsonl"}
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("given", "steps"),
     [
@@ -286,6 +302,7 @@ def test_half_precision_checkpoints_train_in_float32(settings, base):
         assert AutoModelForCausalLM.from_pretrained(f"as-{dtype}").dtype == wanted
 
 
+@pytest.mark.slow
 def test_bf16_on_the_cpu_keeps_the_tuned_path(settings):
     hf_clm.train(settings, output_dir="exact")
     trainer = hf_clm.train(settings, bf16=True)
@@ -294,6 +311,7 @@ def test_bf16_on_the_cpu_keeps_the_tuned_path(settings):
     assert logged("out", "train/loss") != logged("exact", "train/loss")
 
 
+@pytest.mark.slow
 def test_fp16_with_loss_scaling_on_the_tuned_path(settings, base, monkeypatch):
     """accelerate scales the loss only on a GPU, so the CPU is given torch's own scaler."""
     hf_clm.train(settings, output_dir="exact")

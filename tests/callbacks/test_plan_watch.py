@@ -1,3 +1,4 @@
+import pytest
 import torch
 from transformers import AutoModelForCausalLM, TrainerCallback
 
@@ -26,6 +27,7 @@ def test_compiled_code_that_does_not_run(settings, capsys):
     assert "the plan says 'compiled whole', but that did not run in 3 steps: torch.compile ran no graph" in line
 
 
+@pytest.mark.slow
 def test_code_that_keeps_recompiling(settings, capsys):
     class Change(TrainerCallback):
         def on_step_begin(self, args, state, control, model, **_):

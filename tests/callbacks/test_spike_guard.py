@@ -31,6 +31,7 @@ def state(step):
     return support.weights(f"out/checkpoint-{step}"), torch.load(f"out/checkpoint-{step}/optimizer.pt")["state"]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("given", "factor"),
     [
@@ -60,6 +61,7 @@ def test_a_run_that_stays_non_finite_stops_and_logs_no_number(settings, base):
     assert "NaN" not in Path("out/metrics.jsonl").read_text()
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(("step", "factor"), [(9, 1e3), (3, math.nan)])
 def test_rollback_passes_over_the_offending_data(step, factor, settings):
     hf_clm.train(settings, spike_guard="skip", output_dir="skipped", callbacks=[Poison({step}, factor)])

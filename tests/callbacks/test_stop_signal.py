@@ -31,6 +31,7 @@ def _as_in_a_terminal():
     signal.signal(signal.SIGINT, on_interrupt)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("number", "status", "step", "given"),
     [

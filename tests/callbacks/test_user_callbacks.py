@@ -16,6 +16,7 @@ def evaluated_steps(folder):
     return [line["optimizer_step"] for line in support.lines(folder) if "eval/loss" in line]
 
 
+@pytest.mark.slow
 def test_early_stopping_counts_our_evaluations_across_a_resume(settings):
     settings |= {"global_batch_size": 24, "per_device_train_batch_size": 24, "num_train_epochs": 9}
     hf_clm.train(settings, output_dir="straight", callbacks=[EarlyStoppingCallback(**IMPATIENT)])

@@ -80,6 +80,7 @@ def test_an_offline_run_holds_the_metrics_and_goes_on_after_a_resume(text_settin
     assert not any(b"hf_secret" in data for data, _ in support.contents("out").values())
 
 
+@pytest.mark.slow
 def test_a_run_begun_from_anothers_checkpoint_has_its_own_id_and_keeps_it(settings, monkeypatch):
     given = {**settings, "project": "pets", "save_steps": 2, "max_steps": 3}
     hf_clm.train(given)
@@ -115,6 +116,7 @@ class RaiseOnce(TrainerCallback):
             raise self.error
 
 
+@pytest.mark.slow
 def test_a_crash_is_recorded_wherever_it_happens(settings, monkeypatch):
     given = {**settings, "project": "pets", "max_steps": 2}
     with pytest.raises(ZeroDivisionError):
@@ -135,6 +137,7 @@ def test_a_crash_is_recorded_wherever_it_happens(settings, monkeypatch):
     assert [exit_codes(folder) for folder in ("step", "export", "alone", "retried")] == [[1], [1], [1], [0]]
 
 
+@pytest.mark.slow
 def test_a_rollback_is_no_crash_and_the_summary_is_the_saved_models(settings):
     rising = {"learning_rate": 2.0, "lr_scheduler_type": "linear", "warmup_steps": 4, "max_steps": 4, "eval_steps": 1}
     given = {**settings, **rising, "project": "pets", "spike_guard": "rollback", "load_best_model_at_end": True}

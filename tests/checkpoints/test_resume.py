@@ -54,6 +54,7 @@ def settings(settings):
     return {**settings, "model_name_or_path": "dropout", "logging_steps": 3}
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("given", "step"),
     [
@@ -77,6 +78,7 @@ def test_a_resumed_run_is_the_uninterrupted_one(given, step, settings):
     assert history("out") == history("whole")
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("given", "steps"),
     [
@@ -103,6 +105,7 @@ def flip(path):
     path.write_bytes(data)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("name", "harm"),
     [
@@ -163,6 +166,7 @@ def test_changed_settings_are_named(settings):
     assert logged("out", "optimizer_step")[3:6] == [7, 8, 9]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("schedule", ["onecycle", "cosine"])
 @pytest.mark.parametrize(
     "change", [{"num_train_epochs": 3}, {"learning_rate": 5e-3, "resume_from_checkpoint": True}], ids=str
@@ -182,6 +186,7 @@ def test_a_finished_run_can_be_made_longer(settings):
     assert kept() == [6, 7] and distance("out", "out/checkpoint-7") == 0
 
 
+@pytest.mark.slow
 def test_a_named_checkpoint_given_again_goes_on_from_where_it_got_to(settings, capsys):
     hf_clm.train(settings, save_steps=2)
     branch = {**settings, "save_steps": 2, "learning_rate": 5e-3, "resume_from_checkpoint": "out/checkpoint-2"}
@@ -287,6 +292,7 @@ def test_out_of_memory_under_fsdp_shards_the_gradients_before_it_shrinks_the_pas
     assert tried[1:] == [Passes(8, shard_gradients=True), Passes(4, shard_gradients=True)]
 
 
+@pytest.mark.slow
 def test_out_of_memory_goes_on_with_smaller_passes(settings, base):
     settings["model_name_or_path"] = base
     hf_clm.train(settings, output_dir="whole")

@@ -40,6 +40,7 @@ def start_of(settings, **more):
     return steps.starts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("limit", "back_to", "first"), [(1, 24, 25), (None, 8, 9)])
 def test_a_rollback_never_removes_the_last_checkpoint(limit, back_to, first, settings):
     given = {"spike_guard": "rollback", "max_steps": 30, "save_steps": 8, "save_total_limit": limit}
@@ -49,6 +50,7 @@ def test_a_rollback_never_removes_the_last_checkpoint(limit, back_to, first, set
     assert read("out", "ledger.json")["train"]["passed_over_steps"] == list(range(first, 30))
 
 
+@pytest.mark.slow
 def test_a_kill_within_a_rollback_does_not_bring_back_what_it_gave_up(settings, monkeypatch):
     given = {"spike_guard": "rollback", "max_steps": 26, "save_steps": 4, "eval_strategy": "no"}
     hf_clm.train(settings, **given, output_dir="whole", callbacks=[Poison({23, 24, 25})])
@@ -65,6 +67,7 @@ def test_a_kill_within_a_rollback_does_not_bring_back_what_it_gave_up(settings, 
     assert start_of(settings, **given) == [4] and distance("out", "whole") == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("limit", "newest", "rollbacks", "left"),
     [(1, 24, 0, [24]), (1, 28, 3, [28]), (3, 24, 3, [16])],
@@ -111,6 +114,7 @@ def test_the_best_model_is_saved_also_between_the_steps_that_save(settings):
     )
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("harm", [None, shutil.rmtree, lambda folder: flip(folder / "model.safetensors")])
 def test_the_best_model_of_a_moved_run(harm, settings, capsys):
     killed(settings, 7, **BEST)
@@ -122,6 +126,7 @@ def test_the_best_model_of_a_moved_run(harm, settings, capsys):
     assert ("the best that is left, of step 4" in capsys.readouterr().err) == bool(harm)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["inside", "outside", "deleted"])
 def test_a_moved_run_that_began_from_a_named_checkpoint_goes_on(source, settings):
     settings |= {"save_steps": 2, "save_total_limit": 1}
@@ -144,6 +149,7 @@ def test_what_a_named_resume_left_behind_is_not_continued_by_itself(settings):
     assert start_of(settings, learning_rate=5e-3, resume_from_checkpoint=True) == [4]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("step", [5, 11])
 def test_the_original_length_of_an_extended_run_is_still_finished(step, settings, capsys):
     settings |= {"save_steps": 2, "save_total_limit": 1}
@@ -157,6 +163,7 @@ def test_the_original_length_of_an_extended_run_is_still_finished(step, settings
         hf_clm.train(settings, max_steps=4)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("change", [{"num_train_epochs": 4}, {"learning_rate": 0.1, "resume_from_checkpoint": True}])
 def test_a_change_that_no_checkpoint_holds_can_be_taken_back(change, settings):
     hf_clm.train(settings, output_dir="whole")

@@ -99,6 +99,7 @@ def test_other_files_survive_training_pruning_extending_and_starting_over(settin
     assert distance("out/checkpoint-4", "clean") == distance("out/epoch-1", "clean/epoch-1") == 0
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", ["README.md", "config.json", "report.html", "metrics.jsonl"])
 def test_a_file_of_ours_that_the_user_has_edited_is_theirs(name, settings):
     hf_clm.train(settings)
@@ -207,6 +208,7 @@ def test_a_trainer_on_its_own_keeps_the_rule(base, tokenizer):
     assert unchanged(before)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("finish_first", [False, True])
 def test_a_folder_of_the_last_release_starts_over_and_keeps_others_files(finish_first):
     shutil.copytree(RELEASE, ".", dirs_exist_ok=True)

@@ -82,6 +82,7 @@ def test_check_loads_no_weights_and_writes_nothing(settings, capsys, monkeypatch
     assert command("check", settings, "--world_size", "3") == 2
 
 
+@pytest.mark.slow
 def test_check_names_flags_that_make_a_run_fit(settings, capsys):
     large = {
         **support.without(settings, "model_name_or_path"),
@@ -120,6 +121,7 @@ def test_eval_with_a_stride(stride, text_base, tokenizer, capsys):
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("given", [{}, {"lora_r": 2}], ids=str)
 def test_eval_compares_the_epochs_of_a_run(given, settings, capsys):
     hf_clm.train(settings, **given)

@@ -17,6 +17,7 @@ def measure(settings, *flags):
     return main(["check", "run.json", "--measure", *flags])
 
 
+@pytest.mark.slow
 def test_it_runs_the_runs_own_first_steps_and_leaves_its_folder_alone(settings, capsys):
     settings |= {"eval_steps": 1, "save_steps": 1, "load_best_model_at_end": True, "max_steps": 7}
     hf_clm.train(settings)
@@ -54,6 +55,7 @@ def test_the_table(settings, capsys):
     assert not Path("out").exists()
 
 
+@pytest.mark.slow
 def test_a_plain_path_that_does_not_fit(settings, monkeypatch, capsys):
     loss = Objective.loss
 

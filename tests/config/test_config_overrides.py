@@ -125,6 +125,7 @@ def test_refusals(overrides, message, base):
         load_config(ModelArguments(config_name=base, config_overrides=overrides))
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("folder", ["out", None])
 def test_a_run_that_began_with_the_lost_theta_continues_with_it(folder, settings, monkeypatch, capsys):
     support.tiny_model("llama", rope_parameters=THETA).save_pretrained("theta")

@@ -136,6 +136,7 @@ def train(name, base, folder):
         )
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", RUNS)
 def test_unusual_right_values_have_their_effect(name, base, tmp_path):
     run = train(name, base, tmp_path)

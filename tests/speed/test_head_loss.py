@@ -100,6 +100,7 @@ def test_the_kernel_in_tritons_interpreter():
     )
 
 
+@pytest.mark.slow_after_first
 @needs_triton
 @pytest.mark.parametrize(
     ("capability", "dtype", "capped"),

@@ -39,6 +39,7 @@ def test_the_models_round_as_badly_as_trained_ones(kind):
     assert max(probe.rounding(Trial(probe.precision, fresh=True)).values()) < 0.05
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("compiled", [{}, COMPILED], ids=["eager", "compiled"])
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("kind", MODELS)
@@ -101,6 +102,7 @@ def test_a_leak_between_documents(kind, precision, monkeypatch, capsys):
     assert tuning.objective.layout.by_document is document_mask.arrange
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("kind", MODELS)
 def test_a_leak_in_compiled_code_alone(kind, monkeypatch, capsys):
     attend = document_mask.Mask.attend
@@ -117,6 +119,7 @@ def test_a_leak_in_compiled_code_alone(kind, monkeypatch, capsys):
     assert "compilation is off" in capsys.readouterr().out and tuning.objective.compiled is None
 
 
+@pytest.mark.slow
 def test_a_frozen_bias_that_compiled_code_alone_loses(capsys):
     model = ill_conditioned("gpt2", **DROPOUT)
     layer = model.transformer.h[1].mlp.c_proj
@@ -181,6 +184,7 @@ def test_a_model_too_large_for_a_float32_copy_is_checked_on_a_small_one_with_ada
     assert tuning.objective.model is model and "fused LoRA" in tuning.parts and " is off" not in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_compiled_fp8_is_judged_by_its_own_rounding(capsys):
     tuning = tune(ill_conditioned("llama"), arguments("bf16", fp8="emulate", **COMPILED), Workload(16, 16, steps=1))
     assert {"fp8 in 21 layers", "compiled whole"} <= set(tuning.parts) and " is off" not in capsys.readouterr().out
