@@ -11,8 +11,8 @@ from unittest import mock
 
 from transformers import Trainer
 
-# The standard library documents these, in spite of their underscores.
-PUBLIC = {"_exit", "_asdict", "_replace", "_fields", "_field_defaults", "_make"}
+# Python documents these for general use, in spite of their underscores.
+PUBLIC = {"_exit", "_asdict", "_replace", "_fields", "_field_defaults", "_make", "_typeshed"}
 BY_NAME = {"getattr", "setattr", "hasattr", "delattr"}
 
 
