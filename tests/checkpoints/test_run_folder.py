@@ -305,7 +305,7 @@ def test_no_other_module_removes_replaces_or_truncates():
     """test_any_history.py watches what really happens, in the libraries too."""
     destructive = {"unlink", "rmtree", "rmdir", "rename", "truncate", "move", "removedirs"}
     # These remove only their own temporary files, and parts of the token store.
-    elsewhere = {"system/disk.py", "system/exit_status.py", "data/store/token_store.py", "data/store/part.py"}
+    elsewhere = {"system/disk.py", "system/exit_status.py", "data/store/index.py", "data/store/part_writer.py"}
     package, found = Path(hf_clm.__file__).parent, set()
     for file in package.rglob("*.py"):
         calls = [node for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.Call)]
