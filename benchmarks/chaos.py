@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from benchmarks.forked import Ranks
-from hf_clm.checkpoints.atomic import damage
+from hf_clm.checkpoints.manifests import damage
 
 _FROM_BASE = {"model_name_or_path": "../base", "model_type": None, "config_overrides": None}
 _BEST = {"load_best_model_at_end": True, "eval_steps": 2, "eval_strategy": "steps", "learning_rate": 0.1}

@@ -43,7 +43,7 @@ def resume(step: int) -> dict[str, float]:
     from transformers import TrainerCallback
 
     import hf_clm
-    from hf_clm.checkpoints import atomic
+    from hf_clm.checkpoints import manifests
     from hf_clm.system.metric_names import public_names
 
     class Stop(TrainerCallback):
@@ -67,7 +67,7 @@ def resume(step: int) -> dict[str, float]:
         )
         (run / "metrics.jsonl").unlink()
         (run / "metrics.jsonl").write_text("".join(json.dumps(public_names(e, e["step"])) + "\n" for e in history))
-        atomic.seal(checkpoint, {**(atomic.read_manifest(checkpoint) or {}), "step": step})
+        manifests.seal(checkpoint, {**(manifests.read_manifest(checkpoint) or {}), "step": step})
         started, stop = time.perf_counter(), Stop()
         assert hf_clm.train(settings, callbacks=[stop]).state.global_step == step + 1
     return {"seconds": stop.at - started}

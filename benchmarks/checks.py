@@ -22,29 +22,28 @@ AT_THE_START = ("Optimizer", "Collisions", "Causality", "Export rehearsal")
 def one_step(name: str) -> dict[str, float]:
     import hf_clm
     from hf_clm.checkpoints import exports
-    from hf_clm.job import footprint, records
-    from hf_clm.job.job import Job
+    from hf_clm.job import footprint, materials, starting
     from hf_clm.optim.rehearsal import Rehearsal
     from hf_clm.speed import tuning
 
     seconds: dict[str, float] = defaultdict(float)
 
     def timed(part: str, function: Callable) -> Callable:
-        def call(*arguments: object) -> object:
+        def call(*arguments: object, **keywords: object) -> object:
             started = time.perf_counter()
             try:
-                return function(*arguments)
+                return function(*arguments, **keywords)
             finally:
                 seconds[part] += time.perf_counter() - started
 
         return call
 
     for part, owner, function in (
-        ("Optimizer", Job, "_rehearse_optimizer"),
+        ("Optimizer", materials, "rehearse_optimizer"),
         ("Optimizer", Rehearsal, "check_schedule"),
         ("Collisions", footprint, "refuse_collisions"),
         ("Causality", tuning, "require_causal"),
-        ("Export rehearsal", records, "rehearse_export"),
+        ("Export rehearsal", starting, "rehearse_export"),
         ("Verification", exports, "verify_export"),
     ):
         setattr(owner, function, timed(part, getattr(owner, function)))

@@ -127,7 +127,17 @@ def ours(folder: str, name: str, feed: bool = False) -> dict[str, float]:
     with _Meter() as opening:
         samples = _prepare(preparation).train
         order = StepOrder(samples, global_batch=BATCH, seed=0)
-        batches = iter(StepLoader(samples, order, ClmCollator(), BATCH, 1, epoch=3, done=order.steps_per_epoch // 2))
+        batches = iter(
+            StepLoader(
+                samples,
+                order,
+                ClmCollator(),
+                micro_batch=BATCH,
+                accumulation=1,
+                epoch=3,
+                steps_done=order.steps_per_epoch // 2,
+            )
+        )
         next(batches)
     result = opening.figures()
     if feed:

@@ -9,8 +9,8 @@ import torch
 
 from benchmarks import harness
 from hf_clm.speed.head_loss import Head
-from hf_clm.speed.parts import clipping
-from hf_clm.speed.parts.head_kernel import KernelHead
+from hf_clm.speed.speed_ups import clipping
+from hf_clm.speed.speed_ups.head_kernel import KernelHead
 from hf_clm.system.device import expected_device
 
 HARDWARE = expected_device(use_cpu=False)

@@ -63,7 +63,7 @@ def _open(folder: Path) -> Corpus:
 
 def _started_loader(corpus: Corpus, seed: int) -> Iterator[object]:
     samples = Samples(corpus, Packing(BLOCK, packed=True))
-    loader = iter(StepLoader(samples, StepOrder(samples, BATCH, seed), ClmCollator(), BATCH, passes=1))
+    loader = iter(StepLoader(samples, StepOrder(samples, BATCH, seed), ClmCollator(), BATCH, accumulation=1))
     next(loader)  # The first batch draws the epoch's order, which we do not time.
     return loader
 

@@ -7,8 +7,10 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 from transformers.optimization import TYPE_TO_SCHEDULER_FUNCTION, GreedyLR
 
-from hf_clm.config.args_file import plain
-from hf_clm.config.training import ClmTrainingArguments, OurChoice
+from hf_clm.config.args_file import to_json_value
+from hf_clm.config.recipe import Recipe
+from hf_clm.config.training import ClmTrainingArguments
+from hf_clm.config.training_options import OurChoice
 from hf_clm.errors import first_line
 
 FOLLOW_SCORES = (ReduceLROnPlateau, GreedyLR)  # these step after each evaluation, from the rate that they find
@@ -85,12 +87,12 @@ class OneCycleLinear(LRScheduler):
         self.seek(state_dict["last_epoch"])
 
 
-def onecycle(args: ClmTrainingArguments, optimizer: Optimizer, steps: int) -> OneCycleLinear:
+def onecycle(args: ClmTrainingArguments, recipe: Recipe, optimizer: Optimizer, steps: int) -> OneCycleLinear:
     """The top rate is the optimizer's, since a user's own optimizer may have one for each group."""
     return OneCycleLinear(
         optimizer,
         steps,
-        warmup_steps=args.get_warmup_steps(steps) if args.warmup_given else None,
+        warmup_steps=None if recipe.warmup is None else args.get_warmup_steps(steps),
         cycle_beta1=bool(args.cycle_beta1),
         **(args.lr_scheduler_kwargs or {}),
     )
@@ -103,7 +105,7 @@ def parameters_of(name: str) -> list[str]:
 
 
 def explain_failure(args: ClmTrainingArguments, error: Exception) -> str:
-    name, shape = plain(args.lr_scheduler_type), args.lr_scheduler_kwargs
+    name, shape = to_json_value(args.lr_scheduler_type), args.lr_scheduler_kwargs
     if not shape and name in _EXAMPLES:
         return f"lr_scheduler_type {name} needs lr_scheduler_kwargs, such as {_EXAMPLES[name]}."
     stated = f" with lr_scheduler_kwargs {shape}" if shape else ""
@@ -137,18 +139,21 @@ def move_to(scheduler: Any, step: int) -> None:
         scheduler.step(step)
 
 
-def restart(scheduler: Any, learning_rate: float, stored_rate: float | None = None) -> None:
-    """A restored schedule brings the rate that it was stored under, and the value that it had under the old length."""
+def restart(scheduler: Any, learning_rate: float | None, stored_rate: float | None = None) -> None:
+    """A restored schedule brings the rate that it was stored under, and the value that it had under the old length.
+
+    Without a `learning_rate`, the stored one stays.
+    """
     scheduler = getattr(scheduler, "scheduler", scheduler)
     if isinstance(scheduler, OneCycleLinear):
         return
     if isinstance(scheduler, LambdaLR):
-        if len(set(scheduler.base_lrs)) == 1:
+        if learning_rate is not None and len(set(scheduler.base_lrs)) == 1:
             scheduler.base_lrs = [learning_rate] * len(scheduler.base_lrs)
         move_to(scheduler, scheduler.last_epoch)
     elif hasattr(scheduler, "last_batch_iteration"):  # one of DeepSpeed's
         move_to(scheduler, scheduler.last_batch_iteration)
-    elif stored_rate not in (None, learning_rate):
+    elif learning_rate is not None and stored_rate not in (None, learning_rate):
         _rescale(scheduler, learning_rate, stored_rate)
 
 

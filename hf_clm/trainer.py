@@ -1,226 +1,313 @@
-"""All that differs from a stock Trainer. The loop is Trainer's own, and saving is in lifecycle.py."""
+"""All that differs from a stock Trainer. The loop is Trainer's own, and each override hands its work to a helper."""
+
+# Trainer annotates its hooks for the data sets and loaders of torch, and ours are only duck-typed as those.
+# mypy: disable-error-code="override"
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PrinterCallback, ProgressCallback, TrainingArguments
-from transformers.integrations import WandbCallback
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader, Dataset
+from transformers import PreTrainedTokenizerBase, Trainer, TrainerCallback, TrainingArguments
+from transformers.trainer_utils import TrainOutput
 
 from hf_clm import schedule
+from hf_clm.backends.gathering import gathered
+from hf_clm.backends.launching import launch
+from hf_clm.callbacks import around_training
+from hf_clm.callbacks.handler import Callbacks
+from hf_clm.callbacks.spike_guard import SpikeGuardCallback
 from hf_clm.callbacks.standard import standard_callbacks
+from hf_clm.checkpoints import hub, stock, without_job
+from hf_clm.checkpoints.exports import Exporter, tokenizer_of
+from hf_clm.checkpoints.facts import RunFacts
+from hf_clm.checkpoints.run_folder import RunFolder
 from hf_clm.checkpoints.saver import Saver
-from hf_clm.checkpoints.state import RunFacts
-from hf_clm.config.training import ClmTrainingArguments, OurChoice
-from hf_clm.data.collator import ClmCollator
-from hf_clm.data.sampling.loader import FILLER, StepLoader
-from hf_clm.data.sampling.workload import survey
+from hf_clm.config.extensions import Extensions
+from hf_clm.config.recipe import Recipe, announce_our_defaults
+from hf_clm.config.training import ClmTrainingArguments
+from hf_clm.config.training_options import OurChoice
+from hf_clm.data import batching
+from hf_clm.data.collator import ClmCollator, Collate
+from hf_clm.data.sampling.loader import StepLoader
+from hf_clm.data.sampling.workload import EvaluationRows, Rows, describe_workload
 from hf_clm.errors import UserError
-from hf_clm.evaluation import metrics
+from hf_clm.evaluation import for_trainer
 from hf_clm.evaluation.evaluator import Evaluator
-from hf_clm.evaluation.loss_meter import LossMeter
-from hf_clm.lifecycle import Lifecycle
-from hf_clm.model.anatomy import flops_per_token
-from hf_clm.model.fsdp_preparation import prepare_for_fsdp
+from hf_clm.evaluation.step_loss import TUNED, StepLoss
+from hf_clm.model.model_init import first_model
 from hf_clm.model.origin import ModelOrigin, remember_origin
-from hf_clm.optim.muon import MuonWithAdamW
-from hf_clm.optim.stand_in import class_and_options
-from hf_clm.speed import noise
-from hf_clm.speed.parts import clipping
-from hf_clm.speed.precision import reduce_in_float32
-from hf_clm.speed.tuning import tune
-from hf_clm.system.internals import TrainerInternals
+from hf_clm.optim import muon, stand_in
+from hf_clm.optim.wrappers import inner_optimizer
+from hf_clm.speed import tuning
+from hf_clm.speed.speed_ups import clipping
+from hf_clm.system import ranks
+from hf_clm.system.attributes import replaced
 
 
-class ClmTrainer(TrainerInternals, Lifecycle):
-    """Takes Trainer's arguments, with data sets whose rows hold `input_ids`."""
+class ClmTrainer(Trainer):
+    """Takes Trainer's arguments, with data sets whose rows hold `input_ids`, and can be extended as a Trainer can."""
 
     args: ClmTrainingArguments
+    model: nn.Module
+    callback_handler: Callbacks
 
     def __init__(
         self,
-        model: nn.Module,
+        model: nn.Module | None = None,
         args: TrainingArguments | None = None,
-        data_collator: Any = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        processing_class: Any = None,
+        data_collator: Collate | None = None,
+        train_dataset: Rows | None = None,
+        eval_dataset: EvaluationRows | None = None,
+        processing_class: PreTrainedTokenizerBase | None = None,
         *,
-        callbacks: list[Any] | None = None,
+        callbacks: Sequence[TrainerCallback | type[TrainerCallback]] | None = None,
         facts: RunFacts | None = None,
+        model_init: Callable[..., nn.Module] | None = None,
         **options: Any,
     ) -> None:
-        if unsupported := [name for name in ("compute_loss_func", "model_init") if options.get(name)]:
-            raise UserError(
-                f"ClmTrainer does not take {unsupported[0]}. Use our callbacks on a stock Trainer for that."
-            )
-        args, self.facts = ClmTrainingArguments.of(args), facts or RunFacts()
-        shown = next(iter(eval_dataset.values())) if isinstance(eval_dataset, Mapping) else eval_dataset
-        self.work = survey(shown if train_dataset is None else train_dataset, args, trains=train_dataset is not None)
-        self.export_dtype = next(model.parameters()).dtype if args.deepspeed else None  # it may cast the model
-        self.origin = self.facts.origin or ModelOrigin.of(model)
-        self.facts = dataclasses.replace(self.facts, origin=self.origin)
+        self.args = ClmTrainingArguments.of(args)
+        self.backend = launch(self.args)
+        self.recipe = Recipe.of(self.args)
+        if args is not None and args is not self.args:
+            announce_our_defaults(self.args, self.recipe)
+        model = first_model(model, model_init, self.args, optimizers=options.get("optimizers"))
+        facts = facts or RunFacts()
+        self.origin = facts.origin or ModelOrigin.of(model)
+        self.workload = describe_workload(train_dataset, eval_dataset, self.recipe, known=facts.workload)
+        self.facts = dataclasses.replace(facts, origin=self.origin, workload=self.workload)
+
+        # Tuning comes ahead of Trainer's constructor, since accelerate reads the micro-batches' size there.
+        self.processing_class = processing_class
+        self.step_loss = StepLoss()
+        self._tune(model, Extensions.of(self, callbacks or [], options))
+        exporter = Exporter(self.origin, dtype=self.backend.export_dtype(model), ledger=facts.ledger)
+        self.saver = Saver(self.backend, exporter, facts.identity, rolls_back=self.args.spike_guard == "rollback")
+        options["callbacks"] = standard_callbacks(
+            callbacks or [],
+            args=self.args,
+            recipe=self.recipe,
+            facts=self.facts,
+            workload=self.workload,
+            step_loss=self.step_loss,
+            saver=self.saver,
+            evaluates=eval_dataset is not None and not self.recipe.evaluation_declined,
+        )
+        options |= {"train_dataset": train_dataset, "eval_dataset": eval_dataset, "processing_class": processing_class}
+        with self.backend.building_accelerator():
+            super().__init__(model, self.args, data_collator or ClmCollator(), **options)
+        self.backend.adjust_accelerator(self.accelerator)
+        self.callback_handler = Callbacks.replacing(self.callback_handler)
+        self.model_init = model_init
+        self._loss_shifts_labels = True  # Trainer cannot tell for GPT-2, and would count one token too many in each row
+
+    def _tune(self, model: nn.Module, extensions: Extensions) -> None:
         remember_origin(model, self.origin)
-        if args.backend == "FSDP2":
-            prepare_for_fsdp(model)
-        self.tuning = tune(model, args, self.work, self.facts.passes)
-        passes = self.tuning.passes
-        args.set_passes(passes.size, passes.recompute, passes.shard_gradients)
-        if args.ddp_find_unused_parameters is None and self.tuning.uses_every_weight:
-            args.ddp_find_unused_parameters = False
-        self.saver = Saver(self.facts.identity)
-        evaluates = eval_dataset is not None and not args.eval_declined
-        callbacks = standard_callbacks(
-            args, self.facts, self.work, self.tuning, self.saver, self.export_dtype, evaluates, callbacks or []
+        self.backend.prepare_model(model)
+        self.tuning = tuning.tune(
+            model,
+            self.args,
+            self.workload,
+            recipe=self.recipe,
+            extensions=extensions,
+            stored_plan=self.facts.stored_plan,
         )
-        collator = data_collator or ClmCollator()
-        super().__init__(
-            model, args, collator, train_dataset, eval_dataset, processing_class, callbacks=callbacks, **options
-        )
-        for stock in (ProgressCallback, PrinterCallback, WandbCallback):
-            self.remove_callback(stock)
-        reduce_in_float32(self.accelerator)
-        self.loss_is_scaled_for_ga = True
-        self.meter, self.rate = LossMeter({}, args.hardware), args.learning_rate
-        self.flops_per_token = flops_per_token(model, self.work.length)
-        modules = metrics.load_modules(args.eval_metrics or []) if evaluates else {}
+        tuning.apply_to_arguments(self.tuning, self.args, self.recipe, self.backend)
+        self.step_loss.use(self.tuning, extensions, self.workload.length)
+        tokenizer = tokenizer_of(self)
         self.evaluator = Evaluator(
-            self.tuning.objective,
-            collator,
-            args.per_device_eval_batch_size,
-            args.hardware,
-            args.eval_dtype,
-            processing_class,
-            modules,
-            args.disable_tqdm,
+            self.tuning.objective, self.args, self.recipe, backend=self.backend, tokenizer=tokenizer
         )
 
-    # The recipe
+    def _extensions(self) -> Extensions:
+        """As they are now. A user may add one after the constructor."""
+        return Extensions.of(self, self.callback_handler.callbacks, vars(self))
+
+    # Starting and ending
+
+    def call_model_init(self, trial: object = None) -> nn.Module:
+        if trial is not None:
+            raise UserError("ClmTrainer counts its steps when it is made, so it takes no trial. Make one for each.")
+        model = super().call_model_init()
+        model.config.use_cache = self.args.use_cache  # type: ignore[union-attr]
+        self._tune(model, self._extensions())
+        return model
+
+    def train(self, resume_from_checkpoint: str | Path | bool | None = None, *more: Any, **options: Any) -> TrainOutput:
+        checkpoint = without_job.checkpoint_to_resume(self.args, resume_from_checkpoint)
+        folder = self.facts.folder or without_job.checked_folder(self.args, self.recipe, self.workload, checkpoint)
+        self.saver.begin(folder, checkpoint)
+        if self.model_init is None and self._extensions() != self.step_loss.extensions:
+            self._tune(self.model, self._extensions())
+        try:
+            with ranks.keeping_pace(self.args.ddp_timeout), around_training.prepared(self, checkpoint):
+                return super().train(str(checkpoint) if checkpoint else None, *more, **options)
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        """Finish the checkpoint in flight, end the trackers' runs, and give the model back its cache setting."""
+        around_training.clean_up(self)
+
+    # The optimizer and the schedule
 
     def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
         if self.args.weight_decay_scope == "all":
             return [name for name, _ in model.named_parameters()]
         return super().get_decay_parameter_names(model)
 
-    get_optimizer_cls_and_kwargs = staticmethod(class_and_options)
+    get_optimizer_cls_and_kwargs = staticmethod(stand_in.class_and_options)
 
-    def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
-        args, model = self.args, model or self.model
-        if self.optimizer is None and args.optim == OurChoice.MUON:
-            adamw = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
-            decayed = self.get_decay_parameter_names(model)
-            self.optimizer = MuonWithAdamW(model, decayed, args.weight_decay or 0, args.learning_rate, **adamw)
+    def create_optimizer(self, model: nn.Module | None = None) -> Optimizer:
+        model = model or self.model
+        if self.optimizer is None and self.optimizer_cls_and_kwargs is None and self.args.optim == OurChoice.MUON:
+            self.optimizer = muon.from_arguments(model, self.args, decayed=self.get_decay_parameter_names(model))
         return super().create_optimizer(model)
 
-    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+    def create_scheduler(self, num_training_steps: int, optimizer: Optimizer | None = None) -> LRScheduler:
+        """This is also Trainer's last public step before it loads a checkpoint's optimizer state."""
+        if self.is_in_train and self.saver.resumed_from and self.backend.keeps_plain_state:
+            stock.adapt_if_stock(self, self.saver.resumed_from)
         if self.lr_scheduler is None and self.args.lr_scheduler_type == OurChoice.ONECYCLE:
-            innermost = clipping.innermost(optimizer or self.optimizer)
-            self.own_scheduler(schedule.onecycle(self.args, innermost, num_training_steps))
+            optimizer = inner_optimizer(optimizer or self.optimizer)
+            self.lr_scheduler = schedule.onecycle(self.args, self.recipe, optimizer, num_training_steps)
+            self._created_lr_scheduler = True  # so that the next train() makes a new one
         return super().create_scheduler(num_training_steps, optimizer)
-
-    def clip_in_step(self) -> Tensor | None:
-        optimizer = clipping.innermost(self.optimizer)
-        if self.tuning.clips_in_step and clipping.is_fused_adam(optimizer):
-            return clipping.clip_in_step(optimizer, self.args.max_grad_norm)
-        return None
 
     # The order of samples
 
-    def get_train_dataloader(self) -> StepLoader:
-        args = self.args
-        options = {"num_workers": args.dataloader_num_workers}
-        if args.dataloader_num_workers:
-            options["prefetch_factor"] = args.dataloader_prefetch_factor
-            options["multiprocessing_context"] = args.dataloader_multiprocessing_context
-        # An auxiliary loss and NEFTune's noise both depend on which samples share a micro-batch.
-        by_length = args.fast and not self.tuning.objective.auxiliary and not args.neftune_noise_alpha
-        by_length |= args.train_sampling_strategy == "batch_rebalance"
-        return StepLoader(
-            self.work.all_rows_of(self.train_dataset),
-            self.work.order,
-            self.data_collator,
-            args.per_device_train_batch_size,
-            args.gradient_accumulation_steps,
-            args.process_index,
-            args.world_size,
-            self.work.steps,
-            by_length,
-            self.facts.passed_over,
-            options,
+    def get_train_dataloader(self) -> StepLoader | DataLoader:
+        if Extensions.has_own_sampler(self):
+            return super().get_train_dataloader()
+        return batching.step_loader(
+            self.train_dataset,
+            batching.collator_for(self.data_collator, self.model, self.args, self.step_loss.extensions),
+            args=self.args,
+            workload=self.workload,
+            may_regroup=self.tuning.may_regroup,
+            omitted_steps=self.facts.omitted_steps,
         )
 
-    def get_resumed_dataloader(self, dataloader: StepLoader, num_batches: int) -> StepLoader:
-        return dataclasses.replace(dataloader, done=num_batches // dataloader.passes)
+    def get_resumed_dataloader(self, dataloader: StepLoader | DataLoader, num_batches: int) -> StepLoader | DataLoader:
+        if isinstance(dataloader, StepLoader):
+            return dataloader.after(num_batches)
+        return super().get_resumed_dataloader(dataloader, num_batches)
 
-    def set_initial_training_values(self, args: TrainingArguments, dataloader: StepLoader) -> tuple[int, ...]:
-        steps, per_epoch = self.work.steps, -(-len(dataloader) // dataloader.passes)
-        # Trainer would take one step more from a checkpoint at the last one.
-        epochs = 0 if self.resumed_at >= steps or self.facts.ended_early else -(-steps // per_epoch)
-        batch = dataloader.global_batch
-        return epochs, per_epoch, per_epoch * batch, steps * batch, batch, len(dataloader), steps
+    def set_initial_training_values(self, args: TrainingArguments, dataloader: StepLoader | DataLoader) -> tuple:
+        if isinstance(dataloader, StepLoader):
+            has_steps_left = self.saver.resumed_at < self.workload.steps and not self.facts.ended_early
+            return dataloader.loop_lengths(has_steps_left=has_steps_left)
+        return super().set_initial_training_values(args, dataloader)
 
-    # The loss: a sum over tokens, divided once by the step's count
+    # The loss
 
-    def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, int]:
-        schedule.align(self.lr_scheduler, self.state.global_step)
-        optimizer = clipping.innermost(self.optimizer)
-        schedule.reach_each_layer(optimizer)
-        self.rate = float(optimizer.param_groups[0]["lr"])
-        batches = list(itertools.islice(epoch_iterator, num_batches))
-        passes = [self.tuning.objective.arrange(batch) for batch in batches]
-        own = sum(batch.predicted for batch in passes)
-        with_data = [batch for batch in passes if batch.predicted or batch.tokens > len(FILLER["input_ids"])]
-        predicted = self.meter.count(sum(batch.tokens for batch in with_data), own)
-        if self.args.include_num_input_tokens_seen != "no":
-            self.state.num_input_tokens_seen = self.meter.memory["tokens"]
-        count = predicted if self.args.average_tokens_across_devices else own * self.args.world_size
-        lengths = [batch["input_ids"].shape[1] for batch in batches]
-        return [{"pass": batch, "length": length} for batch, length in zip(passes, lengths, strict=True)], count
+    def get_batch_samples(
+        self, epoch_iterator: Iterator, num_batches: int, device: torch.device
+    ) -> tuple[list, Tensor | int | None]:
+        micro_batches = list(itertools.islice(epoch_iterator, num_batches))
+        return micro_batches, self.step_loss.count(self, micro_batches)
 
-    def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
-        with self.tuning.objective.active("pass" in inputs and inputs["pass"].maskless):
+    def training_step(self, model: nn.Module, inputs: dict, num_items_in_batch: Tensor | int | None = None) -> Tensor:
+        with self.step_loss.one_pass(self, inputs, num_items_in_batch) as inputs:
             return super().training_step(model, inputs, num_items_in_batch)
 
     def compute_loss(
-        self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
-    ) -> Any:
-        if "pass" not in inputs:  # predict(), or a direct call
-            output = model(**inputs)
-            return (output["loss"], output) if return_outputs else output["loss"]
-        if self.neftune_noise_alpha:
-            noise.scale_for_pass(self.model, self.neftune_noise_alpha, inputs["pass"], inputs["length"])
-        loss = self.tuning.objective.loss(model, inputs["pass"])
-        self.meter.add(loss)
-        return loss * (self.args.world_size / max(1, num_items_in_batch))  # backends average over the ranks
+        self,
+        model: nn.Module,
+        inputs: dict,
+        return_outputs: bool = False,
+        num_items_in_batch: Tensor | int | None = None,
+    ) -> Tensor | tuple[Tensor, Any]:
+        if TUNED in inputs and num_items_in_batch is not None:
+            return self.step_loss.tuned_loss(self, model, inputs[TUNED], num_items_in_batch)
+        return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
 
-    def floating_point_ops(self, inputs: dict[str, Any]) -> float:
-        return self.flops_per_token * inputs["pass"].tokens
+    def floating_point_ops(self, inputs: dict) -> float:
+        return self.step_loss.flops(inputs)
 
-    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        if "loss" in logs:
-            logs.update(loss=self.meter.take_mean(), learning_rate=self.rate)
-        super().log(logs, start_time)
+    # Evaluating
 
     def evaluate(
-        self, eval_dataset: Any = None, ignore_keys: list[str] | None = None, metric_key_prefix: str = "eval"
+        self,
+        eval_dataset: EvaluationRows | str | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
     ) -> dict[str, float]:
-        dataset = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
-        dataset = self.eval_dataset if dataset is None else dataset
-        if dataset is None:
-            raise UserError("there is nothing to evaluate on. Pass an eval_dataset.")
-        if use_averaged_weights := getattr(self.optimizer, "eval", None):  # of a schedule-free optimizer
-            use_averaged_weights()
-        results = self.evaluator(self.work.all_rows_of(dataset), metric_key_prefix)
-        if self.compute_metrics is not None and not isinstance(dataset, Mapping):
-            theirs = self.predict(dataset, ignore_keys, metric_key_prefix).metrics
-            results = {**theirs, **results}
-        self.log(results)
-        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, results)
-        return results
+        dataset = self.workload.all_rows_of(for_trainer.chosen_dataset(self, eval_dataset))
+        scores = for_trainer.scores(
+            self,
+            self.evaluator,
+            dataset,
+            extensions=self._extensions(),
+            ignore_keys=ignore_keys,
+            prefix=metric_key_prefix,
+        )
+        self.log(scores)
+        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, scores)
+        return scores
 
-    def get_test_dataloader(self, test_dataset: Any) -> Any:
-        with self.args.keeping_every_row():
+    def get_test_dataloader(self, test_dataset: Dataset) -> DataLoader:
+        collator = batching.collator_for(self.data_collator, self.model, self.args, self._extensions())
+        # Trainer would drop the last rows, as in training, and hide columns from the collator that training showed it.
+        as_in_training = replaced(self.args, dataloader_drop_last=False, remove_unused_columns=False)
+        with as_in_training, replaced(self, data_collator=collator):
             return super().get_test_dataloader(test_dataset)
+
+    # Writing. Only RunFolder touches the run's folder.
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        # A job's own export must spare the job's inputs. A later call by the user is free to replace a model of ours.
+        jobs_folder = self.facts.folder if _internal_call and output_dir is None else None
+        self.saver.exporter.export_final(jobs_folder or RunFolder(Path(str(output_dir or self.args.output_dir))), self)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub()
+
+    def save_state(self) -> None:
+        with without_job.written_through_run_folder(self.args):
+            super().save_state()
+
+    def save_metrics(self, split: str, metrics: dict[str, float], combined: bool = True) -> None:
+        with without_job.written_through_run_folder(self.args, "all_results.json"):
+            super().save_metrics(split, metrics, combined)
+
+    def create_model_card(self, *arguments: Any, **options: Any) -> None:
+        with without_job.written_through_run_folder(self.args, "README.md"):
+            super().create_model_card(*arguments, **options)
+
+    def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
+        with hub.creation_errors_named():
+            super().init_hf_repo(token, private)
+
+    def push_to_hub(self, commit_message: str = "End of training", blocking: bool = True, **options: Any) -> object:
+        return hub.push_final_model(self, commit_message, blocking=blocking, **options)
+
+    # Trainer's private steps, for which it has no public hook. tests/system/test_internals.py fails when one moves.
+
+    def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
+        self.step_loss.add_up(self.state)
+        self.store_flos()
+        self.saver.save(self, write_backend_state=self._save_optimizer_and_scheduler)
+
+    def _finalize_training(self, trial: object, num_train_samples: int, start_time: float) -> TrainOutput:
+        self.saver.after_last_step(self)
+        with replaced(self.args, save_total_limit=None):  # at 1, Trainer would delete every checkpoint but the best
+            return super()._finalize_training(trial, num_train_samples, start_time)
+
+    def _clip_grad_norm(self, model: nn.Module) -> Tensor:
+        norm = clipping.clip_if_in_step(self.tuning, self.optimizer, self.args.max_grad_norm)
+        return super()._clip_grad_norm(model) if norm is None else norm
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | None = None) -> Tensor | float:
+        norm = gathered(super()._get_grad_norm(model, grad_norm=grad_norm), parameter=None)
+        for guard in self.callback_handler.of_class(SpikeGuardCallback):
+            guard.norm_before_clipping = norm
+        return norm
+
+    def _track_num_input_tokens(self, inputs: dict) -> None:
+        """Trainer would wait for the device after every pass. StepLoss counts them on the host."""

@@ -243,6 +243,17 @@ def give_the_cpu(monkeypatch, **decisions):
     monkeypatch.setattr(device, "describe", lambda place: dataclasses.replace(device.cpu(), **decisions))
 
 
+def setup_for(model, args, workload, device=None):
+    """What the speed-ups see of a run, perhaps as if it had another device."""
+    from hf_clm.backends import backend_for
+    from hf_clm.config.recipe import Recipe
+    from hf_clm.speed.speed_up import Setup
+
+    recipe = Recipe.of(args)
+    recipe = dataclasses.replace(recipe, device=device or recipe.device)
+    return Setup(model=model, args=args, recipe=recipe, backend=backend_for(args), workload=workload)
+
+
 def zero(stage, **more):
     """A DeepSpeed config. Without the threshold of 0, ZeRO-3 would leave a tiny model's weights whole."""
     return {"zero_optimization": {"stage": stage, "stage3_param_persistence_threshold": 0, **more}}

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments
 
 import hf_clm
-from hf_clm.speed.parts.clipping import innermost
+from hf_clm.optim.wrappers import inner_optimizer
 from tests import support
 from tests.support import distance, id_rows, logged, without, write_jsonl
 
@@ -20,7 +20,7 @@ class Betas(TrainerCallback):
         self.seen = []
 
     def on_pre_optimizer_step(self, args, state, control, optimizer, **_):
-        self.seen.append(innermost(optimizer).param_groups[0]["betas"])
+        self.seen.append(inner_optimizer(optimizer).param_groups[0]["betas"])
 
 
 @pytest.mark.slow_after_first
@@ -315,7 +315,7 @@ def test_bf16_on_the_cpu_keeps_the_tuned_path(settings):
 def test_fp16_with_loss_scaling_on_the_tuned_path(settings, base, monkeypatch):
     """accelerate scales the loss only on a GPU, so the CPU is given torch's own scaler."""
     hf_clm.train(settings, output_dir="exact")
-    monkeypatch.setattr(hf_clm.ClmTrainingArguments, "fp16_unavailable", False)
+    support.give_the_cpu(monkeypatch, fp16=True)
     rest = {**without(settings, "model_name_or_path", "train_file", "validation_file"), "fp16": True}
     for scale, overflows in ((2.0**10, False), (2.0**24, True)):
         rows = [{"input_ids": row} for row in id_rows(50)]

@@ -26,5 +26,10 @@ class EvalTimingCallback(TrainerCallback):
         control.should_evaluate |= args.eval_strategy != "epoch" and self._due(args, state)
 
     def _due(self, args: TrainingArguments, state: TrainerState) -> bool:
+        if state.global_step >= state.max_steps:
+            return True
+        # For EarlyStoppingCallback our timing may since have been stated as one of Trainer's strategies.
+        if not self.each_epoch or args.eval_strategy != "no":
+            return False
         epoch = finished_epoch(state)
-        return state.global_step >= state.max_steps or bool(self.each_epoch and epoch and epoch >= args.eval_delay)
+        return epoch is not None and epoch >= args.eval_delay

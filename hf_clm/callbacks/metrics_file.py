@@ -22,7 +22,7 @@ class MetricsFileCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         self._folder = folder = RunFolder(Path(args.output_dir))
-        ranks.together(lambda: _bring_to_this_step(folder, state), here=args.should_save)
+        ranks.run_and_share(lambda: _bring_to_this_step(folder, state), here=args.should_save)
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if args.should_save and (record := public_names(kwargs["logs"], state.global_step)):

@@ -2,8 +2,8 @@
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from hf_clm.evaluation.step_loss import StepLoss
 from hf_clm.speed import usage
-from hf_clm.speed.speed_up import Tuning
 from hf_clm.system import console, internals
 
 _FIRST_STEPS = 3
@@ -13,15 +13,19 @@ _COMPILING_STEPS = 3  # one or two may compile for a rare shape
 class PlanWatchCallback(TrainerCallback):
     """Says so, in one line each, if a part that the plan named did not run in the first steps, or keeps recompiling."""
 
-    def __init__(self, tuning: Tuning) -> None:
-        self.tuning = tuning
+    def __init__(self, step_loss: StepLoss) -> None:
+        self.step_loss = step_loss  # which has the tuning that is in use
         self.reported: set[str] = set()
         self.steps = 0
         self.compiling_steps = 0
 
     def idle(self) -> list[str]:
         """The plan's words for the parts that have not run so far."""
-        return [label for part, label in self.tuning.speed_ups if label and not part.ran(self.tuning, self.reported)]
+        return [
+            label
+            for part, label in self.step_loss.tuning.speed_ups
+            if label and not part.ran(self.step_loss.tuning, self.reported)
+        ]
 
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
@@ -44,7 +48,7 @@ class PlanWatchCallback(TrainerCallback):
         is_last = state.global_step + 1 >= state.max_steps
         if self.steps == _FIRST_STEPS or (is_last and self.steps < _FIRST_STEPS):
             idle = self.idle()
-            for part, label in self.tuning.speed_ups:
+            for part, label in self.step_loss.tuning.speed_ups:
                 if label in idle:
                     steps = console.plural(self.steps, "step")
                     console.warn(f"the plan says '{label}', but that did not run in {steps}: {part.why_idle}.")

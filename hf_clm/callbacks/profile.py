@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from hf_clm.backends import backend_for
 from hf_clm.checkpoints.run_folder import RunFolder
 from hf_clm.system import console
 from hf_clm.system.device import device_at
@@ -88,7 +89,9 @@ class ProfileCallback(TrainerCallback):
 
         rows = [(phase, line(seconds)) for phase, seconds in self.seconds.items()]
         rows.append(("communication", line(talking) + "  (within the above)"))
-        rows += [("note", "DeepSpeed's optimizer steps within backward")] * bool(args.deepspeed)
+        backend = backend_for(args)
+        if backend.steps_in_backward:
+            rows.append(("note", f"{backend.family}'s optimizer steps within backward"))
         console.table(
             f"Where a step's time goes, over {console.plural(self.done, 'step')}", [*rows, ("trace", str(trace))]
         )

@@ -9,6 +9,8 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from hf_clm.checkpoints.run_folder import RunFolder
 from hf_clm.checkpoints.state import stopped_by
+from hf_clm.config.recipe import compute_dtype_of
+from hf_clm.config.training import ClmTrainingArguments
 from hf_clm.model.anatomy import context_length, language_model
 from hf_clm.model.undisturbed import undisturbed
 from hf_clm.system import console, ranks
@@ -30,12 +32,12 @@ class SampleCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         folder = RunFolder(Path(args.output_dir))
-        ranks.together(lambda: folder.refuse_collisions(["samples.jsonl"]), here=args.should_save)
+        ranks.run_and_share(lambda: folder.refuse_collisions(["samples.jsonl"]), here=args.should_save)
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         model, tokenizer = kwargs["model"], kwargs["processing_class"]
         device = device_at(args.device)
-        with undisturbed(model, device), device.autocast(getattr(args, "compute_dtype", None)):
+        with undisturbed(model, device), device.autocast(_autocast_dtype(args)):
             texts = [self._continue(model, tokenizer, prompt, args) for prompt in self.prompts]
         state.samples = [
             {STEP: state.global_step, "prompt": p, "text": t} for p, t in zip(self.prompts, texts, strict=True)
@@ -85,3 +87,8 @@ class SampleCallback(TrainerCallback):
         known = [token for token in output[0].tolist() if token < len(tokenizer)]
         whole, start = (tokenizer.decode(tokens, skip_special_tokens=True) for tokens in (known, inputs[0]))
         return whole[len(start) :]
+
+
+def _autocast_dtype(args: TrainingArguments) -> torch.dtype | None:
+    """On a stock Trainer, the model computes as accelerate has set it up."""
+    return compute_dtype_of(args) if isinstance(args, ClmTrainingArguments) else None

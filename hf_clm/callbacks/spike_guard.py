@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from hf_clm.checkpoints.state import remembered
+from hf_clm.backends import backend_for
+from hf_clm.checkpoints.state import run_state
 from hf_clm.errors import RunError
-from hf_clm.speed.parts.clipping import innermost, is_fused_adam
+from hf_clm.optim.clipping import is_fused_adam
+from hf_clm.optim.wrappers import inner_optimizer
 from hf_clm.system import console
 from hf_clm.system.device import device_at
 
@@ -34,6 +36,8 @@ class SpikeGuardCallback(TrainerCallback):
     A stock Trainer shows callbacks the gradient after clipping, so there spikes are seen only with max_grad_norm 0.
     """
 
+    norm_before_clipping: torch.Tensor | float | None = None  # a ClmTrainer sets it ahead of each optimizer step
+
     def __init__(
         self,
         mode: str = "off",
@@ -47,13 +51,14 @@ class SpikeGuardCallback(TrainerCallback):
     def on_pre_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        model, optimizer, step = kwargs["model"], innermost(kwargs["optimizer"]), state.global_step + 1
-        norm = getattr(state, "grad_norm", None)
-        if args.deepspeed:  # it has stepped by now, unless its own check found an overflow
+        model, optimizer, step = kwargs["model"], inner_optimizer(kwargs["optimizer"]), state.global_step + 1
+        norm, self.norm_before_clipping = self.norm_before_clipping, None
+        has_stepped = backend_for(args).steps_in_backward
+        if has_stepped:  # it has stepped by now, unless its own check found an overflow
             norm = math.nan if kwargs["optimizer"].step_was_skipped else norm
         elif norm is None:
             norm = torch.nn.utils.get_total_norm([p.grad for p in model.parameters() if p.grad is not None])
-        on_device = self.mode == "off" and not args.deepspeed and not args.fp16 and is_fused_adam(optimizer)
+        on_device = self.mode == "off" and not has_stepped and not args.fp16 and is_fused_adam(optimizer)
         if on_device and device_at(args.device).fused_adam_scales:  # the optimizer decides, and the host need not wait
             optimizer.found_inf = (~torch.as_tensor(norm).isfinite()).float()
             self.unread.append((step, norm))
@@ -73,12 +78,12 @@ class SpikeGuardCallback(TrainerCallback):
             self._judge(args, state, step, float(norm))
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        if "loss" in kwargs["logs"] and (skipped := remembered(state).get("skipped_steps")):
+        if "loss" in kwargs["logs"] and (skipped := run_state(state).get("skipped_steps")):
             kwargs["logs"]["skipped_steps"] = state.log_history[-1]["skipped_steps"] = len(skipped)
 
     def _judge(self, args: TrainingArguments, state: TrainerState, step: int, norm: float) -> bool:
         """Whether to skip the step."""
-        memory = remembered(state)
+        memory = run_state(state)
         recent = memory.setdefault("recent_norms", [])
         finite = math.isfinite(norm)
         usual = statistics.median(recent) if self.mode != "off" and len(recent) >= _ENOUGH else math.inf

@@ -37,13 +37,13 @@ class StopSignalCallback(TrainerCallback):
             under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
             numbers = [number for number in _SIGNALS if not (under_nohup and number == signal.SIGHUP)]
             self.handlers = {number: signal.signal(number, self._receive) for number in numbers}
-            self.output.enter_context(closed_output.survived())
+            self.output.enter_context(closed_output.tolerated())
 
     def _receive(self, number: int, frame: Any) -> None:
         # torchrun answers a second Ctrl-C with SIGTERM.
         if self.received == signal.SIGINT and number in (signal.SIGINT, signal.SIGTERM):
             os._exit(EXIT_STATUS["SIGINT"])
-        if not self.received and number == signal.SIGINT and console.is_speaker():
+        if not self.received and number == signal.SIGINT and console.prints_for_node():
             with contextlib.suppress(OSError):  # Ctrl-C also ends a `tee` that reads this
                 os.write(2, b"\nStopping after this step. Press Ctrl-C again to exit at once, without saving.\n")
         self.received = self.received or number
@@ -60,7 +60,6 @@ class StopSignalCallback(TrainerCallback):
             number = signal.SIGPIPE
         if number or any_late:
             state.stopped_by = signal.Signals(number).name if number else "max_minutes"
-            state.save_is_ours = not control.should_save
             control.should_training_stop = True
             control.should_save |= self.save
             # Time is short, and a resume makes the evaluation up. Not so one that picks the best model.

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from hf_clm.checkpoints.state import finished_epoch, remembered, stopped_by
+from hf_clm.checkpoints.state import finished_epoch, run_state, stopped_by, tokens_seen
 from hf_clm.model.anatomy import flops_per_token
 from hf_clm.system.device import device_at
 
@@ -16,9 +16,14 @@ class ThroughputCallback(TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        if "tokens" not in remembered(state) and args.include_num_input_tokens_seen == "no":
+        if "tokens" not in run_state(state) and args.include_num_input_tokens_seen == "no":
             args.include_num_input_tokens_seen = "non_padding"  # a stock Trainer counts only when asked
-        self.tokens, self.step, self.seconds, self.since = _tokens(state), state.global_step, 0.0, time.perf_counter()
+        self.tokens, self.step, self.seconds, self.since = (
+            tokens_seen(state),
+            state.global_step,
+            0.0,
+            time.perf_counter(),
+        )
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if finished_epoch(state):  # an export may come between here and the log
@@ -40,8 +45,8 @@ class ThroughputCallback(TrainerCallback):
         device = device_at(args.device)
         if not device.is_cpu and not finished_epoch(state):  # the device may only now have finished the steps
             self._count_time()
-        tokens, steps = _tokens(state) - self.tokens, state.global_step - self.step
-        figures = {"tokens": _tokens(state), "tokens_per_second": round(tokens / max(self.seconds, 1e-9), 1)}
+        tokens, steps = tokens_seen(state) - self.tokens, state.global_step - self.step
+        figures = {"tokens": tokens_seen(state), "tokens_per_second": round(tokens / max(self.seconds, 1e-9), 1)}
         if peak := device.peak_flops:
             length = tokens // max(
                 1, steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
@@ -51,7 +56,12 @@ class ThroughputCallback(TrainerCallback):
             )
         logs.update(figures)
         state.log_history[-1].update(figures)
-        self.tokens, self.step, self.seconds, self.since = _tokens(state), state.global_step, 0.0, time.perf_counter()
+        self.tokens, self.step, self.seconds, self.since = (
+            tokens_seen(state),
+            state.global_step,
+            0.0,
+            time.perf_counter(),
+        )
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         self.since = time.perf_counter()
@@ -61,7 +71,3 @@ class ThroughputCallback(TrainerCallback):
     def _count_time(self) -> None:
         now = time.perf_counter()
         self.seconds, self.since = self.seconds + now - self.since, now
-
-
-def _tokens(state: TrainerState) -> int:
-    return remembered(state).get("tokens", state.num_input_tokens_seen)

@@ -5,16 +5,22 @@ from collections.abc import Sequence
 from transformers import EarlyStoppingCallback, IntervalStrategy, TrainerCallback, TrainerState
 from transformers.trainer_callback import ExportableState
 
+from hf_clm.config.recipe import Recipe
 from hf_clm.config.training import ClmTrainingArguments
 from hf_clm.data.sampling.workload import Workload
 from hf_clm.errors import UserError
 
 
 def allow_early_stopping(
-    callbacks: Sequence[TrainerCallback], args: ClmTrainingArguments, work: Workload, evaluates: bool
+    callbacks: Sequence[TrainerCallback],
+    args: ClmTrainingArguments,
+    recipe: Recipe,
+    workload: Workload,
+    *,
+    evaluates: bool,
 ) -> None:
     """EarlyStoppingCallback insists on a metric and on one of Trainer's strategies, so our timing is stated as one."""
-    if not work.steps or not any(isinstance(callback, EarlyStoppingCallback) for callback in callbacks):
+    if not workload.steps or not any(isinstance(callback, EarlyStoppingCallback) for callback in callbacks):
         return
     if not evaluates:
         raise UserError(
@@ -22,11 +28,10 @@ def allow_early_stopping(
             "Give evaluation data and leave evaluation on, or remove the callback."
         )
     if args.eval_strategy == IntervalStrategy.NO:
-        if not args.eval_each_epoch or work.order is None:
+        if not recipe.evaluates_each_epoch or workload.order is None:
             raise UserError("EarlyStoppingCallback cannot stop a run that evaluates only at its end. Set eval_steps.")
-        args.eval_each_epoch = False
-        args.eval_strategy, args.eval_steps = IntervalStrategy.STEPS, work.order.steps_per_epoch
-        args.eval_delay *= work.order.steps_per_epoch
+        args.eval_strategy, args.eval_steps = IntervalStrategy.STEPS, workload.order.steps_per_epoch
+        args.eval_delay *= workload.order.steps_per_epoch
     if args.metric_for_best_model is None:
         args.metric_for_best_model, args.greater_is_better = "loss", False
 

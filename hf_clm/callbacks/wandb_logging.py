@@ -13,8 +13,8 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from hf_clm.callbacks.stop_signal import EXIT_STATUS
 from hf_clm.callbacks.wandb_run import WandbRun
-from hf_clm.checkpoints.state import final_scores, remembered, stopped_by
-from hf_clm.config.args_file import plain
+from hf_clm.checkpoints.state import final_scores, run_state, stopped_by
+from hf_clm.config.args_file import to_json_value
 from hf_clm.config.registry import SECRETS
 from hf_clm.system.metric_names import STEP, public_names
 
@@ -58,27 +58,29 @@ class WandbLoggingCallback(TrainerCallback):
     ) -> None:
         if not self._continues_own_run(args, state):
             for key in ("wandb_id", "wandb_rows"):
-                remembered(state).pop(key, None)
+                run_state(state).pop(key, None)
         self._open(args, state)
 
     def _open(self, args: TrainingArguments, state: TrainerState) -> None:
         self.connection = _shared.get() or self.connection
         if not state.is_world_process_zero or self.connection.broken:
             return
-        memory = remembered(state)
+        memory = run_state(state)
         # A checkpoint of an earlier release has no count, but one log for each row.
         next_row = memory.get("wandb_rows", len(state.log_history) if "wandb_id" in memory else 0)
         run_id = os.environ.get("WANDB_RUN_ID") or memory.get("wandb_id") or self.run_id or uuid.uuid4().hex[:12]
         if self.run is None:
             self._handled = sys.exception()  # the caller may be training within an `except` block
-            config = self.config or {key: value for key, value in plain(args.to_dict()).items() if key not in SECRETS}
+            config = self.config or {
+                key: value for key, value in to_json_value(args.to_dict()).items() if key not in SECRETS
+            }
             self.connection.open(args, config, run_id, next_row)
         if self.run is not None:
             memory.update(wandb_id=self.run.id, wandb_owner=self.run_id)
 
     def _continues_own_run(self, args: TrainingArguments, state: TrainerState) -> bool:
         """A checkpoint also brings its wandb id to another run that merely begins from it."""
-        owner = remembered(state).get("wandb_owner")
+        owner = run_state(state).get("wandb_owner")
         if owner and self.run_id:
             return owner == self.run_id
         return Path(args.output_dir, f"checkpoint-{state.global_step}").is_dir()
@@ -101,7 +103,7 @@ class WandbLoggingCallback(TrainerCallback):
     def _log(self, state: TrainerState, row: Mapping[str, object]) -> None:
         if self.run is not None:
             self.connection.log(row)
-            remembered(state)["wandb_rows"] = self.connection.next_row
+            run_state(state)["wandb_rows"] = self.connection.next_row
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from transformers import TrainerState, TrainingArguments
 
-from hf_clm.checkpoints import atomic, catalog, stock
+from hf_clm.checkpoints import catalog, manifests, stock
 from hf_clm.checkpoints.run_folder import RunFolder
 from hf_clm.checkpoints.state import evaluations
 from hf_clm.system import console, ranks
@@ -33,10 +33,10 @@ def verify(state: TrainerState, args: TrainingArguments, folder: RunFolder) -> N
     if state.best_model_checkpoint is None:
         return
     wanted = Path(state.best_model_checkpoint)
-    problem = ranks.together(lambda: _problem(wanted), here=ranks.is_main())
+    problem = ranks.run_and_share(lambda: _problem(wanted), here=ranks.is_main())
     if problem is None:
         return
-    step, score = ranks.together(lambda: _best_left(state, args, folder), here=ranks.is_main())
+    step, score = ranks.run_and_share(lambda: _best_left(state, args, folder), here=ranks.is_main())
     state.best_global_step, state.best_metric = step, score
     state.best_model_checkpoint = None if step is None else str(folder.path / f"checkpoint-{step}")
     instead = "the last step's" if step is None else f"the best that is left, of step {step:,}"
@@ -46,7 +46,7 @@ def verify(state: TrainerState, args: TrainingArguments, folder: RunFolder) -> N
 def _problem(path: Path) -> str | None:
     if not path.is_dir():
         return "it is gone"
-    return None if stock.is_stock(path) else atomic.damage(path)
+    return None if stock.is_stock(path) else manifests.damage(path)
 
 
 def _best_left(state: TrainerState, args: TrainingArguments, folder: RunFolder) -> tuple[int | None, float | None]:

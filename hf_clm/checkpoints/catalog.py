@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from hf_clm.checkpoints import atomic
+from hf_clm.checkpoints import manifests
 from hf_clm.system import disk, ownership
 from hf_clm.system.run_files import CHECKPOINT, MANIFEST, NUMBERED, TRAINER_STATE
 from hf_clm.system.types import JsonObject
@@ -31,7 +31,7 @@ class Checkpoint:
 
     @classmethod
     def at(cls, path: Path) -> "Checkpoint":
-        return cls(path, atomic.read_manifest(path) or {})
+        return cls(path, manifests.read_manifest(path) or {})
 
     @property
     def step(self) -> int:
@@ -57,7 +57,7 @@ class Checkpoint:
         """Why a run cannot continue from it. This reads all of it."""
         if not self.resumable:
             return "save_only_model left out its optimizer"
-        return atomic.damage(self.path)
+        return manifests.damage(self.path)
 
     def digest(self) -> str | None:
         """A name for its content, which stays the same wherever it is moved."""
@@ -133,7 +133,7 @@ def _holds_a_model(folder: Path) -> bool:
 
 def final_model_problem(run: Path) -> str | None:
     """What is wrong with the final model. The user may edit its settings, so only lost files and cut weights count."""
-    manifest = atomic.read_manifest(run)
+    manifest = manifests.read_manifest(run)
     if manifest is None:
         return f"its {MANIFEST} is missing"
     for name, expected in manifest["files"].items():

@@ -5,10 +5,12 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from hf_clm.config.recipe import Recipe
 from hf_clm.config.training import ClmTrainingArguments
 from hf_clm.data.sampling.workload import Workload
 from hf_clm.errors import UserError
-from hf_clm.system.ownership import NUMBERED, SCRATCH, Written
+from hf_clm.system.run_files import NUMBERED, SCRATCH
+from hf_clm.system.written import Written
 
 # Loaders would take any of these for a part of the final model.
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|adapter_(config\.json|model\.safetensors)")
@@ -24,17 +26,19 @@ def files_under(folder: Path, name: str) -> list[str]:
     return sorted(entry.relative_to(folder).as_posix() for entry in below)
 
 
-def numbered_ahead(folder: Path, args: ClmTrainingArguments, work: Workload, first_step: int) -> list[str]:
+def numbered_ahead(
+    folder: Path, args: ClmTrainingArguments, recipe: Recipe, workload: Workload, *, first_step: int
+) -> list[str]:
     """The checkpoints and exports that are there already, among those that the steps after `first_step` may write."""
     steps_of_one = {}  # a checkpoint's number counts steps, and an export's counts epochs
-    if args.own_checkpoints or args.save_strategy != "no":
+    if recipe.saves_automatically or args.save_strategy != "no":
         steps_of_one["checkpoint"] = 1
-    if args.export_epochs and work.order:
-        steps_of_one["epoch"] = work.order.steps_per_epoch
+    if args.export_epochs and workload.order:
+        steps_of_one["epoch"] = workload.order.steps_per_epoch
     ahead = []
     for entry in _entries(folder):
         match = NUMBERED.fullmatch(entry)
-        if match and match[1] in steps_of_one and first_step < int(match[2]) * steps_of_one[match[1]] <= work.steps:
+        if match and match[1] in steps_of_one and first_step < int(match[2]) * steps_of_one[match[1]] <= workload.steps:
             ahead.append(entry)
     return ahead
 

@@ -1,57 +1,107 @@
 """Publishing a model for use: after an epoch, or at the end."""
 
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import cast
 
 import torch
+from torch import nn
+from transformers import PreTrainedTokenizerBase, Trainer, TrainerState, TrainingArguments
 
-from hf_clm.checkpoints.run_folder import FINAL, RunFolder
+from hf_clm.backends.gathering import whole_weights
+from hf_clm.checkpoints import optimizer_record
+from hf_clm.checkpoints.final_model import state_of_final_model
+from hf_clm.checkpoints.run_folder import RunFolder
+from hf_clm.checkpoints.state import evaluated_now, evaluations, tokens_seen
+from hf_clm.config.recipe import compute_dtype_of
 from hf_clm.errors import RunError
-from hf_clm.model.export import has_adapters, weights_saved_with_adapters, write_model
-from hf_clm.model.gathering import whole_weights
+from hf_clm.model.anatomy import has_adapters
+from hf_clm.model.card import TrainingFacts, model_card
+from hf_clm.model.export import weights_saved_with_adapters, write_model
 from hf_clm.model.origin import ModelOrigin
 from hf_clm.model.verification import first_not_finite, require_finite, verify_export
 from hf_clm.system import console, ranks
+from hf_clm.system.run_files import FINAL
+from hf_clm.system.types import Json
 
 
-def export(
-    folder: RunFolder,
-    name: str,
-    model: Any,
-    tokenizer: Any,
-    *,
-    here: bool,
-    origin: ModelOrigin,
-    card: str,
-    facts: dict[str, Any],
-    dtype: torch.dtype | None = None,
-) -> None:
-    """Every rank must call this, and it writes where `here` holds.
+@dataclass(frozen=True)
+class Exporter:
+    """Every rank must call its `export_…` methods, since all of them help to gather the weights."""
 
-    The FINAL model joins what the folder already holds, and has any adapters merged into it.
-    """
-    final = name == FINAL
-    only = None if final else weights_saved_with_adapters(model, origin)
-    weights = whole_weights(model, keep=here, dtype=dtype, only=only)
+    origin: ModelOrigin
+    dtype: torch.dtype | None = None  # None keeps the weights' own
+    ledger: Mapping[str, Json] = field(default_factory=dict)
 
-    def write() -> None:
-        if final:
+    def export_epoch(
+        self,
+        path: Path,
+        model: nn.Module,
+        tokenizer: PreTrainedTokenizerBase | None,
+        *,
+        args: TrainingArguments,
+        state: TrainerState,
+    ) -> None:
+        """Of a model with adapters, this exports the adapters alone."""
+        folder, name = RunFolder(path.parent), path.name
+        card = self.card(model, args, state, adapters_alone=has_adapters(model))
+        only = weights_saved_with_adapters(model, self.origin)
+        weights = whole_weights(model, keep=args.should_save, dtype=self.dtype, only=only)
+
+        def write() -> None:
+            if tensor := first_not_finite(weights, model):  # no error, since the spike guard may yet roll back
+                console.warn(f"{name} is not exported: {tensor} holds values that are not finite.")
+                return
+            folder.open_staging(name)
+            with folder.writing(name) as staged:
+                write_model(staged, model, self.origin, weights, tokenizer)
+                (staged / "README.md").write_text(card, encoding="utf-8")
+                folder.publish(name, {"step": state.global_step, "epoch": int(state.epoch or 0)})
+
+        ranks.run_and_share(write, here=args.should_save)
+
+    def export_final(self, folder: RunFolder, trainer: Trainer) -> None:
+        """The model joins what the folder already holds, and has any adapters merged into it."""
+        model, tokenizer, args, state = trainer.model, tokenizer_of(trainer), trainer.args, trainer.state
+        assert model is not None
+        described = state if trainer.is_in_train else state_of_final_model(args, state)
+        card = self.card(model, args, described, adapters_alone=False)
+        weights = whole_weights(model, keep=args.should_save, dtype=self.dtype)
+
+        def write() -> None:
             require_finite(weights, model)
-        elif tensor := first_not_finite(weights, model):  # no error, since the spike guard may yet roll back
-            console.warn(f"{name} is not exported: {tensor} holds values that are not finite.")
-            return
-        folder.open_staging(name)
-        with folder.writing(name) as staged:
-            write_model(staged, model, origin, weights, tokenizer, merge=final)
-            if final and has_adapters(model):
-                write_model(staged / "adapter", model, origin, weights, tokenizer)
-            (staged / "README.md").write_text(card, encoding="utf-8")
-            if final:
+            folder.open_staging(FINAL)
+            with folder.writing(FINAL) as staged:
+                write_model(staged, model, self.origin, weights, tokenizer, merge=True)
+                if has_adapters(model):
+                    write_model(staged / "adapter", model, self.origin, weights, tokenizer)
+                (staged / "README.md").write_text(card, encoding="utf-8")
                 try:
                     verify_export(staged, model, weights)
                 except RunError as error:  # there may be no checkpoint, and the weights are the run's work
                     raise RunError(f"{error} Its files are kept in {folder.set_final_aside()}.") from error
-                folder.publish_final(facts)
-            else:
-                folder.publish(name, facts)
+                folder.publish_final({"step": state.global_step})
 
-    ranks.together(write, here=here)
+        ranks.run_and_share(write, here=args.should_save)
+
+    def card(self, model: nn.Module, args: TrainingArguments, state: TrainerState, *, adapters_alone: bool) -> str:
+        training = TrainingFacts(
+            output_dir=str(args.output_dir),
+            step=state.global_step,
+            epoch=state.epoch,
+            tokens_seen=tokens_seen(state),
+            ledger=self.ledger,
+            scores=evaluations(state)[-1] if evaluated_now(state) else {},
+            optimizer_and_schedule=optimizer_record.in_words(state),
+            global_batch=args.train_batch_size * args.gradient_accumulation_steps * args.world_size,
+            compute_dtype=compute_dtype_of(args),
+            max_grad_norm=args.max_grad_norm,
+            seed=args.seed,
+        )
+        return model_card(model, self.origin, training, adapters_alone=adapters_alone)
+
+
+def tokenizer_of(trainer: Trainer) -> PreTrainedTokenizerBase | None:
+    """Trainer's field also allows for processors of images and sound, which we treat as we do a tokenizer."""
+    return cast(PreTrainedTokenizerBase | None, trainer.processing_class)

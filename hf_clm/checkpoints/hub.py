@@ -4,15 +4,17 @@ Trainer's own push would upload the whole run folder, with every epoch's export 
 """
 
 import glob
+from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
 
 from huggingface_hub import CommitInfo, HfApi
-from transformers import TrainingArguments
+from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import HubStrategy
 
-from hf_clm.errors import first_line
+from hf_clm.errors import UserError, first_line
 from hf_clm.system import console, disk
 from hf_clm.system.ownership import written_by_a_run
 from hf_clm.system.run_files import MANIFEST, MODEL_CARD, TRAINER_STATE
@@ -62,6 +64,37 @@ def push(
         revision=revision or args.hub_revision,
         run_as_future=run_as_future,
     )
+
+
+def push_final_model(
+    trainer: Trainer,
+    message: str,
+    *,
+    blocking: bool,
+    token: str | None = None,
+    revision: str | None = None,
+    private: bool | None = None,
+    **for_trainers_card: object,
+) -> CommitInfo | Future[CommitInfo] | None:
+    """Export the model as it is now, and push that. Every rank must call this."""
+    if trainer.hub_model_id is None:
+        trainer.init_hf_repo(token, private)
+    trainer.save_model(_internal_call=True)
+    if not trainer.is_world_process_zero():
+        return None
+    folder, repository = Path(str(trainer.args.output_dir)), str(trainer.hub_model_id)
+    return push(folder, repository, trainer.args, message, token=token, revision=revision, run_as_future=not blocking)
+
+
+@contextmanager
+def creation_errors_named() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the hub's client has many kinds
+        raise UserError(
+            f"push_to_hub: cannot create the repository: {first_line(error)}. "
+            "Check hub_model_id and the connection, and run `hf auth login`."
+        ) from error
 
 
 def push_checkpoint(folder: Path, repository: str, args: TrainingArguments) -> None:

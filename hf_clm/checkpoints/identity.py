@@ -4,32 +4,35 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from hf_clm.config import args_file
+from hf_clm.config import args_file, deepspeed_file
+from hf_clm.config.recipe import Recipe
 from hf_clm.config.settings import Settings
 from hf_clm.config.training import ClmTrainingArguments
 from hf_clm.system import disk
 
 STEPS, RATE, BATCH = "steps", "learning_rate", "global batch"
 DATA, COMMITS = "training data", "hub commits"
+# The names of a user's own trainer class, loss, collator and optimizer. A run without any has no such key.
+EXTENSIONS = "extensions"
 _SETTLED = (
     *(RATE, "seed", "data_seed", "optim_args", "optim_target_modules", "weight_decay", "weight_decay_scope"),
     *("adam_beta1", "adam_beta2", "adam_epsilon", "cycle_beta1", "max_grad_norm", "lr_scheduler_type", "warmup_steps"),
     *("lr_scheduler_kwargs", "label_smoothing_factor", "neftune_noise_alpha", "dataloader_drop_last", "fp8"),
-    *("train_sampling_strategy", "average_tokens_across_devices", "warmup_given"),
+    *("train_sampling_strategy", "average_tokens_across_devices"),
 )
 _MODEL = ("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules")
 _DIGESTS = ("base model", "tokenizer")
 
 
-def of_settings(settings: Settings, args: ClmTrainingArguments) -> dict[str, Any]:
+def of_settings(settings: Settings, args: ClmTrainingArguments, recipe: Recipe) -> dict[str, Any]:
     identity = {name: getattr(args, name) for name in _SETTLED} | {name: settings.get(name) for name in _MODEL}
-    identity["warmup_steps"] = identity["warmup_steps"] if identity.pop("warmup_given") else None
+    identity["warmup_steps"] = recipe.warmup
     # The default precision follows the hardware, and a run may move.
     identity |= {"bf16": settings.get("bf16"), "dtype": settings.get("dtype") or "float32"}
     identity["fp16"] = settings.get("fp16")  # as given, since a launcher's choice has never been part of it
-    identity |= {BATCH: args.global_batch, "optim": args_file.plain(args.optim).removesuffix("_fused")}
+    identity |= {BATCH: recipe.global_batch, "optim": args_file.to_json_value(args.optim).removesuffix("_fused")}
     for block in ("optimizer", "scheduler"):
-        stated = dict((args.deepspeed or {}).get(block, {}))
+        stated = dict(deepspeed_file.config_of(args).get(block, {}))
         # The rate and the length are compared on their own.
         parameters = {
             k: v for k, v in stated.get("params", {}).items() if k not in ("lr", "warmup_max_lr", "total_num_steps")
@@ -40,7 +43,15 @@ def of_settings(settings: Settings, args: ClmTrainingArguments) -> dict[str, Any
 
 def as_json(identity: dict[str, Any]) -> dict[str, Any]:
     """As it will be when read back, so that it compares equal."""
-    return json.loads(disk.to_json(args_file.plain(identity)))
+    return json.loads(disk.to_json(args_file.to_json_value(identity)))
+
+
+def changed_extensions(before: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
+    """Here a key that only one side has is a difference, since no run without the key can have had any."""
+    if STEPS not in before or STEPS not in now or before.get(EXTENSIONS) == now.get(EXTENSIONS):
+        return None
+    then, at_present = (json.dumps(side[EXTENSIONS]) if EXTENSIONS in side else "none" for side in (before, now))
+    return f"the extensions were {then} and are now {at_present}"
 
 
 def digest(identity: Mapping[str, Any]) -> str:
@@ -59,4 +70,6 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, 
             found[key] = f"the {key} is another"
         else:
             found[key] = f"{key} was {json.dumps(before[key])} and is now {json.dumps(now[key])}"
+    if change := changed_extensions(before, now):
+        found[EXTENSIONS] = change
     return found

@@ -6,13 +6,14 @@ from typing import Any
 
 from transformers.trainer_utils import get_last_checkpoint
 
+from hf_clm.backends.backend import Backend
 from hf_clm.checkpoints import catalog, stock
 from hf_clm.checkpoints.catalog import Checkpoint
 from hf_clm.checkpoints.identity import BATCH, RATE, STEPS, differences
 from hf_clm.checkpoints.run_folder import RunFolder
 from hf_clm.errors import UserError
 from hf_clm.system import console, disk
-from hf_clm.system.ownership import MANIFEST
+from hf_clm.system.run_files import MANIFEST
 
 
 @dataclass
@@ -35,7 +36,7 @@ def choose(
     identity: dict[str, Any],
     resume: bool | str | None,
     overwrite: bool,
-    backend: str,
+    backend: Backend,
     processes: int,
 ) -> Start:
     record, models, start = folder.read(), catalog.models(folder.path), Start()
@@ -144,7 +145,7 @@ def _own_checkpoint(
     return checkpoint
 
 
-def _named(path: Path, backend: str, identity: dict[str, Any], start: Start) -> Checkpoint:
+def _named(path: Path, backend: Backend, identity: dict[str, Any], start: Start) -> Checkpoint:
     if not (path / "trainer_state.json").exists() and not (path / "optimizer.pt").exists():
         raise UserError(
             f"resume_from_checkpoint: {path} is not a checkpoint. "
@@ -278,11 +279,12 @@ def _check_settings(
     return notes
 
 
-def _check_backend(checkpoint: Checkpoint, backend: str, processes: int) -> None:
-    before, count = checkpoint.manifest.get("backend", backend), checkpoint.manifest.get("processes", processes)
-    if before != backend or (backend.startswith("ZeRO") and count != processes):
+def _check_backend(checkpoint: Checkpoint, backend: Backend, processes: int) -> None:
+    before, count = checkpoint.manifest.get("backend", backend.name), checkpoint.manifest.get("processes", processes)
+    if not backend.can_read_state(before, then=count, now=processes):
         raise UserError(
-            f"{checkpoint.path} holds {before}'s optimizer state for {count} processes, which {backend} on {processes} "
-            f"cannot read. Continue with {before} on {count} processes, or start a new run from its weights: "
+            f"{checkpoint.path} holds {before}'s optimizer state for {count} processes, which {backend.name} on "
+            f"{processes} cannot read. Continue with {before} on {count} processes, "
+            "or start a new run from its weights: "
             f"--model_name_or_path {checkpoint.path} with another run_name."
         )

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from hf_clm.checkpoints import atomic, collisions, lock
+from hf_clm.checkpoints import collisions, lock, manifests
 from hf_clm.checkpoints.collisions import files_under
 from hf_clm.checkpoints.write_errors import write_error
 from hf_clm.errors import RunError, UserError
@@ -102,7 +102,7 @@ class RunFolder:
     # Taking the folder over
 
     @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """Keep other runs out. If nothing is written meanwhile, as after a refusal, nothing is left behind."""
         new_folders = [path for path in (self.path, *self.path.parents) if not path.exists()]
         lock_is_new = not os.path.lexists(self.path / LOCK)
@@ -220,7 +220,7 @@ class RunFolder:
     def publish(self, name: str, facts: JsonObject) -> None:
         """Give a staged checkpoint or export its name. `facts` go into its manifest."""
         staged = self.staging(name)
-        checksums = {f"{name}/{file}": file_checksum for file, file_checksum in atomic.seal(staged, facts).items()}
+        checksums = {f"{name}/{file}": file_checksum for file, file_checksum in manifests.seal(staged, facts).items()}
         self.refuse_collisions([name, *checksums])
         if self.is_all_ours(name):
             ownership.record_files(self.path, checksums)
@@ -247,7 +247,7 @@ class RunFolder:
         """Put the staged final model in the place of an earlier one, beside all else that the folder holds."""
         staged = self.staging(FINAL)
         written = self.written()
-        checksums = atomic.seal(staged, facts)
+        checksums = manifests.seal(staged, facts)
         # A file that is the same as ours, such as a tokenizer that the user has saved there, stays in its place.
         already_there = {name for name in checksums if self._has_users_copy(written, staged, name)}
 
@@ -360,7 +360,7 @@ def _top_level(name: str) -> str:
 
 def _sequence_number(folder: Path) -> int | None:
     """Only a checkpoint has one."""
-    manifest = atomic.read_manifest(folder) or {}
+    manifest = manifests.read_manifest(folder) or {}
     return manifest.get("sequence")
 
 

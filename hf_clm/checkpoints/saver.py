@@ -2,130 +2,206 @@
 
 import dataclasses
 import json
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
+from transformers import Trainer
 from transformers.trainer_callback import ExportableState, TrainerCallback
 from transformers.training_args import ParallelMode
 
-from hf_clm.checkpoints import atomic, catalog, hub, retention
+from hf_clm.backends.backend import Backend
+from hf_clm.backends.gathering import whole_weights
+from hf_clm.checkpoints import best, catalog, hub, manifests, retention
+from hf_clm.checkpoints.exports import Exporter, tokenizer_of
+from hf_clm.checkpoints.final_model import step_of_checkpoint
+from hf_clm.checkpoints.run_folder import RunFolder
 from hf_clm.checkpoints.snapshot import Snapshot, random_state
-from hf_clm.checkpoints.state import remembered, stopped_by
+from hf_clm.checkpoints.state import STATE_KEY, run_state, stopped_by
+from hf_clm.data.sampling.stream import Stream
 from hf_clm.model.export import weights_saved_with_adapters, write_model
-from hf_clm.model.gathering import whole_weights
 from hf_clm.system import ranks
+from hf_clm.system.device import device_at
+from hf_clm.system.types import JsonObject
+
+_WEIGHTS = "weights"  # among a checkpoint's contents, whose other keys are file names
+
+
+class _Saved(NamedTuple):
+    step: int
+    logs: int
+    kind: str
 
 
 class Saver:
-    def __init__(self, identity: dict[str, Any]) -> None:
+    """`begin` comes first in each call of train()."""
+
+    folder: RunFolder
+
+    def __init__(self, backend: Backend, exporter: Exporter, identity: JsonObject, *, rolls_back: bool) -> None:
+        self.backend = backend
+        self.exporter = exporter
         self.identity = identity
+        self.rolls_back = rolls_back
+        self.resumed_from: Path | None = None
+        self.resumed_at = 0
+        # CheckpointTimingCallback sets this before each save. Only the checkpoints that Trainer's strategy or a user's
+        # callback asks for count towards save_total_limit.
+        self.is_automatic = False
+        self.trainer_has_asked = False
         self._snapshot = Snapshot()
         self._thread = ThreadPoolExecutor(1, "hf-clm-checkpoint")
-        self._writing: Future | None = None
-        self._last: tuple[int, int, str] | None = None
+        self._writing: Future[None] | None = None
+        self._last: _Saved | None = None
+
+    def begin(self, folder: RunFolder, resumed_from: Path | None) -> None:
+        self.folder = folder
+        self.resumed_from = resumed_from
+        self.resumed_at = catalog.Checkpoint.at(resumed_from).step if resumed_from else 0
 
     def failed(self) -> bool:
         return self._writing is not None and self._writing.done() and self._writing.exception() is not None
 
     def wait(self) -> None:
         """Finish any write, and raise its error on every rank. Every rank must call this."""
-        ranks.together(self.wait_here)
+        ranks.run_and_share(self._wait_here)
 
-    def wait_here(self) -> None:
-        writing, self._writing = self._writing, None
+    def _wait_here(self) -> None:
+        writing = self._writing
+        self._writing = None
         if writing is not None:
             writing.result()
 
-    def release(self) -> None:
-        self._snapshot, self._last = Snapshot(), None
+    def after_last_step(self, trainer: Trainer) -> None:
+        """Trainer is about to load the best model. Every rank must call this."""
+        self.wait()
+        if stopped_by(trainer.state):  # the run will go on, so its last weights must stay
+            trainer.state.best_model_checkpoint = None
+        elif trainer.args.load_best_model_at_end:
+            best.verify(trainer.state, trainer.args, self.folder)
 
-    def save(self, trainer: Any) -> None:
-        """Every rank must call this."""
+    def close(self) -> None:
+        """Finish this rank's write, and free the copy in host memory."""
+        try:
+            self._wait_here()
+        finally:
+            self._snapshot = Snapshot()
+            self._last = None
+
+    def save(self, trainer: Trainer, write_backend_state: Callable[[str], None]) -> None:
+        """Every rank must call this. `write_backend_state` writes a sharded optimizer's state to a folder."""
         args, state = trainer.args, trainer.state
-        kind = catalog.AUTOMATIC if getattr(state, "save_is_ours", False) else catalog.REQUESTED
-        awaited = any(_reads_checkpoints(callback) for callback in trainer.callback_handler.callbacks)
-        background = not trainer.control.should_training_stop and not awaited
-        if self._last and self._last[0] == state.global_step:
-            kind = catalog.REQUESTED if catalog.REQUESTED in (kind, self._last[2]) else kind
-        if self._last == (state.global_step, len(state.log_history), kind):
+        saved = _Saved(state.global_step, len(state.log_history), self._kind(trainer))
+        if saved == self._last:
             return
-        self._last = state.global_step, len(state.log_history), kind
+        self._last = saved
         self.wait()
         name = f"checkpoint-{state.global_step}"
         if state.best_global_step == state.global_step:
-            state.best_model_checkpoint = str(trainer.folder.path / name)
-        ranks.together(lambda: trainer.folder.open_staging(name), here=args.should_save)
+            state.best_model_checkpoint = str(self.folder.path / name)
+        ranks.run_and_share(lambda: self.folder.open_staging(name), here=args.should_save)
 
-        on_one_rank = args.backend == "DDP"
-        only = weights_saved_with_adapters(trainer.model, trainer.origin)
-        contents = {
-            "weights": whole_weights(trainer.model, keep=args.should_save, dtype=trainer.export_dtype, only=only)
-        }
-        if not args.save_only_model:
-            contents |= self._resumable(trainer, on_one_rank)
-            if not on_one_rank:
-                ranks.together(lambda: self._write_shards(trainer, name))
-        facts = {"step": state.global_step, "kind": kind, "resumable": not args.save_only_model}
-        facts |= {"backend": args.backend, "processes": args.processes, "identity": self.identity}
-        if trainer.control.should_training_stop and not stopped_by(state):
-            facts["ends_a_run_of"] = state.max_steps
-        if state.best_model_checkpoint:
-            facts["best_step"] = int(Path(state.best_model_checkpoint).name.rpartition("-")[2])
+        if isinstance(trainer.train_dataset, Stream):
+            global_batch = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+            run_state(state)["stream"] = trainer.train_dataset.position(state.global_step * global_batch)
+        contents = self._contents(trainer)
+        if not args.save_only_model and not self.backend.keeps_plain_state:
+            ranks.run_and_share(lambda: self._write_shards(name, write_backend_state))
+
+        is_awaited = any(_reads_checkpoints(callback) for callback in trainer.callback_handler.callbacks)
+        in_background = self.backend.keeps_plain_state and not trainer.control.should_training_stop and not is_awaited
         if args.should_save:
-            trainer_state = _trainer_state(trainer)
-            background = background and self._snapshot.fits(contents)
-            contents = self._snapshot.of(contents, args.hardware) if background and on_one_rank else contents
-            self._writing = self._thread.submit(self._write, trainer, name, contents, trainer_state, facts)
-        if ranks.largest(int(not background))[0] or not on_one_rank:
+            in_background = in_background and self._snapshot.fits(contents)
+            if in_background:
+                contents = self._snapshot.of(contents, device_at(args.device))
+            manifest = self._manifest(trainer, saved.kind)
+            self._writing = self._thread.submit(self._write, trainer, name, contents, _trainer_state(trainer), manifest)
+        (any_rank_waits,) = ranks.largest(int(not in_background))
+        if any_rank_waits:
             self.wait()
 
-    @staticmethod
-    def _resumable(trainer: Any, on_one_rank: bool) -> dict[str, Any]:
-        args = trainer.args
-        states = ranks.gather(random_state(args.hardware, args.parallel_mode == ParallelMode.DISTRIBUTED))
-        files = {"rng_state.pth" if len(states) == 1 else f"rng_state_{n}.pth": state for n, state in enumerate(states)}
-        if on_one_rank:
-            files |= {"optimizer.pt": trainer.optimizer.state_dict(), "scheduler.pt": trainer.lr_scheduler.state_dict()}
-        if (scaler := trainer.accelerator.scaler) is not None:
-            files["scaler.pt"] = scaler.state_dict()
-        return files
+    def _kind(self, trainer: Trainer) -> str:
+        """A step may be saved twice, at its end and at its epoch's. It counts as requested if either save was."""
+        if self._last and self._last.step == trainer.state.global_step and self._last.kind == catalog.REQUESTED:
+            return catalog.REQUESTED
+        is_for_a_stop = stopped_by(trainer.state) and not self.trainer_has_asked
+        return catalog.AUTOMATIC if self.is_automatic or is_for_a_stop else catalog.REQUESTED
 
-    @staticmethod
-    def _write_shards(trainer: Any, name: str) -> None:
-        with trainer.folder.writing(name) as folder:
-            folder.mkdir(parents=True, exist_ok=True)
-            trainer.save_backend_state(folder)
-            atomic.sync_all(folder)
+    def _contents(self, trainer: Trainer) -> dict[str, dict]:
+        args, model = trainer.args, trainer.model
+        assert model is not None and trainer.optimizer is not None and trainer.lr_scheduler is not None
+        only = weights_saved_with_adapters(model, self.exporter.origin)
+        contents: dict[str, dict] = {
+            _WEIGHTS: whole_weights(model, keep=args.should_save, dtype=self.exporter.dtype, only=only)
+        }
+        if args.save_only_model:
+            return contents
+        is_distributed = args.parallel_mode == ParallelMode.DISTRIBUTED
+        random_states = ranks.gather(random_state(device_at(args.device), is_distributed))
+        for rank, state in enumerate(random_states):
+            contents["rng_state.pth" if len(random_states) == 1 else f"rng_state_{rank}.pth"] = state
+        if self.backend.keeps_plain_state:
+            contents["optimizer.pt"] = trainer.optimizer.state_dict()
+            contents["scheduler.pt"] = trainer.lr_scheduler.state_dict()
+        if trainer.accelerator.scaler is not None:
+            contents["scaler.pt"] = trainer.accelerator.scaler.state_dict()
+        return contents
 
-    @staticmethod
-    def _write(trainer: Any, name: str, contents: dict[str, Any], state: dict[str, Any], facts: dict[str, Any]) -> None:
-        run, args = trainer.folder, trainer.args
+    def _manifest(self, trainer: Trainer, kind: str) -> JsonObject:
+        state = trainer.state
+        manifest = {
+            "step": state.global_step,
+            "kind": kind,
+            "resumable": not trainer.args.save_only_model,
+            "backend": self.backend.name,
+            "processes": trainer.args.world_size,
+            "identity": self.identity,
+        }
+        if trainer.control.should_training_stop and not stopped_by(state):
+            manifest["ends_a_run_of"] = state.max_steps
+        if state.best_model_checkpoint:
+            manifest["best_step"] = step_of_checkpoint(state.best_model_checkpoint)
+        return manifest
+
+    def _write_shards(self, name: str, write_backend_state: Callable[[str], None]) -> None:
+        with self.folder.writing(name) as staged:
+            staged.mkdir(parents=True, exist_ok=True)
+            write_backend_state(str(staged))
+            manifests.sync_all(staged)
+
+    def _write(
+        self, trainer: Trainer, name: str, contents: dict[str, dict], trainer_state: JsonObject, manifest: JsonObject
+    ) -> None:
+        folder, args = self.folder, trainer.args
+        assert trainer.model is not None
         # A step may be saved twice, with the same weights. The first checkpoint may be the only one, so it is replaced
-        # only where that takes a single move: where nothing in it has to stay.
-        newest = [checkpoint.path.name for checkpoint in catalog.current(run.path, run.read()) if checkpoint.manifest]
-        if (facts["step"] == trainer.resumed_at or newest[:1] == [name]) and not run.is_all_ours(name):
-            run.discard_staging(name)
+        # only where that takes a single move, which it does not if files of the user's must stay in it.
+        ours = [checkpoint for checkpoint in catalog.current(folder.path, folder.read()) if checkpoint.manifest]
+        is_saved_already = manifest["step"] == self.resumed_at or (ours and ours[0].path.name == name)
+        if is_saved_already and not folder.is_all_ours(name):
+            folder.discard_staging(name)
             return
-        with run.writing(name) as folder:
-            # Under the module's own names, since Trainer loads these without converting them.
+        with folder.writing(name) as staged:
+            # The weights keep the module's own names, since Trainer loads them without converting them.
             write_model(
-                folder,
+                staged,
                 trainer.model,
-                trainer.origin,
-                contents.pop("weights"),
-                trainer.processing_class,
+                origin=self.exporter.origin,
+                weights=contents.pop(_WEIGHTS),
+                tokenizer=tokenizer_of(trainer),
                 save_original_format=False,
             )
             for file_name, value in contents.items():
-                torch.save(value, folder / file_name)
-            (folder / "trainer_state.json").write_text(json.dumps(state, sort_keys=True) + "\n", encoding="utf-8")
-            run.publish(name, {**facts, "sequence": catalog.next_sequence(run.path, run.read())})
-            retention.prune(run, args.save_total_limit, rolls_back=args.spike_guard == "rollback")
+                torch.save(value, staged / file_name)
+            state_text = json.dumps(trainer_state, sort_keys=True) + "\n"
+            (staged / "trainer_state.json").write_text(state_text, encoding="utf-8")
+            folder.publish(name, {**manifest, "sequence": catalog.next_sequence(folder.path, folder.read())})
+            retention.prune(folder, args.save_total_limit, rolls_back=self.rolls_back)
         if args.push_to_hub and args.process_index == 0:
             with ranks.may_take_long():
-                hub.push_checkpoint(run.path / name, trainer.hub_model_id, args)
+                hub.push_checkpoint(folder.path / name, str(trainer.hub_model_id), args)
 
 
 def _reads_checkpoints(callback: TrainerCallback) -> bool:
@@ -134,15 +210,14 @@ def _reads_checkpoints(callback: TrainerCallback) -> bool:
     return on_save is not TrainerCallback.on_save and not getattr(on_save, "__module__", "").startswith("hf_clm.")
 
 
-def _trainer_state(trainer: Any) -> dict[str, Any]:
-    state = trainer.state
-    saved: dict[str, list] = {}
+def _trainer_state(trainer: Trainer) -> JsonObject:
+    """A copy that later steps do not change, in the form that TrainerState.save_to_json writes."""
+    states_by_class: dict[str, list[JsonObject]] = {}
     for callback in trainer.callback_handler.callbacks:
         if isinstance(callback, ExportableState):
-            saved.setdefault(type(callback).__name__, []).append(callback.state())
-    # A restored control must not end the next start at once.
-    saved["TrainerControl"] = [type(trainer.control)().state()]
-    callbacks = {name: states[0] if len(states) == 1 else states for name, states in saved.items()}
-    fields = {field.name: getattr(state, field.name) for field in dataclasses.fields(state)}
-    own = json.loads(json.dumps(remembered(state)))
-    return {**fields, "log_history": list(state.log_history), "stateful_callbacks": {**callbacks, "hf_clm": own}}
+            states_by_class.setdefault(type(callback).__name__, []).append(callback.state())
+    stateful = {name: states[0] if len(states) == 1 else states for name, states in states_by_class.items()}
+    stateful["TrainerControl"] = type(trainer.control)().state()  # the real one would end the next start at once
+    stateful[STATE_KEY] = json.loads(json.dumps(run_state(trainer.state)))
+    fields = {field.name: getattr(trainer.state, field.name) for field in dataclasses.fields(trainer.state)}
+    return {**fields, "log_history": list(trainer.state.log_history), "stateful_callbacks": stateful}

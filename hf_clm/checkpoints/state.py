@@ -1,20 +1,54 @@
-"""What a run remembers beside Trainer's own state."""
+"""What a checkpoint carries beside Trainer's own state, and what can be read off that state."""
 
-import itertools
-import time
-from dataclasses import dataclass, field
-from typing import Any
+from typing import TypedDict, cast
 
-from transformers import TrainerState
+from transformers import TrainerState, TrainingArguments
 
 from hf_clm.checkpoints.final_model import step_of_final_model
-from hf_clm.checkpoints.run_folder import RunFolder
-from hf_clm.model.origin import ModelOrigin
+from hf_clm.system.types import JsonObject
+
+STATE_KEY = "hf_clm"
 
 
-def remembered(state: TrainerState) -> dict[str, Any]:
-    """A mapping for JSON values that every Trainer saves with a checkpoint and restores on resume."""
-    return state.stateful_callbacks.setdefault("hf_clm", {})
+class OptimizerRecord(TypedDict):
+    """What the optimizer has done so far, for the model card."""
+
+    course: list[list[float | None]]  # the first, the highest and the last update, each as step, rate and beta1
+    optimizer: str
+    schedule: str
+
+
+class RunState(TypedDict, total=False):
+    """The keys are a stored format. Each is absent until its owner has something to say."""
+
+    # StepLoss
+    tokens: int  # trained on so far, over all ranks
+    loss_sum: float  # since the last log
+    loss_count: int
+    # The training stream
+    stream: JsonObject
+    # SpikeGuardCallback
+    recent_norms: list[float]
+    non_finite_run: int  # the steps in a row whose gradient was not finite
+    skipped_steps: list[int]
+    # optimizer_record.py
+    recipe: OptimizerRecord
+    rate_jumps: list[str]  # in words, each change of the learning rate on a resume
+    # WandbLoggingCallback
+    wandb_id: str
+    wandb_owner: str | None  # the tracker id of the run folder that opened that wandb run
+    wandb_rows: int
+
+
+def run_state(state: TrainerState) -> RunState:
+    """It lies within TrainerState, so that every Trainer saves it with a checkpoint and restores it on a resume."""
+    stored = cast(JsonObject, state.stateful_callbacks)
+    return stored.setdefault(STATE_KEY, RunState())
+
+
+def tokens_seen(state: TrainerState) -> int:
+    """A stock Trainer has only its own count."""
+    return run_state(state).get("tokens", state.num_input_tokens_seen)
 
 
 def stopped_by(state: TrainerState) -> str | None:
@@ -24,35 +58,32 @@ def stopped_by(state: TrainerState) -> str | None:
 
 def finished_epoch(state: TrainerState) -> int | None:
     """The epoch's number, if the step just done was its last."""
-    return int(state.epoch) if state.epoch and float(state.epoch).is_integer() else None
+    if state.epoch and float(state.epoch).is_integer():
+        return int(state.epoch)
+    return None
 
 
-def evaluations(state: TrainerState) -> list[dict[str, Any]]:
-    return [entry for entry in state.log_history if any(key.startswith("eval_") for key in entry)]
+def evaluations(state: TrainerState) -> list[dict[str, float]]:
+    return [entry for entry in state.log_history if _is_evaluation(entry)]
 
 
 def evaluated_now(state: TrainerState) -> bool:
-    latest = itertools.takewhile(lambda entry: entry["step"] == state.global_step, reversed(state.log_history))
-    return any(key.startswith("eval_") for entry in latest for key in entry)
+    for entry in reversed(state.log_history):
+        if entry["step"] != state.global_step:
+            break
+        if _is_evaluation(entry):
+            return True
+    return False
 
 
-def final_scores(args: Any, state: TrainerState) -> dict[str, Any]:
+def final_scores(args: TrainingArguments, state: TrainerState) -> dict[str, float]:
     """The evaluation of the model as training leaves it, if there is one."""
     step = step_of_final_model(state, args.load_best_model_at_end)
-    return next((entry for entry in reversed(evaluations(state)) if entry["step"] == step), {})
+    for entry in reversed(evaluations(state)):
+        if entry["step"] == step:
+            return entry
+    return {}
 
 
-@dataclass
-class RunFacts:
-    """What the run folder knows, and a trainer on its own does without."""
-
-    identity: dict[str, Any] = field(default_factory=dict)
-    settings: dict[str, Any] = field(default_factory=dict)  # as in args.json
-    ledger: dict[str, Any] = field(default_factory=dict)
-    tracker_id: str | None = None
-    passes: Any = None  # how an earlier start cut its steps
-    passed_over: list[int] = field(default_factory=list)
-    started: float = field(default_factory=time.time)
-    folder: RunFolder | None = None  # which knows what the run reads
-    ended_early: bool = False  # a callback ended the run at the checkpoint, and only the export is left to do
-    origin: ModelOrigin | None = None  # without it, the trainer reads what it can off the model
+def _is_evaluation(entry: dict[str, float]) -> bool:
+    return any(key.startswith("eval_") for key in entry)

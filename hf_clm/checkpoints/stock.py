@@ -6,39 +6,51 @@ from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
+from transformers import Trainer
 
-from hf_clm.checkpoints import atomic
+from hf_clm.backends import BACKENDS
+from hf_clm.backends.backend import Backend
+from hf_clm.checkpoints import manifests
 from hf_clm.errors import UserError
+from hf_clm.optim.wrappers import inner_optimizer
 from hf_clm.system import console
+from hf_clm.system.types import Json
 
 _WEIGHTS_ALONE = "To use its weights alone, give it as model_name_or_path."
 _NOT_IN_EVERY_GROUP = {"initial_lr", "param_names", "decoupled_weight_decay"}
 
 
 def is_stock(checkpoint: Path) -> bool:
-    return (checkpoint / "training_args.bin").exists() and atomic.read_manifest(checkpoint) is None
+    return (checkpoint / "training_args.bin").exists() and manifests.read_manifest(checkpoint) is None
 
 
-def check(checkpoint: Path, backend: str, identity: Mapping[str, Any]) -> None:
+def check(checkpoint: Path, backend: Backend, identity: Mapping[str, Json]) -> None:
     """What its files' names show. Its own settings are a pickle, which is never opened."""
-    if any(checkpoint.glob("global_step*")):
-        theirs = "DeepSpeed"
-    elif any(checkpoint.glob("optimizer*")) and (checkpoint / "scheduler.pt").exists():
-        theirs = "DDP" if (checkpoint / "optimizer.pt").exists() else "FSDP2"
-    else:
-        theirs = None
-    if theirs is None or not (checkpoint / "trainer_state.json").exists():
+    writers = [candidate for candidate in BACKENDS if candidate.wrote_optimizer_state(checkpoint)]
+    if not writers or not (checkpoint / "trainer_state.json").exists():
         raise UserError(f"resume_from_checkpoint: {checkpoint} lacks its optimizer's state. {_WEIGHTS_ALONE}")
-    if theirs != ("DeepSpeed" if backend.startswith("ZeRO") else backend):
+    family = writers[0].family
+    if family != backend.family:
         raise UserError(
-            f"resume_from_checkpoint: {checkpoint} holds {theirs}'s optimizer state, which {backend} cannot read. "
-            f"Continue with {theirs}. {_WEIGHTS_ALONE}"
+            f"resume_from_checkpoint: {checkpoint} holds {family}'s optimizer state, which {backend.name} cannot read. "
+            f"Continue with {family}. {_WEIGHTS_ALONE}"
         )
-    if theirs != "DDP" and identity["weight_decay_scope"] == "all" and not identity["deepspeed optimizer"]:
+    if (
+        not backend.keeps_plain_state
+        and identity["weight_decay_scope"] == "all"
+        and not identity["deepspeed optimizer"]
+    ):
         raise UserError(
             f"resume_from_checkpoint: {checkpoint} is a stock Trainer's, and its sharded optimizer state keeps biases "
             "and norms in a group without weight decay. Pass `--recipe trainer` to go on with Trainer's defaults."
         )
+
+
+def adapt_if_stock(trainer: Trainer, checkpoint: Path) -> None:
+    """Call this once the trainer has its optimizer, and before it loads the checkpoint's state into it."""
+    if is_stock(checkpoint) and trainer.model is not None:
+        decayed_there = Trainer.get_decay_parameter_names(trainer, trainer.model)
+        adapt_on_load(inner_optimizer(trainer.optimizer), trainer.model, decayed_there, checkpoint)
 
 
 def adapt_on_load(optimizer: Optimizer, model: nn.Module, decayed_there: Collection[str], checkpoint: Path) -> None:

@@ -22,7 +22,7 @@ _TORCH_WRITE_FAILED = ("PytorchStreamWriter failed writing", "unexpected pos", "
 _HOW_TO_GO_ON = "Earlier checkpoints are whole, and the same command continues from them."
 
 
-def is_the_disks(error: BaseException) -> bool:
+def is_out_of_space(error: BaseException) -> bool:
     """Whether a write failed for lack of room."""
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 

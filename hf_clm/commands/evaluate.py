@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hf_clm.commands.flags import Parser, positive
+from hf_clm.commands.flags import Parser, positive_int
 
 if TYPE_CHECKING:
     from hf_clm.commands.stored_run import StoredRun
@@ -19,7 +19,10 @@ def command(argv: Sequence[str]) -> int:
         f"{__doc__} It takes the model and data keys of `hf-clm train` too.",
     )
     parser.add_argument(
-        "--stride", type=positive, metavar="N", help="slide a window of block_size by N tokens, scoring each token once"
+        "--stride",
+        type=positive_int,
+        metavar="N",
+        help="slide a window of block_size by N tokens, scoring each token once",
     )
     parser.add_argument(
         "--json", action="store_true", help="print one JSON object, and nothing else, on standard output"
@@ -31,7 +34,7 @@ def command(argv: Sequence[str]) -> int:
 
     with contextlib.redirect_stdout(sys.stderr) if own.json else contextlib.nullcontext():
         result = _compare(rest[0], rest[1:], own.stride)
-    if own.json and console.is_speaker():
+    if own.json and console.prints_for_node():
         print(disk.to_json(result))
     ranks.leave()
     return 0
@@ -61,17 +64,15 @@ def _compare(model: str, flags: Sequence[str], stride: int | None) -> dict[str, 
 
 def _score(model: str, flags: Sequence[str], run: "StoredRun | None", stride: int | None) -> dict[str, Any]:
     from hf_clm.config.settings import from_command_line
-    from hf_clm.data.collator import ClmCollator
     from hf_clm.data.sampling.samples import Windows
     from hf_clm.errors import UserError
-    from hf_clm.evaluation import metrics
     from hf_clm.evaluation.evaluator import Evaluator
-    from hf_clm.job.job import Job
+    from hf_clm.job.preparing import prepare_job
     from hf_clm.speed.tuning import tune
     from hf_clm.system import metric_names
 
     defaults = run.settings_for(Path(model).expanduser(), flags) if run else {}
-    job = Job(
+    job = prepare_job(
         from_command_line(flags, defaults={**defaults, "model_name_or_path": model, "do_eval": True, "do_train": False})
     )
     if run:
@@ -87,18 +88,8 @@ def _score(model: str, flags: Sequence[str], run: "StoredRun | None", stride: in
             samples.packed and not samples.isolate,
             job.settings.get("max_eval_samples"),
         )
-    objective = tune(job.load_model().model, args, job.work).objective
-    modules = metrics.load_modules(args.eval_metrics or [])
-    evaluator = Evaluator(
-        objective,
-        ClmCollator(),
-        args.per_device_eval_batch_size,
-        args.hardware,
-        args.eval_dtype,
-        job.tokenizer,
-        modules,
-        args.disable_tqdm,
-    )
+    objective = tune(job.load_model().model, args, job.workload, recipe=job.recipe).objective
+    evaluator = Evaluator(objective, args, job.recipe, backend=job.backend, tokenizer=job.model.tokenizer)
     return {
         key: value for key, value in metric_names.public_names(evaluator(sets), 0).items() if key != metric_names.STEP
     }

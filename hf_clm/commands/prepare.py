@@ -8,7 +8,7 @@ from hf_clm.data import ledger
 from hf_clm.data.preparation import cache_folder
 from hf_clm.errors import UserError
 from hf_clm.job import footprint
-from hf_clm.job.job import Job
+from hf_clm.job.preparing import prepare_job
 from hf_clm.system import console, ranks
 
 _SHOWN_TOKENS = 96
@@ -24,7 +24,7 @@ def command(argv: Sequence[str]) -> int:
         # The machine that prepares need not be one that could train.
         for key in ("tf32", "fp8"):
             settings.given.pop(key, None)
-        job = Job(settings)
+        job = prepare_job(settings)
     data, folder = job.data, footprint.run_folder(job)
     rows = [
         (name, ledger.describe(data.ledger[split]) or "none")
@@ -33,9 +33,9 @@ def command(argv: Sequence[str]) -> int:
     ids = (data.train if data.train is not None else next(iter(data.evaluation.values())))[0]["input_ids"][
         :_SHOWN_TOKENS
     ].tolist()
-    decodable = job.tokenizer is not None and max(ids) < len(job.tokenizer)
-    rows += [("First block", job.tokenizer.decode(ids) if decodable else " ".join(map(str, ids)))]
-    rows += [("Token store", str(cache_folder(job.options.cache_dir)))]
+    decodable = job.model.tokenizer is not None and max(ids) < len(job.model.tokenizer)
+    rows += [("First block", job.model.tokenizer.decode(ids) if decodable else " ".join(map(str, ids)))]
+    rows += [("Token store", str(cache_folder(job.model.options.cache_dir)))]
     if folder.read():
         rows += [("Ledger", f"not written, since {folder.path} holds a run and its ledger")]
     elif ranks.is_main():

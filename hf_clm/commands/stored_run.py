@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from hf_clm.checkpoints import atomic, catalog
+from hf_clm.checkpoints import catalog, manifests
 from hf_clm.checkpoints.run_folder import RunFolder
 from hf_clm.config import args_file, old_names
 from hf_clm.config.arguments import DataArguments
@@ -76,7 +76,7 @@ def models_in(folder: Path) -> dict[str, Path]:
     # A run that is being extended still has its earlier final model.
     if not has_final or status not in (None, "finished"):
         paths = (checkpoint.path for checkpoint in catalog.current(folder, record))
-        if newest := next((path for path in paths if atomic.damage(path) is None), None):
+        if newest := next((path for path in paths if manifests.damage(path) is None), None):
             models[newest.name] = _only_adapter_in(newest) or newest
     if status and not models:
         raise UserError(f"the run in {folder} has saved no model yet. Try again after its first checkpoint.")

@@ -30,10 +30,10 @@ def record(given: Mapping[str, Json], training_arguments: TrainingArguments) -> 
             # Each follows from the other. They stay unset here, so that passing another one moves the run.
             defaults[name] = None
         elif option.group == "training":
-            defaults[name] = plain(getattr(training_arguments, name))
+            defaults[name] = to_json_value(getattr(training_arguments, name))
         else:
-            defaults[name] = plain(option.default)
-    stated = {name: plain(value) for name, value in given.items() if name not in SECRETS}
+            defaults[name] = to_json_value(option.default)
+    stated = {name: to_json_value(value) for name, value in given.items() if name not in SECRETS}
     return {"_format_version": FORMAT_VERSION, **stated, **defaults, "_defaults": defaults}
 
 
@@ -55,16 +55,16 @@ def given_keys(mapping: Mapping[str, Json], label: str) -> JsonObject:
     return given
 
 
-def plain(value: object) -> Json:
+def to_json_value(value: object) -> Json:
     """`value` in JSON's types, without the secrets that a mapping or a URL may hold."""
     if isinstance(value, Enum):
         return value.value
     if hasattr(value, "to_dict"):
         value = value.to_dict()
     if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items() if not _SECRET_ENTRY.search(str(key))}
+        return {key: to_json_value(item) for key, item in value.items() if not _SECRET_ENTRY.search(str(key))}
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [to_json_value(item) for item in value]
     if isinstance(value, str):
         return _URL_LOGIN.sub("", value)
     if value is None or isinstance(value, int | float):

@@ -3,11 +3,16 @@
 import copy
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
+
+import torch
+from transformers import TrainingArguments
 
 from hf_clm.config import launch
 from hf_clm.config.files import parse_json, read_mapping
+from hf_clm.config.training_options import TrainingOptions
 from hf_clm.errors import UserError, missing_package, raise_all
+from hf_clm.system.types import Json, JsonObject
 
 INSTALL = "DS_BUILD_OPS=0 pip install deepspeed ninja"
 _BATCH_KEYS = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "train_batch_size")
@@ -45,7 +50,7 @@ _FILLED = {
 }
 
 
-def load(source: dict | str) -> dict[str, Any]:
+def load(source: dict | str) -> JsonObject:
     if isinstance(source, dict):
         config = copy.deepcopy(source)
     elif source.lstrip().startswith("{"):
@@ -81,12 +86,12 @@ def load(source: dict | str) -> dict[str, Any]:
     return config
 
 
-def _rename(block: dict[str, Any], old: str, new: str, source: dict | str) -> None:
+def _rename(block: JsonObject, old: str, new: str, source: dict | str) -> None:
     if old in block and block.setdefault(new, block[old]) != block.pop(old):
         raise UserError(f"{_label(source)}: {old} and {new} are one setting, with different values. Keep one of them.")
 
 
-def _without_unfilled(block: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def _without_unfilled(block: JsonObject, prefix: str = "") -> JsonObject:
     """An "auto" that nothing fills in is left to DeepSpeed's default."""
     return {
         key: _without_unfilled(value, f"{prefix}{key}.") if isinstance(value, dict) else value
@@ -95,30 +100,59 @@ def _without_unfilled(block: dict[str, Any], prefix: str = "") -> dict[str, Any]
     }
 
 
-def stated_arguments(config: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
-    """The values that the file fixes, as (its key, our key, value)."""
+class StatedValue(NamedTuple):
+    """A value that the file fixes."""
+
+    key: str  # in the file
+    name: str  # of our option
+    value: Json
+
+
+def stated_values(config: JsonObject) -> Iterator[StatedValue]:
     for key, name in _SHARED.items():
         if _get(config, key) not in (None, "auto"):
-            yield key, name, _get(config, key)
-    if isinstance(betas := _get(config, "optimizer.params.betas"), list) and len(betas) == 2:
-        yield "optimizer.params.betas", "adam_beta1", betas[0]
-        yield "optimizer.params.betas", "adam_beta2", betas[1]
+            yield StatedValue(key, name, _get(config, key))
+    betas = _get(config, "optimizer.params.betas")
+    if isinstance(betas, list) and len(betas) == 2:
+        yield StatedValue("optimizer.params.betas", "adam_beta1", betas[0])
+        yield StatedValue("optimizer.params.betas", "adam_beta2", betas[1])
     if _get(config, "train_batch_size") not in (None, "auto"):
-        yield "train_batch_size", "global_batch_size", config["train_batch_size"]
+        yield StatedValue("train_batch_size", "global_batch_size", config["train_batch_size"])
 
 
-def complete(args: Any) -> dict[str, Any]:
-    """The file's settings, with the arguments' values wherever it is silent."""
+def states(config: JsonObject, name: str) -> bool:
+    """Whether the file fixes the value of this option of ours."""
+    return any(stated.name == name for stated in stated_values(config))
+
+
+def adopt(stated: StatedValue, settings: JsonObject, source: dict | str) -> None:
+    """Put the file's value into `settings`, unless they have one. Raises if theirs is another."""
+    if settings.get(stated.name) is None:
+        settings[stated.name] = stated.value
+    elif settings[stated.name] != stated.value:
+        raise UserError(conflict(source, stated, settings[stated.name]))
+
+
+def config_of(args: TrainingArguments) -> JsonObject:
+    """The DeepSpeed config in settled arguments. It is empty for a run without DeepSpeed."""
+    return args.deepspeed if isinstance(args.deepspeed, dict) else {}
+
+
+def complete(args: TrainingOptions) -> JsonObject:
+    """The file's settings, with "auto" wherever the arguments decide. Options left open get the file's values."""
     raise_all(missing_package("deepspeed", "deepspeed", INSTALL))
-    config = _without_unfilled(load(args.deepspeed))
+    source = args.deepspeed or {}
+    config = _without_unfilled(load(source))
     global_batch = args.per_device_train_batch_size * args.gradient_accumulation_steps * launch.world_size()
+    settings = {**vars(args), "global_batch_size": global_batch}
     conflicts = []
-    for key, name, value in stated_arguments(config):
-        ours = global_batch if name == "global_batch_size" else getattr(args, name)
-        if ours is None:
-            setattr(args, name, value)
-        elif ours != value:
-            conflicts.append(conflict(args.deepspeed, key, value, name, ours))
+    for stated in stated_values(config):
+        try:
+            adopt(stated, settings, source)
+        except UserError as error:
+            conflicts.append(str(error))
+        if stated.name != "global_batch_size":
+            setattr(args, stated.name, settings[stated.name])
     raise_all(conflicts)
 
     for key in (*_BATCH_KEYS, "gradient_clipping"):
@@ -144,30 +178,31 @@ def complete(args: Any) -> dict[str, Any]:
     return config
 
 
-def conflict(source: dict | str, key: str, value: Any, name: str, ours: Any) -> str:
+def conflict(source: dict | str, stated: StatedValue, ours: Json) -> str:
     return (
-        f"{_label(source)} sets {key} to {value}, but {name} is {ours}. "
-        f'Make them agree, or set {key} to "auto" in the file.'
+        f"{_label(source)} sets {stated.key} to {stated.value}, but {stated.name} is {ours}. "
+        f'Make them agree, or set {stated.key} to "auto" in the file.'
     )
 
 
-def leaves_open(config: dict[str, Any], precision: str) -> bool:
+def leaves_open(config: JsonObject, precision: str) -> bool:
     """Whether the file lets the arguments turn on "fp16" or "bf16"."""
     return _get(config, f"{precision}.enabled") == "auto" and autocast_dtype(config) is None
 
 
-def use_autocast(config: dict[str, Any]) -> None:
+def use_autocast(config: JsonObject) -> None:
     # With no module listed, gradients are reduced in float32 too.
     config.setdefault("torch_autocast", {"enabled": True, "dtype": "bfloat16", "lower_precision_safe_modules": []})
 
 
-def autocast_dtype(config: dict[str, Any]) -> str | None:
+def autocast_dtype(config: JsonObject) -> torch.dtype | None:
     if not _get(config, "torch_autocast.enabled"):
         return None
-    return "bfloat16" if "b" in str(_get(config, "torch_autocast.dtype")) else "float16"
+    is_bfloat16 = "b" in str(_get(config, "torch_autocast.dtype"))  # DeepSpeed takes many spellings
+    return torch.bfloat16 if is_bfloat16 else torch.float16
 
 
-def offloads(config: dict[str, Any], what: str) -> bool:
+def offloads(config: JsonObject, what: str) -> bool:
     """Whether the file moves the "optimizer" or "param" state off the device."""
     return _get(config, f"zero_optimization.offload_{what}.device") in ("cpu", "nvme")
 
@@ -176,7 +211,7 @@ def _label(source: dict | str) -> str:
     return source if isinstance(source, str) and not source.lstrip().startswith("{") else "the deepspeed config"
 
 
-def _get(config: Any, dotted: str) -> Any:
+def _get(config: Json, dotted: str) -> Json:
     for part in dotted.split("."):
         config = config.get(part) if isinstance(config, dict) else None
     return config

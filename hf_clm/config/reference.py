@@ -7,7 +7,7 @@ from hf_clm.config import old_names, values
 from hf_clm.config.arguments import DataArguments, ModelArguments
 from hf_clm.config.option import Option
 from hf_clm.config.registry import all_options
-from hf_clm.config.training import ClmTrainingArguments
+from hf_clm.config.training_options import TrainingOptions
 
 _COMMON_OPTIONS = (
     "model_name_or_path",
@@ -120,7 +120,7 @@ def _our_options_by_title() -> dict[str, list[Option]]:
     return {
         "Model": _declared_by(ModelArguments),
         "Data": _declared_by(DataArguments),
-        "Training": _declared_by(ClmTrainingArguments),
+        "Training": _declared_by(TrainingOptions),
     }
 
 

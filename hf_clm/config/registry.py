@@ -6,7 +6,7 @@ from functools import cache
 
 from hf_clm.config.arguments import DataArguments, ModelArguments
 from hf_clm.config.option import Limits, Option, options_of
-from hf_clm.config.training import ClmTrainingArguments
+from hf_clm.config.training_options import TrainingOptions
 
 # The values of these options are never stored or printed.
 SECRETS = frozenset({"token", "hub_token"})
@@ -47,7 +47,7 @@ def all_options() -> dict[str, Option]:
     options = {
         **options_of(ModelArguments, "model"),
         **options_of(DataArguments, "data"),
-        **options_of(ClmTrainingArguments, "training"),
+        **options_of(TrainingOptions, "training"),
     }
     for name, limits in _LIMITS.items():
         options[name] = dataclasses.replace(options[name], metadata={**options[name].metadata, **limits})

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from hf_clm.config import accelerate_launch, deepspeed_file, handed_on, launch, sources, values
+from hf_clm.config import accelerate_launch, batch, deepspeed_file, handed_on, launch, sources, values
 from hf_clm.config.registry import all_options
 from hf_clm.errors import UserError, missing_package, suggestion
 
@@ -84,8 +84,7 @@ def fit_batch(given: _Given) -> _Given:
     total, accumulation = given.get("global_batch_size"), given.get("gradient_accumulation_steps")
     if total is None or "per_device_train_batch_size" in given:
         return given
-    share = max(1, total // launch.world_size())
-    size = max(1, share // accumulation) if accumulation else max(n for n in range(1, 9) if share % n == 0)
+    size = batch.default_micro_batch(total, launch.world_size(), accumulation)
     return {**given, "per_device_train_batch_size": size}
 
 
@@ -146,15 +145,16 @@ def _length(given: _Given) -> Iterator[str]:
     if (epochs := given.get("num_train_epochs", 1)) <= 0 and counts_epochs:
         yield f"num_train_epochs is {epochs:g}, so nothing would be trained. Give a number above 0."
     if total := given.get("global_batch_size"):
-        size = fit_batch(given)["per_device_train_batch_size"]
-        accumulation, processes = given.get("gradient_accumulation_steps"), launch.world_size()
-        if total % (size * processes) or (accumulation and total != size * processes * accumulation):
-            times = f" × gradient_accumulation_steps {accumulation}" if accumulation else ""
-            name = "global_batch_size" + (" (DeepSpeed's train_batch_size)" if given.get("deepspeed") else "")
-            yield (
-                f"{name} {total} cannot be made from per_device_train_batch_size {size}{times} "
-                f"on {processes} process{'es' if processes > 1 else ''}. Change or remove one of them."
+        try:
+            batch.accumulation_for(
+                total,
+                micro_batch=fit_batch(given)["per_device_train_batch_size"],
+                processes=launch.world_size(),
+                stated=given.get("gradient_accumulation_steps"),
+                name="global_batch_size" + (" (DeepSpeed's train_batch_size)" if given.get("deepspeed") else ""),
             )
+        except UserError as error:
+            yield str(error)
 
 
 def _schedule(given: _Given) -> Iterator[str]:
@@ -229,13 +229,15 @@ def _deepspeed(given: _Given, origins: dict[str, str]) -> Iterator[str]:
     if given.get("spike_guard") == "skip":
         yield "spike_guard skip cannot work under DeepSpeed, which steps before the gradient can be seen. Use rollback."
     source = given["deepspeed"]
-    for key, name, value in deepspeed_file.stated_arguments(deepspeed_file.load(source)):
+    for stated in deepspeed_file.stated_values(deepspeed_file.load(source)):
         try:
-            value = values.convert(all_options()[name], value)
+            typed_value = values.convert(all_options()[stated.name], stated.value)
         except ValueError as error:
-            yield f"deepspeed: {key} {error}"
+            yield f"deepspeed: {stated.key} {error}"
             continue
-        if name not in given:
-            given[name], origins[name] = value, f"deepspeed {key}"
-        elif given[name] != value:
-            yield deepspeed_file.conflict(source, key, value, name, given[name])
+        if stated.name not in given:
+            origins[stated.name] = f"deepspeed {stated.key}"
+        try:
+            deepspeed_file.adopt(stated._replace(value=typed_value), given, source)
+        except UserError as error:
+            yield str(error)

@@ -14,6 +14,15 @@ from hf_clm.config.registry import SECRETS, all_options
 from hf_clm.config.training import ClmTrainingArguments
 from hf_clm.errors import UserError, raise_all, suggestion
 
+_OF_TRAINERS_LOOP = (
+    "eval_do_concat_batches",
+    "eval_use_gather_object",
+    "eval_accumulation_steps",
+    "include_for_metrics",
+    "prediction_loss_only",
+    "batch_eval_metrics",
+)
+
 
 @dataclass
 class Settings:
@@ -50,10 +59,20 @@ def from_command_line(argv: Sequence[str], defaults: Mapping[str, Any] | None = 
 
 
 def from_python(
-    config: str | Path | Mapping[str, Any] | None, keys: Mapping[str, Any], objects: Iterable[str]
+    config: str | Path | Mapping[str, Any] | None,
+    keys: Mapping[str, Any],
+    objects: Iterable[str],
+    *,
+    uses_trainers_loop: bool = False,
 ) -> Settings:
     overrides = [(name, value, "argument") for name, value in keys.items()]
-    return load(Path(config).expanduser() if isinstance(config, str) else config, overrides, [], objects)
+    return load(
+        Path(config).expanduser() if isinstance(config, str) else config,
+        overrides,
+        [],
+        objects,
+        uses_trainers_loop=uses_trainers_loop,
+    )
 
 
 def load(
@@ -61,12 +80,15 @@ def load(
     overrides: Sequence[tuple[str, Any, str]],
     problems: Sequence[str] = (),
     objects: Iterable[str] = (),
+    *,
+    uses_trainers_loop: bool = False,
 ) -> Settings:
     """Read, translate and check everything, and raise all the problems together.
 
     `objects` names the keys whose place is taken by an object from Python, or that the command does not need.
+    With `uses_trainers_loop`, the user's own code is evaluated by Trainer's loop, whose options then have an effect.
     """
-    top, bottom = _Layer(), _Layer()
+    top, bottom = _Layer(uses_trainers_loop), _Layer(uses_trainers_loop)
     for name, value, origin in overrides:
         top.add(name, value, origin)
     if config is not None:
@@ -109,7 +131,8 @@ def _add_implied(settings: Settings) -> None:
 class _Layer:
     """One file, or one command line. Within it a setting may have only one value."""
 
-    def __init__(self) -> None:
+    def __init__(self, uses_trainers_loop: bool) -> None:
+        self.uses_trainers_loop = uses_trainers_loop
         self.values: dict[str, Any] = {}
         self.origins: dict[str, str] = {}
         self.problems: list[str] = []
@@ -173,7 +196,11 @@ class _Layer:
             if isinstance(known_entries, str):
                 known_entries = files.read_mapping(Path(known_entries))
             self.values[name], self.origins[name] = {**known_entries, inner: value}, origin
-        elif name in old_names.REPLACED and value != options[name].default:
+        elif (
+            name in old_names.REPLACED
+            and not (self.uses_trainers_loop and name in _OF_TRAINERS_LOOP)
+            and value != options[name].default
+        ):
             self._idle.setdefault(old_names.REPLACED[name], []).append(key)
         else:
             self._store(name, value, key, origin, where)

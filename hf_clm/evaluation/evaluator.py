@@ -3,111 +3,152 @@
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, NamedTuple, cast
 
-import numpy as np
 import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
+from hf_clm.backends.backend import Backend
+from hf_clm.config.recipe import Recipe
+from hf_clm.config.training import ClmTrainingArguments
+from hf_clm.data.collator import Batch, ClmCollator, Collate, empty_batch
 from hf_clm.data.reading.rows import IGNORED
-from hf_clm.data.sampling.loader import FILLER
+from hf_clm.data.sampling.workload import EvaluationRows, IndexedRows, Rows
 from hf_clm.evaluation import metrics
 from hf_clm.model.anatomy import vocabulary_size
 from hf_clm.model.undisturbed import undisturbed
 from hf_clm.speed.objective import Objective
 from hf_clm.system import console, ranks
-from hf_clm.system.device import Device
+from hf_clm.system.types import Row
+
+if TYPE_CHECKING:
+    from evaluate import EvaluationModule
 
 
-@dataclass
+class Sums(NamedTuple):
+    loss: float  # the negative log-likelihood
+    predicted: float
+    correct: float
+    text_bytes: float
+    samples: float
+
+
 class Evaluator:
-    objective: Objective
-    collate: Callable
-    batch_size: int
-    device: Device
-    dtype: torch.dtype | None = None
-    tokenizer: Any = None
-    modules: dict[str, Any] = field(default_factory=dict)  # further `evaluate` modules
-    quiet: bool = False
+    def __init__(
+        self,
+        objective: Objective,
+        args: ClmTrainingArguments,
+        recipe: Recipe,
+        *,
+        backend: Backend,
+        tokenizer: PreTrainedTokenizerBase | None,
+    ) -> None:
+        self.objective = objective
+        self.backend = backend
+        self.tokenizer = tokenizer
+        self.device = recipe.device
+        self.dtype = recipe.eval_dtype
+        self.batch_size = args.per_device_eval_batch_size
+        self.hides_progress = bool(args.disable_tqdm)
+        self.modules: dict[str, EvaluationModule] = metrics.load_modules(args.eval_metrics or [])
+
+    def __call__(
+        self,
+        datasets: EvaluationRows,
+        prefix: str = "eval",
+        *,
+        collate: Collate | None = None,
+        after_batch: Callable[[], None] | None = None,
+    ) -> dict[str, float]:
+        """Metrics under Trainer's names. Of several named sets, each gets its own, and all together the plain ones."""
+        started = time.monotonic()
+        sets = datasets if isinstance(datasets, Mapping) else {"": datasets}
+        sums_of_sets = []
+        results: dict[str, float] = {}
+        with undisturbed(self.objective.model, self.device), self.device.autocast(self.dtype):
+            for name, dataset in sets.items():
+                sums = self._sums(dataset, name, collate or ClmCollator(), after_batch)
+                sums_of_sets.append(sums)
+                from_modules = self._results_of_modules()
+                if name:
+                    results |= {f"{name}_{key}": value for key, value in (from_modules | _scores(sums)).items()}
+                else:
+                    results |= {key: value for key, value in from_modules.items() if key != "accuracy"}
+        self.backend.after_evaluation(self.objective.model)
+
+        seconds = time.monotonic() - started
+        total = Sums._make(sum(column) for column in zip(*sums_of_sets, strict=True))
+        results = _scores(total) | results
+        results["runtime"] = round(seconds, 3)
+        results["samples_per_second"] = round(total.samples / seconds, 3)
+        return {f"{prefix}_{key}": float(value) for key, value in results.items()}
 
     @cached_property
-    def _bytes(self) -> torch.Tensor | None:
-        if not hasattr(self.tokenizer, "get_vocab"):
+    def _bytes_per_token(self) -> Tensor | None:
+        if self.tokenizer is None or not hasattr(self.tokenizer, "get_vocab"):
             return None
         sizes = metrics.token_bytes(self.tokenizer, vocabulary_size(self.objective.model))
         return self.device.send(torch.from_numpy(sizes))
 
-    def __call__(self, datasets: Any, prefix: str = "eval") -> dict[str, float]:
-        """Metrics under Trainer's names. Of several named sets, each gets its own, and all together the plain ones."""
-        started, totals = time.monotonic(), np.zeros(5)
-        results: dict[str, float] = {}
-        with undisturbed(self.objective.model, self.device), self.device.autocast(self.dtype):
-            for name, dataset in (datasets if isinstance(datasets, Mapping) else {"": datasets}).items():
-                sums, further = self._sums(dataset, name)
-                totals += sums
-                own = {**further, **self._metrics(sums)} if name else further
-                results |= {"_".join(filter(None, (name, key))): value for key, value in own.items()}
-        seconds = time.monotonic() - started
-        results = {
-            **self._metrics(totals),
-            **{k: v for k, v in results.items() if k != "accuracy"},
-            "runtime": round(seconds, 3),
-        }
-        results["samples_per_second"] = round(totals[4] / seconds, 3)
-        for module in self.objective.model.modules():
-            if reshard := getattr(module, "reshard", None):  # without a backward, FSDP leaves weights gathered
-                reshard()
-        return {f"{prefix}_{key}": float(value) for key, value in results.items()}
-
-    def _metrics(self, sums: np.ndarray) -> dict[str, float]:
-        nll, predicted, correct, n_bytes, _ = sums.tolist()
-        loss = nll / predicted if predicted else math.nan
-        accuracy = metrics.accuracy_metric().compute(correct=[int(correct)], predicted=[int(predicted)])
-        result = {"loss": loss, "perplexity": metrics.perplexity(loss), **accuracy, "tokens": predicted}
-        return {**result, "bits_per_byte": nll / math.log(2) / n_bytes} if n_bytes else result
-
-    def _sums(self, dataset: Any, name: str) -> tuple[np.ndarray, dict[str, float]]:
+    def _sums(self, dataset: Rows, name: str, collate: Collate, after_batch: Callable[[], None] | None) -> Sums:
+        """They stay on the device until the end, so that no batch waits for it."""
         layout = self.objective.layout.for_any_shape()
-        sums = torch.zeros(5, dtype=self.device.sum_dtype, device=self.device.place)
-        total = -(-len(dataset) // (self.batch_size * ranks.world_size())) if hasattr(dataset, "__len__") else None
-        with console.progress(
-            f"Evaluating {name}".strip(), total, disable=self.quiet, leave=False, unit="batch"
-        ) as bar:
-            for rows in self._batches(dataset):
-                batch = self.collate(rows or [FILLER])
-                losses, best, targets = self.objective.scores(layout.arrange(batch, self.device))
-                counted = targets != IGNORED
-                sums[0] += torch.where(counted, losses, 0).sum(dtype=sums.dtype)
-                sums[1] += counted.sum()
-                sums[2] += (best == targets).sum()
-                if self._bytes is not None:
-                    sums[3] += (self._bytes[targets.clamp(min=0)] * counted).sum()
-                sums[4] += len(rows)
+        sums = torch.zeros(len(Sums._fields), dtype=self.device.sum_dtype, device=self.device.place)
+        loss_sum, predicted, correct, text_bytes, samples = sums.unbind()  # views, so adding to one changes `sums`
+        batches = (
+            math.ceil(len(dataset) / (self.batch_size * ranks.world_size())) if isinstance(dataset, Sized) else None
+        )
+        title = f"Evaluating {name}".strip()
+        with console.progress(title, batches, disable=self.hides_progress, leave=False, unit="batch") as bar:
+            for rows in self._own_rows(dataset):
+                batch = collate(rows) if rows else empty_batch()
+                losses, likeliest, targets = self.objective.scores(layout.arrange(batch, self.device))
+                has_target = targets != IGNORED
+                loss_sum += torch.where(has_target, losses, 0).sum(dtype=sums.dtype)
+                predicted += has_target.sum()
+                correct += (likeliest == targets).sum()
+                if self._bytes_per_token is not None:
+                    text_bytes += (self._bytes_per_token[targets.clamp(min=0)] * has_target).sum()
+                samples += len(rows)
                 if self.modules:
-                    self._feed_modules(batch["labels"], best[counted], targets[counted])
+                    self._feed_modules(batch, likeliest[has_target], targets[has_target])
                 bar.update()
-        further: dict[str, float] = {}
-        for label, module in self.modules.items():
-            further |= ranks.together(lambda: metrics.results_of(label, module), here=ranks.is_main())  # noqa: B023
-        return ranks.summed(sums).cpu().numpy(), further
+                if after_batch is not None:
+                    after_batch()
+        return Sums._make(ranks.summed(sums).cpu().numpy().tolist())
 
-    def _feed_modules(self, labels: torch.Tensor, best: torch.Tensor, targets: torch.Tensor) -> None:
-        counts = (labels[:, 1:] != IGNORED).sum(1).tolist()
-        own = [
-            (p.numpy(), t.numpy())
-            for p, t in zip(best.cpu().split(counts), targets.cpu().split(counts), strict=True)
-            if len(t)
-        ]
-        rows = [row for part in ranks.gather(own) for row in part]
-        for module in self.modules.values() if rows else ():
-            ranks.together(lambda: metrics.feed(module, rows, self.tokenizer), here=ranks.is_main())  # noqa: B023
+    def _own_rows(self, dataset: Rows) -> Iterator[list[Row]]:
+        """Every rank gets the same number of batches, some perhaps empty, since all gather sharded weights."""
+        is_indexed = isinstance(dataset, Sized)
+        items = iter(range(len(dataset)) if isinstance(dataset, Sized) else cast(Iterable, dataset))
+        first = ranks.rank() * self.batch_size
+        while group := list(itertools.islice(items, self.batch_size * ranks.world_size())):
+            own = group[first : first + self.batch_size]
+            yield [cast(IndexedRows, dataset)[index] for index in own] if is_indexed else cast(list[Row], own)
 
-    def _batches(self, dataset: Any) -> Iterator[list[Any]]:
-        """Every rank gets the same number, some perhaps empty, since sharded weights are gathered by all."""
-        size, sized = self.batch_size, hasattr(dataset, "__len__")
-        source = iter(range(len(dataset)) if sized else dataset)
-        while group := list(itertools.islice(source, size * ranks.world_size())):
-            own = group[ranks.rank() * size :][:size]
-            yield [dataset[index] for index in own] if sized else own
+    def _feed_modules(self, batch: Batch, likeliest: Tensor, targets: Tensor) -> None:
+        targets_per_row = (batch["labels"][:, 1:] != IGNORED).sum(1).tolist()
+        pairs = zip(likeliest.cpu().split(targets_per_row), targets.cpu().split(targets_per_row), strict=True)
+        own_rows = [(predicted.numpy(), true.numpy()) for predicted, true in pairs if len(true)]
+        rows = [row for rows_of_a_rank in ranks.gather(own_rows) for row in rows_of_a_rank]
+        if rows:
+            for module in self.modules.values():
+                ranks.run_and_share(partial(metrics.feed, module, rows, self.tokenizer), here=ranks.is_main())
+
+    def _results_of_modules(self) -> dict[str, float]:
+        results: dict[str, float] = {}
+        for name, module in self.modules.items():
+            results |= ranks.run_and_share(partial(metrics.results_of, name, module), here=ranks.is_main())
+        return results
+
+
+def _scores(sums: Sums) -> dict[str, float]:
+    loss = sums.loss / sums.predicted if sums.predicted else math.nan
+    accuracy = metrics.accuracy_metric().compute(correct=[int(sums.correct)], predicted=[int(sums.predicted)])
+    scores = {"loss": loss, "perplexity": metrics.perplexity(loss), **accuracy, "tokens": sums.predicted}
+    if sums.text_bytes:
+        scores["bits_per_byte"] = sums.loss / math.log(2) / sums.text_bytes
+    return scores

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from hf_clm.checkpoints import collisions
 from hf_clm.checkpoints.resume import Start
-from hf_clm.checkpoints.run_folder import RECORDS, RunFolder, is_result
+from hf_clm.checkpoints.run_folder import RunFolder
 from hf_clm.job.job import Job
+from hf_clm.system.run_files import RECORDS, is_result
 
 _EVERY_EXPORT = ("config.json", "model.safetensors", "README.md", "manifest.json")
 
@@ -17,9 +18,9 @@ def run_folder(job: Job) -> RunFolder:
 
 def _inputs(job: Job) -> dict[Path, str]:
     """Each file that the job reads, with the key that names it."""
-    named = [(key, getattr(job.options, key)) for key in ("chat_template", "config_name", "tokenizer_name")]
-    named += [("model_name_or_path", job.options.model_name_or_path), ("model_name_or_path", job.adapter)]
-    named += [("the model", job.config.name_or_path)] if job.objects.model is not None else []
+    named = [(key, getattr(job.model.options, key)) for key in ("chat_template", "config_name", "tokenizer_name")]
+    named += [("model_name_or_path", job.model.options.model_name_or_path), ("model_name_or_path", job.model.adapter)]
+    named += [("the model", job.model.config.name_or_path)] if job.objects.model is not None else []
     found = dict.fromkeys(job.data_files, "data")
     for key, value in named:
         path = Path(value).expanduser() if value else None
@@ -47,11 +48,11 @@ def refuse_collisions(job: Job, folder: RunFolder, start: Start, more_names: Ite
     if args.sample_prompts or folder.written().owns("samples.jsonl"):
         names.append("samples.jsonl")
     if args.profile_steps:
-        names += [f"profile/trace-rank{rank}.json" for rank in range(args.processes)]
-    if job.options.lora_r:
+        names += [f"profile/trace-rank{rank}.json" for rank in range(job.recipe.processes)]
+    if job.model.options.lora_r:
         names.append("adapter")
 
-    names += collisions.numbered_ahead(folder.path, args, job.work, start.step)
+    names += collisions.numbered_ahead(folder.path, args, job.recipe, job.workload, first_step=start.step)
     names += collisions.weights_in(folder.path)
     names += collisions.foreign_scratch(folder.written())
     folder.refuse_collisions(names)

@@ -11,9 +11,11 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from hf_clm.callbacks.plan_watch import PlanWatchCallback
 from hf_clm.callbacks.progress import ProgressBarCallback
 from hf_clm.callbacks.stopwatch import StopwatchCallback
-from hf_clm.checkpoints.state import stopped_by
+from hf_clm.checkpoints.facts import RunFacts
+from hf_clm.checkpoints.state import run_state, stopped_by
 from hf_clm.errors import RunError
 from hf_clm.job.job import Job
+from hf_clm.job.trainers import make_trainer
 from hf_clm.model.anatomy import flops_per_token
 from hf_clm.speed.gauges import PeakMemory, best_matmul_flops
 from hf_clm.system import console, ranks
@@ -58,10 +60,12 @@ class Measurement:
 
 
 def measure(job: Job, steps: int | None) -> Measurement:
-    args, device = job.args, job.args.hardware
-    steps = min(job.work.steps, steps or (6 if device.is_cpu else 30))
+    device = job.recipe.device
+    steps = min(job.workload.steps, steps or (6 if device.is_cpu else 30))
     warm_up = min(steps - 1, max(1, steps // 3))
-    peak = device.peak_flops or best_matmul_flops(device, args.compute_dtype or next(job.skeleton.parameters()).dtype)
+    peak = device.peak_flops or best_matmul_flops(
+        device, job.recipe.compute_dtype or next(job.model.skeleton.parameters()).dtype
+    )
     # The plain path goes first, since the tuned one changes the process's threads and allocator for good.
     console.say(f"Running {console.plural(steps, 'step')} with --fast false.")
     plain = _timed_if_it_fits(job, _PLAIN, StopwatchCallback(device, steps, warm_up), peak)
@@ -71,10 +75,10 @@ def measure(job: Job, steps: int | None) -> Measurement:
         raise RunError("the run ran out of memory. `hf-clm check` without --measure names flags that make it fit.")
     return Measurement(
         device=device.name,
-        processes=args.processes,
+        processes=job.recipe.processes,
         steps=steps,
         warm_up_steps=warm_up,
-        run_steps=job.work.steps,
+        run_steps=job.workload.steps,
         peak_flops=peak,
         peak_flops_measured=device.peak_flops is None,
         tuned=tuned,
@@ -84,28 +88,21 @@ def measure(job: Job, steps: int | None) -> Measurement:
 
 def _timed_if_it_fits(job: Job, changes: dict, stopwatch: StopwatchCallback, peak_flops: float) -> Timing | None:
     gc.collect()
-    job.args.hardware.release_memory()
+    job.recipe.device.release_memory()
     try:
         with tempfile.TemporaryDirectory(prefix="hf-clm-measure-") as folder:
             return _timed(job, {**_ONLY_TRAINING, **changes, "output_dir": folder}, stopwatch, peak_flops)
     except (RuntimeError, MemoryError) as error:
         # The other ranks are inside a collective, so several cannot go on.
-        if not is_out_of_memory(error) or job.args.processes > 1:
+        if not is_out_of_memory(error) or job.recipe.processes > 1:
             raise
         return None
 
 
 def _timed(job: Job, changes: dict, stopwatch: StopwatchCallback, peak_flops: float) -> Timing:
-    started, args = time.time(), job.arguments(**changes)
-    with PeakMemory(args.hardware) as memory:
-        trainer = ClmTrainer(
-            job.load_model().model,
-            args,
-            train_dataset=job.data.train,
-            eval_dataset=job.data.eval_dataset,
-            processing_class=job.tokenizer,
-            callbacks=[stopwatch],
-        )
+    started = time.time()
+    with PeakMemory(job.recipe.device) as memory:
+        trainer = make_trainer(job, RunFacts(), callbacks=[stopwatch], **changes)
         trainer.remove_callback(ProgressBarCallback)
         trainer.add_callback(sums := _RunningSums(trainer))
         trainer.train()
@@ -116,15 +113,15 @@ def _timed(job: Job, changes: dict, stopwatch: StopwatchCallback, peak_flops: fl
     speed = (sums.tokens[stopwatch.steps] - sums.tokens[stopwatch.warm_up]) / stopwatch.seconds
     first_step = stopwatch.finished[1] - started
     watch = next(callback for callback in trainer.callback_handler.callbacks if isinstance(callback, PlanWatchCallback))
-    length = round(job.work.typical_length)
+    length = round(job.workload.typical_length)
     return Timing(
         tokens_per_second=speed,
-        mfu=speed * flops_per_token(trainer.model, length) / (peak_flops * args.processes),
+        mfu=speed * flops_per_token(trainer.model, length) / (peak_flops * job.recipe.processes),
         peak_memory_bytes=max(ranks.gather(memory.bytes)),
         seconds_to_first_step=first_step,
-        expected_seconds=first_step + (job.work.steps - 1) * stopwatch.seconds / timed_steps,
+        expected_seconds=first_step + (job.workload.steps - 1) * stopwatch.seconds / timed_steps,
         losses=sums.losses(),
-        parts_that_ran=[part for part in trainer.tuning.parts if part not in watch.idle()],
+        parts_that_ran=[part for part in trainer.tuning.labels if part not in watch.idle()],
         parts_that_did_not_run=watch.idle(),
     )
 
@@ -134,15 +131,14 @@ class _RunningSums(TrainerCallback):
 
     def __init__(self, trainer: ClmTrainer) -> None:
         self.trainer = trainer
-        self.tokens, self.predicted, self.loss = [0], [0], [torch.zeros_like(trainer.meter.own)]
+        self.tokens, self.predicted, self.loss = [0], [0], [torch.zeros_like(trainer.step_loss.loss_on_device)]
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
     ) -> None:
-        meter = self.trainer.meter
-        self.tokens.append(meter.memory["tokens"])
-        self.predicted.append(meter.memory["loss_count"])
-        self.loss.append(meter.own.clone())
+        self.tokens.append(run_state(state)["tokens"])
+        self.predicted.append(run_state(state)["loss_count"])
+        self.loss.append(self.trainer.step_loss.loss_on_device.clone())
 
     def losses(self) -> list[float]:
         sums = ranks.summed(torch.stack(self.loss)).diff().cpu()

@@ -1,114 +1,146 @@
-"""What to do when training raises: roll back past a spike, or cut the passes after running out of memory."""
+"""What to do when training raises: roll back past a spike, or go on with smaller micro-batches when memory runs out."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+import gc
+from pathlib import Path
 
 from hf_clm.callbacks.spike_guard import Spike
-from hf_clm.checkpoints import retention
+from hf_clm.checkpoints import catalog, retention
 from hf_clm.checkpoints.run_folder import RunFolder
-from hf_clm.config.training import ClmTrainingArguments
-from hf_clm.data.sampling.workload import Workload
 from hf_clm.errors import RunError, UserError
 from hf_clm.job.job import Job
-from hf_clm.speed import passes
+from hf_clm.speed import micro_batches
+from hf_clm.speed.micro_batches import MicroBatchPlan
 from hf_clm.system import console, ranks
+from hf_clm.trainer import ClmTrainer
 
+_PLAN_FILE = "passes.json"
 _NEARBY_STEPS = 20
 
 
-def _batch_settings(args: ClmTrainingArguments) -> list[Any]:
-    keys = (
-        "per_device_train_batch_size",
-        "gradient_accumulation_steps",
-        "merge_micro_batches",
-        "fast",
-        "activation_checkpointing",
+def _batch_settings(job: Job) -> list[object]:
+    """In the order in which the plan's file stores them."""
+    args, recipe = job.args, job.recipe
+    return [
+        recipe.micro_batch,
+        recipe.accumulation,
+        args.merge_micro_batches,
+        args.fast,
+        args.activation_checkpointing,
+        recipe.device.kind,
+    ]
+
+
+def stored_plan(job: Job, folder: RunFolder) -> MicroBatchPlan | None:
+    """The same micro-batches give the same dropout draws, so a plan holds until the user changes the batch settings."""
+    record = folder.read(_PLAN_FILE)
+    plan_here = None
+    if record.get("settings") == _batch_settings(job):
+        plan_here = MicroBatchPlan(
+            record["size"], recompute=record["recompute"], shard_gradients=record.get("shard_gradients", False)
+        )
+    plans = [plan for plan in ranks.gather(plan_here) if plan]  # nodes may not share the folder
+    return micro_batches.most_cautious(plans) if plans else None
+
+
+def store_plan(job: Job, folder: RunFolder, plan: MicroBatchPlan) -> None:
+    folder.update(_PLAN_FILE, settings=_batch_settings(job), **dataclasses.asdict(plan))
+
+
+def may_split_micro_batches(trainer: ClmTrainer) -> bool:
+    """An auxiliary loss, or code of the user's, may compute over a whole micro-batch."""
+    needs_whole_micro_batch = trainer.tuning.objective.auxiliary or trainer.step_loss.extensions.micro_batch_reader
+    return trainer.args.fast and trainer.args.merge_micro_batches == "auto" and not needs_whole_micro_batch
+
+
+def after_out_of_memory(job: Job, folder: RunFolder, plan: MicroBatchPlan, *, may_split: bool) -> None:
+    """Store a plan that needs less memory. Raises where there is none, or where this process cannot go on with it."""
+    recipe, backend = job.recipe, job.backend
+    holds_whole_gradients = backend.can_defer_reduction and plan.size < recipe.share and not plan.shard_gradients
+    smaller = (
+        plan if holds_whole_gradients else micro_batches.smaller(plan, recipe.share, may_split, recipe.micro_batch)
     )
-    return [*(getattr(args, key) for key in keys), args.hardware.kind]
-
-
-def stored_passes(folder: RunFolder, args: ClmTrainingArguments) -> passes.Passes | None:
-    """The same cut gives the same dropout draws. It holds until the user changes the batch settings."""
-    record = folder.read("passes.json")
-    own = None
-    if record.get("settings") == _batch_settings(args):
-        own = passes.Passes(record["size"], record["recompute"], record.get("shard_gradients", False))
-    known = [cut for cut in ranks.gather(own) if cut]  # nodes may not share the folder
-    return passes.most_cautious(known) if known else None
-
-
-def store_passes(folder: RunFolder, args: ClmTrainingArguments, cut: passes.Passes) -> None:
-    folder.update("passes.json", settings=_batch_settings(args), **dataclasses.asdict(cut))
-
-
-def after_out_of_memory(folder: RunFolder, args: ClmTrainingArguments, cut: passes.Passes, may_split: bool) -> None:
-    """Record a smaller pass. Raises where this process cannot go on with it. `args` are as the user gave them."""
-    micro = args.per_device_train_batch_size
-    may_split = may_split and args.fast and args.merge_micro_batches == "auto"
-    share = micro * args.gradient_accumulation_steps
-    if args.backend == "FSDP2" and cut.size < share and not cut.shard_gradients:
-        smaller: passes.Passes | None = cut  # whole gradients go first
-    else:
-        smaller = passes.smaller(cut, share, may_split, micro)
     if smaller is None:
         raise RunError(
-            f"out of memory with passes of {console.plural(cut.size, 'sample')}. These help: "
-            "a lower --per_device_train_batch_size with "
-            "a higher --gradient_accumulation_steps, --activation_checkpointing, a lower --block_size or "
-            "--per_device_eval_batch_size, --lora_r, or sharding with --fsdp or --deepspeed. "
+            f"out of memory with passes of {console.plural(plan.size, 'sample')}. These help: a lower "
+            "--per_device_train_batch_size with a higher --gradient_accumulation_steps, --activation_checkpointing, "
+            "a lower --block_size or --per_device_eval_batch_size, --lora_r, or sharding with --fsdp or --deepspeed. "
             "`hf-clm check` estimates each."
         )
-    smaller = dataclasses.replace(smaller, shard_gradients=args.backend == "FSDP2")
-    store_passes(folder, args, smaller)
-    change = f"passes of {smaller.size}" + " with activation checkpointing" * smaller.recompute
+    smaller = dataclasses.replace(smaller, shard_gradients=backend.can_defer_reduction)
+    store_plan(job, folder, smaller)
+
+    change = f"passes of {smaller.size}"
+    if smaller.recompute:
+        change += " with activation checkpointing"
     if smaller.shard_gradients:
         change += ", sharded gradients"
-    if args.processes > 1 or args.backend != "DDP":  # the other ranks are inside a collective, and cannot be told
+    if recipe.processes > 1 or not backend.keeps_plain_state:  # the other ranks are in a collective, and cannot be told
         raise RunError(
-            f"out of memory with passes of {cut.size}. Run the same command again: "
+            f"out of memory with passes of {plan.size}. Run the same command again: "
             f"it continues with {change} and the same global batch."
         )
     console.warn(
-        f"out of memory with passes of {cut.size}. Going on from the last checkpoint with {change} and the same global "
-        "batch."
+        f"out of memory with passes of {plan.size}. "
+        f"Going on from the last checkpoint with {change} and the same global batch."
     )
 
 
-def roll_back(folder: RunFolder, spike: Spike, limit: int, work: Workload, began_at: int) -> str:
-    """Set the folder to go on without the offending data, and say how. `began_at` is a named checkpoint's step."""
-    record = folder.read()
-    passed, count = record.get("passed_over", []), record.get("rollbacks", 0) + 1
-    if count > limit:
+def roll_back(job: Job, folder: RunFolder, spike: Spike) -> None:
+    """Set the folder to go on without the data that caused the spike. Every rank must call this."""
+    console.warn(ranks.run_and_share(lambda: _roll_back(job, folder, spike), here=job.args.should_save))
+
+
+def _roll_back(job: Job, folder: RunFolder, spike: Spike) -> str:
+    record, limit = folder.read(), job.args.max_rollbacks
+    omitted = set(record.get("passed_over", []))
+    rollbacks = record.get("rollbacks", 0) + 1
+    if rollbacks > limit:
         raise RunError(
-            f"{spike}, after {console.plural(limit, 'rollback')}. The step held {work.samples_of(spike.step)}. "
+            f"{spike}, after {console.plural(limit, 'rollback')}. The step held {job.workload.samples_of(spike.step)}. "
             "Lower learning_rate, check that data, or raise max_rollbacks."
         )
-    # A third spike in a row suggests that the harm was done in the steps before them.
-    first = max(1, spike.step - _NEARBY_STEPS) if {spike.step - 1, spike.step - 2} <= set(passed) else spike.step
+    first = spike.step
+    if {spike.step - 1, spike.step - 2} <= omitted:  # a third spike in a row suggests that the harm came before them
+        first = max(1, spike.step - _NEARBY_STEPS)
     target = retention.rollback_target(folder, first)
-    back_to = max(began_at, target.step if target else 0)
+    back_to = max(_named_checkpoints_step(job), target.step if target else 0)
     first = max(first, back_to + 1)  # what that checkpoint has learned cannot be taken back
-    retention.roll_back(folder, back_to, passed_over=sorted({*passed, *range(first, spike.step + 1)}), rollbacks=count)
+    omitted |= set(range(first, spike.step + 1))
+    retention.roll_back(folder, back_to, passed_over=sorted(omitted), rollbacks=rollbacks)
     steps = f"step {first}" if first == spike.step else f"steps {first} to {spike.step}"
-    return f"{spike}. Rolling back to step {back_to:,} and passing over the data of {steps} ({count} of {limit})."
+    return f"{spike}. Rolling back to step {back_to:,} and passing over the data of {steps} ({rollbacks} of {limit})."
 
 
-def keep_initial_weights(job: Job) -> Callable[[], None]:
-    """A model from Python cannot be loaded again, so where a run may have to start over, its weights are kept."""
-    model, args = job.objects.model, job.args
-    if model is None:
-        return lambda: None
-    if args.spike_guard == "rollback" and (args.backend != "DDP" or job.options.lora_r):
-        raise UserError(
-            "spike_guard rollback loads the model again here, which an object does not allow. Pass its folder."
-        )
-    weights = {name: value.to("cpu", copy=True) for name, value in model.state_dict().items()}
+def _named_checkpoints_step(job: Job) -> int:
+    """A run that began from a checkpoint cannot go back behind it."""
+    named = job.args.resume_from_checkpoint
+    if isinstance(named, str) and Path(named).expanduser().is_dir():
+        return catalog.Checkpoint.at(Path(named).expanduser()).step
+    return 0
 
-    def restore() -> None:
-        if job.options.lora_r:
+
+class InitialWeights:
+    """A model from Python cannot be loaded again, so its weights are kept in case the run has to begin again."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.model = job.objects.model
+        if self.model is None:
+            return
+        if job.args.spike_guard == "rollback" and (not job.backend.keeps_plain_state or job.model.options.lora_r):
+            raise UserError(
+                "spike_guard rollback loads the model again here, which an object does not allow. Pass its folder."
+            )
+        self.weights = {name: value.to("cpu", copy=True) for name, value in self.model.state_dict().items()}
+
+    def restore(self) -> None:
+        """Call this once the failed trainer has been let go of, whose memory it frees."""
+        gc.collect()
+        self.job.recipe.device.release_memory()
+        if self.model is None:
+            return
+        if self.job.model.options.lora_r:
             raise RunError("the model already carries this run's adapters. Load it afresh and call train again.")
-        model.load_state_dict(weights)
-        model.zero_grad(set_to_none=True)
-
-    return restore
+        self.model.load_state_dict(self.weights)
+        self.model.zero_grad(set_to_none=True)

@@ -7,9 +7,9 @@ from pathlib import Path
 from transformers import TrainerState, TrainingArguments
 
 from hf_clm.callbacks.eval_logging import number
-from hf_clm.checkpoints import atomic
+from hf_clm.checkpoints import manifests
 from hf_clm.checkpoints.final_model import step_of_final_model
-from hf_clm.checkpoints.state import evaluations, remembered
+from hf_clm.checkpoints.state import evaluations, run_state
 from hf_clm.system.console import count, duration, plural
 from hf_clm.system.metric_names import STEP, public_name, public_names
 from hf_clm.trainer import ClmTrainer
@@ -22,7 +22,7 @@ def summary_rows(trainer: ClmTrainer, seconds: float) -> Iterator[Row]:
     args, state = trainer.args, trainer.state
     folder, saved_step = Path(str(args.output_dir)), step_of_final_model(state, args.load_best_model_at_end)
     scores = [public_names(entry, entry["step"]) for entry in evaluations(state)]
-    yield from _training(state, seconds, trainer.facts.passed_over)
+    yield from _training(state, seconds, trainer.facts.omitted_steps)
     yield from _before_and_after(scores, saved_step)
     yield from _best(args, state, saved_step)
     if saved_step == state.global_step:
@@ -34,7 +34,7 @@ def summary_rows(trainer: ClmTrainer, seconds: float) -> Iterator[Row]:
 
 
 def _training(state: TrainerState, seconds: float, passed_over: list[int]) -> Iterator[Row]:
-    memory = remembered(state)
+    memory = run_state(state)
     steps = plural(state.global_step, "step")
     if state.global_step < state.max_steps:
         steps = f"{state.global_step:,} of {state.max_steps:,} steps, when a callback ended the run"
@@ -99,5 +99,5 @@ def _best(args: TrainingArguments, state: TrainerState, saved_step: int) -> Iter
 
 def _exported_epochs(folder: Path, last_step: int) -> dict[int, Path]:
     """By the step that each export records."""
-    steps = {path: (atomic.read_manifest(path) or {}).get("step") for path in folder.glob("epoch-*")}
+    steps = {path: (manifests.read_manifest(path) or {}).get("step") for path in folder.glob("epoch-*")}
     return dict(sorted((step, path) for path, step in steps.items() if step is not None and step <= last_step))

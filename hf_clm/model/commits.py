@@ -71,13 +71,13 @@ def pinned(options: ModelArguments, on_the_hub: list[Repository], commits: Mappi
 
 def announce(used: Mapping[str, str], newest: Mapping[str, str], recorded: Mapping[str, str]) -> None:
     """Say what a stored run continues on, unless that is both what it began with and the newest."""
-    if text := moved(used, newest):
+    if text := describe_moves(used, newest):
         console.note(text[0].lower() + text[1:])  # a note begins in lower case
     for name in used.keys() - recorded.keys():
         console.note(f"the run has not recorded which commit of the {name} it began with, and keeps to {used[name]}.")
 
 
-def moved(used: Mapping[str, str], newest: Mapping[str, str]) -> str:
+def describe_moves(used: Mapping[str, str], newest: Mapping[str, str]) -> str:
     """Sentences about the repositories that have a newer commit than the run uses. Empty if none has."""
     sentences = []
     for name, commit in used.items():

@@ -44,7 +44,7 @@ def load_config(options: ModelArguments, *, as_first_released: bool = False) -> 
     if options.from_flax:
         flax.check_architecture(config)
     _check_weights_exist(options)
-    apply_overrides = overrides.as_first_released if as_first_released else overrides.applied
+    apply_overrides = overrides.as_first_released if as_first_released else overrides.with_overrides
     return apply_overrides(config, parse_overrides(options.config_overrides), from_defaults=not name)
 
 
@@ -130,7 +130,7 @@ def fit_to_tokenizer(
         setattr(text_config, key, token_id)
 
 
-def weight_type(options: ModelArguments, config: PreTrainedConfig) -> torch.dtype:
+def weight_dtype(options: ModelArguments, config: PreTrainedConfig) -> torch.dtype:
     """The dtype in which the weights are loaded: float32, unless the settings name one or say auto."""
     wanted = config.dtype if options.dtype == "auto" else options.dtype
     if isinstance(wanted, torch.dtype):
@@ -170,7 +170,7 @@ def load_model(options: ModelArguments, config: PreTrainedConfig, seed: int) -> 
 def _build_and_fill(options: ModelArguments, config: PreTrainedConfig) -> PreTrainedModel:
     name = options.model_name_or_path
     keywords: dict[str, object] = {
-        "dtype": weight_type(options, config),
+        "dtype": weight_dtype(options, config),
         "trust_remote_code": options.trust_remote_code,
     }
     if options.attn_implementation:

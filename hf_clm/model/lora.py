@@ -76,7 +76,7 @@ def _names_of_layers_with_a_matrix(model: nn.Module) -> list[str]:
     return sorted(names)
 
 
-def base_of(name: str | None) -> BaseModelOptions | None:
+def base_model_options(name: str | None) -> BaseModelOptions | None:
     """If `name` is a folder with an adapter alone, the options that load its base model."""
     if not name:
         return None

@@ -45,7 +45,7 @@ _DROPPED_KEYS = (
 )
 
 
-def applied(config: PreTrainedConfig, overrides: JsonObject, *, from_defaults: bool) -> PreTrainedConfig:
+def with_overrides(config: PreTrainedConfig, overrides: JsonObject, *, from_defaults: bool) -> PreTrainedConfig:
     """The config is built anew and not patched, so that derived values such as head_dim follow the changed ones.
 
     `from_defaults` says that `config` holds nothing but its class's defaults.
@@ -56,7 +56,7 @@ def applied(config: PreTrainedConfig, overrides: JsonObject, *, from_defaults: b
     for key, value in changes.items():
         sub_config = _value_of(config, key)
         if isinstance(sub_config, PreTrainedConfig) and isinstance(value, dict):
-            changes[key] = applied(sub_config, value, from_defaults=from_defaults).to_dict()
+            changes[key] = with_overrides(sub_config, value, from_defaults=from_defaults).to_dict()
     try:
         kept = {} if from_defaults else _values_to_keep(config, changes)
         changes = rope.merged_into_parameters(config, changes)
@@ -72,7 +72,7 @@ def applied(config: PreTrainedConfig, overrides: JsonObject, *, from_defaults: b
 
 
 def as_first_released(config: PreTrainedConfig, overrides: JsonObject, *, from_defaults: bool) -> PreTrainedConfig:
-    """`applied` as the first release had it, for the stored runs that began then.
+    """`with_overrides` as the first release had it, for the stored runs that began then.
 
     There, rope_scaling replaced all the rotary settings, and layer_types followed only the depth.
     """

@@ -46,7 +46,7 @@ def is_built_from_its_config(model: nn.Module) -> bool:
     return True
 
 
-def stand_in(model: nn.Module, device: Device, *, sharded: bool) -> nn.Module:
+def model_to_probe(model: nn.Module, device: Device, *, sharded: bool) -> nn.Module:
     """The model to probe, on the device: this one, or a fresh one with few layers if this one is too large."""
     too_large = _is_too_large_to_probe(model, device, sharded=sharded)
     fits_only_as_shards = sharded and too_large

@@ -28,8 +28,8 @@ def checked_file(args: ClmTrainingArguments, config: PreTrainedConfig, steps: in
     if steps is None:
         steps = stated if isinstance(stated, int) else 1000
     elif stated not in (None, "auto", steps):
-        key = "scheduler.params.total_num_steps"
-        raise UserError(deepspeed_file.conflict({}, key, stated, "the run's number of steps", steps))
+        length = deepspeed_file.StatedValue("scheduler.params.total_num_steps", "the run's number of steps", stated)
+        raise UserError(deepspeed_file.conflict({}, length, steps))
     try:
         filled.trainer_config_finalize(args, SimpleNamespace(config=config), steps)
         # `hf-clm check` may plan for more processes than there are.

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import TrainingArguments
 
 from hf_clm.model.anatomy import blocks
 
@@ -44,3 +45,14 @@ class MuonWithAdamW(torch.optim.Optimizer):
             )
             part.step()
         return loss
+
+
+def from_arguments(model: nn.Module, args: TrainingArguments, *, decayed: Collection[str]) -> MuonWithAdamW:
+    return MuonWithAdamW(
+        model,
+        decayed,
+        weight_decay=args.weight_decay,
+        lr=args.learning_rate,
+        betas=(args.adam_beta1, args.adam_beta2),
+        eps=args.adam_epsilon,
+    )

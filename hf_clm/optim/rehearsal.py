@@ -15,8 +15,11 @@ from transformers import PreTrainedConfig, TrainingArguments, get_scheduler
 from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 
 from hf_clm import schedule
-from hf_clm.config.args_file import plain
-from hf_clm.config.training import ClmTrainingArguments, OurChoice
+from hf_clm.config import deepspeed_file
+from hf_clm.config.args_file import to_json_value
+from hf_clm.config.recipe import Recipe
+from hf_clm.config.training import ClmTrainingArguments
+from hf_clm.config.training_options import OurChoice
 from hf_clm.errors import UserError, first_line
 from hf_clm.optim import deepspeed_blocks, stand_in
 from hf_clm.system import console
@@ -32,11 +35,18 @@ class Rehearsal:
     """`given` names the keys that the user set. `model` is needed, without weights, only by `optim_target_modules`."""
 
     def __init__(
-        self, args: ClmTrainingArguments, given: Collection[str], config: PreTrainedConfig, model: nn.Module | None
+        self,
+        args: ClmTrainingArguments,
+        recipe: Recipe,
+        *,
+        given: Collection[str],
+        config: PreTrainedConfig,
+        model: nn.Module | None,
     ) -> None:
         self.args, self.given, self.config = args, given, config
+        self.recipe = recipe
         self.model = stand_in.small_model(like=model)
-        self.file: dict[str, Any] = args.deepspeed or {}
+        self.file: dict[str, Any] = deepspeed_file.config_of(args)
 
     def check_settings(self) -> None:
         """All that does not depend on the run's length."""
@@ -81,7 +91,8 @@ class Rehearsal:
             keys = [key for key in ("optim_args", "optim_target_modules") if getattr(args, key)]
             stated = "".join(f", {key} {getattr(args, key)!r}" for key in keys)
             raise UserError(
-                f"optim {plain(args.optim)}{stated}: {first_line(error)}. Correct that, or choose another optim."
+                f"optim {to_json_value(args.optim)}{stated}: {first_line(error)}. "
+                "Correct that, or choose another optim."
             ) from error
         _check_epsilon(stand_in.group_settings(args, self.model))
         if isinstance(optimizer, LayerWiseDummyOptimizer):  # any one of the layers' own optimizers gets the same rates
@@ -92,11 +103,11 @@ class Rehearsal:
         if "scheduler" in self.file:
             return deepspeed_blocks.scheduler(self.file, optimizer)
         with self._blaming_the_schedule():
-            scheduler = _build(self.args, optimizer, steps or _ANY_LENGTH)
+            scheduler = _build(self.args, self.recipe, optimizer, steps or _ANY_LENGTH)
         if "optimizer" in self.file and isinstance(scheduler, schedule.FOLLOW_SCORES):
             raise UserError(
-                f"lr_scheduler_type {plain(self.args.lr_scheduler_type)} follows the evaluation, which an optimizer "
-                "that DeepSpeed builds cannot. Remove the optimizer block from the deepspeed file."
+                f"lr_scheduler_type {to_json_value(self.args.lr_scheduler_type)} follows the evaluation, which an "
+                "optimizer that DeepSpeed builds cannot. Remove the optimizer block from the deepspeed file."
             )
         return scheduler
 
@@ -116,7 +127,7 @@ class Rehearsal:
             for key in {"optim", "optim_args", "optim_target_modules"} & set(self.given):
                 yield f"{key} has no effect: the deepspeed file has an optimizer block."
             return
-        reason = f"has no effect on optim {plain(args.optim)}."
+        reason = f"has no effect on optim {to_json_value(args.optim)}."
         for key, other in _PROBES.items():
             stated = key in self.given and getattr(args, key) != getattr(TrainingArguments, key)
             if stated and self._same_optimizer(**{key: other}):
@@ -141,7 +152,7 @@ class Rehearsal:
             for key in {"lr_scheduler_type", "lr_scheduler_kwargs"} & set(self.given):
                 yield f"{key} has no effect: the deepspeed file has a scheduler block."
             return
-        name, shape = plain(args.lr_scheduler_type), args.lr_scheduler_kwargs or {}
+        name, shape = to_json_value(args.lr_scheduler_type), args.lr_scheduler_kwargs or {}
         taken = schedule.parameters_of(name)
         if args.warmup_steps and name != OurChoice.ONECYCLE and "num_warmup_steps" not in taken:
             hint = " constant_with_warmup has a warm-up." if name == "constant" else ""
@@ -149,15 +160,15 @@ class Rehearsal:
         for key in shape:
             if key not in taken:
                 yield f"lr_scheduler_kwargs: {key} has no effect on lr_scheduler_type {name}."
-            elif key == "pct_start" and args.warmup_given:
+            elif key == "pct_start" and self.recipe.warmup is not None:
                 yield "lr_scheduler_kwargs: pct_start has no effect beside warmup_steps."
             elif key.endswith("_momentum") and not args.cycle_beta1:
                 yield f"lr_scheduler_kwargs: {key} has no effect without cycle_beta1."
 
 
-def _build(args: ClmTrainingArguments, optimizer: Optimizer, steps: int) -> Any:
+def _build(args: ClmTrainingArguments, recipe: Recipe, optimizer: Optimizer, steps: int) -> Any:
     if args.lr_scheduler_type == OurChoice.ONECYCLE:
-        return schedule.onecycle(args, optimizer, steps)
+        return schedule.onecycle(args, recipe, optimizer, steps)
     return get_scheduler(
         args.lr_scheduler_type,
         optimizer,

@@ -14,11 +14,15 @@ _BITS = 8  # of precision in bfloat16
 _COMPENSATING = ("stable_adamw", "use_kahan_summation=true", "bf16_stochastic_round=true")
 
 
-def warn(args: ClmTrainingArguments, model: nn.Module | None, loaded_as: torch.dtype) -> None:
+def warn(
+    args: ClmTrainingArguments, model: nn.Module | None, *, loaded_as: torch.dtype, has_float32_copies: bool
+) -> None:
     """`model` is None where it is still to be loaded."""
     types = {loaded_as} if model is None else {weight.dtype for weight in model.parameters() if weight.requires_grad}
     rate = args.learning_rate
-    if torch.bfloat16 not in types or not 0 < rate < _FINE_TUNING_RATE or _keeps_small_updates(args):
+    if torch.bfloat16 not in types or not 0 < rate < _FINE_TUNING_RATE:
+        return
+    if has_float32_copies or _optimizer_compensates(args):
         return
     # Adam moves a weight by about the rate, and a move under half the gap to the next bfloat16 value is rounded away.
     frozen_above = 2.0 ** (math.floor(math.log2(rate)) + _BITS + 1)
@@ -29,10 +33,6 @@ def warn(args: ClmTrainingArguments, model: nn.Module | None, loaded_as: torch.d
     )
 
 
-def _keeps_small_updates(args: ClmTrainingArguments) -> bool:
-    if args.backend == "FSDP2":  # under mixed precision, accelerate holds the weights in float32
-        return args.compute_dtype is not None
-    if args.deepspeed:  # its optimizer then has float32 copies of them
-        return args.backend != "ZeRO-0" or bool(args.bf16 or args.fp16)
+def _optimizer_compensates(args: ClmTrainingArguments) -> bool:
     optimizer = f"{args.optim} {args.optim_args}".lower().replace(" ", "")
     return any(sign in optimizer for sign in _COMPENSATING)

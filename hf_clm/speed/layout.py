@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,13 +19,40 @@ _WORTH_SELECTING = 0.97  # with fewer targets than this share of the positions, 
 
 
 @dataclass
-class Pass:
+class LaidOutBatch:
     inputs: Inputs  # for the model's forward
     targets: Tensor  # flat: the id that each position predicts
     counted: Tensor | None  # the positions with a target, where leaving the others out saves work
     maskless: bool
-    tokens: int
+    predicted: int  # how many positions have a target
+
+    @property
+    def length(self) -> int:
+        ids = self.inputs["input_ids"]
+        assert isinstance(ids, Tensor)
+        return ids.shape[1]
+
+
+class TokenCount(NamedTuple):
+    tokens: int  # without padding
     predicted: int
+
+
+def count_tokens(batch: Mapping[str, Tensor]) -> TokenCount:
+    """Of a batch as the collator gave it."""
+    mask, positions = batch.get("attention_mask"), batch.get("position_ids")
+    labels = _labels_of(batch)
+    tokens = batch["input_ids"].numel() if mask is None else int(mask.sum())
+    if positions is not None and mask is None:
+        tokens -= _trailing_padding(positions, labels)
+    return TokenCount(tokens, predicted=int((labels[:, 1:] != IGNORED).sum()))
+
+
+def _labels_of(batch: Mapping[str, Tensor]) -> Tensor:
+    if batch.get("labels") is not None:
+        return batch["labels"]
+    ids, mask = batch["input_ids"], batch.get("attention_mask")
+    return ids if mask is None else ids.masked_fill(mask == 0, IGNORED)
 
 
 @dataclass(frozen=True)
@@ -103,25 +131,18 @@ class Layout:
         """For passes that no compiled code runs."""
         return dataclasses.replace(self, padding=dataclasses.replace(self.padding, rows=0, length=0))
 
-    def arrange(self, batch: Mapping[str, Tensor], device: Device) -> Pass:
+    def arrange(self, batch: Mapping[str, Tensor], device: Device) -> LaidOutBatch:
         given = {name: value.cpu() if isinstance(value, Tensor) else value for name, value in batch.items()}
-        ids, mask, positions = given["input_ids"], given.get("attention_mask"), given.get("position_ids")
-        labels = given.pop("labels", None)
-        if labels is None:
-            labels = ids if mask is None else ids.masked_fill(mask == 0, IGNORED)
-        tokens = ids.numel() if mask is None else int(mask.sum())
-        if positions is not None and mask is None:
-            tokens -= _trailing_padding(positions, labels)
-
+        labels = _labels_of(given)
+        given.pop("labels", None)
         inputs, targets, maskless = self._laid_out(given, F.pad(labels[:, 1:], (0, 1), value=IGNORED), device)
         targets = targets.reshape(-1)
         counted = (targets != IGNORED).nonzero()[:, 0]
-        return Pass(
+        return LaidOutBatch(
             {name: device.send(value) if isinstance(value, Tensor) else value for name, value in inputs.items()},
             device.send(targets),
             counted=device.send(counted) if 0 < len(counted) < _WORTH_SELECTING * len(targets) else None,
             maskless=maskless,
-            tokens=tokens,
             predicted=len(counted),
         )
 

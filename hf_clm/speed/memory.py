@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_clm.config import deepspeed_file
-from hf_clm.config.training import ClmTrainingArguments
+from hf_clm.backends.backend import ModelSize
 from hf_clm.model.anatomy import blocks, has_attention_dropout, language_model, parameter_count, vocabulary_size
 from hf_clm.model.skeleton import empty_model
 from hf_clm.speed.head_loss import Head
-from hf_clm.speed.layout import Pass
+from hf_clm.speed.layout import LaidOutBatch
+from hf_clm.speed.micro_batches import MicroBatchPlan
 from hf_clm.speed.objective import Objective
-from hf_clm.speed.passes import Passes
 from hf_clm.speed.precision import precision_of
+from hf_clm.speed.speed_up import Setup
 from hf_clm.system import internals
 
 SLACK = 0.25  # of the activations: freed blocks that the allocator holds on to
@@ -39,59 +39,51 @@ class Memory:
         return sum(dataclasses.astuple(self))
 
 
-def state_memory(
-    model: nn.Module,
-    args: ClmTrainingArguments,
-    backend: str | None = None,
-    ranks: int | None = None,
-    whole_gradients: bool = False,
-) -> Memory:
-    """What does not depend on the batch. With `whole_gradients`, FSDP2 sums a step's passes before it shards them."""
-    backend, ranks = backend or args.backend, ranks or args.processes
-    total, trained = parameter_count(model), parameter_count(model, trainable=True)
-    size = next(model.parameters()).element_size()
-    state = next((n for fragment, n in _STATE_BYTES if fragment in str(args.optim).lower()), 2 * size)
-    stage = {"ZeRO-1": 1, "ZeRO-2": 2, "ZeRO-3": 3, "FSDP2": 3}.get(backend, 0)
-    if args.deepspeed and (args.bf16 or args.fp16):
-        size, state = 2, state + 4  # DeepSpeed casts the module and keeps float32 copies with the optimizer
-    weights, gradients = total * size / (ranks if stage == 3 else 1), trained * size / (ranks if stage >= 2 else 1)
-    optimizer = trained * state / (ranks if stage else 1)
-    if backend == "DDP" and ranks > 1:
-        gradients *= 2  # DDP's buckets
-    if backend == "FSDP2" and whole_gradients:
-        gradients = trained * 4
-    if args.deepspeed and not args.hardware.is_cpu:
-        weights *= not (stage == 3 and deepspeed_file.offloads(args.deepspeed, "param"))
-        optimizer *= not deepspeed_file.offloads(args.deepspeed, "optimizer")
-    if stage == 3:  # the embeddings and two blocks are whole at a time
-        block = max((parameter_count(block) for block in blocks(model)), default=0)
-        weights += min(total, total - sum(map(parameter_count, blocks(model))) + 2 * block) * size
-    loaded = 0 if next(model.parameters()).is_meta else total * size
-    return Memory(weights, gradients, optimizer, runtime=args.hardware.runtime_memory(loaded))
+def state_memory(setup: Setup, *, whole_gradients: bool = False) -> Memory:
+    """What does not depend on the batch. With `whole_gradients`, a step's passes are summed before they are sharded."""
+    model = setup.model
+    total = parameter_count(model)
+    bytes_per_weight = next(model.parameters()).element_size()
+    layer_sizes = [parameter_count(layer) for layer in blocks(model)]
+    size = ModelSize(
+        parameters=total,
+        trained=parameter_count(model, trainable=True),
+        gathered=min(
+            total, total - sum(layer_sizes) + 2 * max(layer_sizes, default=0)
+        ),  # the embeddings and two layers
+        bytes_per_weight=bytes_per_weight,
+        optimizer_bytes_per_weight=_optimizer_bytes(str(setup.args.optim), bytes_per_weight),
+    )
+    state = setup.backend.state_bytes(size, setup.recipe.processes, whole_gradients=whole_gradients)
+    loaded = 0 if next(model.parameters()).is_meta else total * bytes_per_weight
+    return Memory(state.weights, state.gradients, state.optimizer, runtime=setup.device.runtime_memory(loaded))
 
 
-def estimate(objective: Objective, args: ClmTrainingArguments, length: int, passes: Passes) -> Memory:
-    activations = activation_memory(objective, args, passes.size, length, passes.recompute)
-    accumulates = passes.size < args.global_batch // args.processes
-    state = state_memory(objective.model, args, whole_gradients=accumulates and not passes.shard_gradients)
+def _optimizer_bytes(name: str, bytes_per_weight: int) -> float:
+    for fragment, state_bytes in _STATE_BYTES:
+        if fragment in name.lower():
+            return state_bytes
+    return 2 * bytes_per_weight  # Adam's two moments
+
+
+def estimate(objective: Objective, setup: Setup, passes: MicroBatchPlan) -> Memory:
+    activations = activation_memory(objective, setup, passes.size, passes.recompute)
+    state = state_memory(setup, whole_gradients=passes.size < setup.share and not passes.shard_gradients)
     return dataclasses.replace(state, activations=activations, runtime=state.runtime + SLACK * activations)
 
 
-def activation_memory(
-    objective: Objective, args: ClmTrainingArguments, rows: int, length: int, recompute: bool
-) -> float:
+def activation_memory(objective: Objective, setup: Setup, rows: int, recompute: bool) -> float:
     """The peak of one forward and backward, above the weights and their gradients."""
     try:
-        return _traced(objective, args, rows, length, recompute)
+        return _traced(objective, setup, rows, recompute)
     except Exception:  # routing by value, as experts do, cannot be traced without values
-        return rough_activation_memory(objective, args, rows, length, recompute)
+        return rough_activation_memory(objective, setup, rows, recompute)
 
 
-def rough_activation_memory(
-    objective: Objective, args: ClmTrainingArguments, rows: int, length: int, recompute: bool
-) -> float:
+def rough_activation_memory(objective: Objective, setup: Setup, rows: int, recompute: bool) -> float:
     """A formula that errs on the high side."""
     config = language_model(objective.model).config.get_text_config()
+    length = setup.workload.length
     vocabulary, width = config.vocab_size, config.hidden_size
     layers = max(1, len(blocks(objective.model)))
     inner = getattr(config, "intermediate_size", None)
@@ -100,15 +92,15 @@ def rough_activation_memory(
     # On a CPU, only attention without dropout has a kernel that never holds all the scores.
     if not objective.layout.maskless or (objective.device.is_cpu and has_attention_dropout(config)):
         per_layer += 3 * length * getattr(config, "num_attention_heads", 0)
-    tokens, size = rows * length, 3 if args.compute_dtype else 4
+    tokens, size = rows * length, 3 if setup.recipe.compute_dtype else 4
     body = tokens * (per_layer + layers * width if recompute else per_layer * layers) * size
     per_id = min(tokens, objective.head.rows(vocabulary)) * 8 if objective.head else tokens * 14
     return body + (per_id + 8 * width) * vocabulary
 
 
-def _traced(objective: Objective, args: ClmTrainingArguments, rows: int, length: int, recompute: bool) -> float:
+def _traced(objective: Objective, setup: Setup, rows: int, recompute: bool) -> float:
     real, device = language_model(objective.model), objective.device
-    precision = precision_of(args, device)
+    precision = precision_of(setup.recipe, setup.backend)
     frozen = parameter_count(objective.model, trainable=True) < parameter_count(objective.model) / 2
     model = empty_model(copy.deepcopy(real.config), precision.weights or next(real.parameters()).dtype, type(real))
     with internals.fake_tensors():
@@ -118,9 +110,9 @@ def _traced(objective: Objective, args: ClmTrainingArguments, rows: int, length:
         if recompute:
             model.activation_checkpointing_enable()
         traced = Objective(model, device, objective.head and _plain_twin(objective.head, vocabulary_size(model)))
-        ids = torch.zeros(rows, length, dtype=torch.long, device=device.place)
-        batch = Pass({"input_ids": ids}, ids.flatten(), None, objective.layout.maskless, 0, 0)
-        accumulates = args.gradient_accumulation_steps * args.per_device_train_batch_size > rows
+        ids = torch.zeros(rows, setup.workload.length, dtype=torch.long, device=device.place)
+        batch = LaidOutBatch({"input_ids": ids}, ids.flatten(), None, objective.layout.maskless, 0)
+        accumulates = setup.share > rows
         for parameter in model.parameters():
             parameter.grad = torch.empty_like(parameter) if parameter.requires_grad and accumulates else None
         with _Peak() as peak, traced.active(batch.maskless):

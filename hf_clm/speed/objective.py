@@ -19,8 +19,9 @@ from hf_clm.model.anatomy import language_model
 from hf_clm.speed import attention, usage
 from hf_clm.speed.compiled_body import CompiledBody
 from hf_clm.speed.head_loss import Head, head_loss, head_scores
-from hf_clm.speed.layout import Layout, Pass
+from hf_clm.speed.layout import LaidOutBatch, Layout
 from hf_clm.system import internals
+from hf_clm.system.attributes import replaced
 from hf_clm.system.device import Device
 
 HEAD_LOSS = "the head loss"
@@ -47,7 +48,7 @@ class Objective:
     def _compiled_forwards(self) -> Forwards:
         return self.compiled.forwards(self.model) if self.compiled else {}
 
-    def arrange(self, batch: Mapping[str, Tensor]) -> Pass:
+    def arrange(self, batch: Mapping[str, Tensor]) -> LaidOutBatch:
         return self.layout.arrange(batch, self.device)
 
     @contextmanager
@@ -58,12 +59,12 @@ class Objective:
             if maskless:
                 stack.enter_context(internals.attention_set_to(language_model(self.model).config, attention.NAME))
             for module, forward in forwards.items():
-                stack.enter_context(_replaced(module, "forward", forward))
+                stack.enter_context(replaced(module, forward=forward))
             if self.compiled and training:
                 stack.enter_context(self.compiled.running(self.model))
             yield
 
-    def loss(self, wrapped: nn.Module, batch: Pass) -> Tensor:
+    def loss(self, wrapped: nn.Module, batch: LaidOutBatch) -> Tensor:
         """Negative log-likelihood plus any auxiliary loss, summed over the predicted tokens."""
         extra: dict[str, Any] = {}
         with ExitStack() as stack:
@@ -85,7 +86,7 @@ class Objective:
             return wrapped(**batch.inputs, **extra, use_cache=False)["loss"]
 
     @torch.no_grad()
-    def scores(self, batch: Pass) -> tuple[Tensor, Tensor, Tensor]:
+    def scores(self, batch: LaidOutBatch) -> tuple[Tensor, Tensor, Tensor]:
         """Each position's negative log-likelihood, likeliest id and target. Some targets may be IGNORED."""
         with self.active(batch.maskless, training=False):
             if self.head is None:
@@ -98,7 +99,7 @@ class Objective:
         return losses, best, batch.targets if batch.counted is None else batch.targets[batch.counted]
 
     @contextmanager
-    def _head_replaced(self, compute: Callable, batch: Pass) -> Iterator[list[Any]]:
+    def _head_replaced(self, compute: Callable, batch: LaidOutBatch) -> Iterator[list[Any]]:
         module = language_model(self.model).get_output_embeddings()
         results: list[Any] = []
 
@@ -113,23 +114,9 @@ class Objective:
             results.append(result)
             return inputs[0].new_zeros(*inputs[0].shape[:2], 1)
 
-        with _replaced(module, "forward", forward), module.register_forward_hook(keep):
+        with replaced(module, forward=forward), module.register_forward_hook(keep):
             yield results
 
 
 def _no_loss(logits: Tensor, *_: Any, **__: Any) -> Tensor:
     return logits.new_zeros((), dtype=torch.float32)
-
-
-@contextmanager
-def _replaced(module: nn.Module, name: str, value: Any) -> Iterator[None]:
-    attributes = vars(module)
-    own = attributes.get(name)
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        if own is None:
-            del attributes[name]
-        else:
-            attributes[name] = own

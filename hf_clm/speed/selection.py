@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from hf_clm.errors import UserError, first_line
 from hf_clm.speed.objective import Objective
-from hf_clm.speed.speed_up import Setup, SpeedUp, Tuning
+from hf_clm.speed.speed_up import Setup, SpeedUp, Tuning, Unavailable
 from hf_clm.system import console, ranks
 
 T = TypeVar("T")
@@ -55,6 +55,8 @@ def _turn_on_each(parts: Sequence[SpeedUp], tuning: Tuning, setup: Setup, check:
 
 
 def _turn_on(part: SpeedUp, tuning: Tuning, setup: Setup, check: Check | None) -> Tuning:
+    if obstacle := part.obstacle(setup.extensions):
+        raise Unavailable(obstacle)
     tuning = part.turn_on(tuning, setup)
     if check is not None:
         check(tuning.objective)

@@ -23,8 +23,8 @@ from hf_clm.speed.comparison import (
 )
 from hf_clm.speed.layout import Padding
 from hf_clm.speed.objective import Objective
-from hf_clm.speed.parts import flex_attention, one_by_one
 from hf_clm.speed.probe import Probe, Trial
+from hf_clm.speed.speed_ups import flex_attention, one_by_one
 
 _FLOAT32 = Tolerance(loss=1e-4, hidden=1e-3, gradient=1e-3)  # rounding gives up to 1e-4 in a trained model's gradients
 _HALF = Tolerance(loss=0.005, hidden=0.01, gradient=0.05)

@@ -5,68 +5,102 @@ from functools import partial
 
 from torch import nn
 
+from hf_clm.backends import backend_for
+from hf_clm.backends.backend import Backend
+from hf_clm.config.extensions import Extensions
+from hf_clm.config.recipe import Recipe
 from hf_clm.config.training import ClmTrainingArguments
 from hf_clm.data.sampling.workload import Workload
 from hf_clm.errors import UserError
 from hf_clm.model import anatomy
 from hf_clm.model.causality import require_causal
-from hf_clm.model.skeleton import stand_in
-from hf_clm.speed import parts, startup_check
+from hf_clm.model.skeleton import model_to_probe
+from hf_clm.speed import speed_ups, startup_check
+from hf_clm.speed.micro_batches import MicroBatchPlan
 from hf_clm.speed.objective import Objective
-from hf_clm.speed.passes import Passes
 from hf_clm.speed.precision import precision_of
 from hf_clm.speed.probe import Probe
 from hf_clm.speed.selection import attempt, select
 from hf_clm.speed.speed_up import Setup, Tuning
 from hf_clm.system import console, internals, ranks
-from hf_clm.system.device import Device
 
 
-def tune(model: nn.Module, args: ClmTrainingArguments, work: Workload, stored: Passes | None = None) -> Tuning:
-    """Call this before a backend wraps the model. `stored` is how an earlier start of the run cut its steps."""
-    device = args.hardware
-    setup = Setup(model, args, work, device, stored_passes=stored)
-    tuning = select(parts.PROCESS, _untuned(setup), setup)
-    subject, reason = attempt(lambda: stand_in(model, device, sharded=args.backend != "DDP"))
+def tune(
+    model: nn.Module,
+    args: ClmTrainingArguments,
+    workload: Workload,
+    *,
+    recipe: Recipe | None = None,
+    extensions: Extensions | None = None,
+    stored_plan: MicroBatchPlan | None = None,
+) -> Tuning:
+    """Call this before a backend wraps the model. `stored_plan` is how an earlier start of the run cut its steps."""
+    setup = Setup(
+        model=model,
+        args=args,
+        recipe=recipe or Recipe.of(args),
+        backend=backend_for(args),
+        workload=workload,
+        extensions=extensions or Extensions(),
+        stored_plan=stored_plan,
+    )
+    device = setup.device
+    tuning = select(speed_ups.PROCESS, _untuned(setup), setup)
+    subject, reason = attempt(lambda: model_to_probe(model, device, sharded=not setup.backend.keeps_plain_state))
     if subject is None:
-        if work.isolated:
+        if workload.isolated:
             raise UserError("isolate_documents cannot be checked on this model. Remove it, or set packing: false.")
         console.note(f"the tuned path is off: {reason}.")
         console.warn("for the same reason, the model could not be checked to be causal.")
-        return dataclasses.replace(tuning, passes=stored or tuning.passes)
+        return dataclasses.replace(tuning, micro_batch_plan=stored_plan or tuning.micro_batch_plan)
 
-    ranks.together(lambda: require_causal(subject, device))
-    probe = Probe(subject, device, precision_of(args, device), work)
+    ranks.run_and_share(lambda: require_causal(subject, device))
+    probe = Probe(subject, device, precision_of(setup.recipe, setup.backend), workload)
     setup = dataclasses.replace(setup, probe=probe)
-    tuning = select(parts.EAGER, tuning, setup, partial(startup_check.check_eager, probe))
-    if work.isolated:
+    tuning = select(speed_ups.EAGER, tuning, setup, partial(startup_check.check_eager, probe))
+    if workload.isolated:
         _require_isolation(tuning, setup, probe)
-    if not work.steps:
+    if not workload.steps:
         return tuning
-    tuning = select(parts.STEP, tuning, setup)
-    tuning = select(parts.COMPILED, tuning, setup, partial(startup_check.check_compiled, probe))
-    if args.processes > 1:
+    tuning = select(speed_ups.STEP, tuning, setup)
+    tuning = select(speed_ups.COMPILED, tuning, setup, partial(startup_check.check_compiled, probe))
+    # A user's loss may leave out weights that the model's own uses.
+    if setup.recipe.processes > 1 and not setup.extensions.training_loss:
         _, reason = attempt(lambda: startup_check.check_every_weight_is_used(probe))
         tuning = dataclasses.replace(tuning, uses_every_weight=reason is None)
     return tuning
 
 
-def expected_tuning(model: nn.Module, args: ClmTrainingArguments, work: Workload, device: Device) -> Tuning:
-    """What `tune` gives if every part passes its check. The model needs no weights."""
-    setup = Setup(model, args, work, device)
-    return select([*parts.EAGER, *parts.STEP, *parts.COMPILED] if work.steps else parts.EAGER, _untuned(setup), setup)
+def apply_to_arguments(tuning: Tuning, args: ClmTrainingArguments, recipe: Recipe, backend: Backend) -> None:
+    """Trainer and accelerate read these decisions from the arguments. The global batch stays as it is."""
+    plan = tuning.micro_batch_plan
+    backend.set_micro_batch(plan.size, recipe.share // plan.size, reduce_each_pass=plan.shard_gradients)
+    if plan.recompute and not backend.recomputes_activations:
+        args.activation_checkpointing = True
+    if args.ddp_find_unused_parameters is None and tuning.uses_every_weight:
+        args.ddp_find_unused_parameters = False
+
+
+def expected_tuning(setup: Setup) -> Tuning:
+    """What `tune` gives if every speed-up's check succeeds. The model needs no weights."""
+    candidates = [*speed_ups.EAGER, *speed_ups.STEP, *speed_ups.COMPILED] if setup.workload.steps else speed_ups.EAGER
+    return select(candidates, _untuned(setup), setup)
 
 
 def _untuned(setup: Setup) -> Tuning:
-    auxiliary, args = anatomy.has_auxiliary_loss(setup.config), setup.args
+    args, auxiliary = setup.args, anatomy.has_auxiliary_loss(setup.config)
     objective = Objective(setup.model, setup.device, auxiliary=auxiliary, label_smoothing=args.label_smoothing_factor)
-    return Tuning(objective, Passes(args.per_device_train_batch_size))
+    # An auxiliary loss and NEFTune's noise both depend on which samples share a micro-batch, and a user's code may.
+    depends_on_grouping = auxiliary or args.neftune_noise_alpha or setup.extensions.micro_batch_reader
+    return Tuning(
+        objective, MicroBatchPlan(setup.recipe.micro_batch), may_regroup=args.fast and not depends_on_grouping
+    )
 
 
 def _require_isolation(tuning: Tuning, setup: Setup, probe: Probe) -> None:
     """Where our attention does not keep documents apart, transformers must, by masks that it derives from positions."""
     layout = tuning.objective.layout
-    if layout.by_document and (layout.window is None or setup.work.length <= layout.window):
+    if layout.by_document and (layout.window is None or setup.workload.length <= layout.window):
         return
     _, reason = attempt(lambda: startup_check.check_own_isolation(probe))
     if reason:

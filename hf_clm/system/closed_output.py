@@ -51,7 +51,7 @@ class TolerantStream:
 
 
 @contextlib.contextmanager
-def survived() -> Iterator[None]:
+def tolerated() -> Iterator[None]:
     """Within this, no `print` fails for a closed output, be it a library's or the user's."""
     stdout = TolerantStream(sys.stdout)
     stderr = TolerantStream(sys.stderr)

@@ -34,7 +34,7 @@ _notes_printed: set[str] = set()
 # Messages
 
 
-def is_speaker() -> bool:
+def prints_for_node() -> bool:
     """Whether this process prints for its node. Without a launcher, LOCAL_RANK is unset or -1."""
     return int(os.environ.get("LOCAL_RANK", 0)) <= 0
 
@@ -45,7 +45,7 @@ def printable(text: str) -> str:
 
 
 def say(text: str = "") -> None:
-    if is_speaker():
+    if prints_for_node():
         _write(text, sys.stdout)
 
 
@@ -61,7 +61,7 @@ def forget_notes() -> None:
 
 
 def warn(text: str) -> None:
-    if is_speaker():
+    if prints_for_node():
         _write(f"warning: {text}", sys.stderr)
 
 
@@ -98,7 +98,7 @@ def progress(description: str, total: int | None, *, disable: bool = False, **tq
     return tqdm(
         desc=description,
         total=total,
-        disable=disable or not is_speaker(),
+        disable=disable or not prints_for_node(),
         mininterval=interval,
         maxinterval=max(_TQDM_MAX_INTERVAL, interval),
         dynamic_ncols=True,
@@ -175,7 +175,7 @@ def quiet_libraries(level: str = "passive") -> None:
     warnings.filterwarnings("ignore", category=FutureWarning)
     transformers.logging.disable_progress_bar()
     datasets.disable_progress_bars()
-    if is_speaker() and sys.stderr.isatty():
+    if prints_for_node() and sys.stderr.isatty():
         # The hub keeps its bars, so that a long download does not look like a hang.
         enable_progress_bars()
 

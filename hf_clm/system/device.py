@@ -59,7 +59,7 @@ class Device:
     graphs: bool = False  # It can replay CUDA graphs.
     onednn: bool = False  # oneDNN's matmul is faster than torch's default.
     fused_adam_scales: bool = False  # Fused AdamW obeys `grad_scale` and `found_inf`.
-    merges_passes: bool = False  # Larger micro-batches are faster, and the memory is the run's alone.
+    merges_micro_batches: bool = False  # Larger micro-batches are faster, and the memory is the run's alone.
     peak_flops: float | None = None
     memory: float | None = None  # in bytes; None asks `place` how much it has
 
@@ -261,7 +261,7 @@ def nvidia(place: torch.device, name: str, capability: tuple[int, int]) -> Devic
         flex_attention=triton and capability >= _AMPERE,
         graphs=True,
         fused_adam_scales=True,
-        merges_passes=True,
+        merges_micro_batches=True,
         peak_flops=_peak_flops(name),
     )
 

@@ -1,21 +1,22 @@
-"""Every use of something private in torch, transformers, accelerate or DeepSpeed.
+"""Every use of something private in torch, transformers, accelerate or DeepSpeed, but for Trainer's own methods.
 
-tests/test_internals.py fails when one of them moves.
+Those stand together in trainer.py. tests/system/test_internals.py fails when one of them moves.
 """
 
 import copy
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 if TYPE_CHECKING:
-    from transformers import GenerationConfig, PreTrainedModel
+    from accelerate import Accelerator
+    from transformers import GenerationConfig, PreTrainedModel, TrainingArguments
+    from transformers.trainer_pt_utils import AcceleratorConfig
 
 DispatchMode: Any = TorchDispatchMode
 # What torch, accelerate and transformers leave on a module when they hook into it or replace its forward.
@@ -128,11 +129,17 @@ def bare_copy(model: nn.Module) -> nn.Module:
     return copied(model)
 
 
-def use_one_gpu(args: Any) -> int:
+def use_one_gpu(args: "TrainingArguments") -> int:
     """Without a launcher Trainer would spread over all GPUs with DataParallel. Returns how many stay idle."""
     idle = max(0, args._n_gpu - 1)
     args._n_gpu -= idle
     return idle
+
+
+def set_up_device_again(args: "TrainingArguments") -> None:
+    """The arguments found their device and process group when they were made, and the environment has changed since."""
+    del vars(args)["_setup_devices"]
+    args.device  # noqa: B018
 
 
 def collectives_begun() -> int:
@@ -269,42 +276,25 @@ def deepspeed_weight(parameter: Any) -> Tensor | None:
     return None
 
 
-class TrainerInternals:
-    """Routes Trainer's private steps to methods of ClmTrainer, and lends it those that it needs."""
+def make_deepspeed_check_overflow(engine: nn.Module) -> None:
+    """In float32 its check is off, and a NaN in the gradient would reach the weights."""
+    if hasattr(engine.optimizer, "check_grad_overflow"):
+        engine.optimizer.check_grad_overflow = True  # type: ignore[union-attr, assignment]
 
-    def _save_checkpoint(self: Any, model: Any, trial: Any) -> None:
-        self.save_checkpoint()
 
-    def _clip_grad_norm(self: Any, model: Any) -> Any:
-        norm = self.clip_in_step()
-        return super()._clip_grad_norm(model) if norm is None else norm  # type: ignore[misc]
+def accelerator_config(args: "TrainingArguments") -> "AcceleratorConfig":
+    """The field is declared as a mapping or a path, and holds an object once the arguments are made."""
+    return cast("AcceleratorConfig", args.accelerator_config)
 
-    def _get_grad_norm(self: Any, model: Any, grad_norm: Any = None) -> Any:
-        norm = super()._get_grad_norm(model, grad_norm=grad_norm)  # type: ignore[misc]
-        self.state.grad_norm = norm = norm.full_tensor() if hasattr(norm, "full_tensor") else norm
-        return norm
 
-    def _load_rng_state(self: Any, checkpoint: str | None) -> None:
-        super()._load_rng_state(checkpoint)  # type: ignore[misc]
-        self.after_random_state_loaded(checkpoint)
-
-    def _track_num_input_tokens(self, inputs: Any) -> None:
-        """They are counted once a step, on the host."""
-
-    def _prepare_for_training(self: Any, *args: Any, **kwargs: Any) -> Any:
-        prepared = super()._prepare_for_training(*args, **kwargs)  # type: ignore[misc]
-        if self.is_deepspeed_enabled and hasattr(self.deepspeed.optimizer, "check_grad_overflow"):
-            self.deepspeed.optimizer.check_grad_overflow = True  # off in float32, where NaN would reach the weights
-        self.before_first_step()
-        return prepared
-
-    def _finalize_training(self: Any, *args: Any, **kwargs: Any) -> Any:
-        self.after_last_step()
-        return super()._finalize_training(*args, **kwargs)  # type: ignore[misc]
-
-    def own_scheduler(self: Any, scheduler: Any) -> None:
-        self.lr_scheduler, self._created_lr_scheduler = scheduler, True
-
-    def save_backend_state(self: Any, folder: Path) -> None:
-        """DeepSpeed's or FSDP's shards. Every rank must call this."""
-        self._save_optimizer_and_scheduler(str(folder))
+@contextmanager
+def left_unprepared(model: nn.Module, accelerator: "Accelerator") -> Iterator[None]:
+    """accelerate marks a model that it has prepared for evaluation, and would then train it without DDP."""
+    was_prepared = hasattr(model, "_is_accelerate_prepared")
+    try:
+        yield
+    finally:
+        if not was_prepared and hasattr(model, "_is_accelerate_prepared"):
+            accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+            vars(model).pop("_is_accelerate_prepared", None)
+            accelerator._models.remove(model)

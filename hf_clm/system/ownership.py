@@ -13,8 +13,6 @@ from pathlib import Path
 from hf_clm.errors import UserError
 from hf_clm.system import disk, unrecorded
 from hf_clm.system.run_files import MANIFEST, RECORD
-from hf_clm.system.run_files import NUMBERED as NUMBERED
-from hf_clm.system.run_files import SCRATCH as SCRATCH
 from hf_clm.system.types import JsonObject
 from hf_clm.system.written import Written
 

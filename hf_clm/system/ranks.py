@@ -31,7 +31,7 @@ class _Channel(NamedTuple):
 
 
 class _Outcome(NamedTuple):
-    """What one rank tells the others at the end of `together`."""
+    """What one rank tells the others at the end of `run_and_share`."""
 
     ran: bool
     error: UserError | RunError | None
@@ -104,7 +104,7 @@ def leave() -> None:
 
 
 @contextlib.contextmanager
-def in_step(timeout: float) -> Iterator[None]:
+def keeping_pace(timeout: float) -> Iterator[None]:
     """Within this the ranks keep pace, and one that falls `timeout` seconds behind ends the job."""
     if world_size() == 1:
         yield
@@ -174,7 +174,7 @@ def summed(tensor: torch.Tensor) -> torch.Tensor:
 # Running a task on some of the ranks
 
 
-def together(task: Callable[[], T], *, here: bool = True) -> T:
+def run_and_share(task: Callable[[], T], *, here: bool = True) -> T:
     """Run `task` on the ranks where `here` is true, while the others wait. Its error is raised on all.
 
     A rank that waited gets the result of the first rank that ran it, which must then pickle.
@@ -208,11 +208,11 @@ def local_main_first(task: Callable[[], T]) -> T:
     results: list[T] = []
 
     def run_and_keep_result() -> None:
-        # `together` would send a returned result to the waiting ranks, and a model or tokenizer must stay here.
+        # `run_and_share` would send a returned result to the waiting ranks, and a model or tokenizer must stay here.
         results.append(task())
 
     goes_first = is_local_main()
-    together(run_and_keep_result, here=goes_first)
+    run_and_share(run_and_keep_result, here=goes_first)
     if not all(gather(goes_first)):
-        together(run_and_keep_result, here=not goes_first)
+        run_and_share(run_and_keep_result, here=not goes_first)
     return results[0]

@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import hf_clm
+from hf_clm.backends import backend_for
 from tests import support
 from tests.support import distance, launch, logged, zero
 
@@ -109,7 +110,8 @@ def test_a_deepspeed_file_brings_its_own_optimizer_schedule_and_precision(settin
         from hf_clm.checkpoints import resume, run_folder
 
         identity = support.read("out", "run.json")["identity"] | {"steps": 99}
-        resume.choose(run_folder.RunFolder(Path("out")), identity, None, False, "ZeRO-2", 4)
+        backend = backend_for(hf_clm.ClmTrainingArguments("out", use_cpu=True, deepspeed=support.zero(2)))
+        resume.choose(run_folder.RunFolder(Path("out")), identity, None, False, backend, 4)
 
 
 def test_our_schedule_drives_an_optimizer_block_and_the_deepspeed_launcher_works(settings):
@@ -148,9 +150,9 @@ def test_zero3_partitions_a_large_model_as_it_loads_and_trains_lora(settings):
     settings |= {"lora_r": 2}
     hf_clm.train(settings, output_dir="one")
     source = """
-import hf_clm.job.job
+import hf_clm.backends.deepspeed
 hf_clm.train(settings)
-hf_clm.job.job._LOADED_WHOLE = 0
+hf_clm.backends.deepspeed._LOADED_WHOLE = 0
 del settings["lora_r"]
 trainer = hf_clm.train(settings, output_dir="partitioned")
 assert trainer.tuning.objective.head

@@ -10,7 +10,7 @@ COMPILED = {"torch_compile_backend": "eager", "packing": True, "block_size": 16,
 
 def test_a_plan_that_holds_needs_no_word(settings, capsys):
     trainer = hf_clm.train(settings, **COMPILED, lora_r=2, activation_checkpointing=True)
-    assert {"compiled per block", "fused LoRA"} <= set(trainer.tuning.parts)
+    assert {"compiled per block", "fused LoRA"} <= set(trainer.tuning.labels)
     assert "warning" not in capsys.readouterr().err
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.forked import Ranks
-from hf_clm.checkpoints import atomic
+from hf_clm.checkpoints import manifests
 from tests import support
 
 REFUSED, KILLED, NOT_THE_OWNER = 2, 77, 78
@@ -73,7 +73,7 @@ class User:
 def whole_checkpoints():
     """One that was moved aside for its successor counts, since the next start moves it back."""
     folders = [*Path("out").glob("checkpoint-*"), *Path("out").glob("_replaced-checkpoint-*")]
-    return sorted(folder for folder in folders if atomic.damage(folder) is None)
+    return sorted(folder for folder in folders if manifests.damage(folder) is None)
 
 
 def arguments(name, settings, draw):

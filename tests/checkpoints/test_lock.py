@@ -42,7 +42,7 @@ def _short_wait(monkeypatch):
 
 def is_free():
     try:
-        with RunFolder(OUT).held():
+        with RunFolder(OUT).locked():
             return True
     except UserError as error:
         assert "out is in use by another run that is still running" in str(error)
@@ -50,21 +50,21 @@ def is_free():
 
 
 def test_a_second_run_is_kept_out_until_the_first_ends():
-    with RunFolder(OUT).held():
+    with RunFolder(OUT).locked():
         assert not is_free()
         assert LOCK_FILE.exists()
     assert is_free()
 
 
 def test_a_run_that_writes_nothing_leaves_nothing():
-    with pytest.raises(UserError, match="refused"), RunFolder(Path("new/deep/out")).held():
+    with pytest.raises(UserError, match="refused"), RunFolder(Path("new/deep/out")).locked():
         raise UserError("refused")
     assert os.listdir() == []
 
 
 def test_a_run_leaves_an_empty_lock_file_that_its_record_does_not_list():
     folder = RunFolder(OUT)
-    with folder.held():
+    with folder.locked():
         folder.update(identity={})
     assert sorted(os.listdir(OUT)) == [ownership.RECORD, "_lock", "run.json"]
     assert LOCK_FILE.read_bytes() == b""
@@ -79,7 +79,7 @@ def test_a_users_file_under_the_locks_name_is_not_changed(is_a_link):
         LOCK_FILE.symlink_to("../notes")
     LOCK_FILE.write_text("mine")
     before = support.contents(".")
-    with RunFolder(OUT).held():
+    with RunFolder(OUT).locked():
         assert not is_free()
     assert support.contents(".") == before
     assert LOCK_FILE.is_symlink() == is_a_link
@@ -88,7 +88,7 @@ def test_a_users_file_under_the_locks_name_is_not_changed(is_a_link):
 def test_runs_of_this_and_of_earlier_releases_keep_each_other_out():
     OUT.mkdir()
     with open(LOCK_FILE, "a") as file:
-        with RunFolder(OUT).held(), pytest.raises(BlockingIOError):
+        with RunFolder(OUT).locked(), pytest.raises(BlockingIOError):
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         assert not is_free()
@@ -115,7 +115,7 @@ def test_a_file_system_without_locks_gets_a_warning_on_every_start(number, monke
     assert os.listdir() == []
     for start in range(2):
         folder = RunFolder(OUT)
-        with folder.held():
+        with folder.locked():
             folder.update(start=start)
     assert folder.read()["start"] == 1
     assert LOCK_FILE.read_bytes() == b""
@@ -128,5 +128,5 @@ def test_a_folder_that_cannot_be_written_is_named(obstacle):
         OUT.touch()
     else:
         LOCK_FILE.mkdir(parents=True)
-    with pytest.raises(UserError, match=r"cannot write to the run folder out \(.*out.*\)"), RunFolder(OUT).held():
+    with pytest.raises(UserError, match=r"cannot write to the run folder out \(.*out.*\)"), RunFolder(OUT).locked():
         pass

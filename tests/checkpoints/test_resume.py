@@ -9,12 +9,14 @@ from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, Trainin
 
 import hf_clm
 from hf_clm import UserError
-from hf_clm.checkpoints import atomic
+from hf_clm.checkpoints import manifests
 from hf_clm.checkpoints.run_folder import RunFolder
 from hf_clm.config.launch import planning_for
+from hf_clm.config.settings import from_python
 from hf_clm.errors import RunError
 from hf_clm.job import recovery
-from hf_clm.speed.passes import Passes
+from hf_clm.job.preparing import prepare_job
+from hf_clm.speed.micro_batches import MicroBatchPlan
 from tests import support
 from tests.support import contents, distance, logged
 
@@ -95,7 +97,7 @@ def test_which_checkpoints_stay(given, steps, settings):
     hf_clm.train(settings, **given)
     assert kept() == steps and Path("out/epoch-1").is_dir()
     for folder in Path("out").glob("*-[0-9]*"):
-        assert atomic.damage(folder) is None
+        assert manifests.damage(folder) is None
         AutoModelForCausalLM.from_pretrained(folder)
 
 
@@ -213,7 +215,7 @@ def test_a_stock_trainers_folder_is_refused_unless_its_checkpoint_is_named(setti
 
 
 def test_two_live_runs_cannot_share_a_folder(settings):
-    with RunFolder(Path("out")).held(), pytest.raises(UserError, match="in use by another run"):
+    with RunFolder(Path("out")).locked(), pytest.raises(UserError, match="in use by another run"):
         hf_clm.train(settings)
 
 
@@ -225,7 +227,7 @@ def test_resuming_runs_no_code_from_the_checkpoint(settings):
     killed(settings, 8)
     folder = Path("out/checkpoint-6")
     torch.save(Payload(), folder / "optimizer.pt")
-    atomic.seal(folder, atomic.read_manifest(folder))
+    manifests.seal(folder, manifests.read_manifest(folder))
     with pytest.raises(Exception, match="Weights only load failed"):
         hf_clm.train(settings)
     assert not Path("ran").exists()
@@ -262,7 +264,7 @@ def test_a_background_write_holds_the_state_of_its_own_step(settings, monkeypatc
             if state.global_step == 5:
                 moved_on.set()
 
-    monkeypatch.setattr(Saver, "_write", staticmethod(lambda *parts: write(*parts) if moved_on.wait(30) else 1 / 0))
+    monkeypatch.setattr(Saver, "_write", lambda *parts: write(*parts) if moved_on.wait(30) else 1 / 0)
     hf_clm.train(settings, save_steps=4, callbacks=[Signal()])
     assert distance("out/checkpoint-4", "whole/checkpoint-4") == 0
     torch.testing.assert_close(
@@ -281,15 +283,17 @@ class OutOfMemory(TrainerCallback):
             raise torch.OutOfMemoryError("CUDA out of memory")
 
 
-def test_out_of_memory_under_fsdp_shards_the_gradients_before_it_shrinks_the_passes():
+def test_out_of_memory_under_fsdp_shards_the_gradients_before_it_shrinks_the_micro_batch(settings):
     with planning_for(2):
-        args = hf_clm.ClmTrainingArguments("out", fsdp=True, use_cpu=True, gradient_accumulation_steps=2)
-    folder, tried = RunFolder(Path("out")), [Passes(8)]
+        job = prepare_job(
+            from_python(settings, {"fsdp": True, "global_batch_size": 32, "per_device_train_batch_size": 8}, ())
+        )
+    folder, tried = RunFolder(Path("out")), [MicroBatchPlan(8)]
     for _ in range(2):
         with pytest.raises(RunError, match="sharded gradients"):
-            recovery.after_out_of_memory(folder, args, tried[-1], may_split=True)
-        tried.append(recovery.stored_passes(folder, args))
-    assert tried[1:] == [Passes(8, shard_gradients=True), Passes(4, shard_gradients=True)]
+            recovery.after_out_of_memory(job, folder, tried[-1], may_split=True)
+        tried.append(recovery.stored_plan(job, folder))
+    assert tried[1:] == [MicroBatchPlan(8, shard_gradients=True), MicroBatchPlan(4, shard_gradients=True)]
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, Trainin
 
 import hf_clm
 from hf_clm import UserError
-from hf_clm.checkpoints import atomic, retention, run_folder
+from hf_clm.checkpoints import manifests, retention, run_folder
 from tests import support
 from tests.callbacks.test_spike_guard import Poison
 from tests.checkpoints.test_resume import Killed, flip, kept, killed
@@ -133,7 +133,7 @@ def test_a_moved_run_that_began_from_a_named_checkpoint_goes_on(source, settings
     killed(settings, 3, output_dir="old/trunk")
     folder = "trunk" if source == "inside" else "branch"
     killed(settings, 9, output_dir=f"old/{folder}", resume_from_checkpoint="old/trunk/checkpoint-2")
-    assert atomic.damage(Path("old/trunk/checkpoint-2")) is None
+    assert manifests.damage(Path("old/trunk/checkpoint-2")) is None
     shutil.move("old", "new")
     if source == "deleted":
         shutil.rmtree("new/trunk")
@@ -206,7 +206,7 @@ def test_a_users_on_save_finds_the_checkpoint(settings):
 
     class Uploads(TrainerCallback):
         def on_save(self, args, state, control, **_):
-            seen[state.global_step] = atomic.damage(Path(args.output_dir, f"checkpoint-{state.global_step}"))
+            seen[state.global_step] = manifests.damage(Path(args.output_dir, f"checkpoint-{state.global_step}"))
 
     hf_clm.train(settings, save_steps=4, callbacks=[Uploads()])
     assert seen == dict.fromkeys([4, 6, 8, 12])
@@ -219,13 +219,13 @@ def test_a_step_that_is_saved_twice_is_never_without_its_checkpoint(settings, mo
 
     def move_files(staged, folder):
         if folder.name.startswith("checkpoint-"):
-            assert any(atomic.damage(path) is None for path in Path("out").glob("checkpoint-*"))
+            assert any(manifests.damage(path) is None for path in Path("out").glob("checkpoint-*"))
         move(staged, folder)
 
     move = run_folder._move_files
     monkeypatch.setattr(run_folder, "_move_files", move_files)
     hf_clm.train(settings, save_steps=3, save_total_limit=1, eval_strategy="epoch", callbacks=[Notes()])
-    assert atomic.damage(Path("out/checkpoint-12")) is None
+    assert manifests.damage(Path("out/checkpoint-12")) is None
 
 
 def stock_checkpoint(base, **given):

@@ -8,7 +8,7 @@ import re
 
 SETTINGS_CLASSES = {"ModelArguments", "DataArguments", "ClmTrainingArguments", "Recipe"}
 # The names of variables and attributes that hold one of those, such as `args`, `job.options` and `data_args`.
-SETTINGS_VARIABLE = re.compile(r"(^|[._])(args|arguments|options|recipe)(\.(model|data|training))?$")
+SETTINGS_VARIABLE = re.compile(r"(^|[._])(args|arguments|options|recipe|settings)(\.(model|data|training))?$")
 
 
 def used_options(source: str) -> set[str]:
@@ -45,7 +45,11 @@ def _is_idle(read: ast.Attribute, ancestors: list[ast.AST]) -> bool:
 def _is_copied_into_the_recipe(read: ast.Attribute, ancestors: list[ast.AST]) -> bool:
     """The option is then used only if something uses the Recipe's field of the same name."""
     keyword, call = ancestors[:2]
-    return isinstance(keyword, ast.keyword) and keyword.arg == read.attr and ast.unparse(call).startswith("Recipe(")
+    return (
+        isinstance(keyword, ast.keyword)
+        and keyword.arg == read.attr
+        and ast.unparse(call).startswith(("Recipe(", "cls("))
+    )
 
 
 def _assigns_to(read: ast.Attribute, statement: ast.stmt) -> bool:

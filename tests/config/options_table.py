@@ -59,7 +59,7 @@ def checkpointing_layers(run):
 
 
 def evaluates_in(dtype):
-    return lambda r: r.trainer.evaluator.dtype == dtype and r.trainer.args.compute_dtype != dtype
+    return lambda r: r.trainer.evaluator.dtype == dtype and r.trainer.recipe.compute_dtype != dtype
 
 
 def loss_of_base(run):
@@ -85,9 +85,9 @@ TABLE = {
     # Length and batch
     "output_dir": Entry("rows.jsonl", "a folder/é [1]", "recipe", lambda r: "é [1]" in str(r.folder)),
     "run_name": Entry("a\0b", 2024, "recipe", lambda r: r.folder.name == "2024"),
-    "per_device_train_batch_size": Entry(0, "3", "recipe", lambda r: r.trainer.args.global_batch == 3 * 5),
-    "gradient_accumulation_steps": Entry(1.5, 5.0, "recipe", lambda r: r.trainer.args.global_batch == 3 * 5),
-    "dataloader_drop_last": Entry("maybe", "no", "recipe", lambda r: r.trainer.work.order.steps_per_epoch == 4),
+    "per_device_train_batch_size": Entry(0, "3", "recipe", lambda r: r.trainer.recipe.global_batch == 3 * 5),
+    "gradient_accumulation_steps": Entry(1.5, 5.0, "recipe", lambda r: r.trainer.recipe.global_batch == 3 * 5),
+    "dataloader_drop_last": Entry("maybe", "no", "recipe", lambda r: r.trainer.workload.order.steps_per_epoch == 4),
     "num_train_epochs": Entry(-1, 1.25, "recipe", lambda r: r.trainer.state.global_step == 5),
     "max_steps": Entry(0, -1, "recipe", lambda r: r.trainer.state.global_step == 5),
     "auto_find_batch_size": refused(True, "false"),
@@ -120,7 +120,7 @@ TABLE = {
         beside={"bf16": True}),
     "bf16_full_eval": Entry(True, True, "best", evaluates_in(torch.bfloat16), beside={"fp16_full_eval": True}),
     "fp16_full_eval": Entry("half", True, "half", evaluates_in(torch.float16)),
-    "tf32": Entry(True, False, "machine", lambda r: not r.trainer.args.hardware.uses_tf32()),
+    "tf32": Entry(True, False, "machine", lambda r: not r.trainer.recipe.device.uses_tf32()),
     "activation_checkpointing": Entry("all", "t", "machine", lambda r: any(checkpointing_layers(r))),
     "activation_checkpointing_kwargs": Entry({"reentrant": False}, {"every_n_layers": 2, "use_reentrant": True},
         "machine", lambda r: sum(checkpointing_layers(r)) == 1, beside=CHECKPOINTING),
@@ -134,7 +134,7 @@ TABLE = {
     "liger_kernel_config": noticed("liger_kernel_config", "rope", {"rope": False}),
     "use_cache": noticed("use_cache", "static", True),
     "torch_empty_cache_steps": Entry(0, 1, "machine", lambda r: r.trainer.args.torch_empty_cache_steps == 1),
-    "use_cpu": Entry("gpu", "y", "machine", lambda r: r.trainer.args.hardware.is_cpu),
+    "use_cpu": Entry("gpu", "y", "machine", lambda r: r.trainer.recipe.device.is_cpu),
     "full_determinism": Entry("full", True, "machine", lambda r: r.deterministic),
     "debug": Entry("overflow", "underflow_overflow", "machine",
         lambda r: any("DebugUnderflow" in str(hook) for hook in r.trainer.model.model.norm._forward_hooks.values())),
@@ -187,7 +187,7 @@ TABLE = {
     "load_best_model_at_end": Entry(True, "true", "best",
         lambda r: support.distance(r.folder, r.folder / "checkpoint-2") == 0, beside={"save_strategy": "no"}),
     "resume_from_checkpoint": Entry("nowhere/checkpoint-2", Path("first/checkpoint-2"), "resumed",
-        lambda r: r.trainer.resumed_at == 2),
+        lambda r: r.trainer.saver.resumed_at == 2),
     "restore_callback_states_from_checkpoint": Entry("all", True, "resumed",
         lambda r: support.distance(r.folder, r.folder.parent / "first") == 0),
     "ignore_data_skip": refused(True, "no"),
@@ -205,7 +205,7 @@ TABLE = {
     "hub_always_push": noticed("hub_always_push", "always", True),
     # Data
     "seed": Entry(-1, 2**32 - 1, "recipe", lambda r: r.seed == 2**32 - 1),
-    "data_seed": Entry(2**32, 0, "recipe", lambda r: r.trainer.work.order.seed == 0),
+    "data_seed": Entry(2**32, 0, "recipe", lambda r: r.trainer.workload.order.seed == 0),
     "train_sampling_strategy": Entry("sorted", "batch_rebalance", "recipe",
         lambda r: r.trainer.get_train_dataloader().by_length),
     "dataloader_num_workers": Entry(-1, 1, "machine", lambda r: loader(r)["num_workers"] == 1),

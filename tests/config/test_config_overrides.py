@@ -131,7 +131,7 @@ def test_a_run_that_began_with_the_lost_theta_continues_with_it(folder, settings
     support.tiny_model("llama", rope_parameters=THETA).save_pretrained("theta")
     settings |= {"model_name_or_path": "theta", "config_overrides": {"rope_scaling": LINEAR}, "output_dir": folder}
     with monkeypatch.context() as patch:
-        patch.setattr(overrides, "applied", overrides.as_first_released)
+        patch.setattr(overrides, "with_overrides", overrides.as_first_released)
         killed(settings, 8)
     config = hf_clm.train(settings).model.config
     output = capsys.readouterr().out

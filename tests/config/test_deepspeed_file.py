@@ -29,7 +29,7 @@ SCRIPT = """
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 from hf_clm.config.deepspeed_file import ZERO_ALIASES
 from hf_clm.config.settings import from_python
-from hf_clm.job.job import Job
+from hf_clm.job.preparing import prepare_job
 
 fields = DeepSpeedZeroConfig.model_fields
 aliases = {name: field.alias for name, field in fields.items() if field.alias}
@@ -41,7 +41,7 @@ assert aliases == ZERO_ALIASES, aliases
 cases = json.load(open("cases.json"))
 for blocks, changes, message in cases["mistakes"]:
     try:
-        Job(from_python(settings, {"deepspeed": {"zero_optimization": {"stage": 2}, **blocks}, **changes}, []))
+        prepare_job(from_python(settings, {"deepspeed": {"zero_optimization": {"stage": 2}, **blocks}, **changes}, []))
     except hf_clm.UserError as error:
         assert message in str(error), error
     else:

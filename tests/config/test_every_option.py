@@ -17,6 +17,7 @@ import hf_clm
 from hf_clm.config import launch
 from hf_clm.config.settings import from_python
 from hf_clm.job.job import Job
+from hf_clm.job.preparing import prepare_job
 from tests import support
 from tests.config.options_table import RUNS, TABLE
 from tests.servers import serving
@@ -69,7 +70,7 @@ def test_a_wrong_value_gets_one_error_before_the_weights_load(name, base, tmp_pa
 def test_values_that_are_wrong_only_together(changes, message, settings):
     planning = launch.planning_for(2) if "fsdp" in changes else contextlib.nullcontext()
     with planning, mock.patch.dict(os.environ), pytest.raises(hf_clm.UserError, match=message):
-        Job(from_python(settings, changes, []))
+        prepare_job(from_python(settings, changes, []))
 
 
 @contextlib.contextmanager

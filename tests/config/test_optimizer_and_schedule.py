@@ -12,7 +12,7 @@ from transformers.training_args import OptimizerNames
 import hf_clm
 from hf_clm import UserError, cli, schedule
 from hf_clm.config.settings import from_python
-from hf_clm.job.job import Job
+from hf_clm.job.preparing import prepare_job
 from tests import support
 from tests.support import logged
 
@@ -26,7 +26,7 @@ NEEDED = {
 @pytest.fixture
 def rehearse(settings):
     """A Job loads no weights."""
-    return lambda **changes: Job(from_python(settings, changes, []))
+    return lambda **changes: prepare_job(from_python(settings, changes, []))
 
 
 def under(name, **shape):
@@ -205,7 +205,7 @@ def test_neftune_is_as_strong_as_a_stock_trainers(base):
     model, samples = AutoModelForCausalLM.from_pretrained(base), [{"input_ids": row} for row in rows]
     Trainer(model, TrainingArguments("stock", **shared), pad, samples, callbacks=[theirs]).train()
     trainer = hf_clm.train(shared, model=base, train_file=support.write_jsonl("rows.jsonl", rows), callbacks=[ours])
-    assert "no padding" in trainer.tuning.parts and len(ours.largest) == 4
+    assert "no padding" in trainer.tuning.labels and len(ours.largest) == 4
     assert ours.largest == pytest.approx(theirs.largest, rel=0.005)
 
 

@@ -9,8 +9,9 @@ import pytest
 
 import hf_clm
 from hf_clm import ClmTrainingArguments, UserError
+from hf_clm.config.recipe import Compilation, Recipe
 from hf_clm.config.settings import from_command_line, from_python
-from hf_clm.job.job import Job
+from hf_clm.job.preparing import prepare_job
 from tests import support
 
 RUN = {"model_name_or_path": "m", "seed": 7, "config_overrides": {"a": 1, "b": 2, "c": 3, "d": 4}}
@@ -71,7 +72,7 @@ def test_the_best_model_needs_checkpoints():
 
 def test_the_launchers_precision_is_the_runs(settings, monkeypatch):
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "fp16")
-    monkeypatch.setattr(ClmTrainingArguments, "fp16_unavailable", False)
+    support.give_the_cpu(monkeypatch, fp16=True)
     trainer = hf_clm.train(settings, max_steps=1)
     # Clipping inside AdamW would see the gradients before loss scaling is undone.
     assert trainer.args.fp16 and not trainer.tuning.clips_in_step
@@ -81,9 +82,9 @@ def test_the_launchers_precision_is_the_runs(settings, monkeypatch):
 
 
 def test_the_launchers_precision_leaves_a_stored_runs_identity(settings, monkeypatch):
-    before = Job(from_python(settings, {}, [])).identity
+    before = prepare_job(from_python(settings, {}, [])).identity
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "fp16")
-    assert Job(from_python(settings, {}, [])).identity == before
+    assert prepare_job(from_python(settings, {}, [])).identity == before
 
 
 def launched_with(*flags):
@@ -103,7 +104,7 @@ def test_the_launchers_compiler_is_ours_and_not_a_second_one():
 
     with launched_with("--dynamo_backend", "aot_eager"):
         args = ClmTrainingArguments(use_cpu=True)
-        assert args.compile_wanted and args.compile_options == {"backend": "aot_eager", "mode": None}
+        assert Recipe.of(args).compilation == Compilation(wanted=True, backend="aot_eager")
         assert TorchDynamoPlugin(backend=args.torch_compile_backend).backend == "NO"
 
 

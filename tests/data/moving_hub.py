@@ -69,7 +69,7 @@ from transformers import TrainerCallback  # noqa: E402
 import hf_clm  # noqa: E402
 from hf_clm.config.settings import from_python  # noqa: E402
 from hf_clm.errors import RunError  # noqa: E402
-from hf_clm.job.job import Job  # noqa: E402
+from hf_clm.job.preparing import prepare_job  # noqa: E402
 from hf_clm.model.tokenizer import from_bpe, train_bpe  # noqa: E402
 from tests import support  # noqa: E402
 
@@ -114,7 +114,7 @@ assert sorted(support.read(folder, "run.json")["identity"]["hub commits"].values
 
 train(output_dir="named", lora_r=2)
 assert support.read("named/adapter", "adapter_config.json")["revision"] == first["team/model"]
-adapted = Job(from_python(SETTINGS, {"model_name_or_path": "named/adapter", "output_dir": "adapted"}, ()))
+adapted = prepare_job(from_python(SETTINGS, {"model_name_or_path": "named/adapter", "output_dir": "adapted"}, ()))
 assert adapted.config.rms_norm_eps == 1e-5
 
 for given, wanted in (
@@ -123,7 +123,9 @@ for given, wanted in (
     ({"seed": 1}, second),
     ({"seed": 1, "dataset_revision": first["team/rows"]}, {**second, "team/rows": first["team/rows"]}),
 ):
-    assert sorted(Job(from_python(SETTINGS, given, ())).commits.values()) == sorted(wanted.values()), given
+    assert sorted(prepare_job(from_python(SETTINGS, given, ())).model.commits.values()) == sorted(wanted.values()), (
+        given
+    )
 assert {revision for _, revision in ASKED} <= {*first.values(), *second.values()}, set(ASKED)
 
 record = support.read("undisturbed", "run.json")

@@ -10,9 +10,9 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 import hf_clm
+from hf_clm.backends.fsdp import Fsdp
+from hf_clm.backends.gathering import whole_weights
 from hf_clm.model.export import weights_saved_with_adapters, write_model
-from hf_clm.model.fsdp_preparation import prepare_for_fsdp
-from hf_clm.model.gathering import whole_weights
 from hf_clm.model.origin import ModelOrigin
 from hf_clm.model.rehearsal import rehearse_export
 from hf_clm.model.verification import verify_export
@@ -140,7 +140,7 @@ def test_what_cannot_be_merged_is_refused_before_anything_is_written(method, cau
 
 def test_fsdp_refuses_an_adapter_that_is_tied():
     with pytest.raises(hf_clm.UserError, match="Remove fsdp"):
-        prepare_for_fsdp(adapted(*METHODS["trainable tokens"]))
+        Fsdp(hf_clm.ClmTrainingArguments("out", use_cpu=True)).prepare_model(adapted(*METHODS["trainable tokens"]))
 
 
 ON_FSDP = """
@@ -158,6 +158,6 @@ def test_fsdp_with_its_own_activation_checkpointing_exports_what_one_process_doe
     settings = support.without(settings, "model_name_or_path") | {"max_train_samples": 8, "fast": False}
     hf_clm.train(settings, model=model, output_dir="one")
     sharded = {**settings, "fsdp": True, "fsdp_config": {"activation_checkpointing": True}}
-    support.finish(support.command(sharded, 2, support.script(ON_FSDP)))
+    support.forked(sharded, 2, support.script(ON_FSDP))
     assert_same(load("out"), logits(model))
     assert_same(PeftModel.from_pretrained(load("base"), "out/epoch-2"), logits(model))

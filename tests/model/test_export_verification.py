@@ -10,9 +10,9 @@ from safetensors.torch import save_file
 from transformers import LlamaForCausalLM
 
 import hf_clm
+from hf_clm.backends.gathering import whole_weights
 from hf_clm.errors import RunError
 from hf_clm.model.export import write_model
-from hf_clm.model.gathering import whole_weights
 from hf_clm.model.origin import ModelOrigin
 from hf_clm.model.verification import verify_export
 from tests import support

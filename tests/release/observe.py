@@ -24,6 +24,7 @@ import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import xxhash
 from transformers import AutoModelForCausalLM, TrainerCallback, TrainingArguments
 
 import hf_clm
@@ -91,7 +92,7 @@ def parameters(function):
 
 def own_fields(public_class):
     """In order, and without Trainer's, which vary with the version of transformers."""
-    names = [field.name for field in dataclasses.fields(public_class) if field.init]
+    names = [field.name for field in dataclasses.fields(public_class) if field.init and not field.kw_only]
     if issubclass(public_class, TrainingArguments):
         inherited = [field.name for field in dataclasses.fields(TrainingArguments) if field.init]
         assert names[: len(inherited)] == inherited
@@ -310,12 +311,16 @@ def records(given):
     settings = {**COMMON_SETTINGS, "output_dir": "out", **given}
     with mock.patch.dict(os.environ, WANDB_MODE="disabled"):
         hf_clm.train(settings, max_steps=3, callbacks=[SpoilGradient(step=2)])
+        first_manifest = xxhash.xxh3_128_hexdigest(Path("out/manifest.json").read_bytes())
         hf_clm.train(settings, max_steps=5)
     found = outcome("out", last_step=5)
     found["files"] = {path.relative_to("out").as_posix(): True for path in sorted(Path("out").glob("*"))}
     found["files of a checkpoint"] = {path.name: True for path in sorted(Path("out/checkpoint-5").iterdir())}
     for name in ("args.json", "run.json", "ledger.json", "train_results.json", "eval_results.json", "all_results.json"):
         found[name] = read_json(Path("out", name))
+    # The digest covers the weights, whose last bits vary with the processor.
+    finished_before = found["run.json"]["finished_before"]
+    finished_before["manifest"] = finished_before["manifest"] == first_manifest
     found["manifest.json"] = read_json("out/checkpoint-5/manifest.json")
     # These hold the files' sizes and checksums, which vary with the libraries.
     found["manifest.json"]["files"] = {name: {} for name in found["manifest.json"]["files"]}

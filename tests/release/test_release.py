@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import hf_clm
-from hf_clm.checkpoints import atomic
+from hf_clm.checkpoints import manifests
 from hf_clm.cli import main, usage
 from hf_clm.config import old_names
 from hf_clm.config.registry import all_options
@@ -37,7 +37,7 @@ def test_metric_names_stay(text_settings):
 
 def test_a_stopped_run_of_format_1_resumes_from_its_token_store(monkeypatch):
     shutil.copytree(HERE / "format-1", ".", dirs_exist_ok=True)
-    assert atomic.damage(Path("out/epoch-1")) is atomic.damage(Path("out/checkpoint-4")) is None
+    assert manifests.damage(Path("out/epoch-1")) is manifests.damage(Path("out/checkpoint-4")) is None
     assert main(["report", "out"]) == main(["eval", "out/epoch-1", "--validation_file", "held.jsonl"]) == 0
     monkeypatch.setattr(Encoder, "encode", None)
     assert main(["train", "out/args.json"]) == 0

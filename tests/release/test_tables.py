@@ -9,7 +9,7 @@ import pytest
 import hf_clm
 from hf_clm.config.settings import from_python
 from hf_clm.data.store.encoder import Encoder
-from hf_clm.job.job import Job
+from hf_clm.job.preparing import prepare_job
 from tests import support
 from tests.data.loading import documents_of
 
@@ -23,7 +23,7 @@ def _copied(_in_own_folder):
 
 
 def job(**given):
-    return Job(from_python(FACTS["settings"], given, ()))
+    return prepare_job(from_python(FACTS["settings"], given, ()))
 
 
 @pytest.mark.parametrize("run", FACTS["stopped"], ids=["stored", "streamed"])

@@ -38,8 +38,9 @@ def arguments(precision, **given):
 
 def path_and_check(model, args, work=RAGGED):
     """The tuned path that the run would try, and a function that checks one as `tune` does."""
-    objective = expected_tuning(model, args, work, args.hardware).objective
-    probe = Probe(model, args.hardware, precision_of(args, args.hardware), work)
+    setup = support.setup_for(model, args, work)
+    objective = expected_tuning(setup).objective
+    probe = Probe(model, setup.device, precision_of(setup.recipe, setup.backend), work)
     check = startup_check.check_compiled if objective.compiled else startup_check.check_eager
     return objective, lambda path: check(probe, path), probe
 

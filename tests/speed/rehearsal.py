@@ -33,10 +33,10 @@ from transformers import TrainerCallback
 import hf_clm
 from hf_clm.commands import check
 from hf_clm.config.settings import from_python
-from hf_clm.job.job import Job
+from hf_clm.job.preparing import prepare_job
 from hf_clm.speed import usage
 from hf_clm.speed.head_loss import Head
-from hf_clm.speed.parts.head_kernel import HeadKernel, KernelHead
+from hf_clm.speed.speed_ups.head_kernel import HeadKernel, KernelHead
 from hf_clm.system import device, internals
 
 CPU, GIB, STEPS = torch.device("cpu"), 2**30, 4
@@ -225,10 +225,10 @@ def rehearse(run):
     watch, estimate = Watch(), None
     if run["settings"].get("fsdp"):
         with contextlib.redirect_stdout(io.StringIO()):
-            estimate = check.show_plan(Job(from_python(run["settings"], {}, ())), None).gradients
+            estimate = check.show_plan(prepare_job(from_python(run["settings"], {}, ())), None).gradients
     trainer = hf_clm.train(run["settings"], callbacks=[watch])
     facts = {
-        "parts": ", ".join(trainer.tuning.parts),
+        "parts": ", ".join(trainer.tuning.labels),
         "passes": trainer.args.gradient_accumulation_steps,
         "compilations": compilations(),
         "compilations_in_steps": compilations() - watch.compiled_at_start,

@@ -8,7 +8,7 @@ import hf_clm
 from hf_clm.data.sampling.samples import sample
 from hf_clm.data.sampling.workload import Workload
 from hf_clm.speed import head_loss, objective
-from hf_clm.speed.parts import onednn
+from hf_clm.speed.speed_ups import onednn
 from hf_clm.speed.tuning import tune
 from tests import support
 
@@ -112,7 +112,7 @@ def test_onednn(monkeypatch):
     support.give_the_cpu(monkeypatch, onednn=True)
     monkeypatch.setattr(onednn, "_SMALL_LAYER", 0)
     model, tuning = tuned("gptj")
-    assert {"oneDNN matmuls", "logits in cache-sized tiles"} <= set(tuning.parts)
+    assert {"oneDNN matmuls", "logits in cache-sized tiles"} <= set(tuning.labels)
     torch.testing.assert_close(
         ours(model, tuning, [{"input_ids": row} for row in ROWS]), own(model, ROWS), rtol=1e-4, atol=1e-5
     )
@@ -128,7 +128,7 @@ def test_fused_lora_gives_way_only_where_onednn_has_layers(architecture, precisi
     config = peft.LoraConfig(r=2, target_modules="all-linear", fan_in_fan_out=architecture == "gpt2")
     model = peft.get_peft_model(support.tiny_model(architecture), config)
     tuning = tune(model, hf_clm.ClmTrainingArguments("out", use_cpu=True, **precision), Workload(20, 20, steps=1))
-    assert {"oneDNN matmuls", "fused LoRA"} & set(tuning.parts) == {part}
+    assert {"oneDNN matmuls", "fused LoRA"} & set(tuning.labels) == {part}
 
 
 def test_logits_that_change_in_another_way_turn_the_head_off(capsys):
@@ -156,7 +156,7 @@ def test_a_wrong_gradient_is_caught_and_the_random_state_is_left_alone(monkeypat
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_on_a_gpu(name):
     model, tuning = tuned(name, device="cuda", bf16=False)
-    assert "Triton cross-entropy" in tuning.parts
+    assert "Triton cross-entropy" in tuning.labels
     torch.testing.assert_close(
         ours(model, tuning, [{"input_ids": row} for row in ROWS]), own(model, ROWS), rtol=1e-3, atol=1e-4
     )

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from hf_clm.speed.head_loss import Head, head_loss, head_scores
-from hf_clm.speed.parts import head_in_tiles
-from hf_clm.speed.parts.head_kernel import KernelHead
+from hf_clm.speed.speed_ups import head_in_tiles
+from hf_clm.speed.speed_ups.head_kernel import KernelHead
 from hf_clm.system.device import device_at
 from tests import support
 

@@ -52,7 +52,7 @@ def test_right_parts_stay_on_and_no_tensor_could_hide_a_fault(name, monkeypatch,
             tuning = tune(model, faults.arguments(precision, **given), dataclasses.replace(faults.RAGGED, length=18))
         assert " is off" not in capsys.readouterr().out
         assert tuning.objective.head and tuning.objective.layout.by_document
-        assert ("compiled per block" in tuning.parts) == compiled
+        assert ("compiled per block" in tuning.labels) == compiled
 
     # A sketch is linear, so a fault in a gradient is the same fault in its sketch.
     assert len(comparisons) == 6

@@ -9,12 +9,13 @@ from peft import LoraConfig, get_peft_model
 import hf_clm
 from hf_clm.data.sampling.workload import Workload
 from hf_clm.model.anatomy import blocks, parameter_count
-from hf_clm.model.skeleton import stand_in
+from hf_clm.model.skeleton import model_to_probe
 from hf_clm.speed import comparison, head_loss, objective
 from hf_clm.speed.comparison import Disagreement
-from hf_clm.speed.parts import document_mask, fused_lora, one_by_one
 from hf_clm.speed.probe import Trial
+from hf_clm.speed.speed_ups import document_mask, fused_lora, one_by_one
 from hf_clm.speed.tuning import tune
+from hf_clm.system.device import device_at
 from tests import support
 from tests.speed import faults
 from tests.speed.faults import PRECISIONS, RAGGED, arguments, ill_conditioned, path_and_check
@@ -76,7 +77,7 @@ def test_every_entry_of_a_large_gradient_counts():
 def test_a_wrong_head_turns_only_itself_off(fault, precision, monkeypatch, capsys):
     monkeypatch.setattr(objective, "head_loss", fault)
     tuning = tune(ill_conditioned("gptj", **DROPOUT), arguments(precision), RAGGED)
-    assert tuning.objective.head is None and "no padding" in tuning.parts
+    assert tuning.objective.head is None and "no padding" in tuning.labels
     assert capsys.readouterr().out.count(" is off") == 1
 
 
@@ -136,7 +137,7 @@ def test_a_compiler_with_its_own_dropout_draws_is_checked_without_dropout(capsys
 
     torch._dynamo.register_backend(backend, "draws_first")
     tuning = tune(ill_conditioned("gpt2", **DROPOUT), arguments("bf16", torch_compile_backend="draws_first"), RAGGED)
-    assert "compiled whole" in tuning.parts and " is off" not in capsys.readouterr().out
+    assert "compiled whole" in tuning.labels and " is off" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
@@ -147,20 +148,20 @@ def test_adapters_that_start_at_zero_hide_no_fault(kind, dropout, monkeypatch, c
     )
     model = get_peft_model(ill_conditioned(kind, **MODELS[kind]), config)
     before = {name: value.clone() for name, value in model.state_dict().items()}
-    assert "fused LoRA" in tune(model, arguments("bf16"), RAGGED).parts
+    assert "fused LoRA" in tune(model, arguments("bf16"), RAGGED).labels
     assert support.distance(before, model.state_dict()) == 0
 
     backward, lost = fused_lora._FusedLora.backward, 1 if dropout else 4  # the dropped input's gradient, or A's
     broken = staticmethod(lambda *given: tuple(None if n == lost else g for n, g in enumerate(backward(*given))))
     monkeypatch.setattr(fused_lora._FusedLora, "backward", broken)
-    assert "fused LoRA" not in tune(model, arguments("bf16"), RAGGED).parts
+    assert "fused LoRA" not in tune(model, arguments("bf16"), RAGGED).labels
     assert "fused LoRA is off: its gradient for" in capsys.readouterr().out
 
 
 def test_weights_in_half_precision_are_checked_in_float32_and_left_as_they_are(monkeypatch, capsys):
     model = ill_conditioned("llama").bfloat16()
     before = {name: (parameter.data_ptr(), parameter.dtype) for name, parameter in model.named_parameters()}
-    assert "head loss in chunks" in tune(model, arguments("fp32"), RAGGED).parts
+    assert "head loss in chunks" in tune(model, arguments("fp32"), RAGGED).labels
     assert before == {name: (parameter.data_ptr(), parameter.dtype) for name, parameter in model.named_parameters()}
     monkeypatch.setattr(objective, "head_loss", lambda *given: 1.005 * head_loss.head_loss(*given))
     assert tune(model, arguments("fp32"), RAGGED).objective.head is None
@@ -178,13 +179,15 @@ def test_float16_is_checked_with_a_loss_scale():
 def test_a_model_too_large_for_a_float32_copy_is_checked_on_a_small_one_with_adapters(monkeypatch, capsys):
     support.give_the_cpu(monkeypatch, memory=1000)
     model = get_peft_model(ill_conditioned("llama").bfloat16(), LoraConfig(task_type="CAUSAL_LM"))
-    subject = stand_in(model, arguments("bf16").hardware, sharded=False)
+    subject = model_to_probe(model, device_at(torch.device("cpu")), sharded=False)
     assert len(blocks(subject)) == 2 and parameter_count(subject, True) * 3 == parameter_count(model, True) * 2
     tuning = tune(model, arguments("bf16", merge_micro_batches=1), RAGGED)
-    assert tuning.objective.model is model and "fused LoRA" in tuning.parts and " is off" not in capsys.readouterr().out
+    assert (
+        tuning.objective.model is model and "fused LoRA" in tuning.labels and " is off" not in capsys.readouterr().out
+    )
 
 
 @pytest.mark.slow
 def test_compiled_fp8_is_judged_by_its_own_rounding(capsys):
     tuning = tune(ill_conditioned("llama"), arguments("bf16", fp8="emulate", **COMPILED), Workload(16, 16, steps=1))
-    assert {"fp8 in 21 layers", "compiled whole"} <= set(tuning.parts) and " is off" not in capsys.readouterr().out
+    assert {"fp8 in 21 layers", "compiled whole"} <= set(tuning.labels) and " is off" not in capsys.readouterr().out

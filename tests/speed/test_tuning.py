@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 import hf_clm
 from hf_clm.data.sampling.workload import Workload
-from hf_clm.speed import memory, passes
+from hf_clm.speed import memory, micro_batches
 from hf_clm.speed.layout import Layout, Padding
 from hf_clm.speed.objective import Objective
-from hf_clm.speed.parts import document_mask, flex_attention, one_by_one, unpadded_layers
+from hf_clm.speed.speed_ups import document_mask, flex_attention, one_by_one, unpadded_layers
 from hf_clm.speed.tuning import expected_tuning
 from hf_clm.system.device import device_at
 from tests import support
@@ -24,21 +24,24 @@ def test_the_largest_pass_that_fits_is_chosen():
         return 10 + rows * (2 if recompute else 10)
 
     def chosen(room, merge=True, length=1024):
-        return passes.choose(4, 48, length, room, needed, merge, False)
+        return micro_batches.choose(4, 48, length, room, needed, merge, False)
 
-    assert chosen(1000) == passes.Passes(48)
-    assert chosen(200) == passes.Passes(16)
-    assert chosen(1000, length=8192) == passes.Passes(8)
-    assert chosen(1000, merge=False) == passes.Passes(4)
-    assert chosen(35) == passes.Passes(2)
-    assert chosen(15) == passes.Passes(2, recompute=True)
+    assert chosen(1000) == micro_batches.MicroBatchPlan(48)
+    assert chosen(200) == micro_batches.MicroBatchPlan(16)
+    assert chosen(1000, length=8192) == micro_batches.MicroBatchPlan(8)
+    assert chosen(1000, merge=False) == micro_batches.MicroBatchPlan(4)
+    assert chosen(35) == micro_batches.MicroBatchPlan(2)
+    assert chosen(15) == micro_batches.MicroBatchPlan(2, recompute=True)
 
 
 def test_a_micro_batch_that_does_not_fit_is_split_and_then_recomputed(settings, monkeypatch):
     hf_clm.train(settings, output_dir="roomy")
     support.give_the_cpu(monkeypatch, memory=1)
     trainer = hf_clm.train(settings)
-    assert trainer.tuning.passes == passes.Passes(1, recompute=True) and trainer.model.is_gradient_checkpointing
+    assert (
+        trainer.tuning.micro_batch_plan == micro_batches.MicroBatchPlan(1, recompute=True)
+        and trainer.model.is_gradient_checkpointing
+    )
     assert distance("out", "roomy") < 1e-5
 
 
@@ -49,8 +52,9 @@ def test_the_traced_memory_is_that_of_a_real_pass(kind, recompute):
         support.tiny_model(kind),
         hf_clm.ClmTrainingArguments("out", use_cpu=True, gradient_accumulation_steps=2),
     )
-    objective = expected_tuning(model, args, Workload(64, 64), CPU).objective
-    estimate = memory._traced(objective, args, 8, 64, recompute)
+    setup = support.setup_for(model, args, Workload(64, 64), CPU)
+    objective = expected_tuning(setup).objective
+    estimate = memory._traced(objective, setup, 8, 64, recompute)
     if recompute:
         model.activation_checkpointing_enable()
     batch = objective.arrange({"input_ids": torch.zeros(8, 64, dtype=torch.long)})
@@ -123,7 +127,7 @@ def test_nothing_recompiles_after_the_start(packing, settings):
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
     trainer = hf_clm.train(settings, torch_compile_backend="aot_eager", callbacks=[Freeze()])
-    assert "compiled whole" in trainer.tuning.parts
+    assert "compiled whole" in trainer.tuning.speed_ups
     assert 0 < graphs[0] == torch._dynamo.utils.counters["stats"]["unique_graphs"]
     assert distance("out", "eager") < 1e-5
 
@@ -141,7 +145,7 @@ def test_fp8_emulated(settings):
     with pytest.raises(hf_clm.UserError, match="fp8 needs an NVIDIA GPU"):
         hf_clm.train(settings, fp8=True)
     hf_clm.train(settings, output_dir="exact")
-    assert "fp8 in 14 layers" in hf_clm.train(settings, fp8="emulate").tuning.parts
+    assert "fp8 in 14 layers" in hf_clm.train(settings, fp8="emulate").tuning.speed_ups
     assert logged("out", "train/loss") == pytest.approx(logged("exact", "train/loss"), abs=0.02)
     assert 0 < distance("out", "exact") < 0.02
 

@@ -78,8 +78,8 @@ def plan_on_an_h100(monkeypatch, name, steps, processes=1, **given):
             "out", use_cpu=True, per_device_train_batch_size=work.batch, gradient_accumulation_steps=work.accumulation,
             merge_micro_batches=work.merged // work.batch, **given,
         )  # fmt: skip
-    parts = expected_tuning(model, args, Workload(work.block, work.block, steps=steps), H100).parts
-    return [part for part in parts if "compiled" in part or "graphs" in part]
+        setup = support.setup_for(model, args, Workload(work.block, work.block, steps=steps), H100)
+    return [part for part in expected_tuning(setup).labels if "compiled" in part or "graphs" in part]
 
 
 @pytest.mark.parametrize(

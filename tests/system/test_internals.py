@@ -18,8 +18,6 @@ MAY_USE_PRIVATE_PARTS = ("system/internals.py", "trainer.py")
 # Trainer's parameters for the private methods that we call, or override with `*args` and `**kwargs`.
 PINNED_PARAMETERS = {
     "_save_optimizer_and_scheduler": ["output_dir"],
-    "_finalize_training": ["trial", "num_train_samples", "start_time"],
-    "_prepare_for_training": ["max_steps", "train_dataloader", "resume_from_checkpoint"],
 }
 
 

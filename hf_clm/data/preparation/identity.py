@@ -44,7 +44,7 @@ def _describe_stored(corpus: Corpus) -> str:
 
 
 def _describe_streamed(source: Source, tokens: SourceTokens) -> str:
-    input_digests = [item.glance() for item in source.inputs]
+    input_digests = [item.sampled_digest() for item in source.inputs]
     return disk.digest_of([tokens.encoder(source).token_rules(), input_digests])
 
 

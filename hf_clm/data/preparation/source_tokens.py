@@ -85,7 +85,7 @@ class SourceTokens:
             for object_input, reading in objects:
                 digests_read_here.append(self._digest(object_input, reading))
 
-        ranks.together(read, here=ranks.is_local_main())
+        ranks.run_and_share(read, here=ranks.is_local_main())
         # A node's ranks are consecutive, so its reader is the last one up to this rank that has read anything.
         up_to_this_rank = ranks.gather(digests_read_here)[: ranks.rank() + 1]
         digests_of_readers = [digests for digests in up_to_this_rank if digests]
@@ -104,7 +104,7 @@ class SourceTokens:
     def _stored_inputs(self, source: Source) -> list[StoredInput]:
         inputs: list[StoredInput] = []
         for item in source.inputs:
-            if isinstance(item, ObjectInput) and not source.by_object:
+            if isinstance(item, ObjectInput) and not source.known_by_pickle:
                 inputs.append(RecordedInput(item, self._digest(item, source.reading), self.cache))
             else:
                 inputs.append(item)

@@ -3,7 +3,7 @@
 import re
 
 CONTEXT_CHARACTERS = 48  # how much of the text ahead of a cut is handed on with the text after it
-REACH = 4096  # how many characters are searched for a seam
+SEAM_SEARCH_CHARACTERS = 4096  # how many characters are searched for a seam
 
 # The best kind of seam comes first.
 _SEAMS = (
@@ -13,10 +13,10 @@ _SEAMS = (
 )
 
 
-def seam(text: str, start: int) -> int | None:
-    """The best place for a cut within `REACH` characters after `start`."""
+def find_seam(text: str, start: int) -> int | None:
+    """The best place for a cut within `SEAM_SEARCH_CHARACTERS` characters after `start`."""
     for pattern in _SEAMS:
-        if match := pattern.search(text, start, start + REACH):
+        if match := pattern.search(text, start, start + SEAM_SEARCH_CHARACTERS):
             return match.start()
     return None
 
@@ -24,9 +24,9 @@ def seam(text: str, start: int) -> int | None:
 def last_seam(text: str) -> int:
     """A cut near the end of a text that goes on. Where there is no seam, any cut keeps every character."""
     middle = max(1, len(text) // 2)
-    near_the_end = max(middle, len(text) - REACH)
+    near_the_end = max(middle, len(text) - SEAM_SEARCH_CHARACTERS)
     for start in (near_the_end, middle):
-        cut = seam(text, start)
+        cut = find_seam(text, start)
         if cut is not None:
             return cut
     return max(1, len(text) - 1)

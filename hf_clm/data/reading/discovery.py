@@ -159,7 +159,7 @@ class _SourceFinder:
             reading=_settle_restoring(inputs, reading),
             weight=entry.weight,
             left_out=selection.left_out,
-            undecided=_review_splits(selection, choice),
+            split_choice_error=_review_splits(selection, choice),
         )
 
 

@@ -11,7 +11,7 @@ import datasets
 
 from hf_clm.data.reading.formats import READERS, columnar, format_of
 from hf_clm.data.reading.objects import DIGEST_ROWS, ObjectInput, cache_files, object_fingerprint
-from hf_clm.data.reading.opening import readable
+from hf_clm.data.reading.opening import read_errors_named
 from hf_clm.data.reading.rows import Chunk, Cursor, Reading
 from hf_clm.errors import UserError
 from hf_clm.system import disk
@@ -43,7 +43,7 @@ class Input(StoredInput, Protocol):
     def needs_restoring(self, reading: Reading) -> bool:
         """Whether a columnar format may have changed its rows."""
 
-    def glance(self) -> str:
+    def sampled_digest(self) -> str:
         """A digest that reads little, for data that is streamed."""
 
 
@@ -52,7 +52,7 @@ class FileInput:
         self.path = path
         self.label = str(path)
         self.format = format_of(path)
-        with readable(path):
+        with read_errors_named(path):
             self.size = path.stat().st_size
 
     def files(self) -> list[Path]:
@@ -68,7 +68,7 @@ class FileInput:
         return read(self.path, reading, cursor)
 
     def fingerprint(self, known: dict[str, str]) -> str:
-        with readable(self.path):
+        with read_errors_named(self.path):
             status = self.path.stat()
             stamp = f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
             # File times tick coarsely, so a file written just now may change again under the same stamp.
@@ -78,8 +78,8 @@ class FileInput:
             known[stamp] = digest
         return f"{self.format}-{digest}"
 
-    def glance(self) -> str:
-        with readable(self.path):
+    def sampled_digest(self) -> str:
+        with read_errors_named(self.path):
             return disk.sampled_digest(self.path, _SAMPLED_DIGEST_BYTES)
 
 
@@ -113,7 +113,7 @@ class DatasetInput:
     def fingerprint(self, known: dict[str, str]) -> str:
         return object_fingerprint(self.dataset)
 
-    def glance(self) -> str:
+    def sampled_digest(self) -> str:
         first_rows = list(itertools.islice(self.dataset, DIGEST_ROWS))
         return disk.digest_of([self.label, len(self.dataset), first_rows])
 

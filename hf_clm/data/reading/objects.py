@@ -23,7 +23,7 @@ from torch.utils.data import IterableDataset
 
 from hf_clm.data.reading import nulls
 from hf_clm.data.reading.formats import columnar
-from hf_clm.data.reading.rows import MESSAGES, Chunk, Cursor, Reading, Rows, ready
+from hf_clm.data.reading.rows import MESSAGES, Chunk, Cursor, Reading, Rows, parsed_chunk
 from hf_clm.errors import UserError, first_line
 from hf_clm.system import console, disk, internals
 from hf_clm.system.types import JsonObject, Row
@@ -85,7 +85,7 @@ class ObjectInput:
                     row = nulls.restore_row(row, types, json_is_parsed=True)
                 rows.add(number, row)
             rows_read += len(batch.rows)
-            yield ready(rows, end=[rows_read, batch.state_after])
+            yield parsed_chunk(rows, end=[rows_read, batch.state_after])
 
     def recorded(self, reading: Reading, folder: Path) -> "Recording":
         if reading not in self._recordings:
@@ -96,7 +96,7 @@ class ObjectInput:
         """A digest of the object, which may stay the same when its rows change. New runs go by the `Recording`'s."""
         return object_fingerprint(self.dataset)
 
-    def glance(self) -> str:
+    def sampled_digest(self) -> str:
         length = len(self.dataset) if hasattr(self.dataset, "__len__") else None
         first_rows = self._first_rows
         if isinstance(self.dataset, datasets.IterableDataset) and internals.has_format(self.dataset):
@@ -207,7 +207,7 @@ class Recording:
             # Unpickling is safe, since we wrote the file and nobody else can name it.
             kind, numbers, values, bad = pickle.load(self._file)
             if end > rows_read:
-                yield ready(Rows(reading, unit="row", kind=kind, numbers=numbers, values=values, bad=bad), end)
+                yield parsed_chunk(Rows(reading, unit="row", kind=kind, numbers=numbers, values=values, bad=bad), end)
 
 
 class RecordedInput:

@@ -45,7 +45,7 @@ _UNSUPPORTED_ARCHIVE = re.compile(
 
 
 @contextmanager
-def readable(path: Path) -> Iterator[None]:
+def read_errors_named(path: Path) -> Iterator[None]:
     """Name the file in the errors that reading it can raise."""
     try:
         yield
@@ -58,7 +58,7 @@ def readable(path: Path) -> Iterator[None]:
 @contextmanager
 def open_utf8(path: Path, offset: int = 0, has_header: bool = False) -> Iterator[io.BufferedReader]:
     """The file from `offset`, which counts bytes of this stream and not of the file. Its lines end in LF or CRLF."""
-    with readable(path):
+    with read_errors_named(path):
         with open_bytes(path) as file:
             head = file.read(HEAD_BYTES)
         encoding = detect_encoding(head)

@@ -107,7 +107,7 @@ class IdTable:
     mask: np.ndarray | None = None
 
     @classmethod
-    def of(cls, rows: Sequence[IdRow]) -> "IdTable":
+    def from_rows(cls, rows: Sequence[IdRow]) -> "IdTable":
         """Join rows. Where only some have labels or a mask, the others get their own ids or a mask of ones."""
         row_ids = [ids for ids, _, _ in rows]
         no_ids = np.empty(0, np.int32)  # np.concatenate refuses an empty list.
@@ -201,7 +201,7 @@ class Chunk:
             return self.make_rows()
 
 
-def ready(rows: Rows, end: Cursor, size: int = 0) -> Chunk:
+def parsed_chunk(rows: Rows, end: Cursor, size: int = 0) -> Chunk:
     """A chunk of rows that are parsed already."""
     return Chunk(lambda: rows, end, size)
 

@@ -18,14 +18,14 @@ class Source:
     reading: Reading
     weight: float | None = None
     left_out: dict[str, str] = field(default_factory=dict)  # the reason, by path
-    undecided: str | None = None  # the error for a new run, where the user has yet to choose among its splits
-    by_object: bool = False  # whether the token store knows an object by its pickle, and not by its rows
+    split_choice_error: str | None = None  # the error for a new run, where the user has yet to choose among its splits
+    known_by_pickle: bool = False  # whether the token store knows an object by its pickle, and not by its rows
 
     def as_first_released(self) -> "Source":
         """The source as the first release read it, for a stored run that began so."""
         has_objects = any(isinstance(data_input, ObjectInput) for data_input in self.inputs)
         reading = dataclasses.replace(self.reading, restores_json=False)
-        return dataclasses.replace(self, reading=reading, by_object=has_objects)
+        return dataclasses.replace(self, reading=reading, known_by_pickle=has_objects)
 
     def texts(self, limit: int) -> Iterator[str]:
         """About `limit` characters, with a share from every input."""

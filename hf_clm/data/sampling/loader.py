@@ -1,145 +1,213 @@
-"""The batches of one rank, step by step, from any step on."""
+"""The micro-batches of one rank, step by step, from any step on."""
 
+import dataclasses
 import itertools
+import math
 import os
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from hf_clm.data.reading.rows import IGNORED
+from hf_clm.data.collator import Batch, Collate, Filler, empty_batch
 from hf_clm.data.sampling.order import StepOrder
 from hf_clm.data.sampling.samples import Mixture, Samples
+from hf_clm.data.sampling.stream import Stream
+from hf_clm.data.sampling.workload import IndexedRows, Rows
 from hf_clm.errors import RunError, UserError
+from hf_clm.system.types import Row
 
-# Stands in where a rank has no sample, since every rank must run every pass.
-FILLER = {"input_ids": np.zeros(2, int), "labels": np.full(2, IGNORED)}
+
+@dataclass(frozen=True)
+class Workers:
+    """The DataLoader's worker processes."""
+
+    count: int = 0
+    prefetch_factor: int | None = None
+    context: str | None = None
+
+
+class LoopLengths(NamedTuple):
+    """What Trainer's loop runs by, in the order of `Trainer.set_initial_training_values`."""
+
+    epochs: int
+    steps_per_epoch: int
+    samples_per_epoch: int
+    samples: int
+    global_batch: int
+    micro_batches_per_epoch: int
+    steps: int
 
 
 @dataclass
 class StepLoader:
     """Has the length and `set_epoch` that Trainer expects. Without an `order`, the data set is read as one epoch."""
 
-    dataset: Any
+    dataset: Rows
     order: StepOrder | None
-    collate: Callable
-    pass_size: int
-    passes: int  # in a whole step
+    collate: Collate
+    micro_batch: int
+    accumulation: int
     rank: int = 0
     ranks: int = 1
     total_steps: int = 0
-    by_length: bool = False  # put samples of like length into the same pass
-    passed_over: Collection[int] = ()  # steps, counted from 1, that get no data
-    options: dict[str, Any] = field(default_factory=dict)  # for the DataLoader
+    by_length: bool = False  # put samples of like length into the same micro-batch
+    omitted_steps: Collection[int] = ()  # counted from 1; they get no data
+    real_fillers: bool = False  # make a Filler from a real sample, for a collator or a loss that is not ours
+    workers: Workers = Workers()
     epoch: int = 0
-    done: int = 0  # steps of this epoch
+    steps_done: int = 0  # in this epoch
 
     @property
     def global_batch(self) -> int:
-        return self.pass_size * self.passes * self.ranks
+        return self.micro_batch * self.accumulation * self.ranks
 
     def __len__(self) -> int:
         samples = self.order.samples if self.order else self.total_steps * self.global_batch
-        return -(-samples // (self.pass_size * self.ranks))
+        return math.ceil(samples / (self.micro_batch * self.ranks))
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
 
-    def __iter__(self) -> Iterator[Any]:
+    def after(self, micro_batches: int) -> "StepLoader":
+        """The loader for the rest of an epoch. It seeks, and reads none of what it skips."""
+        return dataclasses.replace(self, steps_done=micro_batches // self.accumulation)
+
+    def loop_lengths(self, *, has_steps_left: bool) -> LoopLengths:
+        """Without steps left there are no epochs, since Trainer would otherwise take one step more."""
+        steps_per_epoch = math.ceil(len(self) / self.accumulation)
+        return LoopLengths(
+            epochs=math.ceil(self.total_steps / steps_per_epoch) if has_steps_left else 0,
+            steps_per_epoch=steps_per_epoch,
+            samples_per_epoch=steps_per_epoch * self.global_batch,
+            samples=self.total_steps * self.global_batch,
+            global_batch=self.global_batch,
+            micro_batches_per_epoch=len(self),
+            steps=self.total_steps,
+        )
+
+    def __iter__(self) -> Iterator[Batch]:
         if self.order is None:
-            return map(self.collate, self._streamed())
-        has_workers = bool(self.options.get("num_workers"))
-        if isinstance(self.dataset, Samples | Mixture) and not self.dataset.verified and not has_workers:
-            return self._read_ahead(self._indices(self.order))
+            return self._streamed(cast(Iterable[Row], self.dataset))
+        batches = _Batches(cast(IndexedRows, self.dataset), self.collate, self.real_fillers)
+        indices = self._indices(self.order)
+        if isinstance(self.dataset, Samples | Mixture) and not self.dataset.verified and not self.workers.count:
+            return self._read_ahead(batches, indices)
         loader = DataLoader(
-            _Batches(self.dataset, self.collate),
+            batches,
             batch_size=None,
-            sampler=self._indices(self.order),
+            sampler=indices,
             collate_fn=_unchanged,
             # With a generator of its own, starting an epoch leaves the model's random state alone.
             generator=torch.Generator().manual_seed(self.epoch),
             worker_init_fn=_leave_process_group,
-            **self.options,
+            num_workers=self.workers.count,
+            prefetch_factor=self.workers.prefetch_factor if self.workers.count else None,
+            multiprocessing_context=self.workers.context if self.workers.count else None,
         )
         return map(_raise_if_error, loader)
 
     def _indices(self, order: StepOrder) -> Iterator[list[int]]:
         lengths = getattr(self.dataset, "lengths", None) if self.by_length else None
-        first = self.epoch * order.steps_per_epoch
-        for step in range(first + self.done, first + order.steps_per_epoch):
+        first_step = self.epoch * order.steps_per_epoch
+        for step in range(first_step + self.steps_done, first_step + order.steps_per_epoch):
             samples = order.step(step)
-            for own in self._deal(len(samples), None if lengths is None else lengths[samples], step):
-                yield samples[own].tolist()
+            for places in self._deal(len(samples), None if lengths is None else lengths[samples], step):
+                yield samples[places].tolist()
 
-    def _read_ahead(self, batches: Iterator[list[int]]) -> Iterator[Any]:
+    def _read_ahead(self, batches: "_Batches", indices: Iterator[list[int]]) -> Iterator[Batch]:
         """A thread reads the next step's samples, so that training does not wait while their pages are verified."""
 
-        def read(indices: list[int]) -> list[Any]:
-            return [{name: array.copy() for name, array in row.items()} for row in self.dataset.__getitems__(indices)]
+        def read(batch_indices: list[int]) -> list[Row]:
+            return [{name: array.copy() for name, array in row.items()} for row in batches.rows(batch_indices)]
 
         with ThreadPoolExecutor(1, "hf-clm-read") as reader:
-            coming = deque(reader.submit(read, indices) for indices in itertools.islice(batches, self.passes))
+            coming = deque(reader.submit(read, first) for first in itertools.islice(indices, self.accumulation))
             while coming:
-                batch = self.collate(coming.popleft().result() or [FILLER])
-                if (indices := next(batches, None)) is not None:
-                    coming.append(reader.submit(read, indices))
+                batch = batches.collated(coming.popleft().result())
+                following = next(indices, None)
+                if following is not None:
+                    coming.append(reader.submit(read, following))
                 yield batch
 
-    def _streamed(self) -> Iterator[list[Any]]:
-        start = self.done * self.global_batch
-        if hasattr(self.dataset, "starting_at"):
-            source = self.dataset.starting_at(start)
+    def _streamed(self, dataset: Iterable[Row]) -> Iterator[Batch]:
+        samples_done = self.steps_done * self.global_batch
+        if isinstance(dataset, Stream) or hasattr(dataset, "starting_at"):
+            rows = dataset.starting_at(samples_done)
         else:
-            source = itertools.islice(_endless(self.dataset), start, None)
-        for step in range(self.done, self.total_steps):
-            samples = list(itertools.islice(source, self.global_batch))
+            rows = itertools.islice(_endless(dataset), samples_done, None)
+        for step in range(self.steps_done, self.total_steps):
+            samples = list(itertools.islice(rows, self.global_batch))
             lengths = np.array([len(row["input_ids"]) for row in samples]) if self.by_length else None
-            for own in self._deal(len(samples), lengths, step):
-                yield [samples[index] for index in own] or [FILLER]
+            for places in self._deal(len(samples), lengths, step):
+                if places:
+                    yield self.collate([samples[place] for place in places])
+                else:
+                    yield Filler(self.collate(samples[:1])) if self.real_fillers else empty_batch()
 
-    def _deal(self, count: int, lengths: np.ndarray | None, step: int) -> Iterator[Sequence[int]]:
-        """This rank's places within a step's samples, pass by pass."""
-        ragged = lengths is not None and lengths.min() != lengths.max()
-        places = np.argsort(-lengths, kind="stable") if lengths is not None and ragged else np.arange(count)
-        for start in range(0, count, self.pass_size * self.ranks):
-            group = places[start : start + self.pass_size * self.ranks]
-            own = group[self.rank :: self.ranks] if ragged else group[self.rank * self.pass_size :][: self.pass_size]
-            yield [] if step + 1 in self.passed_over else own.tolist()
+    def _deal(self, count: int, lengths: np.ndarray | None, step: int) -> Iterator[list[int]]:
+        """For each micro-batch of this rank, its places among the step's `count` samples.
 
-
-class _Batches(Dataset):
-    """A batch for each list of indices. An error of ours is returned, since torch would bury it in a traceback."""
-
-    def __init__(self, dataset: Any, collate: Callable) -> None:
-        self.dataset, self.collate = dataset, collate
-
-    def __getitem__(self, indices: list[int]) -> Any:
-        try:
-            if isinstance(self.dataset, Samples | Mixture):
-                rows = self.dataset.__getitems__(indices)
+        With unequal `lengths` the longest samples come first, and the ranks take turns, so that each has as much to do.
+        """
+        is_sorted = False
+        places = np.arange(count)
+        if lengths is not None and lengths.min() != lengths.max():
+            is_sorted = True
+            places = np.argsort(-lengths, kind="stable")
+        over_all_ranks = self.micro_batch * self.ranks
+        for start in range(0, count, over_all_ranks):
+            group = places[start : start + over_all_ranks]
+            if step + 1 in self.omitted_steps:
+                yield []
+            elif is_sorted:
+                yield group[self.rank :: self.ranks].tolist()
             else:
-                rows = [self.dataset[index] for index in indices]
-            return self.collate(rows or [FILLER])
+                yield group[self.rank * self.micro_batch : (self.rank + 1) * self.micro_batch].tolist()
+
+
+@dataclass
+class _Batches(Dataset):
+    """A batch for each list of indices."""
+
+    dataset: IndexedRows
+    collate: Collate
+    real_fillers: bool
+
+    def rows(self, indices: list[int]) -> list[Row]:
+        if isinstance(self.dataset, Samples | Mixture):
+            return self.dataset.__getitems__(indices)
+        return [self.dataset[index] for index in indices]
+
+    def collated(self, rows: list[Row]) -> Batch:
+        if rows:
+            return self.collate(rows)
+        return Filler(self.collate(self.rows([0]))) if self.real_fillers else empty_batch()
+
+    def __getitem__(self, indices: list[int]) -> Batch | RunError:
+        """An error of ours is returned, since torch would bury a worker's error in a traceback."""
+        try:
+            return self.collated(self.rows(indices))
         except RunError as error:
             return error
 
 
-def _unchanged(batch: Any) -> Any:
+def _unchanged(batch: object) -> object:
     return batch
 
 
-def _raise_if_error(batch: Any) -> Any:
+def _raise_if_error(batch: Batch | RunError) -> Batch:
     if isinstance(batch, RunError):
         raise batch
     return batch
 
 
-def _endless(dataset: Any) -> Iterator[Any]:
+def _endless(dataset: Iterable[Row]) -> Iterator[Row]:
     while True:
         rows = iter(dataset)
         first = next(rows, None)
@@ -150,5 +218,5 @@ def _endless(dataset: Any) -> Iterator[Any]:
 
 
 def _leave_process_group(worker: int) -> None:
-    """Launchers signal a rank's whole group, and the workers must last until its step is done."""
+    """Launchers signal a rank's whole process group, and the workers must last until its step is done."""
     os.setpgrp()

@@ -1,103 +1,148 @@
 """What is worth knowing about a training set before the first step."""
 
+import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from hf_clm.config.training import ClmTrainingArguments
+from hf_clm.config.recipe import Recipe
 from hf_clm.data.sampling.order import StepOrder
 from hf_clm.data.sampling.stream import Stream
 from hf_clm.errors import UserError
 from hf_clm.system.console import plural
+from hf_clm.system.types import Row
 
-_GLANCE = 256  # rows read of a data set that does not state its lengths
+_PEEKED_ROWS = 256  # read from a data set that does not state its lengths
+_RAGGED_BELOW = 0.95  # the typical length as a share of the longest
+_SHOWN_SAMPLES = 64
+_UNLIMITED_LENGTH = 2**20  # a stream's block size from here on says nothing about its rows
 
 
-class Glanced:
-    """An iterable whose first rows have been looked at. It may not give them again, so its first reading goes on."""
+class IndexedRows(Protocol):
+    def __len__(self) -> int: ...
 
-    def __init__(self, dataset: Iterable[Any]) -> None:
-        self.dataset, rest = dataset, iter(dataset)
-        self.first = list(itertools.islice(rest, _GLANCE))
-        self._begun: Iterator[Any] | None = itertools.chain(self.first, rest)
+    def __getitem__(self, index: int, /) -> Any: ...
 
-    def __iter__(self) -> Iterator[Any]:
-        begun, self._begun = self._begun, None
-        return iter(self.dataset) if begun is None else begun
+
+# A data set as Trainer takes it. Its rows hold input_ids.
+Rows: TypeAlias = IndexedRows | Iterable[Row]
+EvaluationRows: TypeAlias = Rows | Mapping[str, Rows]
+
+
+class Peeked:
+    """An iterable whose first rows have been looked at. It may not give them again, so its first iteration goes on."""
+
+    def __init__(self, dataset: Iterable[Row]) -> None:
+        self.dataset = dataset
+        rest = iter(dataset)
+        self.first_rows = list(itertools.islice(rest, _PEEKED_ROWS))
+        self._first_iteration: Iterator[Row] | None = itertools.chain(self.first_rows, rest)
+
+    def __iter__(self) -> Iterator[Row]:
+        iteration = self._first_iteration
+        self._first_iteration = None
+        return iter(self.dataset) if iteration is None else iteration
 
 
 @dataclass(frozen=True)
 class Workload:
     length: int  # of the longest sample
     typical_length: float
-    isolated: bool = False
+    isolated: bool = False  # a sample may hold several documents, which must not see each other
     steps: int = 0  # none for evaluation alone
     order: StepOrder | None = None  # none for a stream
-    glanced: Glanced | None = None
+    dataset: Rows | None = None  # the one that is described
+    peeked: Peeked | None = None
 
-    def all_rows_of(self, dataset: Any) -> Any:
-        """The data set, with any rows that the survey took from it."""
-        return self.glanced if self.glanced and self.glanced.dataset is dataset else dataset
+    def all_rows_of(self, dataset: Rows) -> Rows:
+        """The data set, with any rows that were taken from it to describe it."""
+        return self.peeked if self.peeked and dataset is self.dataset else dataset
 
     @property
     def ragged(self) -> bool:
-        return self.typical_length < 0.95 * self.length
+        return self.typical_length < _RAGGED_BELOW * self.length
 
     def samples_of(self, step: int) -> str:
         """In words, for a step counted from 1."""
         if self.order is None:
             return "the stream's next samples"
         samples = self.order.step(step - 1).tolist()
-        more = f" and {len(samples) - 64} more" if len(samples) > 64 else ""
-        return f"the samples {', '.join(map(str, samples[:64]))}{more}, counted from 0 in the data's order"
+        shown = ", ".join(map(str, samples[:_SHOWN_SAMPLES]))
+        if len(samples) > _SHOWN_SAMPLES:
+            shown += f" and {len(samples) - _SHOWN_SAMPLES} more"
+        return f"the samples {shown}, counted from 0 in the data's order"
 
 
-def survey(dataset: Any, args: ClmTrainingArguments, trains: bool = True) -> Workload:
+def describe_workload(
+    train_dataset: Rows | None, eval_dataset: EvaluationRows | None, recipe: Recipe, known: Workload | None = None
+) -> Workload:
+    """Of the training set, or else of the first evaluation set. `known` is returned if it describes that very set."""
+    dataset = train_dataset
     if dataset is None:
-        return Workload(2, 1)
-    sized = hasattr(dataset, "__len__")
-    rows: list[Any] = []
-    glanced = None
-    if isinstance(dataset, Stream):
-        typical, longest = dataset.typical_length, max(source.block_size for source in dataset.sources)
-        longest = longest if longest < 2**20 else round(4 * typical)
-        isolated = any(source.isolate and source.packed for source in dataset.sources)
-    else:
-        lengths = getattr(dataset, "lengths", None)
-        if lengths is None:
-            glanced = None if sized else Glanced(dataset)
-            rows = glanced.first if glanced else [dataset[at] for at in range(min(_GLANCE, len(dataset)))]
-            if not rows or "input_ids" not in rows[0]:
-                raise UserError("ClmTrainer needs rows with input_ids. For text, use hf_clm.train, which tokenizes it.")
-            lengths = np.array([len(row["input_ids"]) for row in rows])
-        typical, longest = float(lengths.mean()), int(lengths.max())
-        if len(lengths) > 1 and (lengths[:-1] == longest).all():  # packed, with a short last block
-            typical = longest
-        isolated = any(getattr(part, "isolate", False) for part in getattr(dataset, "sources", [dataset]))
-        isolated = isolated or any("position_ids" in row for row in rows)
-    if not trains:
-        return Workload(longest, typical, isolated, glanced=glanced)
+        dataset = next(iter(eval_dataset.values())) if isinstance(eval_dataset, Mapping) else eval_dataset
+    if dataset is None:
+        return Workload(length=2, typical_length=1)
+    if known is not None and known.dataset is dataset:
+        return known
+    workload = _describe_stream(dataset) if isinstance(dataset, Stream) else _describe_rows(dataset)
+    if train_dataset is None:
+        return workload
+
     order = None
-    if sized:
-        order = StepOrder(
-            dataset, args.global_batch, data_seed(args), args.train_sampling_strategy, bool(args.dataloader_drop_last)
-        )
-        if not order.steps_per_epoch:
-            raise UserError(
-                f"the training data makes {plural(len(dataset), 'sample')}, fewer than one global batch of "
-                f"{args.global_batch} "
-                f"({args.per_device_train_batch_size} per device × {args.gradient_accumulation_steps} accumulated × "
-                f"{plural(args.processes, 'process')}). Add data, or lower per_device_train_batch_size, "
-                "gradient_accumulation_steps or block_size."
-            )
-    elif args.max_steps <= 0 and not args.max_tokens:
+    if isinstance(dataset, Sized):
+        order = _order_of(dataset, recipe)
+    elif not recipe.max_steps and not recipe.max_tokens:
         raise UserError("a data set without a length has no epochs to count. Set max_steps or max_tokens.")
-    steps = args.total_steps(order.steps_per_epoch if order else 0, typical)
-    return Workload(longest, typical, isolated, steps=steps, order=order, glanced=glanced)
+    steps = recipe.total_steps(order.steps_per_epoch if order else 0, workload.typical_length)
+    return dataclasses.replace(workload, steps=steps, order=order)
 
 
-def data_seed(args: ClmTrainingArguments) -> int:
-    return args.seed if args.data_seed is None else args.data_seed
+def _describe_stream(stream: Stream) -> Workload:
+    longest = max(source.block_size for source in stream.sources)
+    if longest >= _UNLIMITED_LENGTH:
+        longest = round(4 * stream.typical_length)
+    isolated = any(source.isolate and source.packed for source in stream.sources)
+    return Workload(length=longest, typical_length=stream.typical_length, isolated=isolated, dataset=stream)
+
+
+def _describe_rows(dataset: Any) -> Workload:
+    """Our own samples state their lengths. Any other data set is judged by its first rows."""
+    lengths = getattr(dataset, "lengths", None)
+    isolated = any(getattr(source, "isolate", False) for source in getattr(dataset, "sources", [dataset]))
+    peeked = None
+    if lengths is None:
+        if isinstance(dataset, Sized):
+            rows = [dataset[index] for index in range(min(_PEEKED_ROWS, len(dataset)))]  # type: ignore[index]
+        else:
+            peeked = Peeked(dataset)
+            rows = peeked.first_rows
+        if not rows or "input_ids" not in rows[0]:
+            raise UserError("ClmTrainer needs rows with input_ids. For text, use hf_clm.train, which tokenizes it.")
+        lengths = np.array([len(row["input_ids"]) for row in rows])
+        isolated = isolated or any("position_ids" in row for row in rows)
+
+    longest = int(lengths.max())
+    is_packed = len(lengths) > 1 and (lengths[:-1] == longest).all()  # only the last block may be short
+    typical = longest if is_packed else float(lengths.mean())
+    return Workload(length=longest, typical_length=typical, isolated=isolated, dataset=dataset, peeked=peeked)
+
+
+def _order_of(dataset: Any, recipe: Recipe) -> StepOrder:
+    order = StepOrder(
+        dataset,
+        global_batch=recipe.global_batch,
+        seed=recipe.data_seed,
+        strategy=recipe.sampling_strategy,
+        drop_last=recipe.drops_last_batch,
+    )
+    if not order.steps_per_epoch:
+        raise UserError(
+            f"the training data makes {plural(len(dataset), 'sample')}, fewer than one global batch of "
+            f"{recipe.global_batch} ({recipe.micro_batch} per device × {recipe.accumulation} accumulated × "
+            f"{plural(recipe.processes, 'process')}). Add data, or lower per_device_train_batch_size, "
+            "gradient_accumulation_steps or block_size."
+        )
+    return order

@@ -177,7 +177,7 @@ def _table_of(id_rows: Sequence[IdRow]) -> IdTable:
     if len(id_rows) == 1:  # A lone row may be huge, so we do not copy it.
         ids, labels, mask = id_rows[0]
         return IdTable(ids=ids, lengths=np.array([len(ids)]), labels=labels, mask=mask)
-    return IdTable.of(id_rows)
+    return IdTable.from_rows(id_rows)
 
 
 def _fragment_in(rows: Rows) -> Fragment | None:

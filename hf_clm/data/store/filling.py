@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hf_clm.data.reading.inputs import StoredInput
-from hf_clm.data.reading.rows import Cursor, Reading, Rows, ready
+from hf_clm.data.reading.rows import Cursor, Reading, Rows, parsed_chunk
 from hf_clm.data.store.encoder import Encoder, TaggedChunk
 from hf_clm.data.store.index import Piece
 from hf_clm.data.store.part_writer import PartWriter
@@ -80,5 +80,5 @@ def _chunks(missing: Sequence[Missing], reading: Reading) -> Iterator[TaggedChun
             held_back = chunk
         if held_back is None:
             # An input without rows needs a piece too, which records that it has been read.
-            held_back = ready(Rows(reading), end=None)
+            held_back = parsed_chunk(Rows(reading), end=None)
         yield TaggedChunk(_ChunkPlace(fingerprint, start=start, end=None, is_last=True), item.label, held_back)

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from hf_clm.data.reading.cutting import REACH, seam
+from hf_clm.data.reading.cutting import SEAM_SEARCH_CHARACTERS, find_seam
 
 # These lengths are in characters.
 _WINDOW = 16_384  # Tokenizers slow down on longer strings, and give each string to a single thread.
@@ -100,8 +100,8 @@ def _window_ends(text: str) -> list[int]:
 def _end_of_window(text: str, start: int) -> int:
     """We prefer a seam, because what follows a seam cannot change the tokens far before it."""
     latest_end = start + _WINDOW_WITHOUT_SEAM
-    for search_start in range(start + _WINDOW, latest_end, REACH):
-        end = seam(text, search_start)
+    for search_start in range(start + _WINDOW, latest_end, SEAM_SEARCH_CHARACTERS):
+        end = find_seam(text, search_start)
         if end is not None:
             return end
     return latest_end

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from hf_clm.data.reading.compression import BZ2, XZ, codec_of, open_bytes
 from hf_clm.data.reading.inputs import FileInput, StoredInput
-from hf_clm.data.reading.opening import readable
+from hf_clm.data.reading.opening import read_errors_named
 from hf_clm.data.reading.rows import Reading
 from hf_clm.data.store.tally import Tally
 from hf_clm.errors import UserError
@@ -23,7 +23,7 @@ def uncounted(file: StoredInput, reading: Reading, stored: Sequence[Tally], memo
     if not isinstance(file, FileInput) or all(tally.counts_blank_lines for tally in stored):
         return Tally()
     blank_lines_are_rows = file.format == "csv" or (file.format == "text" and reading.text_split == "line")
-    with readable(file.path):
+    with read_errors_named(file.path):
         may_be_partly_stored = codec_of(file.path) in (BZ2, XZ)
     if not blank_lines_are_rows and not may_be_partly_stored:
         return Tally()
@@ -60,11 +60,11 @@ def _count_rows(file: FileInput, reading: Reading) -> int:
 
 def _check_wholly_stored(path: Path) -> None:
     """Raise if the file is damaged, or holds more than the first release saw, as xz with padding between streams."""
-    with readable(path), open_bytes(path) as stream:
+    with read_errors_named(path), open_bytes(path) as stream:
         size = stream.seek(0, io.SEEK_END)  # Reading to the end raises if the file is damaged.
         if codec_of(path) is BZ2:
             return
-    with readable(path), lzma.open(path) as as_first_released:
+    with read_errors_named(path), lzma.open(path) as as_first_released:
         size_seen = as_first_released.seek(0, io.SEEK_END)
     if size_seen != size:
         raise UserError(

@@ -14,7 +14,8 @@ from transformers import AutoTokenizer
 import hf_clm
 from hf_clm import UserError
 from hf_clm.config.settings import from_python
-from hf_clm.job.job import Job, Objects
+from hf_clm.job.preparing import prepare_job
+from hf_clm.job.request import Objects
 from tests import support
 from tests.data.loading import documents_of
 from tests.support import id_rows, write_jsonl
@@ -42,7 +43,7 @@ def job(base, train=None, **given):
         "cache_dir": "cache",
         **given,
     }
-    return Job(from_python(None, given, objects.stand_for()), objects)
+    return prepare_job(from_python(None, given, objects.replaced_keys()), objects)
 
 
 def documents(base, train=None, **given):
@@ -157,7 +158,7 @@ def test_training_a_tokenizer_uses_up_no_rows():
 
     prepared = job(None, Texts(), model_type="gpt2", train_tokenizer_vocab_size=280)
     ids_by_document = documents_of(prepared.data.train.corpus)
-    assert [prepared.tokenizer.decode(ids[:-1]) for ids in ids_by_document] == support.texts(1100)
+    assert [prepared.model.tokenizer.decode(ids[:-1]) for ids in ids_by_document] == support.texts(1100)
 
 
 @pytest.mark.parametrize("make", [FromFile, lambda: datasets.IterableDataset.from_generator(FromFile().__iter__)])

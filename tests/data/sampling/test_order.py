@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_clm.data import ledger
+from hf_clm.data.collator import Filler
 from hf_clm.data.sampling.loader import StepLoader
 from hf_clm.data.sampling.order import StepOrder
 from hf_clm.data.sampling.packing import Packing
@@ -18,7 +19,18 @@ SMALL = st.integers(1, 3)
 def steps_of(order, *, size, passes, ranks, epoch, done=0, by_length=False):
     """Each step's samples, by their first tokens. `size` is that of a micro-batch."""
     loaders = [
-        StepLoader(order.dataset, order, list, size, passes, rank, ranks, epoch=epoch, done=done, by_length=by_length)
+        StepLoader(
+            order.dataset,
+            order,
+            list,
+            size,
+            passes,
+            rank,
+            ranks,
+            epoch=epoch,
+            steps_done=done,
+            by_length=by_length,
+        )
         for rank in range(ranks)
     ]
     micro_batches_by_rank = [list(loader) for loader in loaders]
@@ -29,9 +41,9 @@ def steps_of(order, *, size, passes, ranks, epoch, done=0, by_length=False):
         first_tokens = []
         for micro_batches in micro_batches_by_rank:
             for micro_batch in micro_batches[start : start + passes]:
-                first_tokens += [sample["input_ids"][0] for sample in micro_batch]
-        # A rank that has no sample gets a filler, whose tokens are 0.
-        steps.append(sorted(token for token in first_tokens if token != 0))
+                if not isinstance(micro_batch, Filler):  # which a rank gets that has no sample
+                    first_tokens += [sample["input_ids"][0] for sample in micro_batch]
+        steps.append(sorted(first_tokens))
     return steps
 
 

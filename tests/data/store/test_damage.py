@@ -14,7 +14,7 @@ from transformers import TrainerCallback
 import hf_clm
 from hf_clm.cli import main
 from hf_clm.data.collator import ClmCollator
-from hf_clm.data.sampling.loader import StepLoader
+from hf_clm.data.sampling.loader import StepLoader, Workers
 from hf_clm.data.sampling.order import StepOrder
 from hf_clm.data.sampling.packing import Packing
 from hf_clm.data.sampling.samples import Mixture, Samples
@@ -72,8 +72,8 @@ def order_of(samples):
     return StepOrder(samples, global_batch=4, seed=0)
 
 
-def loader(samples, **options):
-    return StepLoader(samples, order_of(samples), ClmCollator(), 2, 2, options=options)
+def loader(samples, workers=0):
+    return StepLoader(samples, order_of(samples), ClmCollator(), 2, 2, workers=Workers(workers))
 
 
 @pytest.mark.parametrize("pages", [True, False], ids=["with page checksums", "as first released"])
@@ -154,7 +154,7 @@ def test_damage_in_a_large_store_is_named_when_it_is_read(reader, large):
     samples = samples_of(large, block_size=16, packed=False)
     read = {
         "thread": lambda: list(loader(samples)),
-        "worker": lambda: list(loader(samples, num_workers=1)),
+        "worker": lambda: list(loader(samples, workers=1)),
         "copy": lambda: pickle.dumps(samples),
         "mixture": lambda: list(loader(Mixture([samples, samples]))),
         "held out": lambda: [documents_of(side) for side in samples.corpus.hold_out(50)],

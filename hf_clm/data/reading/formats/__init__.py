@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hf_clm.data.reading.compression import COMPRESSED_SUFFIXES, open_bytes
 from hf_clm.data.reading.formats import columnar, delimited, json_lines, plain_text
-from hf_clm.data.reading.opening import HEAD_BYTES, open_utf8, readable
+from hf_clm.data.reading.opening import HEAD_BYTES, open_utf8, read_errors_named
 from hf_clm.data.reading.rows import Chunk, Cursor, Reading
 from hf_clm.errors import UserError
 
@@ -42,7 +42,7 @@ def format_by_name(path: Path) -> str | None:
 
 
 def _format_by_content(path: Path) -> str:
-    with readable(path), open_bytes(path) as stream:
+    with read_errors_named(path), open_bytes(path) as stream:
         raw_head = stream.read(HEAD_BYTES)
     if raw_head.startswith(b"PAR1") and b"\0" in raw_head:
         return "parquet"

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from hf_clm.data.reading import nulls
 from hf_clm.data.reading.compression import open_bytes
-from hf_clm.data.reading.opening import readable
+from hf_clm.data.reading.opening import read_errors_named
 from hf_clm.data.reading.rows import (
     IDS,
     LABELS,
@@ -41,7 +41,7 @@ _READ_BYTES = 1 << 20
 
 def read_parquet(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
     rows_read = cursor or 0
-    with readable(path), open_bytes(path) as stream, pq.ParquetFile(_seekable(stream)) as file:
+    with read_errors_named(path), open_bytes(path) as stream, pq.ParquetFile(_seekable(stream)) as file:
         columns = needed_columns(str(path), file.schema_arrow.names, reading)
         rows_before = 0
         for group in range(file.num_row_groups):
@@ -53,7 +53,7 @@ def read_parquet(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk
 
 
 def read_arrow(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
-    with readable(path), open_bytes(path) as stream:
+    with read_errors_named(path), open_bytes(path) as stream:
         has_file_layout = _has_arrow_file_layout(path)
         if has_file_layout:
             reader = pa.ipc.open_file(_seekable(stream))
@@ -69,7 +69,7 @@ def read_arrow(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
 
 
 def schema_of(path: Path, file_format: str) -> pa.Schema:
-    with readable(path), open_bytes(path) as stream:
+    with read_errors_named(path), open_bytes(path) as stream:
         if file_format == "parquet":
             return pq.read_schema(_seekable(stream))
         if _has_arrow_file_layout(path):

@@ -13,7 +13,19 @@ from pathlib import Path
 from hf_clm.data.reading.formats import long_csv, long_json
 from hf_clm.data.reading.formats.csv_header import MAX_HEADER_BYTES, Header, read_header
 from hf_clm.data.reading.opening import LONG_ROW_BYTES, TOO_LONG, finish_line, open_utf8
-from hf_clm.data.reading.rows import IDS, LABELS, MASK, MESSAGES, TEXT, Chunk, Cursor, Reading, Rows, find_column, ready
+from hf_clm.data.reading.rows import (
+    IDS,
+    LABELS,
+    MASK,
+    MESSAGES,
+    TEXT,
+    Chunk,
+    Cursor,
+    Reading,
+    Rows,
+    find_column,
+    parsed_chunk,
+)
 from hf_clm.errors import UserError
 from hf_clm.system.types import Json, Row
 
@@ -33,10 +45,10 @@ def read(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
         while reader.add_next_row(rows):
             size = reader.offset - chunk_start
             if size >= reading.chunk_bytes:
-                yield ready(rows, end=[reader.offset, reader.line], size=size)
+                yield parsed_chunk(rows, end=[reader.offset, reader.line], size=size)
                 rows = Rows(reading)
                 chunk_start = reader.offset
-        yield ready(rows, end=[reader.offset, reader.line])
+        yield parsed_chunk(rows, end=[reader.offset, reader.line])
 
 
 class _LongRecord(Exception):

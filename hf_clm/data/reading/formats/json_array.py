@@ -14,7 +14,7 @@ from hf_clm.data.reading.formats import long_json
 from hf_clm.data.reading.formats.json_checks import Pairs, RepeatedKey, check_depth, dict_of_unique_keys, may_be_cut_off
 from hf_clm.data.reading.formats.json_scanner import Scanner
 from hf_clm.data.reading.opening import LONG_ROW_BYTES, MAX_ROW_BYTES, TOO_LONG, open_utf8
-from hf_clm.data.reading.rows import IDS, LABELS, MESSAGES, TEXT, TOO_DEEP, Chunk, Cursor, Reading, Rows, ready
+from hf_clm.data.reading.rows import IDS, LABELS, MESSAGES, TEXT, TOO_DEEP, Chunk, Cursor, Reading, Rows, parsed_chunk
 from hf_clm.errors import UserError
 from hf_clm.system.types import JsonObject
 
@@ -87,7 +87,7 @@ class _Reader:
                 rows.add_bad(self.line, _CUT_OFF)
                 self._drop_text(len(self.text))
                 self.in_array = False
-            yield ready(rows, end=self._cursor())
+            yield parsed_chunk(rows, end=self._cursor())
 
     def _cursor(self) -> Cursor:
         return [self.offset, self.line, self.in_array]
@@ -169,7 +169,7 @@ class _Reader:
             raise self._unreadable_row_error(error) from None
         self.offset += size
         self.line += data.count(b"\n", 0, size)
-        return ready(rows, end=self._cursor(), size=size), bytes(data[size:])
+        return parsed_chunk(rows, end=self._cursor(), size=size), bytes(data[size:])
 
     def _read_to_end_of_row(self, data: bytearray, stream: BinaryIO) -> int:
         """Read on into `data` until it holds the row that it starts with, or the file ends. Return the row's size."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hf_clm.data.reading.opening import SKIP_ADVICE, TOO_LONG, finish_line, open_utf8, skip_line
-from hf_clm.data.reading.rows import Chunk, Cursor, Reading, Rows, ready
+from hf_clm.data.reading.rows import Chunk, Cursor, Reading, Rows, parsed_chunk
 from hf_clm.errors import UserError
 
 
@@ -24,7 +24,7 @@ def line_chunks(
     advice = None if reading.skip_bad_rows else SKIP_ADVICE
     for lines in read_lines(path, cursor, size=reading.chunk_bytes, too_long_advice=advice):
         if lines.is_too_long:
-            yield ready(Rows(reading, bad=[(lines.first_line, TOO_LONG)]), lines.end)
+            yield parsed_chunk(Rows(reading, bad=[(lines.first_line, TOO_LONG)]), lines.end)
         else:
             make_rows = partial(parse, lines.data, lines.first_line, reading)
             yield Chunk(make_rows, end=lines.end, size=len(lines.data), label=str(path))

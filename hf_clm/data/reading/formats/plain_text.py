@@ -9,7 +9,7 @@ from pathlib import Path
 from hf_clm.data.reading.cutting import CONTEXT_CHARACTERS, last_seam
 from hf_clm.data.reading.formats.lines import line_chunks, read_lines
 from hf_clm.data.reading.opening import MAX_ROW_BYTES, TOO_LONG, open_utf8
-from hf_clm.data.reading.rows import NOT_UTF8, Chunk, Cursor, Fragment, Reading, Rows, ready
+from hf_clm.data.reading.rows import NOT_UTF8, Chunk, Cursor, Fragment, Reading, Rows, parsed_chunk
 from hf_clm.errors import UserError
 
 _DAMAGE = re.compile("[\udc80-\udcff\0]")  # an invalid byte as "surrogateescape" decodes it, or a NUL
@@ -148,7 +148,7 @@ def _read_whole_file(path: Path, reading: Reading, cursor: Cursor) -> Iterator[C
 
             # It must not be empty, since that marks a document's first fragment.
             text_before = (text_before + text)[-CONTEXT_CHARACTERS:] or " "
-            yield ready(rows, end=[offset, line, text_before])
+            yield parsed_chunk(rows, end=[offset, line, text_before])
 
 
 def _end_of_fragment(text: str) -> int:

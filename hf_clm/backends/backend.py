@@ -1,0 +1,153 @@
+"""What the rest of the code may ask of a backend. The defaults describe one that keeps everything on every rank."""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+from transformers import TrainingArguments
+
+from hf_clm.config import accelerate_launch
+from hf_clm.system import internals
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """Which parts of the training state each rank holds only its share of."""
+
+    optimizer: bool = False
+    gradients: bool = False
+    weights: bool = False
+
+
+@dataclass(frozen=True)
+class StateBytes:
+    """The training state on one device."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    parameters: int
+    trained: int
+    gathered: int  # how many parameters are whole at one time, where the weights are sharded
+    bytes_per_weight: float
+    optimizer_bytes_per_weight: float
+
+
+class Backend(ABC):
+    family: str  # backends of one family write their state in the same files
+    sharding = Sharding()
+    # The model and the optimizer stay plain torch objects, and one rank has all their state. Only then can a checkpoint
+    # be written in the background, the body be compiled whole, or training begin again within the same process.
+    keeps_plain_state = False
+    casts_weights = False  # it computes in half precision by casting the weights, and not under autocast
+    gathers_weights_in_hooks = False  # a weight is whole only while its own module is being called
+    steps_in_backward = False  # the optimizer has stepped before any callback sees the gradient
+    can_defer_reduction = False  # sharded gradients may be kept whole until a step's last pass
+    recomputes_activations = False  # it does activation checkpointing of its own, which excludes Trainer's
+    largest_loaded_whole: float | None = None  # a model of more parameters is sharded as it loads
+
+    def __init__(self, args: TrainingArguments) -> None:
+        self.args = args
+
+    @classmethod
+    @abstractmethod
+    def is_asked_for(cls, args: TrainingArguments) -> bool: ...
+
+    @property
+    def name(self) -> str:
+        """As the plan shows it and checkpoints record it."""
+        return self.family
+
+    # Launching
+
+    def prepare_process(self) -> None:  # noqa: B027
+        """Set up what the launcher did not."""
+
+    def building_accelerator(self) -> AbstractContextManager[None]:
+        """Trainer's constructor runs within this."""
+        return accelerate_launch.backend_hidden(deepspeed=bool(self.args.deepspeed), fsdp=bool(self.args.fsdp))
+
+    def layers_to_wrap(self) -> list[str]:
+        """The names of classes that the model must have."""
+        return []
+
+    def prepare_model(self, model: nn.Module) -> None:  # noqa: B027
+        """Before anything has wrapped the model."""
+
+    def adjust_accelerator(self, accelerator: Accelerator) -> None:  # noqa: B027
+        """Before it has prepared anything."""
+
+    def set_micro_batch(self, size: int, accumulation: int, *, reduce_each_pass: bool) -> None:
+        self.args.per_device_train_batch_size = size
+        self.args.gradient_accumulation_steps = accumulation
+        if reduce_each_pass:
+            config = internals.accelerator_config(self.args)
+            config.gradient_accumulation_kwargs = {
+                **(config.gradient_accumulation_kwargs or {}),
+                "sync_each_batch": True,
+            }
+
+    @property
+    def reduces_each_pass(self) -> bool:
+        options = internals.accelerator_config(self.args).gradient_accumulation_kwargs or {}
+        return bool(options.get("sync_each_batch"))
+
+    def before_first_step(self, wrapped: nn.Module) -> None:  # noqa: B027
+        """`wrapped` is the model as this backend has wrapped it."""
+
+    def needs_idle_backward(self, wrapped: nn.Module) -> bool:
+        """Whether its first backward rounds otherwise than later ones, which a resumed run would show."""
+        return False
+
+    # Precision and memory
+
+    def keeps_small_updates(self, compute_dtype: torch.dtype | None) -> bool:
+        """Whether it holds float32 copies of weights that were loaded in half precision."""
+        return False
+
+    def state_bytes(self, size: ModelSize, processes: int, *, whole_gradients: bool = False) -> StateBytes:
+        """`whole_gradients` is for a backend that can defer their reduction, and does."""
+        weights = size.parameters * size.bytes_per_weight
+        gradients = size.trained * size.bytes_per_weight
+        optimizer = size.trained * size.optimizer_bytes_per_weight
+        if self.sharding.weights:
+            weights = weights / processes + size.gathered * size.bytes_per_weight
+        if self.sharding.gradients:
+            gradients /= processes
+        if self.sharding.optimizer:
+            optimizer /= processes
+        return StateBytes(weights, gradients, optimizer)
+
+    # Gathering weights, and checkpoints
+
+    def export_dtype(self, model: nn.Module) -> torch.dtype | None:
+        """The type to save weights in, if training will change theirs. Ask before it has begun."""
+        return None
+
+    @staticmethod
+    def whole_tensor(value: Tensor, parameter: nn.Parameter | None) -> Tensor | None:
+        """The whole of a state dict's `value`, if this backend keeps it elsewhere. Every rank must call this.
+
+        `parameter` is None for a buffer.
+        """
+        return None
+
+    def after_evaluation(self, model: nn.Module) -> None:  # noqa: B027
+        """The model has run forward with no backward."""
+
+    @staticmethod
+    @abstractmethod
+    def wrote_optimizer_state(checkpoint: Path) -> bool:
+        """Judged by the files' names, for a stock Trainer's checkpoint, which has no manifest."""
+
+    def can_read_state(self, written_by: str, *, then: int, now: int) -> bool:
+        """Whether it can continue, on `now` processes, from what the backend of that name wrote on `then`."""
+        return written_by == self.name

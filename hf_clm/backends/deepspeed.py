@@ -1,0 +1,111 @@
+"""DeepSpeed: ZeRO stage 1 shards the optimizer's state, stage 2 the gradients too, and stage 3 also the weights."""
+
+import dataclasses
+import os
+import shutil
+import socket
+import sys
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from transformers import TrainingArguments
+
+from hf_clm.backends.backend import Backend, ModelSize, Sharding, StateBytes
+from hf_clm.config import deepspeed_file
+from hf_clm.system import internals
+from hf_clm.system.device import device_at
+
+_LOADED_WHOLE = 1e9  # parameters; stage 3 partitions a larger model as it loads
+_HALF_BYTES = 2
+_FLOAT32_BYTES = 4
+
+
+class DeepSpeed(Backend):
+    family = "DeepSpeed"
+    steps_in_backward = True
+
+    def __init__(self, args: TrainingArguments) -> None:
+        super().__init__(args)
+        assert args.deepspeed_plugin is not None
+        self.plugin = args.deepspeed_plugin
+        self.config = deepspeed_file.config_of(args)
+        self.stage: int = self.plugin.zero_stage or 0
+        self.sharding = Sharding(optimizer=self.stage >= 1, gradients=self.stage >= 2, weights=self.stage == 3)
+        self.gathers_weights_in_hooks = self.stage == 3
+        self.largest_loaded_whole = _LOADED_WHOLE if self.stage == 3 else None
+        self.casts_weights = deepspeed_file.autocast_dtype(self.config) is None
+
+    @classmethod
+    def is_asked_for(cls, args: TrainingArguments) -> bool:
+        return args.deepspeed_plugin is not None
+
+    @property
+    def name(self) -> str:
+        return f"ZeRO-{self.stage}"
+
+    def prepare_process(self) -> None:
+        if shutil.which("ninja") is None:
+            # DeepSpeed builds its kernels with ninja, which a venv that is not activated keeps off the PATH.
+            os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
+        if self.args.use_cpu:
+            os.environ["DS_ACCELERATOR"] = "cpu"
+            internals.skip_deepspeed_inference_build()
+        if "LOCAL_RANK" not in os.environ:
+            _stand_in_for_launcher()
+            internals.set_up_device_again(self.args)
+            self.plugin.set_deepspeed_weakref()  # from here on, ZeRO-3 can partition a model as it loads
+
+    def set_micro_batch(self, size: int, accumulation: int, *, reduce_each_pass: bool) -> None:
+        super().set_micro_batch(size, accumulation, reduce_each_pass=reduce_each_pass)
+        self.plugin.deepspeed_config["train_micro_batch_size_per_gpu"] = size
+        self.plugin.deepspeed_config["gradient_accumulation_steps"] = accumulation
+
+    def before_first_step(self, wrapped: nn.Module) -> None:
+        internals.make_deepspeed_check_overflow(wrapped)
+
+    def keeps_small_updates(self, compute_dtype: torch.dtype | None) -> bool:
+        return self.stage > 0 or self._is_in_half_precision_mode
+
+    @property
+    def _is_in_half_precision_mode(self) -> bool:
+        """It then casts the model, and keeps float32 copies of the weights with the optimizer."""
+        return bool(self.args.bf16 or self.args.fp16)
+
+    def state_bytes(self, size: ModelSize, processes: int, *, whole_gradients: bool = False) -> StateBytes:
+        if self._is_in_half_precision_mode:
+            size = dataclasses.replace(
+                size,
+                bytes_per_weight=_HALF_BYTES,
+                optimizer_bytes_per_weight=size.optimizer_bytes_per_weight + _FLOAT32_BYTES,
+            )
+        state = super().state_bytes(size, processes)
+        if device_at(self.args.device).is_cpu:  # what is offloaded stays in the same memory
+            return state
+        if self.stage == 3 and deepspeed_file.offloads(self.config, "param"):
+            state = dataclasses.replace(state, weights=size.gathered * size.bytes_per_weight)
+        if deepspeed_file.offloads(self.config, "optimizer"):
+            state = dataclasses.replace(state, optimizer=0)
+        return state
+
+    def export_dtype(self, model: nn.Module) -> torch.dtype | None:
+        return next(model.parameters()).dtype
+
+    @staticmethod
+    def whole_tensor(value: Tensor, parameter: nn.Parameter | None) -> Tensor | None:
+        return None if parameter is None else internals.deepspeed_weight(parameter)
+
+    @staticmethod
+    def wrote_optimizer_state(checkpoint: Path) -> bool:
+        return any(checkpoint.glob("global_step*"))
+
+    def can_read_state(self, written_by: str, *, then: int, now: int) -> bool:
+        return written_by == self.name and then == now
+
+
+def _stand_in_for_launcher() -> None:
+    """Without a launcher's variables, DeepSpeed looks for MPI."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        free_port = probe.getsockname()[1]
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port))

@@ -1,0 +1,92 @@
+"""FSDP2: torch shards the weights, the gradients and the optimizer's state."""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+from transformers import TrainingArguments
+
+from hf_clm.backends.backend import Backend, ModelSize, Sharding, StateBytes
+from hf_clm.errors import UserError
+from hf_clm.model.anatomy import has_tied_head, language_model
+from hf_clm.model.merging import untie
+from hf_clm.system import internals
+
+_FLOAT32_BYTES = 4
+
+
+class Fsdp(Backend):
+    family = "FSDP2"
+    sharding = Sharding(optimizer=True, gradients=True, weights=True)
+    casts_weights = True
+    can_defer_reduction = True
+
+    def __init__(self, args: TrainingArguments) -> None:
+        super().__init__(args)
+        self.recomputes_activations = bool((args.fsdp_plugin_args or {}).get("activation_checkpointing"))
+
+    @classmethod
+    def is_asked_for(cls, args: TrainingArguments) -> bool:
+        return bool(args.fsdp)
+
+    @contextmanager
+    def building_accelerator(self) -> Iterator[None]:
+        if self.args.use_cpu:
+            internals.allow_fsdp_on_cpu()
+        with super().building_accelerator():
+            yield
+
+    def layers_to_wrap(self) -> list[str]:
+        config = self.args.fsdp_config if isinstance(self.args.fsdp_config, dict) else {}
+        return config.get("transformer_layer_cls_to_wrap") or []
+
+    def prepare_model(self, model: nn.Module) -> None:
+        """With modules_to_save on a tied head, accelerate sees no tie, and FSDP refuses the one hidden inside."""
+        base = language_model(model)
+        if base is model or has_tied_head(model):
+            return
+        untie(model, frozen_only=True)
+        embedding_weights = set(base.get_input_embeddings().parameters())
+        if not embedding_weights.isdisjoint(base.get_output_embeddings().parameters()):
+            raise UserError(
+                "fsdp cannot shard an adapter that the embeddings share with the head, as trainable tokens are. "
+                "Remove fsdp, or use modules_to_save."
+            )
+
+    def adjust_accelerator(self, accelerator: Accelerator) -> None:
+        """Left alone, FSDP2 sums the gradients of all ranks and passes in the type that it computes in."""
+        from torch.distributed.fsdp import MixedPrecisionPolicy
+
+        plugin = accelerator.state.fsdp_plugin
+        policy = plugin.mixed_precision_policy or MixedPrecisionPolicy()
+        plugin.mixed_precision_policy = dataclasses.replace(policy, reduce_dtype=torch.float32)
+
+    def keeps_small_updates(self, compute_dtype: torch.dtype | None) -> bool:
+        return compute_dtype is not None  # under mixed precision, accelerate holds the weights in float32
+
+    def state_bytes(self, size: ModelSize, processes: int, *, whole_gradients: bool = False) -> StateBytes:
+        state = super().state_bytes(size, processes)
+        if whole_gradients:
+            return dataclasses.replace(state, gradients=size.trained * _FLOAT32_BYTES)
+        return state
+
+    @staticmethod
+    def whole_tensor(value: Tensor, parameter: nn.Parameter | None) -> Tensor | None:
+        return value.full_tensor() if hasattr(value, "full_tensor") else None
+
+    def after_evaluation(self, model: nn.Module) -> None:
+        """Without a backward, FSDP leaves the weights gathered."""
+        from torch.distributed.fsdp import FSDPModule
+
+        for module in model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
+    @staticmethod
+    def wrote_optimizer_state(checkpoint: Path) -> bool:
+        has_shards = any(checkpoint.glob("optimizer*")) and not (checkpoint / "optimizer.pt").exists()
+        return has_shards and (checkpoint / "scheduler.pt").exists()

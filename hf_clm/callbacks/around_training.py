@@ -1,0 +1,72 @@
+"""What one call of ClmTrainer.train needs before Trainer's loop, and what it must undo however that ends."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Protocol
+
+from torch import nn
+
+from hf_clm.backends.backend import Backend
+from hf_clm.callbacks.backend_start import BackendStartCallback
+from hf_clm.callbacks.eval_timing import EvalTimingCallback
+from hf_clm.callbacks.handler import Callbacks
+from hf_clm.callbacks.learning_rate import LearningRateCallback
+from hf_clm.callbacks.resuming import ResumingCallback
+from hf_clm.callbacks.user_callbacks import allow_early_stopping
+from hf_clm.checkpoints.saver import Saver
+from hf_clm.config.recipe import Recipe
+from hf_clm.config.training import ClmTrainingArguments
+from hf_clm.data.sampling.workload import Workload
+from hf_clm.evaluation.step_loss import StepLoss
+from hf_clm.model.anatomy import language_model
+from hf_clm.model.origin import ModelOrigin
+
+
+class OurTrainer(Protocol):
+    """What this module reads of a ClmTrainer."""
+
+    args: ClmTrainingArguments
+    recipe: Recipe
+    backend: Backend
+    workload: Workload
+    origin: ModelOrigin
+    model: nn.Module
+    callback_handler: Callbacks
+    step_loss: StepLoss
+    saver: Saver
+
+    @property
+    def model_wrapped(self) -> nn.Module: ...
+
+    @property
+    def train_dataset(self) -> object: ...
+
+
+@contextmanager
+def prepared(trainer: OurTrainer, checkpoint: Path | None) -> Iterator[None]:
+    handler = trainer.callback_handler
+    # The user may have added callbacks since the trainer was made.
+    evaluates = bool(handler.of_class(EvalTimingCallback))
+    allow_early_stopping(handler.callbacks, trainer.args, trainer.recipe, trainer.workload, evaluates=evaluates)
+    language_model(trainer.model).config.use_cache = trainer.args.use_cache  # `clean_up` may have turned it back on
+
+    was_given = any(callback.optimizer_was_given for callback in handler.of_class(LearningRateCallback))
+    has_own_optimizer = was_given or trainer.step_loss.extensions.optimizer is not None
+    resuming = ResumingCallback(
+        checkpoint, handler.callbacks, trainer.train_dataset, keeps_stored_rate=has_own_optimizer
+    )
+    backend_start = BackendStartCallback(trainer.backend, trainer.step_loss, lambda: trainer.model_wrapped)
+    with handler.led_by(resuming, backend_start):
+        yield
+
+
+def clean_up(trainer: OurTrainer) -> None:
+    try:
+        trainer.saver.close()
+    finally:
+        # Trainer removes NEFTune's hook only after a whole run, so a model that trains again would get noise twice.
+        if hook := getattr(trainer, "neftune_hook_handle", None):
+            hook.remove()
+        language_model(trainer.model).config.use_cache = trainer.origin.use_cache
+        trainer.callback_handler.close()

@@ -1,0 +1,56 @@
+"""The training loss in the logs."""
+
+import math
+from collections.abc import Collection
+
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from hf_clm.evaluation.step_loss import StepLoss
+
+
+class TrainingLossCallback(TrainerCallback):
+    """Logs the mean over the tokens since the last log, where Trainer would log the mean over the steps.
+
+    A loss that the user computes is logged as Trainer logs it. In both cases an omitted step, which has no data and so
+    a loss of 0, is left out of the mean.
+    """
+
+    def __init__(self, step_loss: StepLoss, omitted_steps: Collection[int]) -> None:
+        self.step_loss = step_loss
+        self.omitted_steps = omitted_steps
+        self.began_after = 0
+        self.last_logged = 0
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
+        self.began_after = self.last_logged = state.global_step
+        self.step_loss.begin(state)
+
+    def on_log(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        logs: dict[str, float],
+        **kwargs: object,
+    ) -> None:
+        corrected = {}
+        # A user's step may log a "loss" of its own, before the step is counted.
+        if "loss" in logs and state.global_step > self.last_logged:
+            if self.step_loss.extensions.training_loss:
+                corrected["loss"] = self._over_steps_with_data(logs["loss"], self.last_logged, state.global_step)
+            else:
+                corrected["loss"] = self.step_loss.take_mean(state)
+            self.last_logged = state.global_step
+        if "train_loss" in logs:  # the mean over this whole start, which Trainer logs when it ends
+            corrected["train_loss"] = self._over_steps_with_data(
+                logs["train_loss"], self.began_after, state.global_step
+            )
+        logs.update(corrected)
+        state.log_history[-1].update(corrected)
+
+    def _over_steps_with_data(self, mean: float, after: int, until: int) -> float:
+        steps = until - after
+        with_data = steps - sum(after < step <= until for step in self.omitted_steps)
+        return mean * (steps / with_data) if with_data else math.nan

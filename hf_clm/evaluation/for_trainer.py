@@ -1,0 +1,100 @@
+"""`ClmTrainer.evaluate`: our exact scores, and what only Trainer's own loop can give."""
+
+from collections.abc import Mapping
+from typing import cast
+
+from torch.utils.data import Dataset
+from transformers import Trainer
+
+from hf_clm.config.extensions import Extensions
+from hf_clm.data.batching import collator_for, model_columns
+from hf_clm.data.collator import Batch
+from hf_clm.data.sampling.workload import EvaluationRows, Rows
+from hf_clm.errors import UserError
+from hf_clm.evaluation.evaluator import Evaluator
+from hf_clm.model.anatomy import language_model
+from hf_clm.model.undisturbed import undisturbed
+from hf_clm.system import internals
+from hf_clm.system.attributes import replaced
+from hf_clm.system.types import Row
+
+
+def chosen_dataset(trainer: Trainer, given: EvaluationRows | str | None) -> EvaluationRows:
+    own = cast(EvaluationRows | None, trainer.eval_dataset)
+    if isinstance(given, str):
+        return cast(Mapping[str, Rows], own)[given]
+    dataset = own if given is None else given
+    if dataset is None:
+        raise UserError("there is nothing to evaluate on. Pass an eval_dataset.")
+    return dataset
+
+
+def scores(
+    trainer: Trainer,
+    evaluator: Evaluator,
+    dataset: EvaluationRows,
+    *,
+    extensions: Extensions,
+    ignore_keys: list[str] | None,
+    prefix: str,
+) -> dict[str, float]:
+    """With a loss of the user's, "loss" is that one. The perplexity and the other scores remain the model's own."""
+    if use_averaged_weights := getattr(trainer.optimizer, "eval", None):  # of a schedule-free optimizer
+        use_averaged_weights()
+
+    collate = collator_for(trainer.data_collator, evaluator.objective.model, trainer.args, extensions)
+
+    def after_batch() -> None:
+        trainer.control = trainer.callback_handler.on_prediction_step(trainer.args, trainer.state, trainer.control)
+
+    if trainer.compute_metrics is None and not extensions.evaluation_loss:
+        return evaluator(dataset, prefix, collate=collate, after_batch=after_batch)
+
+    columns = model_columns(evaluator.objective.model)
+
+    def collate_for_the_model(rows: list[Row]) -> Batch:
+        return {name: value for name, value in collate(rows).items() if name in columns}
+
+    ours = evaluator(dataset, prefix, collate=collate_for_the_model)
+    trainers = _by_trainers_loop(trainer, evaluator, dataset, ignore_keys=ignore_keys, prefix=prefix)
+    if not extensions.evaluation_loss:  # then our loss is the same one, weighted by tokens
+        trainers = {key: value for key, value in trainers.items() if key not in ours or not key.endswith("_loss")}
+    return {**ours, **trainers}
+
+
+def _by_trainers_loop(
+    trainer: Trainer,
+    evaluator: Evaluator,
+    dataset: EvaluationRows,
+    *,
+    ignore_keys: list[str] | None,
+    prefix: str,
+) -> dict[str, float]:
+    """Of several named sets each gets its own metrics, and all together a loss that is weighted by their samples."""
+    model = evaluator.objective.model
+    sets = dataset if isinstance(dataset, Mapping) else {"": dataset}
+    results: dict[str, float] = {}
+    loss_sum = 0.0
+    samples = 0
+    for name, rows in sets.items():
+        set_prefix = f"{prefix}_{name}" if name else prefix
+        loader = trainer.get_test_dataloader(cast(Dataset, rows))
+        with (
+            undisturbed(model, evaluator.device),
+            internals.left_unprepared(model, trainer.accelerator),
+            replaced(language_model(model).config, use_cache=False),  # with a cache, documents would see each other
+        ):
+            output = trainer.evaluation_loop(
+                loader,
+                description="Evaluation",
+                prediction_loss_only=True if trainer.compute_metrics is None else None,
+                ignore_keys=ignore_keys,
+                metric_key_prefix=set_prefix,
+            )
+        results |= output.metrics or {}
+        if f"{set_prefix}_loss" in results:
+            loss_sum += results[f"{set_prefix}_loss"] * (output.num_samples or 0)
+            samples += output.num_samples or 0
+    if samples:
+        results.setdefault(f"{prefix}_loss", loss_sum / samples)
+    return results

@@ -1,0 +1,132 @@
+"""The loss of a training step: a sum over its tokens, divided once by their number on all ranks."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from transformers import Trainer, TrainerState
+
+from hf_clm.checkpoints.state import run_state
+from hf_clm.config.extensions import Extensions
+from hf_clm.data.collator import Batch, Filler
+from hf_clm.data.reading.rows import IGNORED
+from hf_clm.model.anatomy import flops_per_token, language_model
+from hf_clm.speed.layout import LaidOutBatch, count_tokens
+from hf_clm.speed.objective import Objective
+from hf_clm.speed.speed_up import Tuning
+from hf_clm.system import ranks
+from hf_clm.system.attributes import replaced
+
+# The one key of the inputs that our training_step hands to our compute_loss. No override ever sees it.
+TUNED = "tuned batch"
+
+
+@dataclass(frozen=True)
+class TunedBatch:
+    laid_out: LaidOutBatch
+    collated_length: int
+
+
+class StepLoss:
+    """Runs a micro-batch on the tuned path, or through the user's own loss, and keeps the sums for the log."""
+
+    tuning: Tuning
+    objective: Objective
+    extensions: Extensions
+
+    def use(self, tuning: Tuning, extensions: Extensions, length: int) -> None:
+        """Call this first, and again whenever the trainer tunes a model."""
+        self.tuning = tuning
+        self.objective = objective = tuning.objective
+        self.extensions = extensions
+        self.flops_per_token = flops_per_token(objective.model, length)
+        # This rank's loss since `add_up`. It stays on the device, so that no step waits for it.
+        self.loss_on_device = torch.zeros((), dtype=objective.device.sum_dtype, device=objective.device.place)
+
+    def begin(self, trainer_state: TrainerState) -> None:
+        """Checkpoints hold the sums, so a log after a resume covers the same steps as it would have."""
+        state = run_state(trainer_state)
+        state.setdefault("tokens", 0)
+        state.setdefault("loss_sum", 0)
+        state.setdefault("loss_count", 0)
+        self.loss_on_device.zero_()
+
+    def count(self, trainer: Trainer, micro_batches: Sequence[Batch]) -> int | Tensor | None:
+        """Count a step's tokens. Returns the number to divide its loss by: Trainer's `num_items_in_batch`."""
+        counts = [count_tokens(batch) for batch in micro_batches if not isinstance(batch, Filler)]
+        predicted_here = sum(count.predicted for count in counts)
+        tokens, predicted = ranks.total(sum(count.tokens for count in counts), predicted_here)
+        state = run_state(trainer.state)
+        state["tokens"] = state.get("tokens", 0) + tokens
+        if trainer.args.include_num_input_tokens_seen != "no":
+            trainer.state.num_input_tokens_seen = state["tokens"]
+
+        divisor = max(1, predicted if trainer.args.average_tokens_across_devices else predicted_here)
+        if not self.extensions.training_loss:
+            state["loss_count"] = state.get("loss_count", 0) + predicted
+            return divisor
+        # The user's code gets what Trainer would give it.
+        if trainer.model_accepts_loss_kwargs or trainer.compute_loss_func is not None:
+            return self.objective.device.send(torch.tensor(float(divisor)))
+        return None
+
+    @contextmanager
+    def one_pass(self, trainer: Trainer, inputs: Batch, divisor: int | Tensor | None) -> Iterator[dict]:
+        """Around Trainer's training_step. Yields the inputs for it."""
+        if self.extensions.loss or divisor is None:
+            stand_ins = (
+                {"compute_loss": _counting_for_nothing(trainer.compute_loss)} if isinstance(inputs, Filler) else {}
+            )
+            with self.objective.active(maskless=False), replaced(trainer, **stand_ins):
+                yield dict(inputs)
+            return
+        if isinstance(inputs, Filler):
+            inputs = {**inputs, "labels": torch.full_like(inputs["input_ids"], IGNORED)}
+        laid_out = self.objective.arrange(inputs)
+        # Otherwise Trainer would divide by the accumulation too, for a model that takes no num_items_in_batch.
+        with self.objective.active(laid_out.maskless), replaced(trainer, loss_is_scaled_for_ga=True):
+            yield {TUNED: TunedBatch(laid_out, collated_length=inputs["input_ids"].shape[1])}
+
+    def tuned_loss(self, trainer: Trainer, wrapped: nn.Module, tuned: TunedBatch, divisor: int | Tensor) -> Tensor:
+        if trainer.neftune_noise_alpha:
+            self._scale_noise(trainer.neftune_noise_alpha, tuned)
+        loss = self.objective.loss(wrapped, tuned.laid_out)
+        self.loss_on_device += loss.detach()
+        # Every backend averages the gradients over the ranks, and a divisor that counts them all needs their sum.
+        ranks_counted = trainer.args.world_size if trainer.args.average_tokens_across_devices else 1
+        return loss * (ranks_counted / divisor)
+
+    def _scale_noise(self, alpha: float, tuned: TunedBatch) -> None:
+        """NEFTune's hook divides alpha by the root of the length that it sees, which laying a batch out changes."""
+        embeddings = language_model(self.objective.model).get_input_embeddings()
+        embeddings.neftune_noise_alpha = alpha * math.sqrt(tuned.laid_out.length / tuned.collated_length)  # type: ignore[assignment]
+
+    def flops(self, inputs: Batch) -> float:
+        return self.flops_per_token * count_tokens(inputs).tokens if "input_ids" in inputs else 0
+
+    def add_up(self, trainer_state: TrainerState) -> None:
+        """Move all ranks' losses into the state. Every rank must call this, and it waits for the device."""
+        state = run_state(trainer_state)
+        state["loss_sum"] = state.get("loss_sum", 0) + ranks.summed(self.loss_on_device).item()
+        self.loss_on_device.zero_()
+
+    def take_mean(self, trainer_state: TrainerState) -> float:
+        """The mean over the tokens since the last call. Every rank must call this."""
+        self.add_up(trainer_state)
+        state = run_state(trainer_state)
+        mean = state["loss_sum"] / state["loss_count"] if state.get("loss_count") else math.nan
+        state["loss_sum"] = 0
+        state["loss_count"] = 0
+        return mean
+
+
+def _counting_for_nothing(compute_loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A filler goes through the user's loss as any batch does, since other ranks may wait for this one there."""
+
+    def compute(*arguments: object, **options: object) -> Tensor:
+        return compute_loss(*arguments, **options) * 0
+
+    return compute

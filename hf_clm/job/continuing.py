@@ -1,0 +1,121 @@
+"""Finding the stored run that a command continues, and loading everything as that run began with it.
+
+A branch on the hub may have moved since, and a later release may read a file or an override in a corrected way. None
+of that may turn a stopped run into another one.
+"""
+
+import dataclasses
+from pathlib import Path
+
+from transformers import PreTrainedConfig
+
+from hf_clm.checkpoints import identity
+from hf_clm.errors import UserError
+from hf_clm.job import earlier_runs
+from hf_clm.job.earlier_runs import EarlierRun
+from hf_clm.job.job import DEFAULT_ROOT, Job, named_folder
+from hf_clm.job.materials import Materials, MaterialsLoader
+from hf_clm.job.request import Request
+from hf_clm.model import commits, fingerprint, loading
+from hf_clm.system import console, ranks
+
+
+def continued_job(loader: MaterialsLoader, newest_commits: dict[str, str]) -> tuple[Materials, Job] | None:
+    """None if the command continues no run. Every rank must call this."""
+    for run in ranks.run_and_share(lambda: _candidates(loader.request), here=ranks.is_main()):
+        recorded = run.identity.get(identity.COMMITS, {})
+        names = [str(repository) for repository in loader.repositories]
+        wanted = newest_commits | {name: recorded[name] for name in names if name in recorded}
+        try:
+            materials = loader.load(wanted)
+            job = _with_former_config(materials, run) or _job_for(materials, run)
+        except UserError as error:
+            if run.default_folder is not None:  # it may be another command's run
+                continue
+            if wanted != newest_commits:
+                raise UserError(f"{error} {commits.describe_moves(wanted, newest_commits)}") from error
+            raise
+        if job is not None:
+            commits.announce(wanted, newest_commits, recorded)
+            return materials, job
+    return None
+
+
+def _candidates(request: Request) -> list[EarlierRun]:
+    resume = request.args.resume_from_checkpoint
+    if resume is False or not request.args.do_train:
+        return []
+    if isinstance(resume, str) and (in_checkpoint := earlier_runs.in_checkpoint(Path(resume).expanduser())):
+        return in_checkpoint
+    if folder := named_folder(request):
+        return earlier_runs.in_folder(folder)
+    settings = identity.of_settings(request.settings, request.args, request.recipe)
+    return earlier_runs.in_default_folders(DEFAULT_ROOT, identity.as_json(settings))
+
+
+def _job_for(materials: Materials, run: EarlierRun) -> Job | None:
+    """None if the run turns out to be another command's. In a named folder, refusing that is left to the resume."""
+    job = materials.make_job()
+    split_choice_error = materials.split_choice_error()
+    continuing = job if _continues(job, run) else _on_former_tokens(materials, run)
+    if continuing is not None:
+        for advice in split_choice_error:
+            console.note(f"the run goes on reading all that it began with. {advice}")
+        return continuing
+    return job if run.default_folder is None and not split_choice_error else None
+
+
+def _continues(job: Job, run: EarlierRun) -> bool:
+    has_same_data = job.data.identity.get(identity.DATA) == run.identity.get(identity.DATA)
+    return has_same_data and (run.default_folder is None or job.folder == run.default_folder)
+
+
+def _on_former_tokens(materials: Materials, run: EarlierRun) -> Job | None:
+    """Some sources gave other tokens in the first release, and the run may have begun on those."""
+    sources = materials.sources
+    former = dataclasses.replace(sources, train=[source.as_first_released() for source in sources.train])
+    if former == sources:
+        return None
+    # Tokenizing it all again is worth it only for a run that the user has pointed at.
+    if run.default_folder is not None and not materials.request.settings.get("streaming"):
+        is_prepared = all(materials.preparation.is_prepared(source) for source in former.train)
+        if not all(ranks.gather(is_prepared)):
+            return None
+    try:
+        job = materials.make_job(former)
+    except UserError:  # no run can have begun on rows that were refused
+        return None
+    if not _continues(job, run):
+        return None
+    console.note(
+        "the run continues on the tokens that it began with. One under another run_name would get others from "
+        f"{', '.join(source.label for source in sources.train)}."
+    )
+    return job
+
+
+def _with_former_config(materials: Materials, run: EarlierRun) -> Job | None:
+    """Some config_overrides gave another config in the first release, and the run may have begun with that."""
+    model = materials.model
+    changes = _config_changes(run, model.config)
+    if not model.options.config_overrides or not changes:
+        return None
+    try:
+        former = loading.load_config(model.options, as_first_released=True)
+    except Exception:  # no run can have begun with overrides that failed
+        return None
+    loading.fit_to_tokenizer(former, model.fitted_to, model.options)
+    if _config_changes(run, former):
+        return None
+    job = _job_for(dataclasses.replace(materials, model=dataclasses.replace(model, config=former)), run)
+    if job is not None:
+        console.note(
+            "the run continues with the config that it began with. One under another run_name would get another from "
+            f"config_overrides: {'; '.join(changes.values())}."
+        )
+    return job
+
+
+def _config_changes(run: EarlierRun, config: PreTrainedConfig) -> dict[str, str]:
+    now = identity.as_json(fingerprint.config_settings(config))
+    return identity.differences(run.identity.get("model config", {}), now)

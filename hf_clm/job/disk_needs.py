@@ -1,0 +1,69 @@
+"""How much disk space a run will take."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import nn
+from transformers.trainer_utils import SaveStrategy
+
+from hf_clm.job.job import Job
+from hf_clm.model.anatomy import parameter_count
+
+_AUTOMATIC_CHECKPOINTS = 3  # two are kept, while a third is being written
+
+
+class Folders(NamedTuple):
+    most: int  # how many there will be at one time
+    bytes_each: float
+
+
+@dataclass(frozen=True)
+class DiskNeeds:
+    final_model: Folders
+    epoch_export: Folders
+    checkpoint: Folders
+
+    def by_name(self) -> dict[str, Folders]:
+        return {"final model": self.final_model, "epoch export": self.epoch_export, "checkpoint": self.checkpoint}
+
+    @property
+    def total(self) -> float:
+        return sum(folders.most * folders.bytes_each for folders in self.by_name().values())
+
+    @property
+    def at_once(self) -> float:
+        """The least with which a run can end: the final model, beside one checkpoint."""
+        return self.final_model.bytes_each + (self.checkpoint.bytes_each if self.checkpoint.most else 0)
+
+
+def estimate(job: Job, model: nn.Module) -> DiskNeeds:
+    args, workload = job.args, job.workload
+    bytes_per_weight = next(model.parameters()).element_size()
+    whole = parameter_count(model) * bytes_per_weight
+    trained = parameter_count(model, trainable=True) * bytes_per_weight
+    exported = trained if job.model.options.lora_r else whole
+    # Adam has two moments for each weight. A backend that shards them also writes its own copies of the weights.
+    optimizer_state = trained * (2 if job.backend.keeps_plain_state else 4)
+    epochs = workload.steps // workload.order.steps_per_epoch if workload.order else 0
+    return DiskNeeds(
+        final_model=Folders(1, whole),
+        epoch_export=Folders(epochs if args.export_epochs else 0, exported),
+        checkpoint=Folders(_most_checkpoints(job, epochs), exported + (0 if args.save_only_model else optimizer_state)),
+    )
+
+
+def _most_checkpoints(job: Job, epochs: int) -> int:
+    args, steps = job.args, job.workload.steps
+    if args.save_strategy == SaveStrategy.NO:
+        requested = 0
+    elif args.save_strategy == SaveStrategy.STEPS:
+        interval = args.save_steps or 1
+        if interval < 1:  # a share of the run
+            interval *= steps
+        requested = math.ceil(steps / max(1, int(interval)))
+    else:
+        requested = epochs + 1
+    if args.save_total_limit:  # one more is being written while those kept still stand
+        requested = min(requested, args.save_total_limit + 1)
+    return requested + (_AUTOMATIC_CHECKPOINTS if job.recipe.saves_automatically else 0)

@@ -1,0 +1,164 @@
+"""Loading what a job is made from, at one choice of commits from the hub, and making a job of it."""
+
+from dataclasses import dataclass
+
+from transformers import PreTrainedConfig
+
+from hf_clm.config.arguments import ModelArguments
+from hf_clm.data.preparation import Preparation, cache_folder, check_block_size
+from hf_clm.data.reading.discovery import Sources, as_inputs, discover
+from hf_clm.data.sampling.workload import describe_workload
+from hf_clm.errors import UserError
+from hf_clm.job import tokenizer as job_tokenizer
+from hf_clm.job.blueprint import Blueprint
+from hf_clm.job.job import Job
+from hf_clm.job.request import Request
+from hf_clm.model import commits, downloads, loading
+from hf_clm.model.anatomy import language_model
+from hf_clm.optim import rounding
+from hf_clm.optim.rehearsal import Rehearsal
+from hf_clm.system import console, disk, ranks
+
+
+@dataclass(frozen=True)
+class Materials:
+    """A job does not keep these, since they hold the recordings of data set objects, which take up disk space."""
+
+    request: Request
+    model: Blueprint
+    sources: Sources
+    preparation: Preparation
+    rehearsal: Rehearsal | None  # of the optimizer and the schedule
+
+    def split_choice_error(self) -> list[str]:
+        """Advice for each source that holds files which may or may not be meant as data."""
+        sources = [*self.sources.train, *self.sources.evaluation]
+        return [source.split_choice_error for source in sources if source.split_choice_error]
+
+    def make_job(self, sources: Sources | None = None) -> Job:
+        """Tokenize the sources, or find them in the token store. Every rank must call this."""
+        args, recipe = self.request.args, self.request.recipe
+        chosen = sources or self.sources
+        data = ranks.local_main_first(
+            lambda: self.preparation.prepare(
+                chosen,
+                trains=bool(args.do_train),
+                eval_asked=recipe.evaluation_asked,
+                eval_declined=recipe.evaluation_declined,
+                seed=None if recipe.sampling_strategy == "sequential" else recipe.data_seed,
+            )
+        )
+        if len({disk.digest_of(of_a_rank) for of_a_rank in ranks.gather(data.identity)}) > 1:
+            raise UserError("the training data or the tokenizer differs between the nodes. Give each the same files.")
+        workload = describe_workload(data.train if args.do_train else None, data.evaluation, recipe)
+        return Job(self.request, model=self.model, data=data, workload=workload, data_files=self.sources.files())
+
+
+class MaterialsLoader:
+    """It loads again only for other commits than the last time. Every rank must call its methods."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.repositories = commits.repositories(request.model_options, request.settings.data)
+        # A data set object may give its rows only once, so all loads share these.
+        self._train_set = as_inputs(request.objects.train_dataset)
+        self._eval_set = as_inputs(request.objects.eval_dataset)
+        self._latest: Materials | None = None
+
+    def newest_commits(self) -> dict[str, str]:
+        return ranks.run_and_share(
+            lambda: commits.resolve(self.repositories, self.request.model_options), here=ranks.is_main()
+        )
+
+    def load(self, wanted_commits: dict[str, str]) -> Materials:
+        if self._latest is None or self._latest.model.commits != wanted_commits:
+            self._latest = None  # in case loading fails
+            self._latest = self._load(wanted_commits)
+        return self._latest
+
+    def _load(self, wanted_commits: dict[str, str]) -> Materials:
+        request, objects = self.request, self.request.objects
+        options = commits.pinned(request.model_options, self.repositories, wanted_commits)
+        config, sources = ranks.local_main_first(
+            lambda: (self._config(options), self._sources(options, wanted_commits))
+        )
+
+        tokenizer = job_tokenizer.tokenizer_for(request, options, config, sources)
+        is_chosen = job_tokenizer.is_needed(request, sources) or options.tokenizer_name or objects.tokenizer
+        fitted_to = tokenizer if is_chosen else None
+        if objects.model is None:
+            loading.fit_to_tokenizer(config, fitted_to, options)
+        model = Blueprint(
+            options=options,
+            commits=wanted_commits,
+            config=config,
+            tokenizer=tokenizer,
+            fitted_to=fitted_to,
+            adapter=request.adapter,
+            given_model=objects.model,
+        )
+
+        rehearsal = rehearse_optimizer(request, model) if request.args.do_train else None
+        preparation = Preparation(
+            request.settings.data,
+            tokenizer=tokenizer,
+            config=config,
+            vocab_size=model.vocabulary_size,
+            cache=cache_folder(options.cache_dir),
+            overwrite=request.settings.data.overwrite_cache and ranks.is_local_main(),
+            quiet=bool(request.args.disable_tqdm),
+        )
+        preparation.read_objects(sources, trains=bool(request.args.do_train))
+        return Materials(request, model=model, sources=sources, preparation=preparation, rehearsal=rehearsal)
+
+    def _config(self, options: ModelArguments) -> PreTrainedConfig:
+        if self.request.objects.model is not None:
+            config = language_model(self.request.objects.model).config
+        else:
+            with downloads.naming_cache_errors(options.cache_dir):
+                config = loading.load_config(options)
+        check_block_size(self.request.settings.get("block_size"), config)
+        return config
+
+    def _sources(self, options: ModelArguments, wanted_commits: dict[str, str]) -> Sources:
+        request = self.request
+        hub_options = {"cache_dir": options.cache_dir, "token": options.token, "revision": None}
+        for repository in self.repositories:
+            if repository.kind == "dataset":
+                hub_options["revision"] = wanted_commits.get(str(repository))
+        is_declined = request.recipe.evaluation_declined
+        if is_declined and (request.settings.get("validation_file") or request.objects.eval_dataset is not None):
+            console.note("the evaluation data is not used, since eval_strategy or do_eval turns evaluation off.")
+        sources = discover(request.settings.data, hub_options, not is_declined, self._train_set, self._eval_set)
+        if sources.no_train_split and (request.args.do_train or not sources.evaluation):
+            raise UserError(sources.no_train_split)
+        return sources
+
+
+def rehearse_optimizer(request: Request, model: Blueprint) -> Rehearsal:
+    """It comes ahead of tokenizing, which may take hours, and so does checking what the settings need of the model."""
+    args, backend = request.args, request.backend
+    layers = None
+    if args.optim_target_modules or args.activation_checkpointing or backend.layers_to_wrap():
+        layers = model.skeleton if model.given_model is None else model.given_model
+        loading.check_supports(
+            layers,
+            activation_checkpointing=bool(args.activation_checkpointing),
+            fsdp_layer_classes=backend.layers_to_wrap(),
+        )
+    rehearsal = Rehearsal(
+        args,
+        request.recipe,
+        given=request.settings.given,
+        config=model.config,
+        model=layers if args.optim_target_modules else None,
+    )
+    rehearsal.check_settings()
+    if not model.options.lora_r:  # adapters are float32
+        rounding.warn(
+            args,
+            model.given_model,
+            loaded_as=loading.weight_dtype(model.options, model.config),
+            has_float32_copies=backend.keeps_small_updates(request.recipe.compute_dtype),
+        )
+    return rehearsal

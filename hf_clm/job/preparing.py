@@ -1,0 +1,84 @@
+"""From settings to a job, refusing all that can be refused without the weights."""
+
+from pathlib import Path
+
+from hf_clm.config.settings import Settings
+from hf_clm.data import ledger
+from hf_clm.data.preparation import check_cache_folder
+from hf_clm.data.reading.discovery import Sources
+from hf_clm.errors import UserError
+from hf_clm.evaluation import metrics
+from hf_clm.job.continuing import continued_job
+from hf_clm.job.job import Job
+from hf_clm.job.materials import MaterialsLoader
+from hf_clm.job.request import Objects, read_request
+from hf_clm.model.commits import Repository
+from hf_clm.system import console, ranks
+from hf_clm.trainer import ClmTrainer
+
+
+def prepare_job(settings: Settings, objects: Objects | None = None) -> Job:
+    """Every rank must call this."""
+    request = read_request(settings, objects or Objects())
+    ranks.run_and_share(lambda: check_cache_folder(request.model_options.cache_dir))
+    loader = MaterialsLoader(request)
+    newest_commits = loader.newest_commits()
+    if continued := continued_job(loader, newest_commits):
+        materials, job = continued
+    else:
+        materials = loader.load(newest_commits)
+        if split_choice_error := materials.split_choice_error():
+            raise UserError(split_choice_error[0])
+        job = materials.make_job()
+
+    for warning in ledger.warnings(job.data.ledger):
+        console.warn(warning)
+    _check_metrics(job)
+    _note_idle_keys(job, materials.sources, loader.repositories)
+    if materials.rehearsal is not None:
+        materials.rehearsal.check_schedule(job.workload.steps)
+    if job.workload.order:
+        ledger.add_epochs(job.data.ledger, job.workload.order, job.workload.steps)
+    return job
+
+
+def _check_metrics(job: Job) -> None:
+    args, objects = job.args, job.objects
+    for key, value in (("eval_metrics", args.eval_metrics), ("compute_metrics", objects.compute_metrics)):
+        if value and not job.data.evaluation:
+            raise UserError(f"{key} is given, but nothing is evaluated. Give a validation_file, or remove it.")
+    ranks.local_main_first(lambda: metrics.load_modules(args.eval_metrics or []))
+    if args.eval_metrics or objects.compute_metrics or objects.trainer_class is not ClmTrainer:
+        return  # the names of their metrics are not known yet
+
+    plain_names = ["loss", "perplexity", "accuracy"]
+    if job.model.tokenizer is not None:
+        plain_names.append("bits_per_byte")
+    names = list(plain_names)
+    for set_name in job.data.evaluation:
+        if set_name:
+            names += [f"{set_name}_{name}" for name in plain_names]
+    if str(args.metric_for_best_model or "loss").removeprefix("eval_") not in names:
+        raise UserError(
+            f"metric_for_best_model {args.metric_for_best_model!r} is never computed. Choose from {', '.join(names)}."
+        )
+
+
+def _note_idle_keys(job: Job, sources: Sources, repositories: list[Repository]) -> None:
+    options = job.model.options
+    model_name = options.model_name_or_path or options.config_name or options.tokenizer_name or "."
+    reasons = {}
+    if all(getattr(file, "format", "") != "text" for file in sources.inputs()):
+        reasons["text_split"] = "no file is plain text"
+    if not job.data.evaluation:
+        reasons["max_eval_samples"] = reasons["dataset_test_split"] = "nothing is evaluated"
+    if Path(model_name).expanduser().exists():
+        reasons["model_revision"] = "the model is not from the hub"
+    if all(repository.kind != "dataset" for repository in repositories):
+        reasons["dataset_revision"] = "no data set is from the hub"
+    for key, reason in reasons.items():
+        if key in job.settings.given:
+            console.note(f"{key} has no effect: {reason}.")
+    for repository in repositories:
+        if str(repository) not in job.model.commits:
+            console.note(f"the hub named no commit for the {repository}, so a change there would go unnoticed.")

@@ -1,0 +1,108 @@
+"""Starting a run or taking it up again: choosing the checkpoint, and the first changes to the folder."""
+
+import shutil
+import uuid
+from pathlib import Path
+
+from hf_clm.callbacks.samples import SampleCallback
+from hf_clm.checkpoints import resume, retention
+from hf_clm.checkpoints.facts import RunFacts
+from hf_clm.checkpoints.resume import Start
+from hf_clm.errors import UserError
+from hf_clm.job import disk_needs, footprint, recovery
+from hf_clm.job.job import Job
+from hf_clm.job.records import RunRecords
+from hf_clm.model.rehearsal import rehearse_export
+from hf_clm.system import console, ranks
+from hf_clm.trainer import ClmTrainer
+
+
+def choose_start(job: Job, records: RunRecords, *, is_retry: bool) -> Start:
+    """A retry, after a rollback or running out of memory, goes on even if the user asked to start over."""
+    args, folder = job.args, records.folder
+    wanted = args.resume_from_checkpoint
+    if is_retry and wanted is False:
+        wanted = None
+
+    def choose() -> Start:
+        folder.restore_replaced()
+        return resume.choose(folder, job.identity, wanted, args.overwrite_output_dir, job.backend, job.recipe.processes)
+
+    start = ranks.run_and_share(choose, here=ranks.is_main())
+    for warning in start.warnings:
+        console.warn(warning)
+    if not start.finished:
+        records.on_writing_ranks(lambda: footprint.refuse_collisions(job, folder, start))
+    if start.checkpoint and not all(ranks.gather((start.checkpoint.path / "trainer_state.json").exists())):
+        raise UserError(
+            f"some nodes cannot see {start.checkpoint.path}. Copy it to each, and for later checkpoints put "
+            "output_dir on a shared disk or set save_on_each_node."
+        )
+    for note in start.notes:
+        console.note(note)
+    return start
+
+
+def facts_for(job: Job, records: RunRecords, start: Start, started: float) -> RunFacts:
+    def read_record() -> dict:
+        stored = {} if start.fresh else records.folder.read()
+        return {"tracker_id": uuid.uuid4().hex[:12], **stored}
+
+    record = ranks.run_and_share(read_record, here=ranks.is_main())
+    is_at_an_end = start.checkpoint is not None and start.checkpoint.manifest.get("ends_a_run_of") == job.workload.steps
+    is_named = "resumed_from" in start.remember  # naming such a checkpoint asks to go on from it
+    return RunFacts(
+        identity=job.identity,
+        settings=records.settings,
+        ledger=job.data.ledger,
+        tracker_id=record["tracker_id"],
+        stored_plan=None if start.fresh else recovery.stored_plan(job, records.folder),
+        omitted_steps=record.get("passed_over", []),
+        started=started,
+        folder=records.folder,
+        ended_early=is_at_an_end and not is_named,
+    )
+
+
+def begin(job: Job, records: RunRecords, trainer: ClmTrainer, start: Start) -> None:
+    """The first change to the folder, once all that can be refused has been."""
+    folder = records.folder
+    needs = disk_needs.estimate(job, trainer.model)
+
+    def refuse_what_would_fail() -> None:
+        names = rehearse_export(trainer.model, job.model.tokenizer, trainer.origin)
+        if trainer.callback_handler.of_class(SampleCallback):
+            names.add("samples.jsonl")
+        footprint.refuse_collisions(job, folder, start, sorted(names))
+
+    def write() -> None:
+        folder.path.mkdir(parents=True, exist_ok=True)
+        folder.clear_leftovers()
+        if not start.over:
+            _check_space(folder.path, at_once=needs.at_once, in_all=0 if start.checkpoint else needs.total)
+        if start.over or (start.fresh and folder.read()):
+            folder.start_over()
+        folder.update(identity=job.identity, status="running", tracker_id=trainer.facts.tracker_id, **start.remember)
+        retention.finish_removals(
+            folder, start.checkpoint, job.args.save_total_limit, rolls_back=job.args.spike_guard == "rollback"
+        )
+        recovery.store_plan(job, folder, trainer.tuning.micro_batch_plan)
+        records.write_settings()
+        records.write_ledger(trainer)
+
+    records.on_writing_ranks(refuse_what_would_fail)
+    records.on_writing_ranks(write)
+
+
+def _check_space(folder: Path, *, at_once: float, in_all: float) -> None:
+    free = shutil.disk_usage(folder).free
+    if free < at_once:
+        raise UserError(
+            f"the disk of {folder} has {console.size(free)} free, and a checkpoint with the final model "
+            f"needs {console.size(at_once)}. Make space, or choose another output_dir."
+        )
+    if free < in_all:
+        console.warn(
+            f"the disk has {console.size(free)} free, and the run will write up to {console.size(in_all)}. "
+            "See export_epochs and save_total_limit."
+        )

@@ -1,0 +1,28 @@
+"""The head's loss a chunk of tokens at a time, and only for the positions that have a target."""
+
+from hf_clm.config.extensions import Extensions
+from hf_clm.speed.head_loss import Head
+from hf_clm.speed.objective import HEAD_LOSS
+from hf_clm.speed.speed_up import Setup, SpeedUp, Tuning, Unavailable
+
+
+class HeadInChunks(SpeedUp):
+    name = HEAD_LOSS
+    why_idle = "the loss was computed in another way"
+
+    def obstacle(self, extensions: Extensions) -> str | None:
+        return f"{extensions.loss} may need the logits" if extensions.loss else None
+
+    def applies(self, tuning: Tuning, setup: Setup) -> bool:
+        return setup.args.fast and setup.args.fused_loss
+
+    def turn_on(self, tuning: Tuning, setup: Setup) -> Tuning:
+        if setup.args.label_smoothing_factor:
+            raise Unavailable("label smoothing needs the logits")
+        if setup.args.use_liger_kernel:
+            raise Unavailable("Liger needs the logits")
+        scale, cap = setup.probe.logit_shape() if setup.probe else (1.0, None)
+        return tuning.with_objective(head=Head(setup.device, scale, cap, setup.recipe.compute_dtype))
+
+    def label(self, tuning: Tuning, setup: Setup) -> str:
+        return "head loss in chunks"
