@@ -204,7 +204,9 @@ def test_padded_rows_keep_their_real_tokens(suffix):
     ("good", "bad", "message"),
     [
         *((b'{"text": "cat"}', bad, message) for bad, message in [
-            (b'{"text": "ca', "invalid JSON"), (b'{"text": "\xff"}', "UTF-8"), (b'{"text": "\\ud800"}', "UTF-8"),
+            (b'{"text": "ca', r"invalid JSON at column 10: Unterminated string\. Is the line cut off"),
+            (b'{"text": "a\tb"}', r"invalid JSON at column 12: Invalid control character\. "),
+            (b'{"text": "\xff"}', "UTF-8"), (b'{"text": "\\ud800"}', "UTF-8"),
             (b'{"text": 5}', "must be a string"), (b'{"text": null}', "must be a string"),
             (b"[1]", "must be an object"),
             (b'{"body": "x"}', "Columns found: 'body'"), (b'{"text": "a", "text": "b"}', "twice"),

@@ -11,7 +11,14 @@ from pathlib import Path
 from typing import BinaryIO
 
 from hf_clm.data.reading.formats import long_json
-from hf_clm.data.reading.formats.json_checks import Pairs, RepeatedKey, check_depth, dict_of_unique_keys, may_be_cut_off
+from hf_clm.data.reading.formats.json_checks import (
+    Pairs,
+    RepeatedKey,
+    check_depth,
+    dict_of_unique_keys,
+    may_be_cut_off,
+    problem_of,
+)
 from hf_clm.data.reading.formats.json_scanner import Scanner
 from hf_clm.data.reading.opening import LONG_ROW_BYTES, MAX_ROW_BYTES, TOO_LONG, open_utf8
 from hf_clm.data.reading.rows import IDS, LABELS, MESSAGES, TEXT, TOO_DEEP, Chunk, Cursor, Reading, Rows, parsed_chunk
@@ -130,7 +137,7 @@ class _Reader:
             check_depth(row)
         except json.JSONDecodeError as error:
             if not may_be_cut_off(error, error.pos, len(text)):
-                raise self._syntax_error(self.line + text.count("\n", start, error.pos), error.msg) from None
+                raise self._syntax_error(self.line + text.count("\n", start, error.pos), problem_of(error)) from None
             if len(text) - start > MAX_ROW_BYTES:
                 raise UserError(f"{self.path}, line {self.line}: {TOO_LONG}") from None
             return None

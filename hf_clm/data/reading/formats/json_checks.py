@@ -45,6 +45,11 @@ def check_depth(value: Json, depth: int = 1) -> None:
             check_depth(item, depth + 1)
 
 
+def problem_of(error: json.JSONDecodeError) -> str:
+    """Some of the json module's messages lead up to a position, which ours give in another place."""
+    return error.msg.removesuffix(" at").removesuffix(" starting")
+
+
 def is_unterminated_string(error: json.JSONDecodeError) -> bool:
     return error.msg.startswith("Unterminated")
 

@@ -14,7 +14,7 @@ import pyarrow.json
 
 from hf_clm.data.reading.formats import json_array, long_json
 from hf_clm.data.reading.formats.columnar import id_table
-from hf_clm.data.reading.formats.json_checks import check_depth, dict_of_unique_keys, is_unterminated_string
+from hf_clm.data.reading.formats.json_checks import check_depth, dict_of_unique_keys, is_unterminated_string, problem_of
 from hf_clm.data.reading.formats.lines import line_chunks
 from hf_clm.data.reading.opening import HEAD_BYTES, LONG_ROW_BYTES, open_utf8
 from hf_clm.data.reading.rows import (
@@ -95,7 +95,7 @@ def _add_line(rows: Rows, number: int, line: _Line, parse: Callable[[_Line], Jso
         rows.add_bad(number, NOT_UTF8)
     except json.JSONDecodeError as error:
         cut_off = error.pos >= len(error.doc.rstrip()) or is_unterminated_string(error)
-        rows.add_bad(number, f"invalid JSON at column {error.colno}: {error.msg}. {_advice(cut_off)}")
+        rows.add_bad(number, f"invalid JSON at column {error.colno}: {problem_of(error)}. {_advice(cut_off)}")
     except long_json.InvalidJson as error:
         rows.add_bad(number, f"invalid JSON at byte {error.position + 1}: {error}. {_advice(error.cut_off)}")
     except RecursionError:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hf_clm.data.reading.formats.json_checks import Pairs, check_depth, dict_of_unique_keys, may_be_cut_off
+from hf_clm.data.reading.formats.json_checks import Pairs, check_depth, dict_of_unique_keys, may_be_cut_off, problem_of
 from hf_clm.data.reading.formats.json_scanner import Scanner
 from hf_clm.data.reading.rows import IDS, LABELS, MASK, MAX_LISTED_COLUMNS, MAX_NESTING, MESSAGES, TEXT, TOOLS, Reading
 from hf_clm.system.types import Json, JsonObject
@@ -225,7 +225,7 @@ class _Parser:
             index = min(max(0, error.pos - len(prefix)), len(text))
             position = span.start + len(text[:index].encode("utf-8", self.errors))
             cut_off = span.end == len(self.data) and may_be_cut_off(error, index, len(text))
-            raise InvalidJson(error.msg, position, cut_off=cut_off) from None
+            raise InvalidJson(problem_of(error), position, cut_off=cut_off) from None
 
     def _check_only_space(self, start: int, end: int) -> None:
         position = self._skip_space(start, end)
