@@ -30,7 +30,7 @@ class BaseModelOptions(TypedDict):
     model_revision: str | None
 
 
-def add_adapters(model: PreTrainedModel, options: ModelArguments, seed: int, empty: bool = False) -> "PeftModel":
+def add_adapters(model: PreTrainedModel, options: ModelArguments, seed: int, *, empty: bool = False) -> "PeftModel":
     """With `empty`, the adapters get no weights, as suits a model that has none."""
     from peft import LoraConfig, PeftModel, get_peft_model
     from peft.tuners.lora import LoraLayer

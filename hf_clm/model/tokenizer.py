@@ -27,7 +27,7 @@ class _NoTokenizer(Exception):
     """Its text says why there is none."""
 
 
-def load_tokenizer(options: ModelArguments, needed: bool) -> PreTrainedTokenizerBase | None:
+def load_tokenizer(options: ModelArguments, *, needed: bool) -> PreTrainedTokenizerBase | None:
     """A model without a tokenizer gives None, unless one is `needed` or was named."""
     try:
         return _load(options)

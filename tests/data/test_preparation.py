@@ -116,7 +116,7 @@ def test_streaming_rows_of_unequal_length_on_two_processes(settings):
     mix = [{"path": settings["train_file"], "weight": 2}, {"path": settings["validation_file"], "weight": 1}]
     settings |= {"streaming": True, "max_steps": 10, "shuffle_buffer": 12, "train_file": mix, "save_steps": 5}
     hf_clm.train(settings, output_dir="one")
-    support.launch({**settings, "resume_from_checkpoint": "one/checkpoint-5"}, 2)
+    support.forked({**settings, "resume_from_checkpoint": "one/checkpoint-5"}, 2)
     assert distance("out", "one") < 1e-5
 
 
