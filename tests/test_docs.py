@@ -1,5 +1,6 @@
-"""The docs' `sh`, `python` and `yaml` blocks, run as written on tiny stand-ins for the models that they name."""
+"""The docs' examples, run as written on tiny stand-ins for the models that they name, and all that the docs name."""
 
+import doctest
 import json
 import re
 import shlex
@@ -16,11 +17,18 @@ from tests import support
 from tests.data.test_preparation import CHATS
 
 PAGES = [support.ROOT / "README.md", *sorted((support.ROOT / "docs").glob("*.md"))]
+WALK = support.ROOT / "docs/one-step.md"
+ABOUT_THE_CODE = [page for page in PAGES if page.name in ("contributing.md", "glossary.md", "one-step.md")]
 MODELS = ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
-def blocks(page):
-    return re.findall(r"^```(sh|python|yaml)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+def blocks(page, languages="sh|python|yaml"):
+    return re.findall(rf"^```({languages})\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def quoted(page, pattern):
+    """What the page has between backticks, if it is of this form."""
+    return re.findall(f"`({pattern})`", page.read_text())
 
 
 @pytest.fixture
@@ -41,7 +49,7 @@ def example_files(text_base):
 
 
 @pytest.mark.slow_after_first
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page) and page != WALK], ids=lambda page: page.name)
 def test_the_examples_run(page, example_files):
     if "runs/mine" in page.read_text():
         hf_clm.train("run.yaml")
@@ -54,6 +62,37 @@ def test_the_examples_run(page, example_files):
             for line in source.replace("\\\n", " ").splitlines():
                 words = shlex.split(line.replace("python -m hf_clm.run", "hf-clm train"), comments=True)
                 assert words[0] == "hf-clm" and main(words[1:]) == 0, line
+
+
+def test_the_walk_through_one_step_prints_what_its_page_shows():
+    files = dict(blocks(WALK, "json|yaml"))
+    Path("pets.jsonl").write_text(files["json"])
+    Path("pets.yaml").write_text(files["yaml"])
+    typed = "\n".join(source for _, source in blocks(WALK, "pycon"))
+    walk = doctest.DocTestParser().get_doctest(typed, globs={}, name=WALK.name, filename=None, lineno=0)
+    runner = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
+    outcome = runner.run(walk)
+    assert outcome.attempted and not outcome.failed
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_modules_that_a_page_names_exist(page):
+    """A path starts at the checkout or at the package. Pages for users also name files and folders of the user's."""
+    if page in ABOUT_THE_CODE:
+        paths = quoted(page, r"[\w/-]+(?:\.py|/)")
+    else:
+        paths = quoted(page, r"\w+/[\w/]+\.py|(?:hf_clm|tests|benchmarks)/[\w/]*")
+    for module in re.findall(r"-m ((?:hf_clm|benchmarks)(?:\.\w+)+)", page.read_text()):
+        paths.append(module.replace(".", "/") + ".py")
+    roots = (support.ROOT, support.ROOT / "hf_clm")
+    assert [path for path in paths if not any((root / path).exists() for root in roots)] == []
+
+
+@pytest.mark.parametrize("page", ABOUT_THE_CODE, ids=lambda page: page.name)
+def test_the_classes_functions_and_keys_that_a_page_names_exist(page):
+    files = [*support.ROOT.glob("hf_clm/**/*.py"), *support.ROOT.glob("tests/**/*.py"), support.ROOT / "Makefile"]
+    in_the_code = {word for file in files for word in re.findall(r"\w+", file.read_text())}
+    assert set(quoted(page, r"[A-Za-z_]\w+")) - in_the_code == set()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -71,7 +110,6 @@ def test_links_and_make_targets_exist(page):
 
 @pytest.mark.slow
 def test_the_wheel_runs_the_quickstart_outside_the_checkout():
-
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation"]
     support.finish([*pip, "--target", "site", str(support.ROOT)])
     assert Path("site/hf_clm/py.typed").exists()
