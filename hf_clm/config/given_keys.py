@@ -11,7 +11,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
+from transformers.trainer_pt_utils import AcceleratorConfig
+
 RECORD = "_filled_in"
+_HANDED_ON = "_handed_on"  # where an instance keeps its predecessor's record, from __new__ until it settles
 
 
 @dataclass(repr=False)
@@ -19,23 +22,26 @@ class RemembersGivenKeys:
     """List this class last among the bases of a dataclass, which makes its field the first one."""
 
     # For each field that settling changed: the value before, and the value after. It is a field so that
-    # dataclasses.replace hands it on. It is replaced and never edited, since copies of the arguments share it.
-    _filled_in: dict[str, tuple[object, object]] | None = dataclasses.field(default=None, kw_only=True, compare=False)
-    _is_settled = False
-    _changed_by_replace = tuple[str, ...]()  # an annotation would make it a field
+    # dataclasses.replace and asdict hand it on. It is never edited in place, since copies of the arguments share it.
+    _filled_in: dict[str, tuple[object, object]] | None = dataclasses.field(
+        default=None, kw_only=True, compare=False, repr=False
+    )
 
     def __new__(cls, *positional: object, **keywords: object) -> Self:
         instance = super().__new__(cls)
-        # dataclasses.replace passes its caller's changes first, and then the other fields in order. So the keywords
-        # ahead of the record were given, even where they repeat a settled value.
-        names = tuple(keywords)
-        instance._changed_by_replace = names[: names.index(RECORD)] if RECORD in names else ()
+        record = keywords.get(RECORD)
+        if isinstance(record, dict):
+            # dataclasses.replace passes its caller's changes first, and then the other fields in order. So the keywords
+            # ahead of the record were given, even where they repeat a settled value.
+            names = list(keywords)
+            changed = names[: names.index(RECORD)]
+            vars(instance)[_HANDED_ON] = {name: values for name, values in record.items() if name not in changed}
         return instance
 
     def __setattr__(self, name: str, value: object) -> None:
         """A value that is assigned later counts as given."""
         super().__setattr__(name, value)
-        if self._is_settled and self._filled_in and name in self._filled_in:
+        if self._filled_in and name in self._filled_in:
             self._filled_in = {key: values for key, values in self._filled_in.items() if key != name}
 
     def as_given(self, name: str) -> Any:
@@ -50,10 +56,10 @@ class RemembersGivenKeys:
     @contextmanager
     def settling(self) -> Iterator[None]:
         """Start from the values as they were given, and record which fields the block changes."""
+        if _HANDED_ON in vars(self):
+            self._filled_in = vars(self).pop(_HANDED_ON)
         names = [field.name for field in dataclasses.fields(self) if field.init and field.name != RECORD]
         given = {name: self.as_given(name) for name in names}
-        given |= {name: getattr(self, name) for name in self._changed_by_replace}
-        self._changed_by_replace = ()
         self._filled_in = None
         for name, value in given.items():
             setattr(self, name, _snapshot(value))  # Trainer edits some mappings in place
@@ -63,8 +69,7 @@ class RemembersGivenKeys:
             for name, before in given.items()
             if before != getattr(self, name)
         }
-        self._is_settled = True
 
 
 def _snapshot(value: object) -> object:
-    return copy.deepcopy(value) if isinstance(value, dict | list) else value
+    return copy.deepcopy(value) if isinstance(value, dict | list | AcceleratorConfig) else value

@@ -124,12 +124,12 @@ def announce_our_defaults(args: ClmTrainingArguments, recipe: Recipe) -> None:
         ours.append("any eval_dataset scored after each epoch")
         remedies.append('eval_strategy="no"')
     if args.as_given("save_strategy") is None and args.save_strategy == SaveStrategy.NO:
-        ours.append("a checkpoint after each epoch")
+        ours.append(f"no checkpoint every {args.save_steps:g} steps")
         remedies.append('save_strategy="steps"')
     if ours:
         console.note(
             f"TrainingArguments get hf-clm's defaults: {', '.join(ours)}. "
-            f"To keep Trainer's, pass ClmTrainingArguments({', '.join(remedies)})."
+            f"To keep Trainer's, use ClmTrainingArguments({', '.join(remedies)}) with the rest of your values."
         )
 
 

@@ -82,6 +82,12 @@ class ClmTrainingArguments(TrainingOptions, RemembersGivenKeys):
         del values[RECORD]
         return values
 
+    def __str__(self) -> str:
+        lines = super().__str__().splitlines(keepends=True)
+        return "".join(line for line in lines if not line.startswith(f"{RECORD}="))
+
+    __repr__ = __str__
+
     def __getstate__(self) -> dict[str, object]:
         """Trainer pickles its arguments into what it uploads, so a pickle leaves the token out. A copy keeps it."""
         return {**vars(self), "hub_token": None}
