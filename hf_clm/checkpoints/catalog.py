@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from hf_clm.checkpoints import manifests
 from hf_clm.system import disk, ownership
@@ -50,8 +51,16 @@ class Checkpoint:
         return self.manifest.get("sequence", 0)
 
     @property
+    def identity(self) -> JsonObject:
+        """That of the run which wrote it. It is empty if no job of ours did."""
+        return self.manifest.get("identity", {})
+
+    @property
     def resumable(self) -> bool:
         return self.manifest.get("resumable") is not False
+
+    def lies_in(self, run: Path) -> bool:
+        return self.path.parent.resolve() == run.resolve()
 
     def problem(self) -> str | None:
         """Why a run cannot continue from it. This reads all of it."""
@@ -64,6 +73,11 @@ class Checkpoint:
         files = [self.path / MANIFEST, self.path / TRAINER_STATE, *self.path.glob("*.safetensors")]
         digests = [disk.sampled_digest(file, _DIGEST_READS_WHOLE_UP_TO) for file in sorted(files) if file.is_file()]
         return disk.digest_of(digests) if digests else None
+
+
+class Search(NamedTuple):
+    checkpoint: Checkpoint | None
+    warnings: list[str]  # one for each checkpoint that was tried before it
 
 
 def checkpoints(run: Path) -> list[Checkpoint]:
@@ -105,14 +119,15 @@ def next_sequence(run: Path, record: JsonObject) -> int:
     return max(used) + 1
 
 
-def newest_whole(checkpoints: list[Checkpoint], warnings: list[str]) -> Checkpoint | None:
-    """The first of `checkpoints` that a run can continue from. Each one before it adds a line to `warnings`."""
+def newest_whole(checkpoints: list[Checkpoint], *, to_resume: bool = True) -> Search:
+    """The first of `checkpoints` that is undamaged. `to_resume` asks for the optimizer's state too."""
+    warnings: list[str] = []
     for checkpoint in checkpoints:
-        problem = checkpoint.problem()
+        problem = checkpoint.problem() if to_resume else manifests.damage(checkpoint.path)
         if problem is None:
-            return checkpoint
-        warnings.append(f"passing over {checkpoint.path}: {problem}.")
-    return None
+            return Search(checkpoint, warnings)
+        warnings.append(f"cannot use {checkpoint.path}: {problem}.")
+    return Search(None, warnings)
 
 
 def models(run: Path) -> list[Path]:

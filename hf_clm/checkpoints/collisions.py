@@ -12,9 +12,9 @@ from hf_clm.errors import UserError
 from hf_clm.system.run_files import NUMBERED, SCRATCH
 from hf_clm.system.written import Written
 
-# Loaders would take any of these for a part of the final model.
+# Loaders would take any of these for a file of the final model.
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|adapter_(config\.json|model\.safetensors)")
-_SHOWN = 6
+_SHOWN_OBSTACLES = 6
 
 
 def files_under(folder: Path, name: str) -> list[str]:
@@ -30,15 +30,18 @@ def numbered_ahead(
     folder: Path, args: ClmTrainingArguments, recipe: Recipe, workload: Workload, *, first_step: int
 ) -> list[str]:
     """The checkpoints and exports that are there already, among those that the steps after `first_step` may write."""
-    steps_of_one = {}  # a checkpoint's number counts steps, and an export's counts epochs
+    steps_per_number = {}  # A checkpoint's number counts steps, and an export's counts epochs.
     if recipe.saves_automatically or args.save_strategy != "no":
-        steps_of_one["checkpoint"] = 1
+        steps_per_number["checkpoint"] = 1
     if args.export_epochs and workload.order:
-        steps_of_one["epoch"] = workload.order.steps_per_epoch
+        steps_per_number["epoch"] = workload.order.steps_per_epoch
     ahead = []
     for entry in _entries(folder):
         match = NUMBERED.fullmatch(entry)
-        if match and match[1] in steps_of_one and first_step < int(match[2]) * steps_of_one[match[1]] <= workload.steps:
+        if match is None:
+            continue
+        kind, number = match.groups()
+        if kind in steps_per_number and first_step < int(number) * steps_per_number[kind] <= workload.steps:
             ahead.append(entry)
     return ahead
 
@@ -48,6 +51,7 @@ def weights_in(folder: Path) -> list[str]:
 
 
 def foreign_scratch(written: Written) -> list[str]:
+    """The entries that have the name of a scratch folder, though no run has opened them."""
     return [entry for entry in _entries(written.folder) if SCRATCH.fullmatch(entry) and entry not in written.scratch]
 
 
@@ -65,17 +69,22 @@ def obstacles(written: Written, inputs: Mapping[str, str], names: Iterable[str])
 
 def _obstacles_at(written: Written, inputs: Mapping[str, str], name: str) -> list[str]:
     path = written.folder / name
-    for above in path.parents[: len(Path(name).parts) - 1]:
-        if above.is_symlink() or above.is_file():
-            return [f"{above}, which hf-clm did not write"]
+    for parent in Path(name).parents[:-1]:  # The last parent is the run folder itself.
+        subfolder = written.folder / parent
+        if subfolder.is_symlink() or subfolder.is_file():
+            return [f"{subfolder}, which hf-clm did not write"]
     if not os.path.lexists(path):
         return []
+
     files = files_under(written.folder, name)
-    if read := [file for file in files if file in inputs]:
-        return [f"{path}, which it reads as {inputs[read[0]]}"]
-    if not files and not path.suffix:  # an empty folder, where a folder goes
+    for file in files:
+        if file in inputs:
+            return [f"{path}, which it reads as {inputs[file]}"]
+    if not files and not path.suffix:  # An empty folder lies where a folder will go.
         return []
-    if not written.knows(name) or (name in written.checksums) != (files == [name]):
+    is_a_file = files == [name]
+    was_written_as_a_file = name in written.checksums
+    if not written.knows(name) or is_a_file != was_written_as_a_file:
         return [f"{path}, which hf-clm did not write"]
     # Others' files may lie among ours in a folder, and stay there.
     changed = [file for file in files if file in written.checksums and not written.owns(file)]
@@ -83,10 +92,11 @@ def _obstacles_at(written: Written, inputs: Mapping[str, str], name: str) -> lis
 
 
 def refusal(found: list[str], verb: str = "overwrite") -> UserError:
+    """The error for these obstacles."""
     if len(found) == 1:
         return UserError(f"this run would {verb} {found[0]}. Choose another output_dir, or move that away.")
-    listed = [*found[:_SHOWN], f"and {len(found) - _SHOWN} more"] if len(found) > _SHOWN else found
-    return UserError(
-        f"this run would {verb}:\n" + "".join(f"  {line}\n" for line in listed) + "Choose another output_dir, or move "
-        "them away."
-    )
+    shown = found[:_SHOWN_OBSTACLES]
+    if len(found) > len(shown):
+        shown.append(f"and {len(found) - len(shown)} more")
+    lines = "".join(f"  {line}\n" for line in shown)
+    return UserError(f"this run would {verb}:\n{lines}Choose another output_dir, or move them away.")

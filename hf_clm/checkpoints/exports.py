@@ -22,7 +22,7 @@ from hf_clm.model.export import weights_saved_with_adapters, write_model
 from hf_clm.model.origin import ModelOrigin
 from hf_clm.model.verification import first_not_finite, require_finite, verify_export
 from hf_clm.system import console, ranks
-from hf_clm.system.run_files import FINAL
+from hf_clm.system.run_files import FINAL, MODEL_CARD
 from hf_clm.system.types import Json
 
 
@@ -44,42 +44,44 @@ class Exporter:
         state: TrainerState,
     ) -> None:
         """Of a model with adapters, this exports the adapters alone."""
-        folder, name = RunFolder(path.parent), path.name
+        folder = RunFolder(path.parent)
+        name = path.name
         card = self.card(model, args, state, adapters_alone=has_adapters(model))
         only = weights_saved_with_adapters(model, self.origin)
         weights = whole_weights(model, keep=args.should_save, dtype=self.dtype, only=only)
 
         def write() -> None:
-            if tensor := first_not_finite(weights, model):  # no error, since the spike guard may yet roll back
+            if tensor := first_not_finite(weights, model):  # It is no error, since the run may yet roll back.
                 console.warn(f"{name} is not exported: {tensor} holds values that are not finite.")
                 return
             folder.open_staging(name)
             with folder.writing(name) as staged:
-                write_model(staged, model, self.origin, weights, tokenizer)
-                (staged / "README.md").write_text(card, encoding="utf-8")
+                write_model(staged, model, origin=self.origin, weights=weights, tokenizer=tokenizer)
+                (staged / MODEL_CARD).write_text(card, encoding="utf-8")
                 folder.publish(name, {"step": state.global_step, "epoch": int(state.epoch or 0)})
 
         ranks.run_and_share(write, here=args.should_save)
 
     def export_final(self, folder: RunFolder, trainer: Trainer) -> None:
         """The model joins what the folder already holds, and has any adapters merged into it."""
-        model, tokenizer, args, state = trainer.model, tokenizer_of(trainer), trainer.args, trainer.state
+        model, args, state = trainer.model, trainer.args, trainer.state
+        tokenizer = tokenizer_of(trainer)
         assert model is not None
-        described = state if trainer.is_in_train else state_of_final_model(args, state)
-        card = self.card(model, args, described, adapters_alone=False)
+        state_for_card = state if trainer.is_in_train else state_of_final_model(args, state)
+        card = self.card(model, args, state_for_card, adapters_alone=False)
         weights = whole_weights(model, keep=args.should_save, dtype=self.dtype)
 
         def write() -> None:
             require_finite(weights, model)
             folder.open_staging(FINAL)
             with folder.writing(FINAL) as staged:
-                write_model(staged, model, self.origin, weights, tokenizer, merge=True)
+                write_model(staged, model, origin=self.origin, weights=weights, tokenizer=tokenizer, merge=True)
                 if has_adapters(model):
-                    write_model(staged / "adapter", model, self.origin, weights, tokenizer)
-                (staged / "README.md").write_text(card, encoding="utf-8")
+                    write_model(staged / "adapter", model, origin=self.origin, weights=weights, tokenizer=tokenizer)
+                (staged / MODEL_CARD).write_text(card, encoding="utf-8")
                 try:
                     verify_export(staged, model, weights)
-                except RunError as error:  # there may be no checkpoint, and the weights are the run's work
+                except RunError as error:  # There may be no checkpoint, so these weights must not be lost.
                     raise RunError(f"{error} Its files are kept in {folder.set_final_aside()}.") from error
                 folder.publish_final({"step": state.global_step})
 

@@ -76,21 +76,31 @@ def push_final_model(
     private: bool | None = None,
     **for_trainers_card: object,
 ) -> CommitInfo | Future[CommitInfo] | None:
-    """Export the model as it is now, and push that. Every rank must call this."""
+    """Export the model as it is now, and push that. Every rank must call this.
+
+    Trainer's method takes further keywords for its own model card. They have no effect on ours.
+    """
     if trainer.hub_model_id is None:
         trainer.init_hf_repo(token, private)
     trainer.save_model(_internal_call=True)
     if not trainer.is_world_process_zero():
         return None
-    folder, repository = Path(str(trainer.args.output_dir)), str(trainer.hub_model_id)
-    return push(folder, repository, trainer.args, message, token=token, revision=revision, run_as_future=not blocking)
+    return push(
+        Path(str(trainer.args.output_dir)),
+        repository=str(trainer.hub_model_id),
+        args=trainer.args,
+        message=message,
+        token=token,
+        revision=revision,
+        run_as_future=not blocking,
+    )
 
 
 @contextmanager
 def creation_errors_named() -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # the hub's client has many kinds
+    except Exception as error:  # The hub's client raises errors of many unrelated classes.
         raise UserError(
             f"push_to_hub: cannot create the repository: {first_line(error)}. "
             "Check hub_model_id and the connection, and run `hf auth login`."

@@ -19,7 +19,10 @@ def record_step(
     schedule_setting: str | None = None,
     decayed: str = "some parameters",
 ) -> None:
-    """Add the step that is about to be taken, unless another callback has. `decayed` is said if not all are."""
+    """Add the step that is about to be taken, unless another callback has.
+
+    `decayed` names the parameters with weight decay, in case that not all have it.
+    """
     optimizer = inner_optimizer(optimizer)
     course = _course(state)
     is_recorded = course is not None and course.last.step > state.global_step

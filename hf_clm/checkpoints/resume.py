@@ -2,29 +2,29 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from transformers.trainer_utils import get_last_checkpoint
 
 from hf_clm.backends.backend import Backend
-from hf_clm.checkpoints import catalog, stock
+from hf_clm.checkpoints import catalog, refusals, stock
 from hf_clm.checkpoints.catalog import Checkpoint
-from hf_clm.checkpoints.identity import BATCH, RATE, STEPS, differences
+from hf_clm.checkpoints.identity import LEARNING_RATE, STEPS, differences
 from hf_clm.checkpoints.run_folder import RunFolder
 from hf_clm.errors import UserError
 from hf_clm.system import console, disk
-from hf_clm.system.run_files import MANIFEST
+from hf_clm.system.run_files import MANIFEST, TRAINER_STATE
+from hf_clm.system.types import JsonObject
 
 
 @dataclass
 class Start:
     checkpoint: Checkpoint | None = None
     finished: bool = False
-    over: bool = False  # remove the old run first
-    fresh: bool = False  # the folder's record is of another run
+    is_new_run: bool = False  # Any records in the folder are of another run, and will be removed.
+    removes_models: bool = False  # So will that run's checkpoints and exports, since the user asked to start over.
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    remember: dict[str, Any] = field(default_factory=dict)  # changes to run.json, once the run begins
+    record_changes: JsonObject = field(default_factory=dict)  # They go into run.json once training begins.
 
     @property
     def step(self) -> int:
@@ -33,258 +33,242 @@ class Start:
 
 def choose(
     folder: RunFolder,
-    identity: dict[str, Any],
+    identity: JsonObject,
     resume: bool | str | None,
     overwrite: bool,
     backend: Backend,
     processes: int,
 ) -> Start:
-    record, models, start = folder.read(), catalog.models(folder.path), Start()
-    changed = differences(record.get("identity", {}), identity)
-    if resume is False and models and not overwrite:
-        _refuse_foreign_models(folder)
-        raise UserError(
-            f"{folder.path} already holds {models[0].name}, and resume_from_checkpoint is false. "
-            f"Choose another output_dir or run_name{_or_start_over(folder)}."
-        )
-    if resume is False or not (models or isinstance(resume, str)):
-        start.over, start.fresh = bool(models), resume is False or bool(changed)
-        if not start.fresh:
-            _say_why_again(folder, record, start, asked_to_resume=resume is True)
-        return start
-
-    # A command that names a checkpoint, given again, goes on from where it got to.
-    named = Path(resume).expanduser().absolute() if isinstance(resume, str) else None
-    again = named is not None and changed.keys() <= {STEPS} and _began_at(record, named)
-    if (named is None or again) and _is_finished(folder, record, identity, start):
-        start.finished = True
-        return start
-    if named is None:
-        start.checkpoint = _own_checkpoint(folder, record, changed, start)
-    elif again:
-        since = [c for c in catalog.current(folder.path, record) if c.sequence > record.get("resumed_after", 0)]
-        start.checkpoint = catalog.newest_whole(since, start.warnings) or _named(named, backend, identity, start)
+    """`resume` is the option resume_from_checkpoint, and `overwrite` is overwrite_output_dir."""
+    chooser = _Chooser(folder, identity, backend=backend, processes=processes, is_asked_to_resume=resume is not None)
+    if resume is False:
+        chooser.start_anew(overwrite=overwrite)
+    elif isinstance(resume, str):
+        chooser.start_from_named(Path(resume).expanduser().absolute())
     else:
-        start.checkpoint = _named(named, backend, identity, start)
-        _refuse_to_replace_a_run(folder, record, start.checkpoint, changed)
-        start.fresh = not models  # any logs there are of another run
-        start.remember |= _going_back_to(start.checkpoint, folder, record)
-
-    if start.checkpoint is not None and start.checkpoint.manifest:
-        before = _trained_with(start.checkpoint, folder, record if named is None else {}, changed)
-        where = folder.path if named is None else start.checkpoint.path
-        start.notes += _check_settings(folder, where, before, identity, explicit=resume is not None)
-        _check_backend(start.checkpoint, backend, processes)
-    if not changed and (named is None or again):
-        _say_why_again(folder, record, start, asked_to_resume=resume is True)
-    if record.get("status") == "finished" and catalog.final_model_problem(folder.path) is None:
-        start.remember["finished_before"] = {"identity": record["identity"], "manifest": _final_digest(folder)}
-    return start
+        chooser.continue_folders_run()
+    return chooser.start
 
 
 def newest_checkpoint(folder: RunFolder) -> Path:
     """For a trainer on its own, which is asked to resume and has no settings to compare."""
-    warnings: list[str] = []
-    if whole := catalog.newest_whole(catalog.current(folder.path, folder.read()), warnings):
+    checkpoint, warnings = catalog.newest_whole(catalog.current(folder.path, folder.read()))
+    if checkpoint is not None:
         for warning in warnings:
             console.warn(warning)
-        return whole.path
+        return checkpoint.path
     last = get_last_checkpoint(folder.path) if folder.path.is_dir() else None
     if last is not None and stock.is_stock(Path(last)):
         return Path(last)
     raise UserError(" ".join([f"{folder.path} holds no whole checkpoint to resume from.", *warnings]))
 
 
-def _is_finished(folder: RunFolder, record: dict[str, Any], identity: dict[str, Any], start: Start) -> bool:
-    if catalog.final_model_problem(folder.path) is not None:
-        return False
-    if not differences(record.get("identity", {}), identity):
-        return record.get("status") == "finished"
-    # The run was finished and then extended. Until the extension ends, the final model is the shorter run's.
-    before = record.get("finished_before")
-    if before and before["manifest"] == _final_digest(folder) and not differences(before["identity"], identity):
-        start.notes.append(
-            f"a later start went on towards {record['identity'][STEPS]:,} steps. Its checkpoints stay, and its "
+class _Chooser:
+    """Compares what a folder holds with a start's identity. One call of a public method fills in `start`."""
+
+    def __init__(
+        self, folder: RunFolder, identity: JsonObject, *, backend: Backend, processes: int, is_asked_to_resume: bool
+    ) -> None:
+        self.folder = folder
+        self.identity = identity
+        self.backend = backend
+        self.processes = processes
+        self.is_asked_to_resume = is_asked_to_resume
+        self.record = folder.read()
+        self.models = catalog.models(folder.path)
+        self.changed = differences(self.record.get("identity", {}), identity)
+        self.start = Start()
+
+    def start_anew(self, *, overwrite: bool) -> None:
+        if self.models and not overwrite:
+            refusals.refuse_foreign_models(self.folder)
+            raise UserError(
+                f"{self.folder.path} already holds {self.models[0].name}, and resume_from_checkpoint is false. "
+                f"Choose another output_dir or run_name{refusals.or_start_over(self.folder)}."
+            )
+        self.start.is_new_run = True
+        self.start.removes_models = bool(self.models)
+
+    def continue_folders_run(self) -> None:
+        if not self.models:
+            self.start.is_new_run = bool(self.changed)
+            self._explain_repeated_work()
+            return
+        if self._is_finished():
+            self.start.finished = True
+            return
+        checkpoint = self._own_checkpoint()
+        self.start.checkpoint = checkpoint
+        if checkpoint is not None:
+            self._check_can_continue(checkpoint, trained_with=self._latest_identity(checkpoint), where=self.folder.path)
+        self._explain_repeated_work()
+        self._remember_finished_run()
+
+    def start_from_named(self, path: Path) -> None:
+        """The same command, given again, goes on from where it got to."""
+        is_given_again = self.changed.keys() <= {STEPS} and self._run_began_at(path)
+        if is_given_again and self._is_finished():
+            self.start.finished = True
+            return
+        if is_given_again:
+            checkpoint = self._newest_since_named() or self._named_checkpoint(path)
+        else:
+            checkpoint = self._named_checkpoint(path)
+            refusals.refuse_to_replace_a_run(self.folder, checkpoint, changed=self.changed)
+            self.start.is_new_run = not self.models
+            self._go_back_to(checkpoint)
+        self.start.checkpoint = checkpoint
+        self._check_can_continue(checkpoint, trained_with=checkpoint.identity, where=checkpoint.path)
+        if is_given_again:
+            self._explain_repeated_work()
+        self._remember_finished_run()
+
+    # A finished run
+
+    def _is_finished(self) -> bool:
+        if catalog.final_model_problem(self.folder.path) is not None:
+            return False
+        if not self.changed:
+            return self.record.get("status") == "finished"
+        # The run may have been finished and then extended. Until the extension ends, the final model is the shorter's.
+        shorter_run = self.record.get("finished_before")
+        if not shorter_run or shorter_run["manifest"] != self._final_model_digest():
+            return False
+        if differences(shorter_run["identity"], self.identity):
+            return False
+        self.start.notes.append(
+            f"a later start went on towards {self.record['identity'][STEPS]:,} steps. Its checkpoints stay, and its "
             "settings continue it."
         )
         return True
-    return False
 
+    def _remember_finished_run(self) -> None:
+        """When a finished run is extended, its own settings must still find it finished."""
+        if self.record.get("status") == "finished" and catalog.final_model_problem(self.folder.path) is None:
+            finished_run = {"identity": self.record["identity"], "manifest": self._final_model_digest()}
+            self.start.record_changes["finished_before"] = finished_run
 
-def _final_digest(folder: RunFolder) -> str:
-    return disk.file_digest(folder.path / MANIFEST)
+    def _final_model_digest(self) -> str:
+        return disk.file_digest(self.folder.path / MANIFEST)
 
+    def _explain_repeated_work(self) -> None:
+        """Say why unchanged settings train a finished run again, or begin at step 0 once more."""
+        if self.changed:
+            return
+        checkpoint = self.start.checkpoint
+        if self.record.get("status") == "finished":
+            if checkpoint:
+                remedy = f"It is made again from {checkpoint.path.name}"
+            else:
+                remedy = "There is no checkpoint, so it is trained again from step 0"
+            problem = catalog.final_model_problem(self.folder.path)
+            self.start.warnings.append(f"the run was finished, but its final model is not whole: {problem}. {remedy}.")
+        elif checkpoint is None and (self.record or self.is_asked_to_resume):
+            self.start.notes.append("there is no checkpoint yet, so the run starts at step 0.")
 
-def _say_why_again(folder: RunFolder, record: dict[str, Any], start: Start, asked_to_resume: bool) -> None:
-    if record.get("status") == "finished":
-        remedy = "There is no checkpoint, so it is trained again from step 0"
-        if start.checkpoint:
-            remedy = f"It is made again from {start.checkpoint.path.name}"
-        problem = catalog.final_model_problem(folder.path)
-        start.warnings.append(f"the run was finished, but its final model is not whole: {problem}. {remedy}.")
-    elif start.checkpoint is None and (record or asked_to_resume):
-        start.notes.append("there is no checkpoint yet, so the run starts at step 0.")
+    # The folder's own checkpoints
 
-
-def _own_checkpoint(
-    folder: RunFolder, record: dict[str, Any], changed: dict[str, str], start: Start
-) -> Checkpoint | None:
-    own = catalog.current(folder.path, record)
-    if not any(checkpoint.manifest for checkpoint in own):
-        if "identity" not in record:
-            _refuse_foreign_models(folder)
-        if changed or "identity" not in record:
-            raise _different_run(folder, "; ".join(changed.values()) or "its run.json is missing")
-    checkpoint = catalog.newest_whole(own, start.warnings)
-    if own and checkpoint is None:
-        raise UserError(
-            f"{folder.path} has checkpoints, but none is whole:\n  "
-            + "\n  ".join(start.warnings)
-            + f"\nRestore one from a copy, or choose another run_name{_or_start_over(folder)}."
-        )
-    return checkpoint
-
-
-def _named(path: Path, backend: Backend, identity: dict[str, Any], start: Start) -> Checkpoint:
-    if not (path / "trainer_state.json").exists() and not (path / "optimizer.pt").exists():
-        raise UserError(
-            f"resume_from_checkpoint: {path} is not a checkpoint. "
-            "Give a checkpoint-N folder; for a model alone, use model_name_or_path."
-        )
-    checkpoint = Checkpoint.at(path)
-    if stock.is_stock(path):
-        stock.check(path, backend, identity)
-        start.warnings.append(
-            f"{path} is a stock Trainer's: its settings cannot be checked, so the run goes on with its own schedule "
-            "and order of samples. `--recipe trainer` gives Trainer's defaults."
-        )
-    elif problem := checkpoint.problem():
-        raise UserError(
-            f"resume_from_checkpoint: {path} is damaged: {problem}. "
-            "Name another, or leave the key out to take the newest whole one."
-        )
-    return checkpoint
-
-
-def _began_at(record: dict[str, Any], named: Path) -> bool:
-    """Whether this is the checkpoint that the folder's run began from, though either may have been moved since."""
-    if "resumed_from" not in record:
-        return False
-    then, digest = Path(record["resumed_from"]), Checkpoint.at(named).digest()
-    if then == named:
-        return True
-    if digest and "resumed_digest" in record:
-        return digest == record["resumed_digest"]
-    return then.name == named.name and not (then.exists() and named.exists())
-
-
-def _going_back_to(named: Checkpoint, folder: RunFolder, record: dict[str, Any]) -> dict[str, Any]:
-    """What is newer than the named checkpoint is of another line of training, and is never continued by itself."""
-    own, is_own = catalog.checkpoints(folder.path), named.path.parent.resolve() == folder.path.resolve()
-    later = [c for c in own if c.step > named.step or (is_own and named.manifest and c.sequence > named.sequence)]
-    abandoned = {*record.get("abandoned", []), *(checkpoint.sequence for checkpoint in later if checkpoint.manifest)}
-    if is_own:
-        abandoned.discard(named.sequence)
-    return {
-        "resumed_from": str(named.path),
-        "resumed_digest": named.digest(),
-        "resumed_after": catalog.next_sequence(folder.path, record) - 1,
-        "abandoned": sorted(abandoned),
-    }
-
-
-def _refuse_to_replace_a_run(
-    folder: RunFolder, record: dict[str, Any], named: Checkpoint, changed: dict[str, str]
-) -> None:
-    """A checkpoint from elsewhere may join a folder's models only if it is a copy from the same run."""
-    if named.path.parent.resolve() == folder.path.resolve() or not catalog.models(folder.path):
-        return
-    if "identity" not in record:
-        _refuse_foreign_models(folder)
-        raise _different_run(folder, "its run.json is missing")
-    theirs = differences(record["identity"], named.manifest.get("identity", {}))
-    if why := [text for key, text in {**theirs, **changed}.items() if key != STEPS]:
-        raise _different_run(folder, "; ".join(why))
-    if not named.manifest:
-        raise _different_run(folder, f"it did not begin at {named.path}")
-    # Going back within a run is asked for by naming one of its own checkpoints.
-    finished = catalog.final_model_problem(folder.path) is None
-    if finished or any(checkpoint.step > named.step for checkpoint in catalog.checkpoints(folder.path)):
-        raise UserError(
-            f"{folder.path} holds a run that is past {named.path}, and would lose that work. Leave "
-            f"resume_from_checkpoint out to continue it, or choose another output_dir or run_name."
-        )
-
-
-def _refuse_foreign_models(folder: RunFolder) -> None:
-    written = folder.written()
-    for path in catalog.models(folder.path):
-        if not written.knows(path.name):
-            folder.refuse_collisions([path.name] if path.name in folder.inputs else [])
-            named = f", or continue from it with `--resume_from_checkpoint {path}`" if stock.is_stock(path) else ""
+    def _own_checkpoint(self) -> Checkpoint | None:
+        checkpoints = catalog.current(self.folder.path, self.record)
+        # Without a manifest, only run.json can show that the folder's models are this run's.
+        if not any(checkpoint.manifest for checkpoint in checkpoints):
+            if "identity" not in self.record:
+                refusals.refuse_models_without_record(self.folder)
+            if self.changed:
+                raise refusals.different_run(self.folder, "; ".join(self.changed.values()))
+        checkpoint, warnings = catalog.newest_whole(checkpoints)
+        if checkpoints and checkpoint is None:
+            lines = "".join(f"  {warning}\n" for warning in warnings)
             raise UserError(
-                f"{folder.path} holds a different run: hf-clm did not write {path}, and will not replace it. "
-                f"Choose another output_dir or run_name{named}."
+                f"{self.folder.path} has checkpoints, but none is whole:\n{lines}"
+                f"Restore one from a copy, or choose another run_name{refusals.or_start_over(self.folder)}."
             )
+        self.start.warnings += warnings
+        return checkpoint
 
+    def _latest_identity(self, checkpoint: Checkpoint) -> JsonObject:
+        """run.json is newer than the checkpoint, so a change that was accepted once stays accepted."""
+        if "identity" not in self.record or not self.folder.written().knows(checkpoint.path.name):
+            return checkpoint.identity
+        identity = dict(self.record["identity"])
+        # A length or rate that no checkpoint has been trained with yet can be taken back.
+        for key in (STEPS, LEARNING_RATE):
+            if key in self.changed and key in checkpoint.identity:
+                identity[key] = checkpoint.identity[key]
+        return identity
 
-def _different_run(folder: RunFolder, why: str) -> UserError:
-    return UserError(
-        f"{folder.path} holds a different run: {why}. Choose another output_dir or run_name{_or_start_over(folder)}."
-    )
-
-
-def _or_start_over(folder: RunFolder) -> str:
-    if inputs := folder.own_inputs():
-        return f". The folder cannot be cleared, since this run reads its {inputs[0][0]} as {inputs[0][1]}"
-    return ", or pass `--overwrite_output_dir --resume_from_checkpoint false` to remove it and start over"
-
-
-def _trained_with(
-    checkpoint: Checkpoint, folder: RunFolder, record: dict[str, Any], changed: dict[str, str]
-) -> dict[str, Any]:
-    """The settings to compare with. The record is newer than the checkpoint, so a change accepted once stays so."""
-    own = checkpoint.manifest.get("identity", {})
-    if "identity" not in record or not folder.written().knows(checkpoint.path.name):
-        return own
-    # A length or rate that no checkpoint has been trained with yet can be taken back.
-    return {**record["identity"], **{key: own[key] for key in (STEPS, RATE) if key in changed and key in own}}
-
-
-def _check_settings(
-    folder: RunFolder, where: Path, before: dict[str, Any], now: dict[str, Any], explicit: bool
-) -> list[str]:
-    changed, notes = differences(before, now), []
-    if STEPS in changed and now[STEPS] > before[STEPS]:
-        notes.append(
-            f"the run is longer now, {now[STEPS]:,} steps and not {before[STEPS]:,}, and continues on the new schedule."
-        )
-        del changed[STEPS]
-    if RATE in changed and explicit:
-        notes.append(f"{changed.pop(RATE)}, and the run continues on the new schedule.")
-    if changed:
-        hint = ""
-        if list(changed) == [RATE]:
-            hint = " To go on at the new rate, pass `--resume_from_checkpoint true`."
-        elif BATCH in changed:
-            hint = (
-                f" To go on, pass `--global_batch_size {before[BATCH]}`, with a per_device_train_batch_size that "
-                "divides each process's share of it."
+    def _check_can_continue(self, checkpoint: Checkpoint, *, trained_with: JsonObject, where: Path) -> None:
+        if not checkpoint.manifest:  # A stock Trainer's checkpoint records no settings that we could read.
+            return
+        changed = differences(trained_with, self.identity)
+        if STEPS in changed and self.identity[STEPS] > trained_with[STEPS]:
+            del changed[STEPS]
+            self.start.notes.append(
+                f"the run is longer now, {self.identity[STEPS]:,} steps and not {trained_with[STEPS]:,}, "
+                "and continues on the new schedule."
             )
-        raise UserError(
-            f"{where} holds a different run: {'; '.join(changed.values())}.{hint} Otherwise restore the settings, or "
-            "choose another output_dir or run_name (model_name_or_path can start from this run's weights)"
-            f"{_or_start_over(folder)}."
-        )
-    return notes
+        if LEARNING_RATE in changed and self.is_asked_to_resume:
+            self.start.notes.append(f"{changed.pop(LEARNING_RATE)}, and the run continues on the new schedule.")
+        if changed:
+            raise refusals.changed_settings(self.folder, changed, trained_with=trained_with, where=where)
+        refusals.refuse_unreadable_state(checkpoint, self.backend, self.processes)
 
+    # A checkpoint that the user has named
 
-def _check_backend(checkpoint: Checkpoint, backend: Backend, processes: int) -> None:
-    before, count = checkpoint.manifest.get("backend", backend.name), checkpoint.manifest.get("processes", processes)
-    if not backend.can_read_state(before, then=count, now=processes):
-        raise UserError(
-            f"{checkpoint.path} holds {before}'s optimizer state for {count} processes, which {backend.name} on "
-            f"{processes} cannot read. Continue with {before} on {count} processes, "
-            "or start a new run from its weights: "
-            f"--model_name_or_path {checkpoint.path} with another run_name."
-        )
+    def _named_checkpoint(self, path: Path) -> Checkpoint:
+        if not (path / TRAINER_STATE).exists() and not (path / "optimizer.pt").exists():
+            raise UserError(
+                f"resume_from_checkpoint: {path} is not a checkpoint. "
+                "Give a checkpoint-N folder; for a model alone, use model_name_or_path."
+            )
+        checkpoint = Checkpoint.at(path)
+        if stock.is_stock(path):
+            stock.check(path, self.backend, self.identity)
+            self.start.warnings.append(
+                f"{path} is a stock Trainer's: its settings cannot be checked, so the run goes on with its own "
+                "schedule and order of samples. `--recipe trainer` gives Trainer's defaults."
+            )
+        elif problem := checkpoint.problem():
+            raise UserError(
+                f"resume_from_checkpoint: {path} is damaged: {problem}. "
+                "Name another, or leave the key out to take the newest whole one."
+            )
+        return checkpoint
+
+    def _run_began_at(self, named: Path) -> bool:
+        """Whether this is the checkpoint that the folder's run began from, though either may have been moved since."""
+        if "resumed_from" not in self.record:
+            return False
+        recorded = Path(self.record["resumed_from"])
+        if recorded == named:
+            return True
+        digest = Checkpoint.at(named).digest()
+        if digest and "resumed_digest" in self.record:
+            return digest == self.record["resumed_digest"]
+        # With no content to compare, the name decides, unless both paths exist and so are two checkpoints.
+        return recorded.name == named.name and not (recorded.exists() and named.exists())
+
+    def _newest_since_named(self) -> Checkpoint | None:
+        last_sequence_before = self.record.get("resumed_after", 0)
+        checkpoints = catalog.current(self.folder.path, self.record)
+        later = [checkpoint for checkpoint in checkpoints if checkpoint.sequence > last_sequence_before]
+        checkpoint, warnings = catalog.newest_whole(later)
+        self.start.warnings += warnings
+        return checkpoint
+
+    def _go_back_to(self, named: Checkpoint) -> None:
+        """Abandon the checkpoints that came after it. They are of another line of training, never to be continued."""
+        is_own = named.lies_in(self.folder.path)
+        abandoned = set(self.record.get("abandoned", []))
+        for checkpoint in catalog.checkpoints(self.folder.path):
+            was_saved_later = is_own and bool(named.manifest) and checkpoint.sequence > named.sequence
+            if checkpoint.manifest and (checkpoint.step > named.step or was_saved_later):
+                abandoned.add(checkpoint.sequence)
+        if is_own:
+            abandoned.discard(named.sequence)
+        self.start.record_changes |= {
+            "resumed_from": str(named.path),
+            "resumed_digest": named.digest(),
+            "resumed_after": catalog.next_sequence(self.folder.path, self.record) - 1,
+            "abandoned": sorted(abandoned),
+        }

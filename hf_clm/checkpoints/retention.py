@@ -12,7 +12,7 @@ from hf_clm.checkpoints.run_folder import RunFolder
 _AUTOMATIC_KEPT = 2
 
 
-def prune(folder: RunFolder, limit: int | None, rolls_back: bool) -> None:
+def prune(folder: RunFolder, limit: int | None, *, rolls_back: bool) -> None:
     """The checkpoints that the user asked for obey `limit` alone, and the automatic ones make room for them."""
     checkpoints = _with_manifest(catalog.checkpoints(folder.path))
     requested = [checkpoint for checkpoint in checkpoints if checkpoint.manifest.get("kind") == REQUESTED]
@@ -39,7 +39,7 @@ def rollback_target(folder: RunFolder, first_bad_step: int) -> Checkpoint | None
     current = _current(folder)
     earlier = [checkpoint for checkpoint in current if checkpoint.step < first_bad_step]
     later = [checkpoint for checkpoint in current if checkpoint.step >= first_bad_step]
-    return catalog.newest_whole([*earlier, *reversed(later)], warnings=[])
+    return catalog.newest_whole([*earlier, *reversed(later)]).checkpoint
 
 
 def roll_back(folder: RunFolder, step: int, **changes: object) -> None:
@@ -51,7 +51,7 @@ def roll_back(folder: RunFolder, step: int, **changes: object) -> None:
     _remove(folder, later)
 
 
-def finish_removals(folder: RunFolder, start: Checkpoint | None, limit: int | None, rolls_back: bool) -> None:
+def finish_removals(folder: RunFolder, start: Checkpoint | None, *, limit: int | None, rolls_back: bool) -> None:
     """Remove what a killed rollback or pruning has left, since a later rollback depends on which checkpoints exist.
 
     `start` is the checkpoint that the run goes on from, and so is known to be whole.
@@ -64,7 +64,7 @@ def finish_removals(folder: RunFolder, start: Checkpoint | None, limit: int | No
     # Pruning trusts that the newest checkpoint is whole, so it waits if the run starts from another.
     remaining = catalog.checkpoints(folder.path)
     if start and remaining and remaining[0].path.resolve() == start.path.resolve():
-        prune(folder, limit, rolls_back)
+        prune(folder, limit, rolls_back=rolls_back)
 
 
 def _remove(folder: RunFolder, checkpoints: Iterable[Checkpoint]) -> None:

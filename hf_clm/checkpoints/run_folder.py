@@ -83,7 +83,7 @@ class RunFolder:
     def refuse_to_remove_inputs(self) -> None:
         obstacles = [f"{self.path / name}, which it reads as {key}" for name, key in self.own_inputs()]
         if obstacles:
-            raise collisions.refusal(obstacles, "remove")
+            raise collisions.refusal(obstacles, verb="remove")
 
     def own_inputs(self) -> list[OwnInput]:
         """The inputs that a run wrote here, such as an export that serves as the base model."""

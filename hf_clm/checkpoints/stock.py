@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from torch import nn
 from torch.optim import Optimizer
@@ -14,10 +14,15 @@ from hf_clm.checkpoints import manifests
 from hf_clm.errors import UserError
 from hf_clm.optim.wrappers import inner_optimizer
 from hf_clm.system import console
+from hf_clm.system.run_files import TRAINER_STATE
 from hf_clm.system.types import Json
 
 _WEIGHTS_ALONE = "To use its weights alone, give it as model_name_or_path."
-_NOT_IN_EVERY_GROUP = {"initial_lr", "param_names", "decoupled_weight_decay"}
+# Two optimizers of one kind may differ in having these keys in their groups.
+_OPTIONAL_GROUP_KEYS = {"initial_lr", "param_names", "decoupled_weight_decay"}
+
+# An optimizer's settings for some of its parameters, as a state dict has them.
+_Group: TypeAlias = dict[str, Any]
 
 
 def is_stock(checkpoint: Path) -> bool:
@@ -25,9 +30,9 @@ def is_stock(checkpoint: Path) -> bool:
 
 
 def check(checkpoint: Path, backend: Backend, identity: Mapping[str, Json]) -> None:
-    """What its files' names show. Its own settings are a pickle, which is never opened."""
+    """Refuse what its files' names show that we cannot continue. Its settings are a pickle, which is never opened."""
     writers = [candidate for candidate in BACKENDS if candidate.wrote_optimizer_state(checkpoint)]
-    if not writers or not (checkpoint / "trainer_state.json").exists():
+    if not writers or not (checkpoint / TRAINER_STATE).exists():
         raise UserError(f"resume_from_checkpoint: {checkpoint} lacks its optimizer's state. {_WEIGHTS_ALONE}")
     family = writers[0].family
     if family != backend.family:
@@ -35,11 +40,9 @@ def check(checkpoint: Path, backend: Backend, identity: Mapping[str, Json]) -> N
             f"resume_from_checkpoint: {checkpoint} holds {family}'s optimizer state, which {backend.name} cannot read. "
             f"Continue with {family}. {_WEIGHTS_ALONE}"
         )
-    if (
-        not backend.keeps_plain_state
-        and identity["weight_decay_scope"] == "all"
-        and not identity["deepspeed optimizer"]
-    ):
+    # Only plain state can be regrouped as it is loaded.
+    groups_differ = identity["weight_decay_scope"] == "all" and not identity["deepspeed optimizer"]
+    if groups_differ and not backend.keeps_plain_state:
         raise UserError(
             f"resume_from_checkpoint: {checkpoint} is a stock Trainer's, and its sharded optimizer state keeps biases "
             "and norms in a group without weight decay. Pass `--recipe trainer` to go on with Trainer's defaults."
@@ -47,56 +50,69 @@ def check(checkpoint: Path, backend: Backend, identity: Mapping[str, Json]) -> N
 
 
 def adapt_if_stock(trainer: Trainer, checkpoint: Path) -> None:
-    """Call this once the trainer has its optimizer, and before it loads the checkpoint's state into it."""
-    if is_stock(checkpoint) and trainer.model is not None:
-        decayed_there = Trainer.get_decay_parameter_names(trainer, trainer.model)
-        adapt_on_load(inner_optimizer(trainer.optimizer), trainer.model, decayed_there, checkpoint)
+    """Have the optimizer take each parameter's state from the checkpoint, and keep its own groups and settings.
 
-
-def adapt_on_load(optimizer: Optimizer, model: nn.Module, decayed_there: Collection[str], checkpoint: Path) -> None:
-    """Have `optimizer` take each parameter's state from the checkpoint, and keep its own groups and settings.
-
-    Trainer has two groups: the parameters named in `decayed_there`, and the rest.
+    Call this once the trainer has its optimizer, and before it loads the checkpoint's state into it.
     """
-    trained = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
-    their_groups = [
-        [parameter for name, parameter in trained if name in decayed_there],
-        [parameter for name, parameter in trained if name not in decayed_there],
+    if not is_stock(checkpoint) or trainer.model is None:
+        return
+    stock_groups = _stock_groups(trainer.model, decayed=Trainer.get_decay_parameter_names(trainer, trainer.model))
+
+    def regroup(optimizer: Optimizer, saved: dict) -> dict | None:
+        return _regrouped(saved, optimizer, stock_groups=stock_groups, checkpoint=checkpoint)
+
+    inner_optimizer(trainer.optimizer).register_load_state_dict_pre_hook(regroup)
+
+
+def _stock_groups(model: nn.Module, decayed: Collection[str]) -> list[list[nn.Parameter]]:
+    """A stock Trainer's optimizer has two groups: the parameters with weight decay, and the rest."""
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    return [
+        [parameter for name, parameter in trained.items() if name in decayed],
+        [parameter for name, parameter in trained.items() if name not in decayed],
     ]
 
-    def regrouped(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any] | None:
-        ours, theirs = optimizer.state_dict()["param_groups"], saved["param_groups"]
-        same_kind = ours[0].keys() - _NOT_IN_EVERY_GROUP <= theirs[0].keys()
-        if same_kind and _sizes(theirs) == [len(group) for group in their_groups]:
-            their_order = [parameter for group in their_groups for parameter in group]
-        elif same_kind and _sizes(theirs) == _sizes(ours):  # the user's own optimizer, there as here
-            return None
-        else:
-            raise UserError(
-                f"resume_from_checkpoint: {checkpoint} holds the state of another optimizer, or of other parameters. "
-                f"Pass the optim that it was trained with. {_WEIGHTS_ALONE}"
-            )
-        their_number = {id(parameter): number for number, parameter in enumerate(their_order)}
-        our_order = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        numbers = {number: their_number[id(parameter)] for number, parameter in enumerate(our_order)}
-        _note_changes(theirs[0], ours[0])
-        return {
-            "state": {here: saved["state"][there] for here, there in numbers.items() if there in saved["state"]},
-            "param_groups": [{**group, "lr": theirs[0]["lr"]} for group in ours],  # the schedule goes on from it
-        }
 
-    optimizer.register_load_state_dict_pre_hook(regrouped)
+def _regrouped(
+    saved: dict, optimizer: Optimizer, *, stock_groups: list[list[nn.Parameter]], checkpoint: Path
+) -> dict | None:
+    """The state dict `saved`, in the groups of `optimizer`. None means that it loads as it is."""
+    our_groups = optimizer.state_dict()["param_groups"]
+    saved_groups = saved["param_groups"]
+    is_same_kind = our_groups[0].keys() - _OPTIONAL_GROUP_KEYS <= saved_groups[0].keys()
+    has_stock_groups = _sizes(saved_groups) == [len(group) for group in stock_groups]
+    has_our_groups = _sizes(saved_groups) == _sizes(our_groups)
+    if not is_same_kind or not (has_stock_groups or has_our_groups):
+        raise UserError(
+            f"resume_from_checkpoint: {checkpoint} holds the state of another optimizer, or of other parameters. "
+            f"Pass the optim that it was trained with. {_WEIGHTS_ALONE}"
+        )
+    if not has_stock_groups:  # Both runs use an optimizer that the user has made.
+        return None
+
+    # A state dict numbers the parameters through all groups.
+    saved_order = [parameter for group in stock_groups for parameter in group]
+    saved_numbers = {id(parameter): number for number, parameter in enumerate(saved_order)}
+    our_order = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    our_state = {}
+    for number, parameter in enumerate(our_order):
+        saved_number = saved_numbers[id(parameter)]
+        if saved_number in saved["state"]:
+            our_state[number] = saved["state"][saved_number]
+
+    _note_changed_settings(before=saved_groups[0], now=our_groups[0])
+    # The schedule goes on from the saved rate.
+    return {"state": our_state, "param_groups": [{**group, "lr": saved_groups[0]["lr"]} for group in our_groups]}
 
 
-def _sizes(groups: list[dict[str, Any]]) -> list[int]:
+def _sizes(groups: list[_Group]) -> list[int]:
     return [len(group["params"]) for group in groups]
 
 
-def _note_changes(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
-    changed = [
-        f"{key} was {theirs[key]} and is now {ours[key]}"
-        for key in ("weight_decay", "betas", "eps")
-        if key in ours and theirs[key] != ours[key]
-    ]
-    if changed:
-        console.note(f"the optimizer goes on with this run's settings: {'; '.join(changed)}.")
+def _note_changed_settings(*, before: _Group, now: _Group) -> None:
+    changes = []
+    for key in ("weight_decay", "betas", "eps"):
+        if key in now and before[key] != now[key]:
+            changes.append(f"{key} was {before[key]} and is now {now[key]}")
+    if changes:
+        console.note(f"the optimizer goes on with this run's settings: {'; '.join(changes)}.")

@@ -1,68 +1,55 @@
 """hf-clm check: a dry run that validates everything and prints the plan. Only --measure loads weights."""
 
 import argparse
-import contextlib
 import dataclasses
 import json
 import os
-import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import nn
 
-from hf_clm.backends.fsdp import Fsdp
-from hf_clm.checkpoints import resume
 from hf_clm.commands import measure
-from hf_clm.commands.flags import Parser, positive_int
+from hf_clm.commands.flags import Parser, output_kept_for_json, positive_int
+from hf_clm.commands.remedies import Remedies
 from hf_clm.config import launch
 from hf_clm.config.args_file import to_json_value
 from hf_clm.config.registry import SECRETS, all_options
 from hf_clm.config.settings import Settings, from_command_line
 from hf_clm.errors import UserError
-from hf_clm.job import disk_needs, footprint, measurement, plan
+from hf_clm.job import disk_needs, footprint, measurement, plan, starting
 from hf_clm.job.job import Job
 from hf_clm.job.preparing import prepare_job
 from hf_clm.model.anatomy import has_dropout, language_model, parameter_count
 from hf_clm.model.causality import require_causal
 from hf_clm.model.rehearsal import rehearse_export
 from hf_clm.model.skeleton import with_few_layers
-from hf_clm.speed import memory, micro_batches
-from hf_clm.speed.objective import Objective
+from hf_clm.speed import memory
 from hf_clm.speed.speed_up import Setup
-from hf_clm.speed.tuning import expected_tuning
+from hf_clm.speed.tuning import Tuning, expected_tuning
 from hf_clm.system import console, ranks
 from hf_clm.system.device import cpu
 
-_QUICK_TO_MAKE = 150e6  # parameters
+_GIB = 2**30
+_PARAMETERS_QUICK_TO_MAKE = 150e6
 
 
 def command(argv: Sequence[str]) -> int:
-    own, rest = _parse(argv)
-    if not own.measure:
-        with launch.planning_for(own.world_size or 1):
-            job = prepare_job(from_command_line(rest))
-        show_plan(job, own.device_memory)
+    flags, setting_flags = _parse(argv)
+    if flags.measure:
+        _measure(setting_flags, steps=flags.measure_steps, as_json=flags.json)
         return 0
-
-    with contextlib.redirect_stdout(sys.stderr) if own.json else contextlib.nullcontext():
-        job = prepare_job(from_command_line(rest))
-        if not job.args.fast:
-            raise UserError("--measure turns the tuned path off and on by itself. Remove fast: false.")
-        estimate = show_plan(job, None)
-        if estimate is None:
-            raise UserError("--measure times training steps, and this run only evaluates. Remove it, or set do_train.")
-        found = measurement.measure(job, own.measure_steps)
-        measure.show(found, estimate.total, has_dropout(job.model.skeleton))
-    if own.json and ranks.is_main():
-        print(measure.as_json(found, estimate.total))
-    ranks.leave()
+    with launch.planning_for(flags.world_size or 1):
+        job = prepare_job(from_command_line(setting_flags))
+    show_plan(job, flags.device_memory)
     return 0
 
 
 def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
-    parser = Parser("check", "[FILE] [--key value ...]", f"{__doc__} It takes every key of `hf-clm train` too.")
+    """The command's own flags, and the arguments that are left for the settings."""
+    parser = Parser(
+        "check", usage="[FILE] [--key value ...]", description=f"{__doc__} It takes every key of `hf-clm train` too."
+    )
     parser.add_argument(
         "--world_size", "--world-size", type=positive_int, metavar="N", help="plan for this many processes"
     )
@@ -78,143 +65,125 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument(
         "--json", action="store_true", help="print the measurement as one JSON object, alone on standard output"
     )
-    own, rest = parser.parse_known_args(argv)
-    if not own.measure and (own.json or own.measure_steps):
-        raise UserError(f"{'--json' if own.json else '--measure_steps'} belongs to --measure. Add that, or remove it.")
-    if own.measure and (own.world_size or own.device_memory):
+    flags, setting_flags = parser.parse_known_args(argv)
+    if not flags.measure and (flags.json or flags.measure_steps):
+        flag = "--json" if flags.json else "--measure_steps"
+        raise UserError(f"{flag} belongs to --measure. Add that, or remove it.")
+    if flags.measure and (flags.world_size or flags.device_memory):
         raise UserError(
             "--measure runs on the devices that are here, so it takes no --world_size or --device_memory. For several "
             "processes: torchrun --nproc_per_node N -m hf_clm check FILE --measure"
         )
-    return own, rest
+    return flags, setting_flags
 
 
-def show_plan(job: Job, device_memory: float | None) -> memory.Memory | None:
+def _measure(setting_flags: Sequence[str], *, steps: int | None, as_json: bool) -> None:
+    with output_kept_for_json(as_json):
+        job = prepare_job(from_command_line(setting_flags))
+        if not job.args.fast:
+            raise UserError("--measure turns the tuned path off and on by itself. Remove fast: false.")
+        estimate = show_plan(job)
+        if estimate is None:
+            raise UserError("--measure times training steps, and this run only evaluates. Remove it, or set do_train.")
+        measured = measurement.measure(job, steps)
+        measure.show(measured, estimate.total, has_dropout=has_dropout(job.model.skeleton))
+    if as_json and ranks.is_main():
+        print(measure.as_json(measured, estimate.total))
+    ranks.leave()
+
+
+def show_plan(job: Job, device_gib: float | None = None) -> memory.Memory | None:
     """Returns the memory estimate, unless the run only evaluates."""
-    args, model = job.args, job.model.skeleton
+    model = job.model.skeleton
     _check_causality(model)
-    console.table("Settings that differ from the defaults", _settings(job.settings))
-    processes_here = int(os.environ.get("LOCAL_WORLD_SIZE", job.recipe.processes))
-    capacity = device_memory * 2**30 if device_memory else job.recipe.device.capacity(processes_here)
-    recipe = dataclasses.replace(job.recipe, device=dataclasses.replace(job.recipe.device, memory=capacity))
-    setup = Setup(model=model, args=args, recipe=recipe, backend=job.backend, workload=job.workload)
+    console.table("Settings that differ from the defaults", _changed_settings(job.settings))
+    setup = _setup(job, device_gib)
     tuning = expected_tuning(setup)
-    objective, cut, speed_ups = tuning.objective, tuning.micro_batch_plan, tuning.labels
-    if not args.do_train:
-        console.table("Plan", plan.plan_rows(job, model, speed_ups))
+    if not job.args.do_train:
+        plan.show(job, model, tuning.labels)
         return None
 
     folder = footprint.run_folder(job)
-    start = resume.choose(
-        folder,
-        job.identity,
-        args.resume_from_checkpoint,
-        args.overwrite_output_dir,
-        job.backend,
-        job.recipe.processes,
-    )
+    start = starting.find_start(job, folder)
     if not start.finished:
-        footprint.refuse_collisions(job, folder, start, rehearse_export(model, job.model.tokenizer))
-    for line in (*start.warnings, *start.notes, *["this run is already finished."] * start.finished):
+        footprint.refuse_collisions(job, folder, start, more_names=rehearse_export(model, job.model.tokenizer))
+    for line in start.warnings + start.notes:
         console.note(line)
-    console.table("Plan", plan.plan_rows(job, model, speed_ups, start.step))
+    if start.finished:
+        console.note("this run is already finished.")
+    plan.show(job, model, tuning.labels, resumed_at=start.step)
     if start.checkpoint:
         plan.announce_expected_jump(job, start.checkpoint.path)
-    needs = disk_needs.estimate(job, model)
-    rows = [
-        (f"{kind}s" if n > 1 else kind, f"{n} × {console.size(size)}")
-        for kind, (n, size) in needs.by_name().items()
-        if n
-    ]
-    console.table("Disk, at most", [*rows, ("total", console.size(needs.total))])
 
-    estimate = memory.estimate(objective, setup, cut)
-    rows = [(part, console.size(size)) for part, size in dataclasses.asdict(estimate).items()]
-    rows.append(("total", console.size(estimate.total) + (f" of {console.size(capacity)}" if capacity else "")))
-    console.table(f"Memory per device ({job.recipe.device.kind}), estimated", rows)
-    if capacity and estimate.total > capacity:
-        remedies = list(_remedies(job, setup, objective, cut, capacity))
-        console.say(
-            "It will not fit. "
-            + (
-                "Each of these would make it fit:\n  " + "\n  ".join(remedies)
-                if remedies
-                else "Use more devices with --fsdp, or a smaller model."
-            )
-        )
-    else:
-        console.say("The run is ready to start.")
+    _show_disk(disk_needs.estimate(job, model))
+    estimate = memory.estimate(tuning.objective, setup, tuning.micro_batch_plan)
+    _show_memory(job, estimate, setup=setup, tuning=tuning)
     return estimate
 
 
+def _setup(job: Job, device_gib: float | None) -> Setup:
+    """What the speed-ups will see, on a device with the memory that each process will have."""
+    capacity: float | None
+    if device_gib:
+        capacity = device_gib * _GIB
+    else:
+        processes_on_node = int(os.environ.get("LOCAL_WORLD_SIZE", job.recipe.processes))
+        capacity = job.recipe.device.capacity(processes_on_node)
+    device = dataclasses.replace(job.recipe.device, memory=capacity)
+    recipe = dataclasses.replace(job.recipe, device=device)
+    return Setup(model=job.model.skeleton, args=job.args, recipe=recipe, backend=job.backend, workload=job.workload)
+
+
 def _check_causality(skeleton: nn.Module) -> None:
-    """On a few layers with random weights, where those are quick to make."""
-    base, small = language_model(skeleton), None
-    with contextlib.suppress(Exception):  # not every architecture can be built with fewer layers
-        with torch.device("meta"):
-            size = parameter_count(with_few_layers(base))
-        if size < _QUICK_TO_MAKE:
-            small = with_few_layers(base).float()
-    if small is None:
+    small_model = _small_random_model(skeleton)
+    if small_model is None:
         console.note("whether this model is causal is checked when the run starts.")
     else:
-        require_causal(small, cpu())
+        require_causal(small_model, cpu())
 
 
-def _settings(settings: Settings) -> Iterator[tuple[str, str]]:
+def _small_random_model(skeleton: nn.Module) -> nn.Module | None:
+    """A few of the model's layers with random weights, where those are quick to make."""
+    base = language_model(skeleton)
+    try:
+        with torch.device("meta"):
+            parameters = parameter_count(with_few_layers(base))
+        return with_few_layers(base).float() if parameters < _PARAMETERS_QUICK_TO_MAKE else None
+    except Exception:  # Not every architecture can be built with fewer layers.
+        return None
+
+
+def _changed_settings(settings: Settings) -> Iterator[tuple[str, str]]:
     for name, value in settings.given.items():
         if value != all_options()[name].default:
             shown = "(hidden)" if name in SECRETS else json.dumps(to_json_value(value), ensure_ascii=False)
             yield name, f"{shown}  ({settings.origins[name]})"
 
 
-def _remedies(
-    job: Job, setup: Setup, objective: Objective, cut: micro_batches.MicroBatchPlan, capacity: float
-) -> Iterator[str]:
-    args = job.args
-    share = job.recipe.global_batch // job.recipe.processes
+def _show_disk(needs: disk_needs.DiskNeeds) -> None:
+    rows = []
+    for name, folders in needs.by_name().items():
+        if folders.most:
+            label = f"{name}s" if folders.most > 1 else name
+            rows.append((label, f"{folders.most} × {console.size(folders.bytes_each)}"))
+    rows.append(("total", console.size(needs.total)))
+    console.table("Disk, at most", rows)
 
-    def activations(size: int, recompute: bool) -> float:
-        return (1 + memory.SLACK) * memory.activation_memory(objective, setup, size, recompute)
 
-    def smallest_change(state: Any) -> str | None:
-        """The batch flags, perhaps none, with which `state` fits."""
-        for recompute in dict.fromkeys((bool(args.activation_checkpointing), True)):
-            if state.total + activations(1, recompute) > capacity:
-                continue
-            sizes = [
-                size for size in reversed(micro_batches.divisors(share)) if size <= args.per_device_train_batch_size
-            ]
-            size = next(size for size in sizes if state.total + activations(size, recompute) <= capacity)
-            batch = f" --per_device_train_batch_size {size} --gradient_accumulation_steps {share // size}"
-            return batch * (
-                size != cut.size or size != args.per_device_train_batch_size
-            ) + " --activation_checkpointing" * (recompute and not args.activation_checkpointing)
-        return None
+def _show_memory(job: Job, estimate: memory.Memory, *, setup: Setup, tuning: Tuning) -> None:
+    capacity = setup.recipe.device.memory
+    rows = [(name, console.size(size)) for name, size in dataclasses.asdict(estimate).items()]
+    total = console.size(estimate.total)
+    if capacity:
+        total += f" of {console.size(capacity)}"
+    console.table(f"Memory per device ({job.recipe.device.kind}), estimated", [*rows, ("total", total)])
 
-    state = memory.state_memory(setup)
-    options = {"": state}
-    if job.backend.keeps_plain_state:
-        for count in (
-            2**power
-            for power in range(1, 11)
-            if 2**power >= job.recipe.processes and job.recipe.global_batch % 2**power == 0
-        ):
-            on_more = dataclasses.replace(setup.recipe, processes=count)
-            sharded = memory.state_memory(dataclasses.replace(setup, backend=Fsdp(args), recipe=on_more))
-            if sharded.total + activations(1, True) <= capacity:
-                launcher = f"(on {count} processes) " * (count != job.recipe.processes)
-                batch = (
-                    f"--per_device_train_batch_size 1 --gradient_accumulation_steps {job.recipe.global_batch // count}"
-                )
-                yield f"{launcher}--fsdp --activation_checkpointing {batch}"
-                break
-    if job.model.options.model_name_or_path and parameter_count(objective.model, True) == parameter_count(
-        objective.model
-    ):
-        options["--lora_r 16"] = dataclasses.replace(
-            state, gradients=state.gradients / 50, optimizer=state.optimizer / 50
-        )
-    for flags, needed in options.items():
-        if (change := smallest_change(needed)) is not None and flags + change:
-            yield (flags + change).strip()
+    if not capacity or estimate.total <= capacity:
+        console.say("The run is ready to start.")
+        return
+    is_pretrained = bool(job.model.options.model_name_or_path)
+    remedies = Remedies(setup, tuning, capacity=capacity).find(is_pretrained=is_pretrained)
+    if remedies:
+        console.say("\n  ".join(["It will not fit. Each of these would make it fit:", *remedies]))
+    else:
+        console.say("It will not fit. Use more devices with --fsdp, or a smaller model.")

@@ -7,57 +7,55 @@ from hf_clm.job.measurement import Measurement, Timing
 from hf_clm.system import console, disk
 
 
-def show(found: Measurement, estimated_bytes: float, has_dropout: bool) -> None:
-    processes = f"{found.processes} × " if found.processes > 1 else ""
-    timed = console.plural(found.steps - found.warm_up_steps, "step")
-    title = f"Measured on {processes}{found.device}, over {timed} after {found.warm_up_steps} of warm-up"
-    console.table(title, _rows(found, estimated_bytes, has_dropout))
+def show(measured: Measurement, estimated_bytes: float, *, has_dropout: bool) -> None:
+    devices = measured.device
+    if measured.processes > 1:
+        devices = f"{measured.processes} × {devices}"
+    timed_steps = console.plural(measured.steps - measured.warm_up_steps, "step")
+    title = f"Measured on {devices}, over {timed_steps} after {measured.warm_up_steps} of warm-up"
+    console.table(title, _rows(measured, estimated_bytes, has_dropout=has_dropout))
 
 
-def as_json(found: Measurement, estimated_bytes: float) -> str:
+def as_json(measured: Measurement, estimated_bytes: float) -> str:
     derived = {
         "estimated_memory_bytes": round(estimated_bytes),
-        "speed_up": _speed_up(found),
-        "largest_loss_difference": _loss_difference(found),
+        "speed_up": measured.speed_ratio,
+        "largest_loss_difference": measured.largest_loss_difference,
     }
-    return disk.to_json({**dataclasses.asdict(found), **derived})
+    return disk.to_json({**dataclasses.asdict(measured), **derived})
 
 
-def _speed_up(found: Measurement) -> float | None:
-    return found.tuned.tokens_per_second / found.plain.tokens_per_second if found.plain else None
+def _rows(measured: Measurement, estimated_bytes: float, *, has_dropout: bool) -> Iterator[tuple[str, str]]:
+    def columns(cell: Callable[[Timing], str], remark: str = "") -> str:
+        plain_cell = cell(measured.plain) if measured.plain else ""
+        return f"{cell(measured.tuned):<12}{plain_cell:<14}{remark}".rstrip()
 
-
-def _loss_difference(found: Measurement) -> float | None:
-    if found.plain is None:
-        return None
-    return max(abs(ours - theirs) for ours, theirs in zip(found.tuned.losses, found.plain.losses, strict=True))
-
-
-def _rows(found: Measurement, estimated_bytes: float, has_dropout: bool) -> Iterator[tuple[str, str]]:
-    def both(text: Callable[[Timing], str], remark: str = "") -> str:
-        return f"{text(found.tuned):<12}{text(found.plain) if found.plain else '':<14}{remark}".rstrip()
-
-    peak = (
-        f"{found.peak_flops / 1e12:,.0f} TFLOP/s"
-        if found.peak_flops >= 1e13
-        else f"{found.peak_flops / 1e9:,.0f} GFLOP/s"
-    )
-    source = "its best matmul just now" if found.peak_flops_measured else "its half-precision peak"
-    gain = f"{_speed_up(found):.2f} × as fast" if found.plain else "it ran out of memory"
-    yield "", f"{'tuned':<12}--fast false"
-    yield "Tokens a second", both(lambda path: f"{path.tokens_per_second:,.0f}", gain)
-    yield "MFU", both(lambda path: f"{path.mfu:.0%}", f"of {peak}, {source}")
-    estimate = f"the estimate for the tuned path was {console.size(estimated_bytes)}"
-    yield "Peak memory", both(lambda path: console.size(path.peak_memory_bytes), estimate)
-    yield "To the first step", both(lambda path: console.duration(path.seconds_to_first_step))
-    length = f"for {console.plural(found.run_steps, 'step')}, without evaluating and saving"
-    yield "Expected length", both(lambda path: console.duration(path.expected_seconds), length)
-    difference = ""
-    if found.plain:
-        difference = f"the losses differ by at most {_loss_difference(found):.2g} in any step"
+    if measured.plain:
+        speed_remark = f"{measured.speed_ratio:.2f} × as fast"
+        loss_remark = f"the losses differ by at most {measured.largest_loss_difference:.2g} in any step"
         if has_dropout:
-            difference += ", with dropout on"
-    yield "Last loss", both(lambda path: f"{path.losses[-1]:.4f}", difference)
-    yield "Parts that ran", ", ".join(found.tuned.parts_that_ran) or "none"
-    if found.tuned.parts_that_did_not_run:
-        yield "Did not run", ", ".join(found.tuned.parts_that_did_not_run)
+            loss_remark += ", with dropout on"
+    else:
+        speed_remark = "it ran out of memory"
+        loss_remark = ""
+    peak_source = "its best matmul just now" if measured.peak_flops_measured else "its half-precision peak"
+    mfu_remark = f"of {_flops(measured.peak_flops)}, {peak_source}"
+    memory_remark = f"the estimate for the tuned path was {console.size(estimated_bytes)}"
+    length_remark = f"for {console.plural(measured.run_steps, 'step')}, without evaluating and saving"
+
+    yield "", f"{'tuned':<12}--fast false"
+    yield "Tokens a second", columns(lambda timing: f"{timing.tokens_per_second:,.0f}", speed_remark)
+    yield "MFU", columns(lambda timing: f"{timing.mfu:.0%}", mfu_remark)
+    yield "Peak memory", columns(lambda timing: console.size(timing.peak_memory_bytes), memory_remark)
+    yield "To the first step", columns(lambda timing: console.duration(timing.seconds_to_first_step))
+    yield "Expected length", columns(lambda timing: console.duration(timing.expected_seconds), length_remark)
+    yield "Last loss", columns(lambda timing: f"{timing.losses[-1]:.4f}", loss_remark)
+    yield "Speed-ups used", ", ".join(measured.tuned.parts_that_ran) or "none"
+    if measured.tuned.parts_that_did_not_run:
+        yield "Did not run", ", ".join(measured.tuned.parts_that_did_not_run)
+
+
+def _flops(per_second: float) -> str:
+    if per_second >= 1e13:
+        return f"{per_second / 1e12:,.0f} TFLOP/s"
+    return f"{per_second / 1e9:,.0f} GFLOP/s"

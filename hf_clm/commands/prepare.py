@@ -6,12 +6,16 @@ from hf_clm.config import launch
 from hf_clm.config.settings import from_command_line
 from hf_clm.data import ledger
 from hf_clm.data.preparation import cache_folder
+from hf_clm.data.sampling.samples import Mixture, Samples
 from hf_clm.errors import UserError
 from hf_clm.job import footprint
+from hf_clm.job.job import Job
 from hf_clm.job.preparing import prepare_job
 from hf_clm.system import console, ranks
 
 _SHOWN_TOKENS = 96
+# The machine that prepares the data need not have the GPU that these ask for.
+_KEYS_THAT_NEED_A_GPU = ("tf32", "fp8")
 
 
 def command(argv: Sequence[str]) -> int:
@@ -21,28 +25,36 @@ def command(argv: Sequence[str]) -> int:
             raise UserError(
                 "streaming reads the data as it trains, so there is nothing to prepare. Pass --streaming false."
             )
-        # The machine that prepares need not be one that could train.
-        for key in ("tf32", "fp8"):
+        for key in _KEYS_THAT_NEED_A_GPU:
             settings.given.pop(key, None)
         job = prepare_job(settings)
-    data, folder = job.data, footprint.run_folder(job)
+
+    folder = footprint.run_folder(job)
     rows = [
-        (name, ledger.describe(data.ledger[split]) or "none")
-        for name, split in (("Training", "train"), ("Evaluation", "eval"))
+        ("Training", ledger.describe(job.data.ledger["train"]) or "none"),
+        ("Evaluation", ledger.describe(job.data.ledger["eval"]) or "none"),
+        ("First block", _start_of_first_sample(job)),
+        ("Token store", str(cache_folder(job.model.options.cache_dir))),
     ]
-    ids = (data.train if data.train is not None else next(iter(data.evaluation.values())))[0]["input_ids"][
-        :_SHOWN_TOKENS
-    ].tolist()
-    decodable = job.model.tokenizer is not None and max(ids) < len(job.model.tokenizer)
-    rows += [("First block", job.model.tokenizer.decode(ids) if decodable else " ".join(map(str, ids)))]
-    rows += [("Token store", str(cache_folder(job.model.options.cache_dir)))]
     if folder.read():
-        rows += [("Ledger", f"not written, since {folder.path} holds a run and its ledger")]
+        rows.append(("Ledger", f"not written, since {folder.path} holds a run and its ledger"))
     elif ranks.is_main():
         try:
-            folder.write_json("ledger.json", data.ledger)
+            folder.write_json("ledger.json", job.data.ledger)
         except OSError as error:
             raise UserError(f"cannot write to {folder.path}: {error.strerror}. Choose another output_dir.") from error
-        rows += [("Ledger", str(folder.path / "ledger.json"))]
+        rows.append(("Ledger", str(folder.path / "ledger.json")))
     console.table("Prepared", rows)
     return 0
+
+
+def _start_of_first_sample(job: Job) -> str:
+    """As text, or as ids where no tokenizer knows them."""
+    dataset = job.data.train
+    if not isinstance(dataset, Samples | Mixture):  # The job only evaluates.
+        dataset = next(iter(job.data.evaluation.values()))
+    ids = dataset[0]["input_ids"][:_SHOWN_TOKENS].tolist()
+    tokenizer = job.model.tokenizer
+    if tokenizer is not None and max(ids) < len(tokenizer):
+        return str(tokenizer.decode(ids))
+    return " ".join(str(token_id) for token_id in ids)

@@ -13,13 +13,13 @@ _REPORT = "report.html"
 
 
 def command(argv: Sequence[str]) -> int:
-    parser = Parser("report", "RUN [RUN ...] [--output FILE]", str(__doc__))
+    parser = Parser("report", usage="RUN [RUN ...] [--output FILE]", description=str(__doc__))
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run folder")
     parser.add_argument(
         "-o", "--output", type=Path, metavar="FILE", help="default: report.html in the run folder, or here for several"
     )
     flags = parser.parse_args(argv)
-    from hf_clm.report.page import render_report  # slow to import, so --help comes first
+    from hf_clm.report.page import render_report  # It is slow to import, so --help comes first.
 
     default_folder = flags.runs[0] if len(flags.runs) == 1 else Path()
     output = flags.output or default_folder / _REPORT

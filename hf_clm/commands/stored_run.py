@@ -3,18 +3,17 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-from hf_clm.checkpoints import catalog, manifests
+from hf_clm.checkpoints import catalog
 from hf_clm.checkpoints.run_folder import RunFolder
 from hf_clm.config import args_file, old_names
 from hf_clm.config.arguments import DataArguments
 from hf_clm.errors import UserError, first_line
 from hf_clm.system import disk
+from hf_clm.system.types import Json, JsonObject
 
 _TRAINING_SOURCES = ("train_file", "dataset_name", "dataset_config_name", "dataset_revision", "dataset_train_split")
-_WHICH_DATA = (
-    *_TRAINING_SOURCES,
+_EVALUATION_SOURCES = (
     "validation_file",
     "validation_split",
     "dataset_test_split",
@@ -24,39 +23,46 @@ _WHICH_DATA = (
 _TRAINING_ONLY = ("streaming", "shuffle_buffer", "max_train_samples", "overwrite_cache")
 # Keys that run code, such as trust_remote_code and eval_metrics, are never taken from a folder.
 _BESIDES_THE_DATA = ("cache_dir", "dtype", "per_device_eval_batch_size")
+_MODEL_FOLDER_PREFIXES = ("epoch-", "checkpoint-", "adapter")
 
 
 @dataclasses.dataclass
 class StoredRun:
     folder: Path
-    given: dict[str, Any]  # the settings that it was started with
+    given: JsonObject  # the settings that it was started with
 
     @classmethod
     def around(cls, model: Path) -> "StoredRun | None":
         """The run that `model` is the folder of, or is an export or a checkpoint of."""
-        is_part = model.is_dir() and model.absolute().name.startswith(("epoch-", "checkpoint-", "adapter"))
-        folder = model.absolute().parent if is_part and not (model / "args.json").exists() else model
-        recorded = _read(folder / "args.json")
-        if "_format_version" not in recorded:  # it is some other program's
+        folder = model
+        may_lie_in_a_run = model.is_dir() and model.absolute().name.startswith(_MODEL_FOLDER_PREFIXES)
+        if may_lie_in_a_run and not (model / "args.json").exists():
+            folder = model.absolute().parent
+        args_json = _read_if_there(folder / "args.json")
+        if "_format_version" not in args_json:  # It is missing, or is some other program's.
             return None
-        return cls(folder, args_file.given_keys(recorded, str(folder / "args.json")))
+        return cls(folder, args_file.given_keys(args_json, str(folder / "args.json")))
 
-    def settings_for(self, model: Path, flags: Sequence[str]) -> dict[str, Any]:
+    def settings_for(self, model: Path, flags: Sequence[str]) -> JsonObject:
         """The run's way of reading, and its own evaluation data unless `flags` name other data."""
+        keys = [field.name for field in dataclasses.fields(DataArguments)]
+        keys += _BESIDES_THE_DATA
+        if not (model / "config.json").exists():  # It is an adapter, whose base must be built as the run built it.
+            keys += ["config_name", "config_overrides"]
+
         left_out = set(_TRAINING_ONLY)
         if _names_data(flags):
-            left_out.update(_WHICH_DATA)
-        elif self.given.get("validation_file"):  # the training data is not needed, and may be gone
+            left_out.update(_TRAINING_SOURCES, _EVALUATION_SOURCES)
+        elif self.given.get("validation_file"):  # The training data is not needed, and may be gone.
             left_out.update(_TRAINING_SOURCES)
-        keys = [*(field.name for field in dataclasses.fields(DataArguments)), *_BESIDES_THE_DATA]
-        if not (model / "config.json").exists():  # an adapter, whose base must be built as the run built it
-            keys += ["config_name", "config_overrides"]
         return {key: self.given[key] for key in keys if key in self.given and key not in left_out}
 
-    def check_held_out(self, ledger: Mapping[str, Any], flags: Sequence[str]) -> None:
+    def check_held_out(self, ledger: Mapping[str, Json], flags: Sequence[str]) -> None:
         """Without evaluation data, a share of the training data is scored. That is fair only if the run left it out."""
-        recorded = _read(self.folder / "ledger.json")
-        if recorded and not _names_data(flags) and _holds_out(ledger) and not _holds_out(recorded):
+        runs_ledger = _read_if_there(self.folder / "ledger.json")
+        if not runs_ledger or _names_data(flags):
+            return
+        if _has_held_out_tokens(ledger) and not _has_held_out_tokens(runs_ledger):
             raise UserError(
                 f"the run in {self.folder} names no evaluation files, and was trained on all of its training data. "
                 "Give --validation_file."
@@ -65,32 +71,40 @@ class StoredRun:
 
 def models_in(folder: Path) -> dict[str, Path]:
     """A run's models by name, the most advanced last. Empty for a folder that is just a model, and no run."""
-    epochs = [path for path in folder.glob("epoch-*") if path.name.removeprefix("epoch-").isdigit()]
-    models = {path.name: path for path in sorted(epochs, key=lambda path: int(path.name.removeprefix("epoch-")))}
-    models = {name: _only_adapter_in(path) or path for name, path in models.items()}
-    has_final = (folder / "config.json").exists() or (folder / "adapter_config.json").exists()
     record = RunFolder(folder).read()
     status = record.get("status")
-    if has_final and (models or status):
+    models = {path.name: _loadable_folder(path) for path in _epoch_exports(folder)}
+    has_final_model = _is_a_model(folder)
+    if has_final_model and (models or status):
         models["final"] = folder
-    # A run that is being extended still has its earlier final model.
-    if not has_final or status not in (None, "finished"):
-        paths = (checkpoint.path for checkpoint in catalog.current(folder, record))
-        if newest := next((path for path in paths if manifests.damage(path) is None), None):
-            models[newest.name] = _only_adapter_in(newest) or newest
+    # A run that is being extended still has its earlier final model, and its checkpoints are ahead of that.
+    if not has_final_model or status not in (None, "finished"):
+        newest = catalog.newest_whole(catalog.current(folder, record), to_resume=False).checkpoint
+        if newest is not None:
+            models[newest.path.name] = _loadable_folder(newest.path)
     if status and not models:
         raise UserError(f"the run in {folder} has saved no model yet. Try again after its first checkpoint.")
     return models
 
 
-def _only_adapter_in(folder: Path) -> Path | None:
-    """peft saves an adapter that is not named "default" in a folder of its name."""
-    inner = list(folder.glob("*/adapter_config.json"))
-    is_a_model = (folder / "config.json").exists() or (folder / "adapter_config.json").exists()
-    return inner[0].parent if len(inner) == 1 and not is_a_model else None
+def _epoch_exports(folder: Path) -> list[Path]:
+    exports = [path for path in folder.glob("epoch-*") if path.name.removeprefix("epoch-").isdigit()]
+    return sorted(exports, key=lambda path: int(path.name.removeprefix("epoch-")))
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _is_a_model(folder: Path) -> bool:
+    return (folder / "config.json").exists() or (folder / "adapter_config.json").exists()
+
+
+def _loadable_folder(folder: Path) -> Path:
+    """peft saves an adapter that is not named "default" in a subfolder of its name."""
+    adapter_configs = list(folder.glob("*/adapter_config.json"))
+    if len(adapter_configs) == 1 and not _is_a_model(folder):
+        return adapter_configs[0].parent
+    return folder
+
+
+def _read_if_there(path: Path) -> JsonObject:
     try:
         return dict(disk.read_json(path)) if path.is_file() else {}
     except (OSError, ValueError, TypeError) as error:
@@ -98,10 +112,17 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _names_data(flags: Sequence[str]) -> bool:
-    keys = [flag.removeprefix("--").partition("=")[0].replace("-", "_") for flag in flags if flag.startswith("--")]
-    keys = [old_names.RENAMED[key].new if key in old_names.RENAMED else key for key in keys]
-    return any(key in ("validation_file", "train_file", "dataset_name") for key in keys)
+    for flag in flags:
+        if not flag.startswith("--"):
+            continue
+        key = flag.removeprefix("--").partition("=")[0].replace("-", "_")
+        if key in old_names.RENAMED:
+            key = old_names.RENAMED[key].new
+        if key in ("validation_file", "train_file", "dataset_name"):
+            return True
+    return False
 
 
-def _holds_out(ledger: Mapping[str, Any]) -> bool:
-    return any("held_out_tokens" in source for source in ledger.get("train", {}).get("sources", []))
+def _has_held_out_tokens(ledger: Mapping[str, Json]) -> bool:
+    sources = ledger.get("train", {}).get("sources", [])
+    return any("held_out_tokens" in source for source in sources)

@@ -47,19 +47,22 @@ class Blueprint:
     def load(self, backend: Backend, seed: int) -> LoadedModel:
         """Every rank must call this."""
         if self.given_model is not None:
-            model, origin = self.given_model, ModelOrigin.of(self.given_model)
+            model = self.given_model
+            origin = ModelOrigin.of(model)
         else:
-            # An adapter can be merged only into whole weights.
-            limit = None if self.adapter else backend.largest_loaded_whole
-            partitions = limit is not None and parameter_count(self.skeleton) >= limit
-            with contextlib.nullcontext() if partitions else internals.zero_init_off():
+            with _sharded_only_if(self._is_sharded_as_it_loads(backend)):
                 model = ranks.run_and_share(lambda: self._load_weights(seed))
             name = self.options.model_name_or_path
             origin = dataclasses.replace(ModelOrigin.of(model), base_name=name, loaded_by_us=True)
-        with contextlib.nullcontext() if internals.is_partitioned(model) else internals.zero_init_off():
+        with _sharded_only_if(internals.is_partitioned(model)):
             loaded = self._made_ready_to_train(model, origin, seed)
         remember_origin(loaded.model, loaded.origin)
         return loaded
+
+    def _is_sharded_as_it_loads(self, backend: Backend) -> bool:
+        if self.adapter or backend.largest_loaded_whole is None:  # An adapter can be merged only into whole weights.
+            return False
+        return parameter_count(self.skeleton) >= backend.largest_loaded_whole
 
     def _load_weights(self, seed: int) -> PreTrainedModel:
         with downloads.naming_cache_errors(self.options.cache_dir):
@@ -76,3 +79,8 @@ class Blueprint:
             if origin.earlier_adapter:
                 lora.note_large_adapters(origin.earlier_adapter)
         return LoadedModel(model, origin)
+
+
+def _sharded_only_if(is_wanted: bool) -> contextlib.AbstractContextManager[object]:
+    """Under ZeRO-3, transformers shards every module that it makes unless it is told not to."""
+    return contextlib.nullcontext() if is_wanted else internals.zero_init_off()

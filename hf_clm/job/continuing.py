@@ -30,7 +30,7 @@ def continued_job(loader: MaterialsLoader, newest_commits: dict[str, str]) -> tu
             materials = loader.load(wanted)
             job = _with_former_config(materials, run) or _job_for(materials, run)
         except UserError as error:
-            if run.default_folder is not None:  # it may be another command's run
+            if run.default_folder is not None:  # It may be another command's run.
                 continue
             if wanted != newest_commits:
                 raise UserError(f"{error} {commits.describe_moves(wanted, newest_commits)}") from error
@@ -45,10 +45,13 @@ def _candidates(request: Request) -> list[EarlierRun]:
     resume = request.args.resume_from_checkpoint
     if resume is False or not request.args.do_train:
         return []
-    if isinstance(resume, str) and (in_checkpoint := earlier_runs.in_checkpoint(Path(resume).expanduser())):
-        return in_checkpoint
+    if isinstance(resume, str):
+        run = earlier_runs.in_checkpoint(Path(resume).expanduser())
+        if run is not None:
+            return [run]
     if folder := named_folder(request):
-        return earlier_runs.in_folder(folder)
+        run = earlier_runs.in_folder(folder)
+        return [run] if run else []
     settings = identity.of_settings(request.settings, request.args, request.recipe)
     return earlier_runs.in_default_folders(DEFAULT_ROOT, identity.as_json(settings))
 
@@ -56,13 +59,14 @@ def _candidates(request: Request) -> list[EarlierRun]:
 def _job_for(materials: Materials, run: EarlierRun) -> Job | None:
     """None if the run turns out to be another command's. In a named folder, refusing that is left to the resume."""
     job = materials.make_job()
-    split_choice_error = materials.split_choice_error()
+    split_choice_errors = materials.split_choice_errors()
     continuing = job if _continues(job, run) else _on_former_tokens(materials, run)
     if continuing is not None:
-        for advice in split_choice_error:
+        for advice in split_choice_errors:
             console.note(f"the run goes on reading all that it began with. {advice}")
         return continuing
-    return job if run.default_folder is None and not split_choice_error else None
+    is_in_named_folder = run.default_folder is None
+    return job if is_in_named_folder and not split_choice_errors else None
 
 
 def _continues(job: Job, run: EarlierRun) -> bool:
@@ -83,7 +87,7 @@ def _on_former_tokens(materials: Materials, run: EarlierRun) -> Job | None:
             return None
     try:
         job = materials.make_job(former)
-    except UserError:  # no run can have begun on rows that were refused
+    except UserError:  # No run can have begun on rows that were refused.
         return None
     if not _continues(job, run):
         return None
@@ -102,12 +106,13 @@ def _with_former_config(materials: Materials, run: EarlierRun) -> Job | None:
         return None
     try:
         former = loading.load_config(model.options, as_first_released=True)
-    except Exception:  # no run can have begun with overrides that failed
+    except Exception:  # No run can have begun with overrides that failed.
         return None
     loading.fit_to_tokenizer(former, model.fitted_to, model.options)
     if _config_changes(run, former):
         return None
-    job = _job_for(dataclasses.replace(materials, model=dataclasses.replace(model, config=former)), run)
+    former_model = dataclasses.replace(model, config=former)
+    job = _job_for(dataclasses.replace(materials, model=former_model), run)
     if job is not None:
         console.note(
             "the run continues with the config that it began with. One under another run_name would get another from "

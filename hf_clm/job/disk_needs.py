@@ -10,7 +10,7 @@ from transformers.trainer_utils import SaveStrategy
 from hf_clm.job.job import Job
 from hf_clm.model.anatomy import parameter_count
 
-_AUTOMATIC_CHECKPOINTS = 3  # two are kept, while a third is being written
+_AUTOMATIC_CHECKPOINTS = 3  # Two are kept while a third is being written.
 
 
 class Folders(NamedTuple):
@@ -40,16 +40,18 @@ class DiskNeeds:
 def estimate(job: Job, model: nn.Module) -> DiskNeeds:
     args, workload = job.args, job.workload
     bytes_per_weight = next(model.parameters()).element_size()
-    whole = parameter_count(model) * bytes_per_weight
-    trained = parameter_count(model, trainable=True) * bytes_per_weight
-    exported = trained if job.model.options.lora_r else whole
-    # Adam has two moments for each weight. A backend that shards them also writes its own copies of the weights.
-    optimizer_state = trained * (2 if job.backend.keeps_plain_state else 4)
+    model_bytes = parameter_count(model) * bytes_per_weight
+    trained_bytes = parameter_count(model, trainable=True) * bytes_per_weight
+    export_bytes = trained_bytes if job.model.options.lora_r else model_bytes
+    checkpoint_bytes = export_bytes
+    if not args.save_only_model:
+        # Adam has two moments for each weight. A backend that shards them also writes its own copies of the weights.
+        checkpoint_bytes += trained_bytes * (2 if job.backend.keeps_plain_state else 4)
     epochs = workload.steps // workload.order.steps_per_epoch if workload.order else 0
     return DiskNeeds(
-        final_model=Folders(1, whole),
-        epoch_export=Folders(epochs if args.export_epochs else 0, exported),
-        checkpoint=Folders(_most_checkpoints(job, epochs), exported + (0 if args.save_only_model else optimizer_state)),
+        final_model=Folders(most=1, bytes_each=model_bytes),
+        epoch_export=Folders(most=epochs if args.export_epochs else 0, bytes_each=export_bytes),
+        checkpoint=Folders(most=_most_checkpoints(job, epochs), bytes_each=checkpoint_bytes),
     )
 
 
@@ -59,11 +61,11 @@ def _most_checkpoints(job: Job, epochs: int) -> int:
         requested = 0
     elif args.save_strategy == SaveStrategy.STEPS:
         interval = args.save_steps or 1
-        if interval < 1:  # a share of the run
+        if interval < 1:  # It is then a share of the run.
             interval *= steps
         requested = math.ceil(steps / max(1, int(interval)))
     else:
         requested = epochs + 1
-    if args.save_total_limit:  # one more is being written while those kept still stand
+    if args.save_total_limit:  # One more is being written while those kept still stand.
         requested = min(requested, args.save_total_limit + 1)
     return requested + (_AUTOMATIC_CHECKPOINTS if job.recipe.saves_automatically else 0)

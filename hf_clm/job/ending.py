@@ -20,7 +20,7 @@ def pause(job: Job, records: RunRecords, trainer: ClmTrainer, cause: str) -> Non
     else:
         outlook = "Checkpoints are off, so it cannot continue."
     console.say(f"Stopped by {cause} after step {step:,} of {trainer.state.max_steps:,}. {outlook}")
-    if cause == "max_minutes":  # after a signal, there may be no time for it
+    if cause == "max_minutes":  # After a signal there may be no time for the report.
         records.on_writing_ranks(records.write_report)
 
 
@@ -48,7 +48,7 @@ def finish(job: Job, records: RunRecords, trainer: ClmTrainer, training_results:
 def report_and_push(job: Job, records: RunRecords) -> None:
     """These follow a finished run. If they fail or are cut off, the same command makes up for them without training."""
 
-    def work() -> None:
+    def do_what_is_left() -> None:
         to_do = records.folder.read().get("to_do")
         if not to_do:
             return
@@ -56,11 +56,11 @@ def report_and_push(job: Job, records: RunRecords) -> None:
         if to_do["push_to"] and job.args.push_to_hub and ranks.is_main():
             try:
                 hub.push(records.folder.path, to_do["push_to"], job.args, message="End of training")
-            except Exception as error:  # the hub's client has many kinds
+            except Exception as error:  # The hub's client raises errors of many unrelated classes.
                 raise RunError(
                     f"the model is saved, but pushing it failed: {first_line(error)}. "
                     "Run the same command to try again."
                 ) from error
         records.folder.update(to_do=None)
 
-    records.on_writing_ranks(work)
+    records.on_writing_ranks(do_what_is_left)

@@ -6,6 +6,7 @@ from hf_clm.callbacks.metrics_file import MetricsFileCallback
 from hf_clm.callbacks.samples import SampleCallback
 from hf_clm.checkpoints import catalog
 from hf_clm.checkpoints.facts import RunFacts
+from hf_clm.checkpoints.run_folder import RunFolder
 from hf_clm.job import footprint, plan
 from hf_clm.job.job import Job
 from hf_clm.job.records import RunRecords
@@ -19,8 +20,8 @@ _RESULTS = "eval_results.json"
 def evaluate(job: Job, records: RunRecords) -> ClmTrainer:
     """A folder that holds a run or a model gets eval_results.json, and is otherwise left as it is."""
     folder = records.folder
-    holds_a_run = ranks.gather(bool(folder.read() or catalog.models(folder.path)))[0]
-    records.on_writing_ranks(lambda: folder.refuse_collisions([_RESULTS] if holds_a_run else _all_names(job, records)))
+    holds_a_run = ranks.run_and_share(lambda: _holds_a_run(folder), here=ranks.is_main())
+    records.on_writing_ranks(lambda: folder.refuse_collisions([_RESULTS] if holds_a_run else _all_names(job, folder)))
     trainer = make_trainer(job, RunFacts(settings=records.settings, ledger=job.data.ledger))
 
     def begin() -> None:
@@ -33,7 +34,7 @@ def evaluate(job: Job, records: RunRecords) -> ClmTrainer:
         trainer.remove_callback(SampleCallback)
     else:
         records.on_writing_ranks(begin)
-    console.table("Plan", plan.plan_rows(job, trainer.model, trainer.tuning.labels))
+    plan.show(job, trainer.model, trainer.tuning.labels)
 
     with contextlib.closing(trainer), ranks.keeping_pace(job.args.ddp_timeout):
         scores = trainer.evaluate()
@@ -45,9 +46,14 @@ def evaluate(job: Job, records: RunRecords) -> ClmTrainer:
     return trainer
 
 
-def _all_names(job: Job, records: RunRecords) -> list[str]:
+def _holds_a_run(folder: RunFolder) -> bool:
+    return bool(folder.read() or catalog.models(folder.path))
+
+
+def _all_names(job: Job, folder: RunFolder) -> list[str]:
+    """What the job writes in a folder of its own."""
     names = [_RESULTS, "all_results.json", "metrics.jsonl", "ledger.json"]
-    if not footprint.holds_edited_settings(records.folder):
+    if not footprint.holds_edited_settings(folder):
         names.append("args.json")
     if job.args.sample_prompts:
         names.append("samples.jsonl")

@@ -7,9 +7,11 @@ from hf_clm.checkpoints import collisions
 from hf_clm.checkpoints.resume import Start
 from hf_clm.checkpoints.run_folder import RunFolder
 from hf_clm.job.job import Job
-from hf_clm.system.run_files import RECORDS, is_result
+from hf_clm.system.run_files import MANIFEST, MODEL_CARD, RECORDS, TRAINER_STATE, is_result
 
-_EVERY_EXPORT = ("config.json", "model.safetensors", "README.md", "manifest.json")
+_EVERY_RUNS_RECORDS = ("run.json", "passes.json", "ledger.json", "metrics.jsonl", "report.html")
+_EVERY_RUNS_RESULTS = (TRAINER_STATE, "all_results.json", "train_results.json")
+_EVERY_MODELS_FILES = ("config.json", "model.safetensors", MODEL_CARD, MANIFEST)
 
 
 def run_folder(job: Job) -> RunFolder:
@@ -18,29 +20,40 @@ def run_folder(job: Job) -> RunFolder:
 
 def _inputs(job: Job) -> dict[Path, str]:
     """Each file that the job reads, with the key that names it."""
-    named = [(key, getattr(job.model.options, key)) for key in ("chat_template", "config_name", "tokenizer_name")]
-    named += [("model_name_or_path", job.model.options.model_name_or_path), ("model_name_or_path", job.model.adapter)]
-    named += [("the model", job.model.config.name_or_path)] if job.objects.model is not None else []
-    found = dict.fromkeys(job.data_files, "data")
-    for key, value in named:
-        path = Path(value).expanduser() if value else None
-        if path is not None and path.is_dir():  # which may be a run folder, whose records are no part of its model
-            found |= {file: key for file in path.iterdir() if file.name not in RECORDS and not is_result(file.name)}
-        elif path is not None and path.is_file():
-            found[path] = key
+    options = job.model.options
+    locations = [
+        ("chat_template", options.chat_template),
+        ("config_name", options.config_name),
+        ("tokenizer_name", options.tokenizer_name),
+        ("model_name_or_path", options.model_name_or_path),
+        ("model_name_or_path", job.model.adapter),
+    ]
+    if job.objects.model is not None:
+        locations.append(("the model", job.model.config.name_or_path))
+
+    inputs = dict.fromkeys(job.data_files, "data")
+    for key, location in locations:
+        if location:
+            inputs |= dict.fromkeys(_model_files_at(Path(location).expanduser()), key)
     if isinstance(job.args.resume_from_checkpoint, str):
         checkpoint = Path(job.args.resume_from_checkpoint).expanduser()
-        found |= dict.fromkeys(checkpoint.rglob("*"), "resume_from_checkpoint")
-    return found
+        inputs |= dict.fromkeys(checkpoint.rglob("*"), "resume_from_checkpoint")
+    return inputs
 
 
-def refuse_collisions(job: Job, folder: RunFolder, start: Start, more_names: Iterable[str] = ()) -> None:
-    """Raises if training from `start` would overwrite an input, or a file that is not the run's."""
+def _model_files_at(path: Path) -> list[Path]:
+    """A name on the hub gives none."""
+    if path.is_dir():  # It may be a run folder, whose records and results are not files of its model.
+        return [file for file in path.iterdir() if file.name not in RECORDS and not is_result(file.name)]
+    return [path] if path.is_file() else []
+
+
+def refuse_collisions(job: Job, folder: RunFolder, start: Start, *, more_names: Iterable[str] = ()) -> None:
+    """Raise if training from `start` would overwrite an input, or a file that is not the run's."""
     args = job.args
-    if start.over or start.fresh:
+    if start.is_new_run:
         folder.refuse_to_remove_inputs()
-    names = ["run.json", "passes.json", "ledger.json", "metrics.jsonl", "report.html"]
-    names += ["trainer_state.json", "all_results.json", "train_results.json", *_EVERY_EXPORT, *more_names]
+    names = [*_EVERY_RUNS_RECORDS, *_EVERY_RUNS_RESULTS, *_EVERY_MODELS_FILES, *more_names]
     if not holds_edited_settings(folder):
         names.append("args.json")
     if job.data.evaluation:
@@ -60,6 +73,7 @@ def refuse_collisions(job: Job, folder: RunFolder, start: Start, more_names: Ite
 
 def holds_edited_settings(folder: RunFolder) -> bool:
     """A run's args.json is there to be edited and passed back. It is the user's from then on, and no obstacle."""
-    written, path = folder.written(), folder.path / "args.json"
+    written = folder.written()
+    path = folder.path / "args.json"
     is_changed = written.knows("args.json") and path.is_file() and not written.owns("args.json")
     return is_changed and b'"_format_version"' in path.read_bytes()

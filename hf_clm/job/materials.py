@@ -30,7 +30,7 @@ class Materials:
     preparation: Preparation
     rehearsal: Rehearsal | None  # of the optimizer and the schedule
 
-    def split_choice_error(self) -> list[str]:
+    def split_choice_errors(self) -> list[str]:
         """Advice for each source that holds files which may or may not be meant as data."""
         sources = [*self.sources.train, *self.sources.evaluation]
         return [source.split_choice_error for source in sources if source.split_choice_error]
@@ -48,7 +48,8 @@ class Materials:
                 seed=None if recipe.sampling_strategy == "sequential" else recipe.data_seed,
             )
         )
-        if len({disk.digest_of(of_a_rank) for of_a_rank in ranks.gather(data.identity)}) > 1:
+        digests_on_all_ranks = ranks.gather(disk.digest_of(data.identity))
+        if len(set(digests_on_all_ranks)) > 1:
             raise UserError("the training data or the tokenizer differs between the nodes. Give each the same files.")
         workload = describe_workload(data.train if args.do_train else None, data.evaluation, recipe)
         return Job(self.request, model=self.model, data=data, workload=workload, data_files=self.sources.files())
@@ -72,7 +73,7 @@ class MaterialsLoader:
 
     def load(self, wanted_commits: dict[str, str]) -> Materials:
         if self._latest is None or self._latest.model.commits != wanted_commits:
-            self._latest = None  # in case loading fails
+            self._latest = None  # A failed load must not leave the earlier one in place.
             self._latest = self._load(wanted_commits)
         return self._latest
 
@@ -84,8 +85,8 @@ class MaterialsLoader:
         )
 
         tokenizer = job_tokenizer.tokenizer_for(request, options, config, sources)
-        is_chosen = job_tokenizer.is_needed(request, sources) or options.tokenizer_name or objects.tokenizer
-        fitted_to = tokenizer if is_chosen else None
+        is_wanted = job_tokenizer.is_needed(request, sources) or options.tokenizer_name or objects.tokenizer
+        fitted_to = tokenizer if is_wanted else None
         if objects.model is None:
             loading.fit_to_tokenizer(config, fitted_to, options)
         model = Blueprint(
@@ -129,20 +130,26 @@ class MaterialsLoader:
         is_declined = request.recipe.evaluation_declined
         if is_declined and (request.settings.get("validation_file") or request.objects.eval_dataset is not None):
             console.note("the evaluation data is not used, since eval_strategy or do_eval turns evaluation off.")
-        sources = discover(request.settings.data, hub_options, not is_declined, self._train_set, self._eval_set)
+        sources = discover(
+            request.settings.data,
+            hub_options,
+            evaluate=not is_declined,
+            train_set=self._train_set,
+            eval_set=self._eval_set,
+        )
         if sources.no_train_split and (request.args.do_train or not sources.evaluation):
             raise UserError(sources.no_train_split)
         return sources
 
 
 def rehearse_optimizer(request: Request, model: Blueprint) -> Rehearsal:
-    """It comes ahead of tokenizing, which may take hours, and so does checking what the settings need of the model."""
+    """Try the optimizer and what the settings need of the model, ahead of tokenizing, which may take hours."""
     args, backend = request.args, request.backend
-    layers = None
+    module = None
     if args.optim_target_modules or args.activation_checkpointing or backend.layers_to_wrap():
-        layers = model.skeleton if model.given_model is None else model.given_model
+        module = model.skeleton if model.given_model is None else model.given_model
         loading.check_supports(
-            layers,
+            module,
             activation_checkpointing=bool(args.activation_checkpointing),
             fsdp_layer_classes=backend.layers_to_wrap(),
         )
@@ -151,10 +158,10 @@ def rehearse_optimizer(request: Request, model: Blueprint) -> Rehearsal:
         request.recipe,
         given=request.settings.given,
         config=model.config,
-        model=layers if args.optim_target_modules else None,
+        model=module if args.optim_target_modules else None,
     )
     rehearsal.check_settings()
-    if not model.options.lora_r:  # adapters are float32
+    if not model.options.lora_r:  # Adapters are float32, which does not round small updates away.
         rounding.warn(
             args,
             model.given_model,

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from hf_clm.checkpoints import best
 from hf_clm.config.settings import Settings
 from hf_clm.data import ledger
 from hf_clm.data.preparation import check_cache_folder
@@ -27,14 +28,15 @@ def prepare_job(settings: Settings, objects: Objects | None = None) -> Job:
         materials, job = continued
     else:
         materials = loader.load(newest_commits)
-        if split_choice_error := materials.split_choice_error():
-            raise UserError(split_choice_error[0])
+        if errors := materials.split_choice_errors():
+            raise UserError(errors[0])
         job = materials.make_job()
 
     for warning in ledger.warnings(job.data.ledger):
         console.warn(warning)
     _check_metrics(job)
-    _note_idle_keys(job, materials.sources, loader.repositories)
+    _note_keys_without_effect(job, materials.sources, loader.repositories)
+    _note_unpinned(loader.repositories, job.model.commits)
     if materials.rehearsal is not None:
         materials.rehearsal.check_schedule(job.workload.steps)
     if job.workload.order:
@@ -49,7 +51,7 @@ def _check_metrics(job: Job) -> None:
             raise UserError(f"{key} is given, but nothing is evaluated. Give a validation_file, or remove it.")
     ranks.local_main_first(lambda: metrics.load_modules(args.eval_metrics or []))
     if args.eval_metrics or objects.compute_metrics or objects.trainer_class is not ClmTrainer:
-        return  # the names of their metrics are not known yet
+        return  # The names of their metrics are not known yet.
 
     plain_names = ["loss", "perplexity", "accuracy"]
     if job.model.tokenizer is not None:
@@ -58,20 +60,21 @@ def _check_metrics(job: Job) -> None:
     for set_name in job.data.evaluation:
         if set_name:
             names += [f"{set_name}_{name}" for name in plain_names]
-    if str(args.metric_for_best_model or "loss").removeprefix("eval_") not in names:
+    if best.metric_name(args).removeprefix("eval_") not in names:
         raise UserError(
             f"metric_for_best_model {args.metric_for_best_model!r} is never computed. Choose from {', '.join(names)}."
         )
 
 
-def _note_idle_keys(job: Job, sources: Sources, repositories: list[Repository]) -> None:
+def _note_keys_without_effect(job: Job, sources: Sources, repositories: list[Repository]) -> None:
     options = job.model.options
     model_name = options.model_name_or_path or options.config_name or options.tokenizer_name or "."
     reasons = {}
     if all(getattr(file, "format", "") != "text" for file in sources.inputs()):
         reasons["text_split"] = "no file is plain text"
     if not job.data.evaluation:
-        reasons["max_eval_samples"] = reasons["dataset_test_split"] = "nothing is evaluated"
+        reasons["max_eval_samples"] = "nothing is evaluated"
+        reasons["dataset_test_split"] = "nothing is evaluated"
     if Path(model_name).expanduser().exists():
         reasons["model_revision"] = "the model is not from the hub"
     if all(repository.kind != "dataset" for repository in repositories):
@@ -79,6 +82,9 @@ def _note_idle_keys(job: Job, sources: Sources, repositories: list[Repository]) 
     for key, reason in reasons.items():
         if key in job.settings.given:
             console.note(f"{key} has no effect: {reason}.")
+
+
+def _note_unpinned(repositories: list[Repository], commits: dict[str, str]) -> None:
     for repository in repositories:
-        if str(repository) not in job.model.commits:
+        if str(repository) not in commits:
             console.note(f"the hub named no commit for the {repository}, so a change there would go unnoticed.")

@@ -28,12 +28,12 @@ class RunRecords:
         self._args_json = args_file.record(job.settings.given, job.args)
         self.settings = args_file.settings_in(self._args_json)  # all of them, with the defaults
 
-    def on_writing_ranks(self, work: Callable[[], object]) -> None:
-        """Every rank must call this. Those that should save do the work, and an error reaches all."""
+    def on_writing_ranks(self, task: Callable[[], object]) -> None:
+        """Every rank must call this. Those that should save run the task, and an error reaches all."""
 
         def with_cause_named() -> None:
             try:
-                work()
+                task()
             except OSError as error:
                 raise write_errors.write_error(self.folder.path, error) from error
 
@@ -83,5 +83,5 @@ class RunRecords:
 
         try:
             self.folder.write_text("report.html", render_report([self.folder.path]))
-        except Exception as error:  # the model is safe, and must not look lost for the sake of a chart
+        except Exception as error:  # The model is safe, and must not look lost for the sake of a chart.
             console.warn(f"report.html was not written: {first_line(error)}.")

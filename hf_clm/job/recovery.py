@@ -15,7 +15,7 @@ from hf_clm.system import console, ranks
 from hf_clm.trainer import ClmTrainer
 
 _PLAN_FILE = "passes.json"
-_NEARBY_STEPS = 20
+_STEPS_OMITTED_BEFORE_A_THIRD_SPIKE = 20
 
 
 def _batch_settings(job: Job) -> list[object]:
@@ -39,7 +39,7 @@ def stored_plan(job: Job, folder: RunFolder) -> MicroBatchPlan | None:
         plan_here = MicroBatchPlan(
             record["size"], recompute=record["recompute"], shard_gradients=record.get("shard_gradients", False)
         )
-    plans = [plan for plan in ranks.gather(plan_here) if plan]  # nodes may not share the folder
+    plans = [plan for plan in ranks.gather(plan_here) if plan]  # Nodes may not share the folder.
     return micro_batches.most_cautious(plans) if plans else None
 
 
@@ -55,35 +55,44 @@ def may_split_micro_batches(trainer: ClmTrainer) -> bool:
 
 def after_out_of_memory(job: Job, folder: RunFolder, plan: MicroBatchPlan, *, may_split: bool) -> None:
     """Store a plan that needs less memory. Raises where there is none, or where this process cannot go on with it."""
-    recipe, backend = job.recipe, job.backend
-    holds_whole_gradients = backend.can_defer_reduction and plan.size < recipe.share and not plan.shard_gradients
-    smaller = (
-        plan if holds_whole_gradients else micro_batches.smaller(plan, recipe.share, may_split, recipe.micro_batch)
-    )
+    smaller = _plan_with_less_memory(job, plan, may_split=may_split)
     if smaller is None:
         raise RunError(
-            f"out of memory with passes of {console.plural(plan.size, 'sample')}. These help: a lower "
+            f"out of memory with micro-batches of {console.plural(plan.size, 'sample')}. These help: a lower "
             "--per_device_train_batch_size with a higher --gradient_accumulation_steps, --activation_checkpointing, "
             "a lower --block_size or --per_device_eval_batch_size, --lora_r, or sharding with --fsdp or --deepspeed. "
             "`hf-clm check` estimates each."
         )
-    smaller = dataclasses.replace(smaller, shard_gradients=backend.can_defer_reduction)
     store_plan(job, folder, smaller)
 
-    change = f"passes of {smaller.size}"
+    change = f"micro-batches of {smaller.size}"
     if smaller.recompute:
         change += " with activation checkpointing"
     if smaller.shard_gradients:
         change += ", sharded gradients"
-    if recipe.processes > 1 or not backend.keeps_plain_state:  # the other ranks are in a collective, and cannot be told
+    # Any other ranks are waiting in a collective, and cannot be told to begin again.
+    if job.recipe.processes > 1 or not job.backend.keeps_plain_state:
         raise RunError(
-            f"out of memory with passes of {plan.size}. Run the same command again: "
+            f"out of memory with micro-batches of {plan.size}. Run the same command again: "
             f"it continues with {change} and the same global batch."
         )
     console.warn(
-        f"out of memory with passes of {plan.size}. "
+        f"out of memory with micro-batches of {plan.size}. "
         f"Going on from the last checkpoint with {change} and the same global batch."
     )
+
+
+def _plan_with_less_memory(job: Job, plan: MicroBatchPlan, *, may_split: bool) -> MicroBatchPlan | None:
+    """Sharding the gradients is tried first, since it leaves the micro-batches as they are."""
+    recipe = job.recipe
+    can_shard_gradients = job.backend.can_defer_reduction
+    accumulates = plan.size < recipe.share
+    if can_shard_gradients and accumulates and not plan.shard_gradients:
+        return dataclasses.replace(plan, shard_gradients=True)
+    smaller = micro_batches.smaller(plan, share=recipe.share, may_split=may_split, micro_batch=recipe.micro_batch)
+    if smaller is None:
+        return None
+    return dataclasses.replace(smaller, shard_gradients=can_shard_gradients)
 
 
 def roll_back(job: Job, folder: RunFolder, spike: Spike) -> None:
@@ -92,7 +101,9 @@ def roll_back(job: Job, folder: RunFolder, spike: Spike) -> None:
 
 
 def _roll_back(job: Job, folder: RunFolder, spike: Spike) -> str:
-    record, limit = folder.read(), job.args.max_rollbacks
+    """Returns what it did, in words."""
+    record = folder.read()
+    limit = job.args.max_rollbacks
     omitted = set(record.get("passed_over", []))
     rollbacks = record.get("rollbacks", 0) + 1
     if rollbacks > limit:
@@ -100,16 +111,16 @@ def _roll_back(job: Job, folder: RunFolder, spike: Spike) -> str:
             f"{spike}, after {console.plural(limit, 'rollback')}. The step held {job.workload.samples_of(spike.step)}. "
             "Lower learning_rate, check that data, or raise max_rollbacks."
         )
-    first = spike.step
-    if {spike.step - 1, spike.step - 2} <= omitted:  # a third spike in a row suggests that the harm came before them
-        first = max(1, spike.step - _NEARBY_STEPS)
-    target = retention.rollback_target(folder, first)
+    first_omitted = spike.step
+    if {spike.step - 1, spike.step - 2} <= omitted:  # A third spike in a row suggests that the harm came before them.
+        first_omitted = max(1, spike.step - _STEPS_OMITTED_BEFORE_A_THIRD_SPIKE)
+    target = retention.rollback_target(folder, first_omitted)
     back_to = max(_named_checkpoints_step(job), target.step if target else 0)
-    first = max(first, back_to + 1)  # what that checkpoint has learned cannot be taken back
-    omitted |= set(range(first, spike.step + 1))
+    first_omitted = max(first_omitted, back_to + 1)  # What that checkpoint has learned cannot be taken back.
+    omitted.update(range(first_omitted, spike.step + 1))
     retention.roll_back(folder, back_to, passed_over=sorted(omitted), rollbacks=rollbacks)
-    steps = f"step {first}" if first == spike.step else f"steps {first} to {spike.step}"
-    return f"{spike}. Rolling back to step {back_to:,} and passing over the data of {steps} ({rollbacks} of {limit})."
+    steps = f"step {spike.step}" if first_omitted == spike.step else f"steps {first_omitted} to {spike.step}"
+    return f"{spike}. Rolling back to step {back_to:,} and omitting the data of {steps} ({rollbacks} of {limit})."
 
 
 def _named_checkpoints_step(job: Job) -> int:

@@ -122,8 +122,8 @@ def read_request(settings: Settings, objects: Objects) -> Request:
 def training_arguments(settings: Settings, **changes: object) -> ClmTrainingArguments:
     """A trainer changes its arguments, so each one gets its own."""
     given = settings.given
-    only_evaluates = not given.get("do_train", not given.get("do_eval"))
-    if only_evaluates and (given.get("deepspeed") or given.get("fsdp")):
+    trains = given.get("do_train", not given.get("do_eval"))
+    if not trains and (given.get("deepspeed") or given.get("fsdp")):
         console.note("evaluation alone needs no optimizer state to shard, so it runs without deepspeed and fsdp.")
         changes |= {"deepspeed": {}, "fsdp": False, "fsdp_config": None}
     return settings.training_arguments(**changes)
@@ -145,12 +145,11 @@ def _check_objects(settings: Settings, objects: Objects) -> None:
 
 
 def _check_optimizer(pair: object, given: JsonObject) -> None:
-    is_pair = isinstance(pair, tuple | list) and len(pair) == 2
-    if not is_pair or not callable(pair[0]) or not isinstance(pair[1], dict):  # type: ignore[index]
+    if not (isinstance(pair, tuple | list) and len(pair) == 2 and callable(pair[0]) and isinstance(pair[1], dict)):
         raise UserError('optimizer_cls_and_kwargs must be a pair such as (torch.optim.SGD, {"lr": 0.1}).')
     # As in Trainer, the optimizer is built from the pair alone, but for the weight decay of its groups.
     for key in ("optim", "optim_args", "learning_rate", "adam_beta1", "adam_beta2", "adam_epsilon"):
-        is_repeated = key == "learning_rate" and pair[1].get("lr") == given.get(key)  # type: ignore[index]
+        is_repeated = key == "learning_rate" and pair[1].get("lr") == given.get(key)
         if key in given and not is_repeated:
             console.note(f"{key} {to_json_value(given[key])} has no effect beside optimizer_cls_and_kwargs.")
 
@@ -168,7 +167,7 @@ def _check_precision(args: ClmTrainingArguments, recipe: Recipe) -> None:
 
 def _name_of(subject: object) -> str:
     """Without its module, which is __main__ or not depending on how a script is started."""
-    subject = getattr(subject, "func", subject)  # of a functools.partial
+    subject = getattr(subject, "func", subject)  # A functools.partial has the name of its function.
     return getattr(subject, "__name__", type(subject).__name__)
 
 

@@ -8,32 +8,47 @@ from hf_clm.callbacks.samples import SampleCallback
 from hf_clm.checkpoints import resume, retention
 from hf_clm.checkpoints.facts import RunFacts
 from hf_clm.checkpoints.resume import Start
+from hf_clm.checkpoints.run_folder import RunFolder
 from hf_clm.errors import UserError
 from hf_clm.job import disk_needs, footprint, recovery
 from hf_clm.job.job import Job
 from hf_clm.job.records import RunRecords
 from hf_clm.model.rehearsal import rehearse_export
 from hf_clm.system import console, ranks
+from hf_clm.system.run_files import TRAINER_STATE
+from hf_clm.system.types import JsonObject
 from hf_clm.trainer import ClmTrainer
 
 
-def choose_start(job: Job, records: RunRecords, *, is_retry: bool) -> Start:
+def find_start(job: Job, folder: RunFolder, *, is_retry: bool = False) -> Start:
     """A retry, after a rollback or running out of memory, goes on even if the user asked to start over."""
-    args, folder = job.args, records.folder
-    wanted = args.resume_from_checkpoint
+    wanted = job.args.resume_from_checkpoint
     if is_retry and wanted is False:
         wanted = None
+    return resume.choose(
+        folder,
+        job.identity,
+        resume=wanted,
+        overwrite=job.args.overwrite_output_dir,
+        backend=job.backend,
+        processes=job.recipe.processes,
+    )
 
-    def choose() -> Start:
+
+def choose_start(job: Job, records: RunRecords, *, is_retry: bool) -> Start:
+    """Find the start on the main rank, check that every rank can take it, and announce it."""
+    folder = records.folder
+
+    def restore_and_find() -> Start:
         folder.restore_replaced()
-        return resume.choose(folder, job.identity, wanted, args.overwrite_output_dir, job.backend, job.recipe.processes)
+        return find_start(job, folder, is_retry=is_retry)
 
-    start = ranks.run_and_share(choose, here=ranks.is_main())
+    start = ranks.run_and_share(restore_and_find, here=ranks.is_main())
     for warning in start.warnings:
         console.warn(warning)
     if not start.finished:
         records.on_writing_ranks(lambda: footprint.refuse_collisions(job, folder, start))
-    if start.checkpoint and not all(ranks.gather((start.checkpoint.path / "trainer_state.json").exists())):
+    if start.checkpoint and not all(ranks.gather((start.checkpoint.path / TRAINER_STATE).exists())):
         raise UserError(
             f"some nodes cannot see {start.checkpoint.path}. Copy it to each, and for later checkpoints put "
             "output_dir on a shared disk or set save_on_each_node."
@@ -44,24 +59,32 @@ def choose_start(job: Job, records: RunRecords, *, is_retry: bool) -> Start:
 
 
 def facts_for(job: Job, records: RunRecords, start: Start, started: float) -> RunFacts:
-    def read_record() -> dict:
-        stored = {} if start.fresh else records.folder.read()
+    """Every rank must call this."""
+
+    def read_record() -> JsonObject:
+        stored = {} if start.is_new_run else records.folder.read()
         return {"tracker_id": uuid.uuid4().hex[:12], **stored}
 
     record = ranks.run_and_share(read_record, here=ranks.is_main())
-    is_at_an_end = start.checkpoint is not None and start.checkpoint.manifest.get("ends_a_run_of") == job.workload.steps
-    is_named = "resumed_from" in start.remember  # naming such a checkpoint asks to go on from it
     return RunFacts(
         identity=job.identity,
         settings=records.settings,
         ledger=job.data.ledger,
         tracker_id=record["tracker_id"],
-        stored_plan=None if start.fresh else recovery.stored_plan(job, records.folder),
+        stored_plan=None if start.is_new_run else recovery.stored_plan(job, records.folder),
         omitted_steps=record.get("passed_over", []),
         started=started,
         folder=records.folder,
-        ended_early=is_at_an_end and not is_named,
+        ended_early=_has_ended_at(start, job.workload.steps),
     )
+
+
+def _has_ended_at(start: Start, steps: int) -> bool:
+    """Whether a run of this length ended with the checkpoint, as it does when a callback stops it."""
+    is_newly_named = "resumed_from" in start.record_changes  # Naming a checkpoint asks to go on from it.
+    if start.checkpoint is None or is_newly_named:
+        return False
+    return start.checkpoint.manifest.get("ends_a_run_of") == steps
 
 
 def begin(job: Job, records: RunRecords, trainer: ClmTrainer, start: Start) -> None:
@@ -73,18 +96,20 @@ def begin(job: Job, records: RunRecords, trainer: ClmTrainer, start: Start) -> N
         names = rehearse_export(trainer.model, job.model.tokenizer, trainer.origin)
         if trainer.callback_handler.of_class(SampleCallback):
             names.add("samples.jsonl")
-        footprint.refuse_collisions(job, folder, start, sorted(names))
+        footprint.refuse_collisions(job, folder, start, more_names=sorted(names))
 
     def write() -> None:
         folder.path.mkdir(parents=True, exist_ok=True)
         folder.clear_leftovers()
-        if not start.over:
+        if not start.removes_models:  # Otherwise the old run's files are about to make room.
             _check_space(folder.path, at_once=needs.at_once, in_all=0 if start.checkpoint else needs.total)
-        if start.over or (start.fresh and folder.read()):
+        if start.removes_models or (start.is_new_run and folder.read()):
             folder.start_over()
-        folder.update(identity=job.identity, status="running", tracker_id=trainer.facts.tracker_id, **start.remember)
+        folder.update(
+            identity=job.identity, status="running", tracker_id=trainer.facts.tracker_id, **start.record_changes
+        )
         retention.finish_removals(
-            folder, start.checkpoint, job.args.save_total_limit, rolls_back=job.args.spike_guard == "rollback"
+            folder, start.checkpoint, limit=job.args.save_total_limit, rolls_back=job.args.spike_guard == "rollback"
         )
         recovery.store_plan(job, folder, trainer.tuning.micro_batch_plan)
         records.write_settings()

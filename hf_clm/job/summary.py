@@ -7,97 +7,122 @@ from pathlib import Path
 from transformers import TrainerState, TrainingArguments
 
 from hf_clm.callbacks.eval_logging import number
-from hf_clm.checkpoints import manifests
+from hf_clm.checkpoints import best, manifests
 from hf_clm.checkpoints.final_model import step_of_final_model
 from hf_clm.checkpoints.state import evaluations, run_state
 from hf_clm.system.console import count, duration, plural
 from hf_clm.system.metric_names import STEP, public_name, public_names
+from hf_clm.system.types import JsonObject
 from hf_clm.trainer import ClmTrainer
 
-Row = tuple[str, str]
-Scores = dict[str, float]  # one evaluation, under the public names; None where a score is not finite
 
-
-def summary_rows(trainer: ClmTrainer, seconds: float) -> Iterator[Row]:
+def summary_rows(trainer: ClmTrainer, seconds: float) -> Iterator[tuple[str, str]]:
     args, state = trainer.args, trainer.state
-    folder, saved_step = Path(str(args.output_dir)), step_of_final_model(state, args.load_best_model_at_end)
-    scores = [public_names(entry, entry["step"]) for entry in evaluations(state)]
-    yield from _training(state, seconds, trainer.facts.omitted_steps)
-    yield from _before_and_after(scores, saved_step)
-    yield from _best(args, state, saved_step)
-    if saved_step == state.global_step:
+    folder = Path(str(args.output_dir))
+    final_step = step_of_final_model(state, args.load_best_model_at_end)
+    omitted_steps = trainer.facts.omitted_steps
+
+    yield "Trained", f"{_length(state)}; this start took {duration(seconds)}"
+    if training_loss := _training_loss(state, omitted_steps):
+        yield "Training loss", training_loss
+    if skipped_steps := run_state(state).get("skipped_steps"):
+        yield "Skipped steps", f"{len(skipped_steps):,}, the first being step {skipped_steps[0]:,}"
+    if omitted_steps:
+        yield "Omitted", f"the data of {plural(len(omitted_steps), 'step')}, listed in ledger.json"
+    yield from _evaluation_loss_rows(state, final_step)
+    yield from _best_rows(args, state, final_step)
+    if final_step == state.global_step:
         yield "Model", str(folder)
     else:
-        yield "Model", f"{folder}, with the weights of step {saved_step:,} (load_best_model_at_end)"
+        yield "Model", f"{folder}, with the weights of step {final_step:,} (load_best_model_at_end)"
     if (folder / "report.html").exists():
         yield "Report", str(folder / "report.html")
 
 
-def _training(state: TrainerState, seconds: float, passed_over: list[int]) -> Iterator[Row]:
-    memory = run_state(state)
+def _length(state: TrainerState) -> str:
     steps = plural(state.global_step, "step")
     if state.global_step < state.max_steps:
         steps = f"{state.global_step:,} of {state.max_steps:,} steps, when a callback ended the run"
-    yield "Trained", f"{steps}, {count(memory.get('tokens', 0))} tokens; this start took {duration(seconds)}"
-    # A step that was passed over had no data, and so no loss.
-    logs = [
-        public_names(entry, entry["step"])
-        for entry in state.log_history
-        if "loss" in entry and (entry["step"] not in passed_over or math.isfinite(entry["loss"]))
-    ]
-    if len(logs) > 1:
-        first, last = logs[0], logs[-1]
-        losses = f"{number(first['train/loss'])} → {number(last['train/loss'])}"
-        yield "Training loss", f"{losses}, logged at steps {first[STEP]:,} and {last[STEP]:,}"
-    elif logs:
-        yield "Training loss", f"{number(logs[0]['train/loss'])} {_when(logs[0])}"
-    if skipped := memory.get("skipped_steps"):
-        yield "Skipped steps", f"{len(skipped):,}, the first being step {skipped[0]:,}"
-    if passed_over:
-        yield "Passed over", f"the data of {plural(len(passed_over), 'step')}, listed in ledger.json"
+    return f"{steps}, {count(run_state(state).get('tokens', 0))} tokens"
 
 
-def _when(record: Scores) -> str:
-    return f"at step {record[STEP]:,}" if record[STEP] else "before"
+def _training_loss(state: TrainerState, omitted_steps: list[int]) -> str | None:
+    logs = []
+    for entry in state.log_history:
+        if "loss" not in entry:
+            continue
+        had_no_data = entry["step"] in omitted_steps and not math.isfinite(entry["loss"])
+        if not had_no_data:
+            logs.append(_under_public_names(entry))
+    if not logs:
+        return None
+    first, last = logs[0], logs[-1]
+    if len(logs) == 1:
+        return _value_and_step(first, "train/loss")
+    losses = f"{number(first['train/loss'])} → {number(last['train/loss'])}"
+    return f"{losses}, logged at steps {first[STEP]:,} and {last[STEP]:,}"
 
 
-def _ends(first: Scores, last: Scores, key: str) -> str:
-    ends = [last] if first[STEP] == last[STEP] else [first, last]
-    return " → ".join(f"{number(record[key])} {_when(record)}" for record in ends)
-
-
-def _before_and_after(scores: list[Scores], saved_step: int) -> Iterator[Row]:
-    """Each set's first loss, and that of the model that was saved."""
-    saved = next((record for record in reversed(scores) if record[STEP] <= saved_step), {})
-    for key in (key for key in saved if key.endswith("/loss")):
-        first = next(record for record in scores if key in record)
-        text = _ends(first, saved, key)
-        if first[key] is not None and (saved[key] is None or saved[key] > first[key]):
+def _evaluation_loss_rows(state: TrainerState, final_step: int) -> Iterator[tuple[str, str]]:
+    """Each evaluation set's first loss, and that of the final model."""
+    logs = [_under_public_names(entry) for entry in evaluations(state) if entry["step"] <= final_step]
+    if not logs:
+        return
+    final = logs[-1]
+    for key in final:
+        if not key.endswith("/loss"):
+            continue
+        first = next(log for log in logs if key in log)
+        text = _value_and_step(final, key)
+        if first[STEP] != final[STEP]:
+            text = f"{_value_and_step(first, key)} → {text}"
+        if first[key] is not None and (final[key] is None or final[key] > first[key]):
             text += "  (worse)"
         yield key, text
 
 
-def _best(args: TrainingArguments, state: TrainerState, saved_step: int) -> Iterator[Row]:
-    """The best of the epochs' exports, if each was scored, and any evaluation that beat it and the saved model."""
-    metric = "eval_" + (args.metric_for_best_model or "loss").removeprefix("eval_")
-    choose = max if args.metric_for_best_model and args.greater_is_better else min
-    scored = {entry["step"]: entry for entry in evaluations(state) if metric in entry}
-    values = {step: entry[metric] for step, entry in scored.items() if math.isfinite(entry[metric])}
-    if not values:
+def _under_public_names(entry: dict[str, float]) -> JsonObject:
+    """A value that is not finite becomes None."""
+    return public_names(entry, int(entry["step"]))
+
+
+def _value_and_step(log: JsonObject, key: str) -> str:
+    when = f"at step {log[STEP]:,}" if log[STEP] else "before"
+    return f"{number(log[key])} {when}"
+
+
+def _best_rows(args: TrainingArguments, state: TrainerState, final_step: int) -> Iterator[tuple[str, str]]:
+    """The best of the epochs' exports, if each was scored, and any evaluation that beat it and the final model."""
+    metric = best.metric_name(args)
+    best_of = max if args.metric_for_best_model and args.greater_is_better else min
+    logs = [entry for entry in evaluations(state) if metric in entry]
+    scores = {int(entry["step"]): entry[metric] for entry in logs}
+    finite_scores = {step: score for step, score in scores.items() if math.isfinite(score)}
+    if not finite_scores:
         return
-    name = public_name(metric, next(iter(scored.values())))
-    epochs = _exported_epochs(Path(args.output_dir), state.global_step)
-    shown = [saved_step]
-    if len(epochs) > 1 and epochs.keys() <= scored.keys() and epochs.keys() & values.keys():
-        step = choose((step for step in epochs if step in values), key=values.__getitem__)
-        shown.append(step)
-        yield "Best epoch", f"{epochs[step]}, with {name} {number(values[step])}"
-    step = choose(values, key=values.__getitem__)
-    if all(values.get(other) != values[step] for other in shown):
-        yield "Best score", f"{name} {number(values[step])} " + (f"at step {step:,}" if step else "before training")
+    name = public_name(metric, logs[0])
+    scores_shown = [scores.get(final_step)]
+
+    exports = _epoch_exports(Path(str(args.output_dir)), last_step=state.global_step)
+    every_export_is_scored = all(step in scores for step in exports)
+    candidates = [step for step in exports if step in finite_scores]
+    if len(exports) > 1 and every_export_is_scored and candidates:
+        step = best_of(candidates, key=lambda step: scores[step])
+        scores_shown.append(scores[step])
+        yield "Best epoch", f"{exports[step]}, with {name} {number(scores[step])}"
+
+    step = best_of(finite_scores, key=lambda step: scores[step])
+    if scores[step] not in scores_shown:
+        when = f"at step {step:,}" if step else "before training"
+        yield "Best score", f"{name} {number(scores[step])} {when}"
 
 
-def _exported_epochs(folder: Path, last_step: int) -> dict[int, Path]:
-    """By the step that each export records."""
-    steps = {path: (manifests.read_manifest(path) or {}).get("step") for path in folder.glob("epoch-*")}
-    return dict(sorted((step, path) for path, step in steps.items() if step is not None and step <= last_step))
+def _epoch_exports(folder: Path, last_step: int) -> dict[int, Path]:
+    """By the step that each export records, in order."""
+    exports = {}
+    for path in sorted(folder.glob("epoch-*")):
+        manifest = manifests.read_manifest(path) or {}
+        step = manifest.get("step")
+        if step is not None and step <= last_step:
+            exports[step] = path
+    return dict(sorted(exports.items()))

@@ -45,13 +45,14 @@ def _trained_bpe(request: Request, sources: Sources) -> str:
     text_sources = [source for source in sources.train if source.reading.kind != IDS]
     if not text_sources:
         raise UserError("train_tokenizer_vocab_size needs text, and the training data holds input_ids. Remove it.")
-    described = [(source.reading, [file.sampled_digest() for file in source.inputs]) for source in text_sources]
-    cached = cache_folder(options.cache_dir) / "tokenizers" / f"{disk.digest_of([size, described])}.json"
-    if not request.settings.get("overwrite_cache") and (stored := tokenizer_cache.read(cached)):
+    fingerprints = [(source.reading, [file.sampled_digest() for file in source.inputs]) for source in text_sources]
+    cache_file = cache_folder(options.cache_dir) / "tokenizers" / f"{disk.digest_of([size, fingerprints])}.json"
+    stored = None if request.settings.get("overwrite_cache") else tokenizer_cache.read(cache_file)
+    if stored:
         return stored
 
     console.say(f"Training a tokenizer of {size:,} tokens.")
     characters_each = _TRAINING_CHARACTERS // len(text_sources)
     trained = train_bpe((text for source in text_sources for text in source.texts(characters_each)), size)
-    tokenizer_cache.write(cached, trained)
+    tokenizer_cache.write(cache_file, trained)
     return trained

@@ -10,6 +10,7 @@ from hf_clm.checkpoints.facts import RunFacts
 from hf_clm.errors import UserError
 from hf_clm.job.job import Job
 from hf_clm.job.request import training_arguments
+from hf_clm.system.run_files import TRAINER_STATE
 from hf_clm.trainer import ClmTrainer
 
 _PASSED_ON = (
@@ -48,7 +49,7 @@ def make_trainer(
         facts=facts,
         **given,
     )
-    if trainer.facts.started != facts.started:
+    if trainer.facts.started != facts.started:  # The trainer has made facts of its own.
         raise UserError(
             f"{objects.trainer_class.__name__} must pass `facts` on to ClmTrainer, or the run could not be resumed. "
             "Take **kwargs in its constructor, and hand them to super().__init__."
@@ -61,6 +62,6 @@ def trainer_of_finished_run(job: Job) -> ClmTrainer:
     model = AutoModelForCausalLM.from_pretrained(job.folder, trust_remote_code=job.model.options.trust_remote_code)
     trainer = make_trainer(job, RunFacts(identity=job.identity, ledger=job.data.ledger), model=model)
     with contextlib.suppress(OSError):
-        trainer.state = TrainerState.load_from_json(str(job.folder / "trainer_state.json"))
+        trainer.state = TrainerState.load_from_json(str(job.folder / TRAINER_STATE))
     trainer.close()
     return trainer
