@@ -7,15 +7,16 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset
-from transformers import PreTrainedTokenizerBase, Trainer, TrainerCallback, TrainingArguments
+from transformers import DataCollator, PreTrainedTokenizerBase, Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import TrainOutput
+from transformers.utils import ModelOutput
 
 from hf_clm import schedule
 from hf_clm.backends.gathering import gathered
@@ -40,7 +41,8 @@ from hf_clm.data.sampling.workload import EvaluationRows, Rows, describe_workloa
 from hf_clm.errors import UserError
 from hf_clm.evaluation import for_trainer
 from hf_clm.evaluation.evaluator import Evaluator
-from hf_clm.evaluation.step_loss import TUNED, StepLoss
+from hf_clm.evaluation.step_loss import TUNED, Count, StepLoss
+from hf_clm.model.anatomy import language_model
 from hf_clm.model.model_init import first_model
 from hf_clm.model.origin import ModelOrigin, remember_origin
 from hf_clm.optim import muon, stand_in
@@ -57,6 +59,9 @@ class ClmTrainer(Trainer):
     args: ClmTrainingArguments
     model: nn.Module
     callback_handler: Callbacks
+    train_dataset: Rows | None  # type: ignore[assignment]
+    lr_scheduler: LRScheduler | None  # type: ignore[assignment]
+    model_init: Callable[..., nn.Module] | None  # type: ignore[assignment]
 
     def __init__(
         self,
@@ -86,7 +91,7 @@ class ClmTrainer(Trainer):
         # Tuning comes ahead of Trainer's constructor, since accelerate reads the micro-batches' size there.
         self.processing_class = processing_class
         self.step_loss = StepLoss()
-        self._tune(model, Extensions.of(self, callbacks or [], options))
+        self._tune(model, Extensions.of(self, language_model(model), callbacks or [], options))
         exporter = Exporter(self.origin, dtype=self.backend.export_dtype(model), ledger=facts.ledger)
         self.saver = Saver(self.backend, exporter, facts.identity, rolls_back=self.args.spike_guard == "rollback")
         options["callbacks"] = standard_callbacks(
@@ -99,9 +104,9 @@ class ClmTrainer(Trainer):
             saver=self.saver,
             evaluates=eval_dataset is not None and not self.recipe.evaluation_declined,
         )
-        options |= {"train_dataset": train_dataset, "eval_dataset": eval_dataset, "processing_class": processing_class}
+        options.update(train_dataset=train_dataset, eval_dataset=eval_dataset, processing_class=processing_class)
         with self.backend.building_accelerator():
-            super().__init__(model, self.args, data_collator or ClmCollator(), **options)
+            super().__init__(model, self.args, cast(DataCollator, data_collator or ClmCollator()), **options)
         self.backend.adjust_accelerator(self.accelerator)
         self.callback_handler = Callbacks.replacing(self.callback_handler)
         self.model_init = model_init
@@ -127,7 +132,12 @@ class ClmTrainer(Trainer):
 
     def _extensions(self) -> Extensions:
         """As they are now. A user may add one after the constructor."""
-        return Extensions.of(self, self.callback_handler.callbacks, vars(self))
+        return Extensions.of(self, language_model(self.model), self.callback_handler.callbacks, vars(self))
+
+    def _collator(self) -> Collate:
+        return batching.collator_for(
+            self.data_collator, self.model, args=self.args, workload=self.workload, extensions=self._extensions()
+        )
 
     # Starting and ending
 
@@ -187,7 +197,7 @@ class ClmTrainer(Trainer):
             return super().get_train_dataloader()
         return batching.step_loader(
             self.train_dataset,
-            batching.collator_for(self.data_collator, self.model, self.args, self.step_loss.extensions),
+            self._collator(),
             args=self.args,
             workload=self.workload,
             may_regroup=self.tuning.may_regroup,
@@ -207,23 +217,17 @@ class ClmTrainer(Trainer):
 
     # The loss
 
-    def get_batch_samples(
-        self, epoch_iterator: Iterator, num_batches: int, device: torch.device
-    ) -> tuple[list, Tensor | int | None]:
+    def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, Count]:
         micro_batches = list(itertools.islice(epoch_iterator, num_batches))
         return micro_batches, self.step_loss.count(self, micro_batches)
 
-    def training_step(self, model: nn.Module, inputs: dict, num_items_in_batch: Tensor | int | None = None) -> Tensor:
+    def training_step(self, model: nn.Module, inputs: dict, num_items_in_batch: Count = None) -> Tensor:
         with self.step_loss.one_pass(self, inputs, num_items_in_batch) as inputs:
             return super().training_step(model, inputs, num_items_in_batch)
 
     def compute_loss(
-        self,
-        model: nn.Module,
-        inputs: dict,
-        return_outputs: bool = False,
-        num_items_in_batch: Tensor | int | None = None,
-    ) -> Tensor | tuple[Tensor, Any]:
+        self, model: nn.Module, inputs: dict, return_outputs: bool = False, num_items_in_batch: Count = None
+    ) -> Tensor | tuple[Tensor, ModelOutput]:
         if TUNED in inputs and num_items_in_batch is not None:
             return self.step_loss.tuned_loss(self, model, inputs[TUNED], num_items_in_batch)
         return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
@@ -239,11 +243,12 @@ class ClmTrainer(Trainer):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> dict[str, float]:
-        dataset = self.workload.all_rows_of(for_trainer.chosen_dataset(self, eval_dataset))
+        dataset = for_trainer.chosen_dataset(self, eval_dataset, self.workload)
         scores = for_trainer.scores(
             self,
             self.evaluator,
             dataset,
+            collate=self._collator(),
             extensions=self._extensions(),
             ignore_keys=ignore_keys,
             prefix=metric_key_prefix,
@@ -253,7 +258,7 @@ class ClmTrainer(Trainer):
         return scores
 
     def get_test_dataloader(self, test_dataset: Dataset) -> DataLoader:
-        collator = batching.collator_for(self.data_collator, self.model, self.args, self._extensions())
+        collator = self._collator()
         # Trainer would drop the last rows, as in training, and hide columns from the collator that training showed it.
         as_in_training = replaced(self.args, dataloader_drop_last=False, remove_unused_columns=False)
         with as_in_training, replaced(self, data_collator=collator):

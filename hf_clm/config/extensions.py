@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from torch import nn
 from transformers import Trainer, TrainerCallback
 
 _OUR_MODULES = ("hf_clm.", "transformers.")
@@ -21,12 +22,21 @@ class Extensions:
 
     @classmethod
     def of(
-        cls, trainer: Trainer, callbacks: Iterable[TrainerCallback | type], arguments: Mapping[str, object]
+        cls,
+        trainer: Trainer,
+        model: nn.Module,
+        callbacks: Iterable[TrainerCallback | type],
+        arguments: Mapping[str, object],
     ) -> "Extensions":
-        """`arguments` holds the values that the trainer has, or is being made with, under its constructor's names."""
+        """`model` is the one inside any adapters.
+
+        `arguments` holds the values that the trainer has, or is being made with, under its constructor's names.
+        """
         loss = overridden(trainer, "compute_loss", "_prepare_inputs")
         if loss is None and arguments.get("compute_loss_func"):
             loss = "your compute_loss_func"
+        if loss is None and _overrides_a_stock_forward(model):
+            loss = "your model's forward"
         optimizer = overridden(trainer, "create_optimizer", "get_optimizer_cls_and_kwargs")
         if arguments.get("optimizer_cls_and_kwargs"):
             optimizer = "your optimizer_cls_and_kwargs"
@@ -58,6 +68,13 @@ class Extensions:
     def micro_batch_reader(self) -> str | None:
         """What may compute over a whole micro-batch, so that each must hold the samples that Trainer's would."""
         return self.loss or self.training_step or self.loader
+
+
+def _overrides_a_stock_forward(model: nn.Module) -> bool:
+    """People subclass one of transformers' models to change the loss that it returns for `labels`."""
+    owners = [owner for owner in type(model).__mro__ if "forward" in vars(owner)]
+    is_stock = [owner.__module__.startswith("transformers.models.") for owner in owners]
+    return any(is_stock) and not is_stock[0]
 
 
 def overridden(subject: object, *methods: str) -> str | None:

@@ -2,27 +2,58 @@
 
 import inspect
 from collections.abc import Collection
+from dataclasses import dataclass
 
+import numpy as np
 from torch import nn
 from transformers import TrainingArguments
 from transformers.trainer_utils import RemoveColumnsCollator
 
 from hf_clm.config.extensions import Extensions
-from hf_clm.data.collator import ClmCollator, Collate, OrdinaryCollator
+from hf_clm.data.collator import Batch, ClmCollator, Collate, OrdinaryCollator
 from hf_clm.data.sampling.loader import StepLoader, Workers
+from hf_clm.data.sampling.samples import Mixture, Samples
+from hf_clm.data.sampling.stream import Stream
 from hf_clm.data.sampling.workload import Rows, Workload
 from hf_clm.errors import UserError
 from hf_clm.model.anatomy import language_model
+from hf_clm.system.types import Row
+
+_COLUMNS_TO_KEEP = {"labels": "say what to train on", "position_ids": "keep the documents of a sample apart"}
 
 
-def collator_for(given: Collate, model: nn.Module, args: TrainingArguments, extensions: Extensions) -> Collate:
+def collator_for(
+    given: Collate, model: nn.Module, *, args: TrainingArguments, workload: Workload, extensions: Extensions
+) -> Collate:
     """What makes the batches, for the trainer's `data_collator`."""
-    if type(given) is ClmCollator and (extensions.training_loss or extensions.evaluation_loss):
-        return OrdinaryCollator(given.pad_token_id, keeps_other_columns=not args.remove_unused_columns)
+    if type(given) is ClmCollator:
+        if extensions.training_loss or extensions.evaluation_loss:
+            return OrdinaryCollator(given.pad_token_id, keeps_other_columns=not args.remove_unused_columns)
+        return given
+    if isinstance(workload.dataset, Samples | Mixture | Stream):
+        return _OnPreparedSamples(given)
     # transformers' own collators fail on a column of text, which Trainer would have removed. A user's gets whole rows.
     if args.remove_unused_columns and getattr(given, "__module__", "").startswith("transformers."):
         return RemoveColumnsCollator(given, signature_columns=model_columns(model))
     return given
+
+
+@dataclass
+class _OnPreparedSamples:
+    """Gives a user's collator lists, as `datasets` does, since ours are views of the token store in a narrow type."""
+
+    collate: Collate
+
+    def __call__(self, rows: list[Row]) -> Batch:
+        batch = self.collate([{name: _as_list(value) for name, value in row.items()} for row in rows])
+        for name, purpose in _COLUMNS_TO_KEEP.items():
+            if name not in batch and any(name in row for row in rows):
+                raise UserError(f"your data_collator leaves out {name}, which {purpose}. Put that column in the batch.")
+        return batch
+
+
+def _as_list(value: object) -> object:
+    return value.tolist() if isinstance(value, np.ndarray) else value
 
 
 def model_columns(model: nn.Module) -> list[str]:

@@ -7,9 +7,9 @@ from torch.utils.data import Dataset
 from transformers import Trainer
 
 from hf_clm.config.extensions import Extensions
-from hf_clm.data.batching import collator_for, model_columns
-from hf_clm.data.collator import Batch
-from hf_clm.data.sampling.workload import EvaluationRows, Rows
+from hf_clm.data.batching import model_columns
+from hf_clm.data.collator import Batch, Collate
+from hf_clm.data.sampling.workload import EvaluationRows, Rows, Workload
 from hf_clm.errors import UserError
 from hf_clm.evaluation.evaluator import Evaluator
 from hf_clm.model.anatomy import language_model
@@ -19,14 +19,18 @@ from hf_clm.system.attributes import replaced
 from hf_clm.system.types import Row
 
 
-def chosen_dataset(trainer: Trainer, given: EvaluationRows | str | None) -> EvaluationRows:
-    own = cast(EvaluationRows | None, trainer.eval_dataset)
+def chosen_dataset(trainer: Trainer, given: EvaluationRows | str | None, workload: Workload) -> EvaluationRows:
+    """`given` is a data set, the name of one of the trainer's, or None for all of those."""
+    dataset = cast(EvaluationRows | None, trainer.eval_dataset)
     if isinstance(given, str):
-        return cast(Mapping[str, Rows], own)[given]
-    dataset = own if given is None else given
+        dataset = cast(Mapping[str, Rows], dataset)[given]
+    elif given is not None:
+        dataset = given
     if dataset is None:
         raise UserError("there is nothing to evaluate on. Pass an eval_dataset.")
-    return dataset
+    if isinstance(dataset, Mapping):
+        return {name: workload.all_rows_of(rows) for name, rows in dataset.items()}
+    return workload.all_rows_of(dataset)
 
 
 def scores(
@@ -34,6 +38,7 @@ def scores(
     evaluator: Evaluator,
     dataset: EvaluationRows,
     *,
+    collate: Collate,
     extensions: Extensions,
     ignore_keys: list[str] | None,
     prefix: str,
@@ -41,8 +46,6 @@ def scores(
     """With a loss of the user's, "loss" is that one. The perplexity and the other scores remain the model's own."""
     if use_averaged_weights := getattr(trainer.optimizer, "eval", None):  # of a schedule-free optimizer
         use_averaged_weights()
-
-    collate = collator_for(trainer.data_collator, evaluator.objective.model, trainer.args, extensions)
 
     def after_batch() -> None:
         trainer.control = trainer.callback_handler.on_prediction_step(trainer.args, trainer.state, trainer.control)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +23,8 @@ from hf_clm.system.attributes import replaced
 
 # The one key of the inputs that our training_step hands to our compute_loss. No override ever sees it.
 TUNED = "tuned batch"
+# Trainer's `num_items_in_batch`: the predicted tokens of a whole step, or None for a loss that takes no count.
+Count: TypeAlias = Tensor | int | None
 
 
 @dataclass(frozen=True)
@@ -54,8 +57,8 @@ class StepLoss:
         state.setdefault("loss_count", 0)
         self.loss_on_device.zero_()
 
-    def count(self, trainer: Trainer, micro_batches: Sequence[Batch]) -> int | Tensor | None:
-        """Count a step's tokens. Returns the number to divide its loss by: Trainer's `num_items_in_batch`."""
+    def count(self, trainer: Trainer, micro_batches: Sequence[Batch]) -> Count:
+        """Count a step's tokens. Returns the number to divide its loss by."""
         counts = [count_tokens(batch) for batch in micro_batches if not isinstance(batch, Filler)]
         predicted_here = sum(count.predicted for count in counts)
         tokens, predicted = ranks.total(sum(count.tokens for count in counts), predicted_here)
@@ -74,12 +77,13 @@ class StepLoss:
         return None
 
     @contextmanager
-    def one_pass(self, trainer: Trainer, inputs: Batch, divisor: int | Tensor | None) -> Iterator[dict]:
+    def one_pass(self, trainer: Trainer, inputs: Batch, divisor: Count) -> Iterator[dict]:
         """Around Trainer's training_step. Yields the inputs for it."""
-        if self.extensions.loss or divisor is None:
-            stand_ins = (
-                {"compute_loss": _counting_for_nothing(trainer.compute_loss)} if isinstance(inputs, Filler) else {}
-            )
+        # A user's training_step may have swapped the ids for embeddings, which the tuned path cannot lay out.
+        if self.extensions.loss or divisor is None or "input_ids" not in inputs:
+            stand_ins = {}
+            if isinstance(inputs, Filler):
+                stand_ins["compute_loss"] = _counting_for_nothing(trainer.compute_loss)
             with self.objective.active(maskless=False), replaced(trainer, **stand_ins):
                 yield dict(inputs)
             return
@@ -123,7 +127,7 @@ class StepLoss:
         return mean
 
 
-def _counting_for_nothing(compute_loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _counting_for_nothing(compute_loss: Callable) -> Callable[..., Tensor]:
     """A filler goes through the user's loss as any batch does, since other ranks may wait for this one there."""
 
     def compute(*arguments: object, **options: object) -> Tensor:
