@@ -1,8 +1,6 @@
 """When to evaluate, beyond Trainer's own strategies."""
 
-from typing import Any
-
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import IntervalStrategy, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from hf_clm.checkpoints.state import evaluated_now, finished_epoch
 
@@ -14,22 +12,32 @@ class EvalTimingCallback(TrainerCallback):
         self.each_epoch = each_epoch
 
     def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
     ) -> None:
-        if state.global_step:
-            by_steps = args.eval_strategy == "steps" and state.global_step % state.eval_steps == 0
-            by_epoch = args.eval_strategy == "epoch" and bool(finished_epoch(state))
-            args.eval_on_start = (by_steps or by_epoch or self._due(args, state)) and not evaluated_now(state)
+        if state.global_step > 0:
+            was_due = _is_due_by_trainers_strategy(args, state) or self._is_due(args, state)
+            args.eval_on_start = was_due and not evaluated_now(state)
 
-    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
         # Under the epoch strategy Trainer evaluates next in any case.
-        control.should_evaluate |= args.eval_strategy != "epoch" and self._due(args, state)
+        if args.eval_strategy != IntervalStrategy.EPOCH and self._is_due(args, state):
+            control.should_evaluate = True
 
-    def _due(self, args: TrainingArguments, state: TrainerState) -> bool:
+    def _is_due(self, args: TrainingArguments, state: TrainerState) -> bool:
         if state.global_step >= state.max_steps:
             return True
-        # For EarlyStoppingCallback our timing may since have been stated as one of Trainer's strategies.
-        if not self.each_epoch or args.eval_strategy != "no":
+        # `allow_early_stopping` may have restated our timing as one of Trainer's strategies, which then rules.
+        if not self.each_epoch or args.eval_strategy != IntervalStrategy.NO:
             return False
         epoch = finished_epoch(state)
         return epoch is not None and epoch >= args.eval_delay
+
+
+def _is_due_by_trainers_strategy(args: TrainingArguments, state: TrainerState) -> bool:
+    if args.eval_strategy == IntervalStrategy.STEPS:
+        return state.global_step % state.eval_steps == 0
+    if args.eval_strategy == IntervalStrategy.EPOCH:
+        return finished_epoch(state) is not None
+    return False

@@ -1,11 +1,9 @@
 """The learning rate of each step: setting it, logging it, and recording it for the model card."""
 
-from typing import Unpack
-
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from hf_clm import schedule
-from hf_clm.callbacks.events import Event, LogEvent
+from hf_clm.callbacks.events import Event, add_to_log
 from hf_clm.checkpoints.optimizer_record import announce_jump, record_step
 from hf_clm.checkpoints.state import run_state
 from hf_clm.config.args_file import to_json_value
@@ -15,32 +13,37 @@ from hf_clm.optim.wrappers import inner_optimizer, inner_scheduler
 
 class LearningRateCallback(TrainerCallback):
     def __init__(self) -> None:
-        self.rate: float | None = None  # of the latest step
+        self.latest_rate: float | None = None
         # Where the user passed the object, the settings do not describe it.
         self.optimizer_was_given = False
         self.scheduler_was_given = False
 
     def on_init_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **event: Unpack[Event]
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
     ) -> None:
-        self.optimizer_was_given = event["optimizer"] is not None
-        self.scheduler_was_given = event["lr_scheduler"] is not None
+        event = Event(kwargs)
+        self.optimizer_was_given = event.optimizer is not None
+        self.scheduler_was_given = event.scheduler is not None
 
     def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **event: Unpack[Event]
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
     ) -> None:
-        if 0 < state.global_step < state.max_steps:
-            optimizer, scheduler = inner_optimizer(event["optimizer"]), inner_scheduler(event["lr_scheduler"])
-            if jump := announce_jump(Forecast(optimizer, scheduler, state.global_step), state):
+        resumes_with_steps_left = 0 < state.global_step < state.max_steps
+        if resumes_with_steps_left:
+            event = Event(kwargs)
+            forecast = Forecast(inner_optimizer(event.optimizer), inner_scheduler(event.scheduler), state.global_step)
+            if jump := announce_jump(forecast, state):
                 run_state(state).setdefault("rate_jumps", []).append(jump)
 
     def on_step_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **event: Unpack[Event]
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
     ) -> None:
-        optimizer, scheduler = inner_optimizer(event["optimizer"]), inner_scheduler(event["lr_scheduler"])
+        event = Event(kwargs)
+        optimizer = inner_optimizer(event.optimizer)
+        scheduler = inner_scheduler(event.scheduler)
         schedule.align(scheduler, state.global_step)
         schedule.reach_each_layer(optimizer)
-        self.rate = float(optimizer.param_groups[0]["lr"])
+        self.latest_rate = float(optimizer.param_groups[0]["lr"])
         record_step(
             state,
             optimizer,
@@ -49,9 +52,8 @@ class LearningRateCallback(TrainerCallback):
             decayed="some parameters" if self.optimizer_was_given else "matrices",
         )
 
-    def on_log(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **event: Unpack[LogEvent]
-    ) -> None:
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object) -> None:
         """Where DeepSpeed owns the schedule, Trainer would log the next step's rate."""
-        if "loss" in event["logs"] and self.rate is not None:
-            event["logs"]["learning_rate"] = state.log_history[-1]["learning_rate"] = self.rate
+        logs = Event(kwargs).logs
+        if "loss" in logs and self.latest_rate is not None:
+            add_to_log(logs, state.log_history, {"learning_rate": self.latest_rate})

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Unpack
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
@@ -14,6 +13,7 @@ from hf_clm.checkpoints.catalog import Checkpoint
 from hf_clm.checkpoints.snapshot import restore_device_random_state
 from hf_clm.checkpoints.state import run_state
 from hf_clm.data.sampling.stream import Stream
+from hf_clm.optim.wrappers import inner_scheduler
 from hf_clm.system.device import device_at
 
 
@@ -30,29 +30,32 @@ class ResumingCallback(TrainerCallback):
         self.callbacks = callbacks
         self.dataset = dataset
         self.keeps_stored_rate = keeps_stored_rate
-        self.has_stepped = False
+        self._has_stepped = False
 
     def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **event: Unpack[Event]
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
     ) -> None:
         if self.checkpoint is None:
             return
-        state.compute_steps(args, state.max_steps)  # the checkpoint has brought the intervals of an earlier start
-        if not state.global_step:
+        # The checkpoint has brought an earlier start's intervals for logging, evaluating and saving.
+        state.compute_steps(args, state.max_steps)
+        if state.global_step == 0:
             return
         restore_states(self.callbacks, state)
         best.relocate(state, self.checkpoint)
-        stored_rate = Checkpoint.at(self.checkpoint).manifest.get("identity", {}).get("learning_rate")
-        rate = None if self.keeps_stored_rate else args.learning_rate
-        schedule.restart(event["lr_scheduler"], rate, stored_rate)
+        schedule.restart(
+            inner_scheduler(Event(kwargs).scheduler),
+            learning_rate=None if self.keeps_stored_rate else args.learning_rate,
+            stored_rate=Checkpoint.at(self.checkpoint).manifest.get("identity", {}).get("learning_rate"),
+        )
         position = run_state(state).get("stream")
         if position and isinstance(self.dataset, Stream):
             self.dataset.restore(position)
 
     def on_step_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **event: Unpack[Event]
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
     ) -> None:
-        """Trainer has just restored the random state of the host, and of any CUDA device."""
-        if self.checkpoint is not None and not self.has_stepped:
+        """Trainer has just restored the random state of the host and of a CUDA device, but of no other device."""
+        if self.checkpoint is not None and not self._has_stepped:
             restore_device_random_state(device_at(args.device), self.checkpoint)
-        self.has_stepped = True
+        self._has_stepped = True

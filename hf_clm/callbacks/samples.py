@@ -1,21 +1,33 @@
 """Text from the model at each evaluation."""
 
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from typing import cast
 
 import torch
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from torch import nn
+from transformers import (
+    BatchEncoding,
+    GenerationMixin,
+    PreTrainedTokenizerBase,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
 
+from hf_clm.callbacks.events import Event
+from hf_clm.checkpoints.output_dir import output_dir_of
 from hf_clm.checkpoints.run_folder import RunFolder
-from hf_clm.checkpoints.state import stopped_by
+from hf_clm.checkpoints.state import Continuation, start_state, stopped_by
 from hf_clm.config.recipe import compute_dtype_of
 from hf_clm.config.training import ClmTrainingArguments
+from hf_clm.errors import UserError
 from hf_clm.model.anatomy import context_length, language_model
 from hf_clm.model.undisturbed import undisturbed
 from hf_clm.system import console, ranks
 from hf_clm.system.device import device_at
-from hf_clm.system.metric_names import STEP
+
+SAMPLES_FILE = "samples.jsonl"
 
 
 class SampleCallback(TrainerCallback):
@@ -26,52 +38,58 @@ class SampleCallback(TrainerCallback):
     """
 
     def __init__(self, prompts: Sequence[str], max_new_tokens: int = 64, chat: bool = False) -> None:
-        self.prompts, self.max_new_tokens, self.chat = prompts, max_new_tokens, chat
+        self.prompts = prompts
+        self.max_new_tokens = max_new_tokens
+        self.chat = chat
 
     def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
     ) -> None:
-        folder = RunFolder(Path(args.output_dir))
-        ranks.run_and_share(lambda: folder.refuse_collisions(["samples.jsonl"]), here=args.should_save)
+        folder = RunFolder(output_dir_of(args))
+        ranks.run_and_share(lambda: folder.refuse_collisions([SAMPLES_FILE]), here=args.should_save)
 
-    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        model, tokenizer = kwargs["model"], kwargs["processing_class"]
+    def on_evaluate(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
+        event = Event(kwargs)
+        if event.tokenizer is None:
+            raise UserError("SampleCallback needs a tokenizer. Pass one to the trainer as processing_class.")
         device = device_at(args.device)
-        with undisturbed(model, device), device.autocast(_autocast_dtype(args)):
-            texts = [self._continue(model, tokenizer, prompt, args) for prompt in self.prompts]
-        state.samples = [
-            {STEP: state.global_step, "prompt": p, "text": t} for p, t in zip(self.prompts, texts, strict=True)
-        ]
-        for record in state.samples:
-            console.say("  sample:\n" + "\n".join(f"    | {line}" for line in self.shown(record).split("\n")))
+        continuations = []
+        with undisturbed(event.model, device), device.autocast(_autocast_dtype(args)):
+            for prompt in self.prompts:
+                text = self._continue(prompt, model=event.model, tokenizer=event.tokenizer, args=args)
+                continuations.append(Continuation(optimizer_step=state.global_step, prompt=prompt, text=text))
+        start_state(state)["samples"] = continuations
+        for continuation in continuations:
+            self._print(continuation)
             if args.should_save:
-                RunFolder(Path(args.output_dir)).append("samples.jsonl", record)
+                RunFolder(output_dir_of(args)).append(SAMPLES_FILE, continuation)
 
     def on_train_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
     ) -> None:
-        current = any(record[STEP] == state.global_step for record in getattr(state, "samples", []))
-        if not current and not stopped_by(state):
+        latest = start_state(state).get("samples", [])
+        is_up_to_date = any(continuation["optimizer_step"] == state.global_step for continuation in latest)
+        if not is_up_to_date and not stopped_by(state):
             self.on_evaluate(args, state, control, **kwargs)
 
-    def shown(self, record: dict[str, Any]) -> str:
-        return record["prompt"] + "\n→ " * self.chat + record["text"]
+    def _print(self, continuation: Continuation) -> None:
+        separator = "\n→ " if self.chat else ""
+        whole = continuation["prompt"] + separator + continuation["text"]
+        console.say("  sample:\n" + "\n".join(f"    | {line}" for line in whole.split("\n")))
 
-    def _continue(self, model: Any, tokenizer: Any, prompt: str, args: TrainingArguments) -> str:
-        if self.chat:
-            turn = [{"role": "user", "content": prompt}]
-            ids = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=True)["input_ids"]
-        else:
-            ids = tokenizer(prompt)["input_ids"] or [tokenizer.bos_token_id or tokenizer.eos_token_id or 0]
-        context = context_length(language_model(model).config) or len(ids) + self.max_new_tokens
-        new = min(self.max_new_tokens, max(context // 2, context - len(ids)))
-        inputs = torch.tensor([ids[-(context - new) :]], device=args.device)
+    def _continue(
+        self, prompt: str, *, model: nn.Module, tokenizer: PreTrainedTokenizerBase, args: TrainingArguments
+    ) -> str:
+        ids, new_tokens = self._fit_into_context(self._encode(prompt, tokenizer), model)
+        inputs = torch.tensor([ids], device=args.device)
         device_at(args.device).seed(0)
         try:
-            output = model.generate(
+            output = cast(GenerationMixin, model).generate(
                 input_ids=inputs,
                 attention_mask=torch.ones_like(inputs),
-                max_new_tokens=new,
+                max_new_tokens=new_tokens,
                 do_sample=True,
                 top_k=40,
                 temperature=0.7,
@@ -83,10 +101,29 @@ class SampleCallback(TrainerCallback):
             if "probability tensor" not in str(error):
                 raise
             return " [the model's output is not finite]"
+        # The model's vocabulary may be larger than the tokenizer's.
+        known_ids = [token for token in output[0].tolist() if token < len(tokenizer)]
         # Decoded alone, the new tokens would lose a leading space in some tokenizers.
-        known = [token for token in output[0].tolist() if token < len(tokenizer)]
-        whole, start = (tokenizer.decode(tokens, skip_special_tokens=True) for tokens in (known, inputs[0]))
-        return whole[len(start) :]
+        whole = tokenizer.decode(known_ids, skip_special_tokens=True)
+        beginning = tokenizer.decode(ids, skip_special_tokens=True)
+        return str(whole[len(beginning) :])
+
+    def _encode(self, prompt: str, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+        if self.chat:
+            turn = [{"role": "user", "content": prompt}]
+            encoding = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=True)
+            return cast(BatchEncoding, encoding)["input_ids"]
+        if ids := tokenizer(prompt)["input_ids"]:
+            return ids
+        return [tokenizer.bos_token_id or tokenizer.eos_token_id or 0]
+
+    def _fit_into_context(self, ids: list[int], model: nn.Module) -> tuple[list[int], int]:
+        """The end of the prompt, and how many tokens may follow it. A long prompt yields up to half the context."""
+        context = context_length(language_model(model).config) or len(ids) + self.max_new_tokens
+        room = max(context // 2, context - len(ids))
+        new_tokens = min(self.max_new_tokens, room)
+        prompt_tokens = context - new_tokens
+        return ids[-prompt_tokens:], new_tokens
 
 
 def _autocast_dtype(args: TrainingArguments) -> torch.dtype | None:

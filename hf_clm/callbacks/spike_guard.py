@@ -3,22 +3,26 @@
 import math
 import statistics
 from collections.abc import Callable, Collection
-from typing import Any
 
 import torch
+from torch import Tensor
+from torch.optim import Optimizer
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from hf_clm.backends import backend_for
+from hf_clm.callbacks.events import Event, add_to_log
 from hf_clm.checkpoints.state import run_state
 from hf_clm.errors import RunError
-from hf_clm.optim.clipping import is_fused_adam
+from hf_clm.optim.clipping import gradient_norm, is_fused_adam, skip_step_unless_finite
 from hf_clm.optim.wrappers import inner_optimizer
 from hf_clm.system import console
 from hf_clm.system.device import device_at
 
-_WINDOW, _ENOUGH = 50, 5  # recent norms kept, and how many are needed to judge by
-_PATIENCE = 10  # bad steps in a row; loss scaling gets five times as many to find its scale
-_UNREAD = 16  # norms that may wait on a GPU
+_NORMS_KEPT = 50
+_NORMS_NEEDED = 5  # With fewer, nothing counts as a spike.
+_PATIENCE = 10  # This many steps in a row without a finite gradient end the run.
+_PATIENCE_UNDER_LOSS_SCALING = 50  # Overflows are how it finds its scale.
+_MOST_UNREAD_NORMS = 16
 
 
 class Spike(RunError):
@@ -34,9 +38,10 @@ class SpikeGuardCallback(TrainerCallback):
 
     A norm over `factor` times the recent median is a spike: `mode` "skip" skips it too, and "rollback" raises Spike.
     A stock Trainer shows callbacks the gradient after clipping, so there spikes are seen only with max_grad_norm 0.
+    `passed_over` lists the steps that a rollback has omitted, and `samples_of` names a step's samples for an error.
     """
 
-    norm_before_clipping: torch.Tensor | float | None = None  # a ClmTrainer sets it ahead of each optimizer step
+    norm_before_clipping: Tensor | float | None = None  # A ClmTrainer sets it ahead of each optimizer step.
 
     def __init__(
         self,
@@ -45,71 +50,114 @@ class SpikeGuardCallback(TrainerCallback):
         passed_over: Collection[int] = (),
         samples_of: Callable[[int], str] | None = None,
     ) -> None:
-        self.mode, self.factor, self.passed_over, self.samples_of = mode, factor, passed_over, samples_of
-        self.unread: list[tuple[int, Any]] = []
+        self.mode = mode
+        self.factor = factor
+        self.passed_over = passed_over
+        self.samples_of = samples_of
+        # By step. They are still on the device, and reading one would make the host wait.
+        self._unread_norms: dict[int, Tensor | float] = {}
 
     def on_pre_optimizer_step(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
     ) -> None:
-        model, optimizer, step = kwargs["model"], inner_optimizer(kwargs["optimizer"]), state.global_step + 1
-        norm, self.norm_before_clipping = self.norm_before_clipping, None
-        has_stepped = backend_for(args).steps_in_backward
-        if has_stepped:  # it has stepped by now, unless its own check found an overflow
-            norm = math.nan if kwargs["optimizer"].step_was_skipped else norm
-        elif norm is None:
-            norm = torch.nn.utils.get_total_norm([p.grad for p in model.parameters() if p.grad is not None])
-        on_device = self.mode == "off" and not has_stepped and not args.fp16 and is_fused_adam(optimizer)
-        if on_device and device_at(args.device).fused_adam_scales:  # the optimizer decides, and the host need not wait
-            optimizer.found_inf = (~torch.as_tensor(norm).isfinite()).float()
-            self.unread.append((step, norm))
-        elif step in self.passed_over or (norm is not None and self._judge(args, state, step, float(norm))):
-            model.zero_grad(set_to_none=True)  # an optimizer leaves a parameter without a gradient alone
+        event = Event(kwargs)
+        step = state.global_step + 1
+        norm = self.norm_before_clipping
+        self.norm_before_clipping = None
 
-    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        waits_anyway = control.should_log or control.should_save
-        if device_at(args.device).is_cpu or waits_anyway or len(self.unread) >= _UNREAD:
-            self.on_epoch_end(args, state, control)
+        if backend_for(args).steps_in_backward:
+            # The backend has stepped by now, unless its own check found an overflow.
+            if getattr(event.optimizer, "step_was_skipped", False):
+                norm = math.nan
+        else:
+            if norm is None:
+                norm = gradient_norm(event.model.parameters())
+            optimizer = inner_optimizer(event.optimizer)
+            if self._can_leave_it_to(optimizer, args):
+                skip_step_unless_finite(optimizer, torch.as_tensor(norm))
+                self._unread_norms[step] = norm
+                return
+
+        is_omitted = step in self.passed_over
+        if is_omitted or (norm is not None and self._judge(float(norm), step=step, args=args, state=state)):
+            event.model.zero_grad(set_to_none=True)  # An optimizer leaves a parameter without a gradient alone.
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
+        host_waits_anyway = device_at(args.device).is_cpu or control.should_log or control.should_save
+        if host_waits_anyway or len(self._unread_norms) >= _MOST_UNREAD_NORMS:
+            self._judge_unread_norms(args, state)
 
     def on_epoch_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
     ) -> None:
-        unread, self.unread = self.unread, []
-        for step, norm in unread:
-            self._judge(args, state, step, float(norm))
+        self._judge_unread_norms(args, state)
 
-    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        if "loss" in kwargs["logs"] and (skipped := run_state(state).get("skipped_steps")):
-            kwargs["logs"]["skipped_steps"] = state.log_history[-1]["skipped_steps"] = len(skipped)
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object) -> None:
+        logs = Event(kwargs).logs
+        skipped_steps = run_state(state).get("skipped_steps")
+        if "loss" in logs and skipped_steps:
+            add_to_log(logs, state.log_history, {"skipped_steps": len(skipped_steps)})
 
-    def _judge(self, args: TrainingArguments, state: TrainerState, step: int, norm: float) -> bool:
-        """Whether to skip the step."""
-        memory = run_state(state)
-        recent = memory.setdefault("recent_norms", [])
-        finite = math.isfinite(norm)
-        usual = statistics.median(recent) if self.mode != "off" and len(recent) >= _ENOUGH else math.inf
-        spike = finite and norm > self.factor * usual
-        if finite and norm > 0:
-            # Spikes count too: the median ignores a few, and follows a lasting change.
-            memory["recent_norms"] = [*recent, norm][-_WINDOW:]
-        memory["non_finite_run"] = 0 if finite else memory.get("non_finite_run", 0) + 1
-        if finite and not spike:
+    def _can_leave_it_to(self, optimizer: Optimizer, args: TrainingArguments) -> bool:
+        """Whether the optimizer can make the decision on the device, so that the host need not wait for the norm."""
+        only_finiteness_matters = self.mode == "off" and not args.fp16
+        return only_finiteness_matters and is_fused_adam(optimizer) and device_at(args.device).fused_adam_scales
+
+    def _judge_unread_norms(self, args: TrainingArguments, state: TrainerState) -> None:
+        norms = self._unread_norms
+        self._unread_norms = {}
+        for step, norm in norms.items():
+            self._judge(float(norm), step=step, args=args, state=state)
+
+    def _judge(self, norm: float, *, step: int, args: TrainingArguments, state: TrainerState) -> bool:
+        """Record the step's norm, and return whether the step is to be skipped."""
+        usual_norm = self._usual_norm(state)
+        _record_norm(state, norm)
+        if not math.isfinite(norm):
+            reason = "the gradient is not finite"
+        elif norm > self.factor * usual_norm:
+            reason = f"the gradient norm is {norm:.3g}, and lately it was {usual_norm:.3g}"
+        else:
             return False
-        reason = (
-            f"the gradient norm is {norm:.3g}, and lately it was {usual:.3g}" if spike else "the gradient is not finite"
-        )
-        scaling = args.fp16 and not finite  # overflows are how loss scaling finds its scale
-        if self.mode == "rollback" and not scaling:
+
+        is_loss_scale_overflow = args.fp16 and not math.isfinite(norm)
+        if self.mode == "rollback" and not is_loss_scale_overflow:
             raise Spike(step, reason)
-        memory.setdefault("skipped_steps", []).append(step)
-        run = memory["non_finite_run"]
-        if run >= min(_PATIENCE * (5 if scaling else 1), math.inf if scaling else max(2, state.max_steps)):
-            first = step - run + 1
-            samples = f" Step {first} held {self.samples_of(first)}." if self.samples_of else ""
-            raise RunError(
-                f"the gradient has not been finite since step {first}, for {run} steps, none of which changed the "
-                "weights."
-                f"{samples} Lower learning_rate, check that data, or try spike_guard: rollback."
-            )
-        if not scaling:
+        run_state(state).setdefault("skipped_steps", []).append(step)
+        if is_loss_scale_overflow:
+            self._stop_if_stuck(state, step, patience=_PATIENCE_UNDER_LOSS_SCALING)
+        else:
+            # A run that is shorter than the patience must fail too, if none of its steps is finite.
+            self._stop_if_stuck(state, step, patience=min(_PATIENCE, max(2, state.max_steps)))
             console.warn(f"skipping step {step}: {reason}.")
         return True
+
+    def _usual_norm(self, state: TrainerState) -> float:
+        recent_norms = run_state(state).get("recent_norms", [])
+        if self.mode == "off" or len(recent_norms) < _NORMS_NEEDED:
+            return math.inf
+        return statistics.median(recent_norms)
+
+    def _stop_if_stuck(self, state: TrainerState, step: int, *, patience: int) -> None:
+        steps_in_a_row = run_state(state)["non_finite_run"]
+        if steps_in_a_row < patience:
+            return
+        first = step - steps_in_a_row + 1
+        samples = f" Step {first} held {self.samples_of(first)}." if self.samples_of else ""
+        raise RunError(
+            f"the gradient has not been finite since step {first}, for {steps_in_a_row} steps, none of which changed "
+            f"the weights.{samples} Lower learning_rate, check that data, or try spike_guard: rollback."
+        )
+
+
+def _record_norm(state: TrainerState, norm: float) -> None:
+    stored = run_state(state)
+    recent_norms = stored.setdefault("recent_norms", [])
+    if not math.isfinite(norm):
+        stored["non_finite_run"] = stored.get("non_finite_run", 0) + 1
+        return
+    stored["non_finite_run"] = 0
+    if norm > 0:  # A spike counts too, since the median ignores a few and follows a lasting change.
+        stored["recent_norms"] = [*recent_norms, norm][-_NORMS_KEPT:]

@@ -42,7 +42,7 @@ def standard_callbacks(
 ) -> list[TrainerCallback]:
     """Ours, and then the user's. A user's callback of one of our classes takes the place of ours."""
     given = [callback() if isinstance(callback, type) else callback for callback in users_callbacks]
-    allow_early_stopping(given, args, recipe, workload, evaluates=evaluates)
+    allow_early_stopping(given, args=args, recipe=recipe, workload=workload, evaluates=evaluates)
 
     ours: list[TrainerCallback] = []
     if args.profile_steps:
@@ -69,14 +69,22 @@ def standard_callbacks(
         ours.append(EpochExportCallback(saver.exporter.dtype, facts.ledger, origin=facts.origin))
     ours += [MetricsFileCallback(), ProgressBarCallback(), EvalLoggingCallback()]
     if args.sample_prompts:
-        sources = facts.ledger.get("train", {}).get("sources", [])
-        is_chat = any(source["column"] == "messages" for source in sources)
+        is_chat = _trains_on_chats(facts)
         ours.append(SampleCallback(args.sample_prompts, max_new_tokens=args.sample_max_new_tokens, chat=is_chat))
     if "wandb" in (args.report_to or []):
         ours.append(WandbLoggingCallback(facts.settings, run_id=facts.tracker_id))
 
-    for place, default in enumerate(ours):
+    return _with_replacements(ours, given)
+
+
+def _trains_on_chats(facts: RunFacts) -> bool:
+    sources = facts.ledger.get("train", {}).get("sources", [])
+    return any(source["column"] == "messages" for source in sources)
+
+
+def _with_replacements(ours: list[TrainerCallback], given: list[TrainerCallback]) -> list[TrainerCallback]:
+    callbacks = []
+    for default in ours:
         replacements = [callback for callback in given if isinstance(callback, type(default))]
-        if replacements:
-            ours[place] = replacements[0]
-    return [*ours, *(callback for callback in given if callback not in ours)]
+        callbacks.append(replacements[0] if replacements else default)
+    return callbacks + [callback for callback in given if callback not in callbacks]

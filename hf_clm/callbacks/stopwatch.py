@@ -11,12 +11,14 @@ class StopwatchCallback(TrainerCallback):
     """Ends the run after `steps`. The first `warm_up` of them are not timed, and none evaluates, saves or logs."""
 
     def __init__(self, device: Device, steps: int, warm_up: int) -> None:
-        self.device, self.steps, self.warm_up = device, steps, warm_up
-        self.finished: dict[int, float] = {}  # when each step that was waited for had finished, as a time.time()
+        self.device = device
+        self.steps = steps
+        self.warm_up = warm_up
+        self.finished: dict[int, float] = {}  # For each step that was waited for, the `time.time()` of its end.
 
     @property
     def seconds(self) -> float:
-        """Of the steps after the warm-up."""
+        """The time that the steps after the warm-up took."""
         return self.finished[self.steps] - self.finished[self.warm_up]
 
     def after_step(self, step: int) -> None:
@@ -33,11 +35,17 @@ class StopwatchCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
     ) -> None:
         self.after_step(state.global_step)
-        self.on_epoch_end(args, state, control)
+        _only_train(control)
         if state.global_step >= self.steps:
             control.should_training_stop = True
 
     def on_epoch_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
     ) -> None:
-        control.should_evaluate = control.should_save = control.should_log = False
+        _only_train(control)
+
+
+def _only_train(control: TrainerControl) -> None:
+    control.should_evaluate = False
+    control.should_save = False
+    control.should_log = False

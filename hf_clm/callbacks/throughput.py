@@ -1,10 +1,11 @@
 """Tokens seen, tokens per second and MFU, added to each training log."""
 
 import time
-from typing import Any
 
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from torch import nn
+from transformers import IntervalStrategy, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from hf_clm.callbacks.events import Event, add_to_log
 from hf_clm.checkpoints.state import finished_epoch, run_state, stopped_by, tokens_seen
 from hf_clm.model.anatomy import flops_per_token
 from hf_clm.system.device import device_at
@@ -13,61 +14,86 @@ from hf_clm.system.device import device_at
 class ThroughputCallback(TrainerCallback):
     """Time spent on evaluating and saving is left out. Put it ahead of the callbacks that should see its figures."""
 
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        if "tokens" not in run_state(state) and args.include_num_input_tokens_seen == "no":
-            args.include_num_input_tokens_seen = "non_padding"  # a stock Trainer counts only when asked
-        self.tokens, self.step, self.seconds, self.since = (
-            tokens_seen(state),
-            state.global_step,
-            0.0,
-            time.perf_counter(),
-        )
+    _tokens_at_last_log = 0
+    _step_of_last_log = 0
+    _seconds_since_last_log = 0.0
+    _counted_until = 0.0  # A `time.perf_counter()`.
 
-    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        if finished_epoch(state):  # an export may come between here and the log
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
+        is_stock_trainer = "tokens" not in run_state(state)
+        if is_stock_trainer and args.include_num_input_tokens_seen == "no":
+            args.include_num_input_tokens_seen = "non_padding"  # It counts tokens only when asked.
+        self._begin_interval(state)
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
+        if finished_epoch(state):  # An export may come between here and the log, so the time is taken here.
             device_at(args.device).synchronize()
         self._count_time()
-        if state.global_step >= state.max_steps and args.logging_strategy != "no":
-            control.should_log = True  # so that the last steps, or all of a short run, are logged too
+        if state.global_step >= state.max_steps:
+            _log_last_steps(args, control)
 
     def on_epoch_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
     ) -> None:
-        if control.should_training_stop and not stopped_by(state) and args.logging_strategy != "no":
-            control.should_log = True  # the last steps of a run that a callback has ended
+        was_ended_by_a_callback = control.should_training_stop and not stopped_by(state)
+        if was_ended_by_a_callback:
+            _log_last_steps(args, control)
 
-    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        logs = kwargs["logs"]
-        if "loss" not in logs:
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object) -> None:
+        event = Event(kwargs)
+        if "loss" not in event.logs:
             return
         device = device_at(args.device)
-        if not device.is_cpu and not finished_epoch(state):  # the device may only now have finished the steps
+        if not device.is_cpu and not finished_epoch(state):  # The device may only just have finished the steps.
             self._count_time()
-        tokens, steps = tokens_seen(state) - self.tokens, state.global_step - self.step
-        figures = {"tokens": tokens_seen(state), "tokens_per_second": round(tokens / max(self.seconds, 1e-9), 1)}
-        if peak := device.peak_flops:
-            length = tokens // max(
-                1, steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-            )
-            figures["mfu"] = (
-                figures["tokens_per_second"] * flops_per_token(kwargs["model"], length) / peak / args.world_size
-            )
-        logs.update(figures)
-        state.log_history[-1].update(figures)
-        self.tokens, self.step, self.seconds, self.since = (
-            tokens_seen(state),
-            state.global_step,
-            0.0,
-            time.perf_counter(),
-        )
+        tokens = tokens_seen(state) - self._tokens_at_last_log
+        tokens_per_second = round(tokens / max(self._seconds_since_last_log, 1e-9), 1)
+        figures = {"tokens": tokens_seen(state), "tokens_per_second": tokens_per_second}
+        if device.peak_flops:
+            flops = _flops_per_token(event.model, args, tokens=tokens, steps=state.global_step - self._step_of_last_log)
+            figures["mfu"] = tokens_per_second * flops / device.peak_flops / args.world_size
+        add_to_log(event.logs, state.log_history, figures)
+        self._begin_interval(state)
 
-    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        self.since = time.perf_counter()
+    def on_evaluate(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
+        self._leave_out_time()
 
-    on_evaluate = on_epoch_begin = on_save
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object) -> None:
+        self._leave_out_time()
+
+    def on_epoch_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
+        self._leave_out_time()
+
+    def _begin_interval(self, state: TrainerState) -> None:
+        self._tokens_at_last_log = tokens_seen(state)
+        self._step_of_last_log = state.global_step
+        self._seconds_since_last_log = 0.0
+        self._leave_out_time()
 
     def _count_time(self) -> None:
         now = time.perf_counter()
-        self.seconds, self.since = self.seconds + now - self.since, now
+        self._seconds_since_last_log += now - self._counted_until
+        self._counted_until = now
+
+    def _leave_out_time(self) -> None:
+        self._counted_until = time.perf_counter()
+
+
+def _log_last_steps(args: TrainingArguments, control: TrainerControl) -> None:
+    """Trainer logs only at whole intervals, so the end of a run, or all of a short one, would have no log."""
+    if args.logging_strategy != IntervalStrategy.NO:
+        control.should_log = True
+
+
+def _flops_per_token(model: nn.Module, args: TrainingArguments, *, tokens: int, steps: int) -> float:
+    """Attention's share depends on the samples' mean length."""
+    samples = steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+    return flops_per_token(model, tokens // max(1, samples))

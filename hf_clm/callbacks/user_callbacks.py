@@ -1,14 +1,17 @@
 """What users' callbacks need from us: evaluations that early stopping can count, and their state back on resume."""
 
+import inspect
 from collections.abc import Sequence
 
 from transformers import EarlyStoppingCallback, IntervalStrategy, TrainerCallback, TrainerState
 from transformers.trainer_callback import ExportableState
 
+from hf_clm.checkpoints.state import states_by_class
 from hf_clm.config.recipe import Recipe
 from hf_clm.config.training import ClmTrainingArguments
 from hf_clm.data.sampling.workload import Workload
 from hf_clm.errors import UserError
+from hf_clm.system.types import JsonObject
 
 
 def allow_early_stopping(
@@ -30,10 +33,12 @@ def allow_early_stopping(
     if args.eval_strategy == IntervalStrategy.NO:
         if not recipe.evaluates_each_epoch or workload.order is None:
             raise UserError("EarlyStoppingCallback cannot stop a run that evaluates only at its end. Set eval_steps.")
-        args.eval_strategy, args.eval_steps = IntervalStrategy.STEPS, workload.order.steps_per_epoch
-        args.eval_delay *= workload.order.steps_per_epoch
+        args.eval_strategy = IntervalStrategy.STEPS
+        args.eval_steps = workload.order.steps_per_epoch
+        args.eval_delay *= workload.order.steps_per_epoch  # Trainer reads it in the strategy's unit.
     if args.metric_for_best_model is None:
-        args.metric_for_best_model, args.greater_is_better = "loss", False
+        args.metric_for_best_model = "loss"
+        args.greater_is_better = False
 
 
 def restore_states(callbacks: Sequence[TrainerCallback], state: TrainerState) -> None:
@@ -43,12 +48,18 @@ def restore_states(callbacks: Sequence[TrainerCallback], state: TrainerState) ->
     Here the object stays, and so does an argument that the user has changed, such as a longer patience.
     """
     stateful = [callback for callback in callbacks if isinstance(callback, ExportableState)]
-    for name, stored in state.stateful_callbacks.items():
-        namesakes = [callback for callback in stateful if type(callback).__name__ == name]
-        for callback, saved in zip(namesakes, stored if isinstance(stored, list) else [stored], strict=False):
-            if type(callback).from_state.__func__ is ExportableState.from_state.__func__:
-                attributes = saved.get("attributes", {})
-            else:  # its state has a form of its own
-                attributes = vars(type(callback).from_state(saved))
-            for attribute, value in attributes.items():
-                setattr(callback, attribute, value)
+    for class_name, stored in states_by_class(state).items():
+        namesakes = [callback for callback in stateful if type(callback).__name__ == class_name]
+        # Trainer stores a list only where several callbacks are of one class.
+        stored_states = stored if isinstance(stored, list) else [stored]
+        for callback, stored_state in zip(namesakes, stored_states, strict=False):
+            for name, value in _attributes_in(stored_state, type(callback)).items():
+                setattr(callback, name, value)
+
+
+def _attributes_in(stored_state: JsonObject, callback_class: type[ExportableState]) -> JsonObject:
+    trainers_reader = inspect.getattr_static(ExportableState, "from_state")
+    has_own_format = inspect.getattr_static(callback_class, "from_state") is not trainers_reader
+    if has_own_format:
+        return vars(callback_class.from_state(stored_state))
+    return stored_state.get("attributes", {})

@@ -16,6 +16,8 @@ from typing import TYPE_CHECKING, Literal
 
 from transformers import TrainingArguments
 
+from hf_clm.callbacks.stop_signal import EXIT_STATUS
+from hf_clm.checkpoints.output_dir import output_dir_of
 from hf_clm.errors import first_line
 from hf_clm.system import console
 from hf_clm.system.metric_names import STEP
@@ -23,9 +25,13 @@ from hf_clm.system.metric_names import STEP
 if TYPE_CHECKING:
     import wandb
 
-_ANSWER_SECONDS, _START_SECONDS, _FINISH_SECONDS = 3, 8, 10
+_ANSWER_SECONDS = 3
+_ONLINE_START_SECONDS = 8
+_OFFLINE_START_SECONDS = 90
+_FINISH_SECONDS = 10
+_NO_ANSWER = "the server does not answer"
+
 _Mode = Literal["online", "offline", "disabled", "shared"]
-_PREEMPTED = 143  # the exit status after SIGTERM
 
 
 class WandbRun:
@@ -33,147 +39,171 @@ class WandbRun:
 
     def __init__(self) -> None:
         self.run: wandb.Run | None = None
-        self.borrowed = False  # the user opened it, and will finish it
-        self.broken = False
-        self.next_row = 0  # wandb's own step, which counts the calls of `log`
-        self.exit_code = 0  # unless an exception says otherwise
+        self.is_broken = False
+        self.next_row = 0  # This is wandb's own step, which counts the calls of `log`.
+        self.exit_code = 0  # An exception that ends the training run overrules it.
+        self._is_borrowed = False  # The user opened it, and will finish it.
 
-    @contextmanager
-    def _guarded(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # whatever goes wrong with a tracker, training goes on
-            self.broken = True
-            console.warn(f"wandb failed, and is off from here: {first_line(error)}. metrics.jsonl has every metric.")
-
-    def open(self, args: TrainingArguments, config: Mapping[str, object], run_id: str, next_row: int) -> None:
+    def open(self, args: TrainingArguments, *, config: Mapping[str, object], run_id: str, next_row: int) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         os.environ.setdefault("WANDB_SILENT", "true")
-        with self._guarded():
+        with self._surviving_errors():
             import wandb
 
-            self.next_row, self.borrowed = next_row, wandb.run is not None
+            self.next_row = next_row
+            self._is_borrowed = wandb.run is not None
             if wandb.run is None:
                 self.run = _start(args, config, run_id)
                 self.run.define_metric("*", step_metric=STEP)
             else:
                 self.run = wandb.run
-                self.run.config.setdefaults(dict(config))  # what the user or a sweep has set stays
+                self.run.config.setdefaults(dict(config))  # What the user or a sweep has set stays.
                 for pattern in ("train/*", "eval/*"):
                     self.run.define_metric(pattern, step_metric=STEP)
 
     def log(self, row: Mapping[str, object]) -> None:
-        if self.run is not None and not self.broken:
-            with self._guarded():
+        if self.run is not None and not self.is_broken:
+            with self._surviving_errors():
                 # Online, the server knows where the count stands. Offline it would begin again at 0.
-                counted_here = not self.borrowed and self.run.offline
+                counted_here = not self._is_borrowed and self.run.offline
                 self.run.log(dict(row), step=self.next_row if counted_here else None, commit=True)
                 self.next_row += 1
 
     def summarize(self, values: Mapping[str, object]) -> None:
-        if self.run is not None and not self.broken:
-            with self._guarded():
+        if self.run is not None and not self.is_broken:
+            with self._surviving_errors():
                 self.run.summary.update(dict(values))
 
     def finish(self, error: BaseException | None = None) -> None:
         """`error` is the exception that ends the training run, if one does."""
-        run, self.run = self.run, None
-        if run is None or self.borrowed:
+        run = self.run
+        self.run = None
+        if run is None or self._is_borrowed:
             return
-        exit_code = self.exit_code if error is None else 130 if isinstance(error, KeyboardInterrupt) else 1
-        folder, offline = Path(run.dir).parent, run.offline
-        # Each start of a resumed run has a folder of its own.
-        files = folder.parent.glob(f"offline-run-*/run-{glob.escape(run.id)}.wandb")
-        starts = sorted(file.parent for file in files) if offline else [folder]
-        sync = shlex.join(["wandb", "sync", *map(str, starts or [folder])])
+        exit_code = self._exit_code_after(error)
+        is_offline = run.offline
+        sync_command = _sync_command(run)
         try:
-            if exit_code == _PREEMPTED:
+            if exit_code == EXIT_STATUS["SIGTERM"]:
                 run.mark_preempting()
             run.finish(exit_code=exit_code)
-        except Exception:  # a timeout, or a service that has died
-            console.warn(f"wandb did not finish uploading. To send the rest: {sync}")
+        except Exception:  # It has timed out, or its service has died.
+            console.warn(f"wandb did not finish uploading. To send the rest: {sync_command}")
         else:
-            if offline:
-                console.say(f"wandb logged offline. To upload: {sync}")
+            if is_offline:
+                console.say(f"wandb logged offline. To upload: {sync_command}")
+
+    def _exit_code_after(self, error: BaseException | None) -> int:
+        if error is None:
+            return self.exit_code
+        if isinstance(error, KeyboardInterrupt):
+            return EXIT_STATUS["SIGINT"]
+        return 1
+
+    @contextmanager
+    def _surviving_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Whatever goes wrong with a tracker, training goes on.
+            self.is_broken = True
+            console.warn(f"wandb failed, and is off from here: {first_line(error)}. metrics.jsonl has every metric.")
+
+
+def _sync_command(run: "wandb.Run") -> str:
+    folders = [Path(run.dir).parent]
+    if run.offline:  # Each start of a resumed run has a folder of its own.
+        files = folders[0].parent.glob(f"offline-run-*/run-{glob.escape(run.id)}.wandb")
+        folders = sorted(file.parent for file in files) or folders
+    return shlex.join(["wandb", "sync", *map(str, folders)])
 
 
 def _start(args: TrainingArguments, config: Mapping[str, object], run_id: str) -> "wandb.Run":
+    """In the mode that the user's environment asks for, but offline where online fails."""
     import wandb
 
-    os.makedirs(args.output_dir, exist_ok=True)
-    ambient = wandb.setup().settings
+    output_dir = os.path.abspath(output_dir_of(args))
+    os.makedirs(output_dir, exist_ok=True)
+    users_settings = wandb.setup().settings
 
     def start(mode: _Mode) -> "wandb.Run":
-        # Without metadata, since that holds the command line and so any token on it.
         settings = wandb.Settings(
             silent=True,
             console="off",
-            x_disable_meta=True,
-            init_timeout=_START_SECONDS if mode == "online" else 90,
+            x_disable_meta=True,  # The metadata holds the command line, and so any token on it.
+            init_timeout=_ONLINE_START_SECONDS if mode == "online" else _OFFLINE_START_SECONDS,
             finish_timeout=_FINISH_SECONDS,
             finish_timeout_raises=True,
         )
         return wandb.init(
             project=args.project,
-            name=os.environ.get("WANDB_NAME") or args.run_name or os.path.basename(os.path.abspath(args.output_dir)),
+            name=os.environ.get("WANDB_NAME") or args.run_name or os.path.basename(output_dir),
             id=run_id,
-            resume=ambient.resume or "allow",  # offline too, where `wandb sync` then appends
+            resume=users_settings.resume or "allow",  # Offline, this makes `wandb sync` append.
             config=dict(config),
             mode=mode,
-            dir=os.path.abspath(os.environ.get("WANDB_DIR", args.output_dir)),  # its service may have another cwd
+            # wandb's service may have another working directory.
+            dir=os.path.abspath(os.environ.get("WANDB_DIR", output_dir)),
             settings=settings,
             reinit="create_new",
         )
 
-    if ambient.mode == "dryrun":  # this and "run" are older names
+    # "dryrun" and "run" are older names of "offline" and "online".
+    if users_settings.mode == "dryrun":
         return start("offline")
-    if ambient.mode != "online" and ambient.mode != "run":
-        return start(ambient.mode)
-    reason = _missing_key(ambient) or _unresponsive(ambient.base_url)
-    if reason is None:
+    if users_settings.mode != "online" and users_settings.mode != "run":
+        return start(users_settings.mode)
+
+    obstacle = _missing_key(users_settings) or _server_trouble(users_settings.base_url)
+    if obstacle is None:
         try:
             run = start("online")
         except wandb.Error as error:
-            reason = first_line(error)
-            # Its service still holds the run's id, so we need another, also where a parent process owns this one.
+            obstacle = first_line(error)
+            # The service still holds the run's id, so we need a new one, also where a parent process owns this one.
             wandb.teardown()
             os.environ.pop("WANDB_SERVICE", None)
         else:
             console.say(f"wandb: {run.url}")
             return run
-    console.note(f"wandb logs offline: {reason}.")
+    console.note(f"wandb logs offline: {obstacle}.")
     return start("offline")
 
 
 def _missing_key(settings: "wandb.Settings") -> str | None:
     if settings.api_key or os.environ.get("WANDB_API_KEY") or settings.identity_token_file:
         return None
-    try:
-        if netrc.netrc(os.environ.get("NETRC")).authenticators(urllib.parse.urlsplit(settings.base_url).netloc):
-            return None
-    except (OSError, netrc.NetrcParseError):
-        pass
+    if _netrc_has_login(host=urllib.parse.urlsplit(settings.base_url).netloc):
+        return None
     return "there is no API key; `wandb login` sets one"
 
 
-def _unresponsive(base_url: str) -> str | None:
-    """wandb itself would retry for a minute and a half."""
-    answer: Future = Future()
-
-    def ask() -> None:
-        request = urllib.request.Request(
-            f"{base_url}/graphql", b'{"query":"{__typename}"}', {"Content-Type": "application/json"}
-        )
-        try:
-            urllib.request.urlopen(request, timeout=_ANSWER_SECONDS).close()
-            answer.set_result(None)
-        except urllib.error.HTTPError as error:
-            answer.set_result(f"the server answers {error.code}" if error.code >= 500 else None)
-        except Exception:
-            answer.set_result("the server does not answer")
-
-    Thread(target=ask, daemon=True).start()  # a name lookup obeys no timeout
+def _netrc_has_login(host: str) -> bool:
     try:
-        return answer.result(_ANSWER_SECONDS)
+        return netrc.netrc(os.environ.get("NETRC")).authenticators(host) is not None
+    except (OSError, netrc.NetrcParseError):
+        return False
+
+
+def _server_trouble(base_url: str) -> str | None:
+    """wandb itself would retry for a minute and a half. We ask in a thread, since a name lookup obeys no timeout."""
+    trouble: Future[str | None] = Future()
+    Thread(target=lambda: trouble.set_result(_ask_server(base_url)), daemon=True).start()
+    try:
+        return trouble.result(_ANSWER_SECONDS)
     except TimeoutError:
-        return "the server does not answer"
+        return _NO_ANSWER
+
+
+def _ask_server(base_url: str) -> str | None:
+    """What is wrong with the server, if anything. A refusal shows that it works, since we send no key."""
+    try:
+        request = urllib.request.Request(
+            f"{base_url}/graphql", data=b'{"query":"{__typename}"}', headers={"Content-Type": "application/json"}
+        )
+        urllib.request.urlopen(request, timeout=_ANSWER_SECONDS).close()
+    except urllib.error.HTTPError as error:
+        if error.code >= 500:
+            return f"the server answers {error.code}"
+    except Exception:
+        return _NO_ANSWER
+    return None

@@ -1,10 +1,11 @@
-"""What a checkpoint carries beside Trainer's own state, and what can be read off that state."""
+"""Our state beside Trainer's own, for the whole run and for one start, and what can be read off Trainer's."""
 
 from typing import TypedDict, cast
 
 from transformers import TrainerState, TrainingArguments
 
 from hf_clm.checkpoints.final_model import step_of_final_model
+from hf_clm.data.sampling.stream import StreamPosition
 from hf_clm.system.types import JsonObject
 
 STATE_KEY = "hf_clm"
@@ -13,37 +14,66 @@ STATE_KEY = "hf_clm"
 class OptimizerRecord(TypedDict):
     """What the optimizer has done so far, for the model card."""
 
-    course: list[list[float | None]]  # the first, the highest and the last update, each as step, rate and beta1
+    course: list[list[float | None]]  # The first, the highest and the last update, each as step, rate and beta1.
     optimizer: str
     schedule: str
 
 
 class RunState(TypedDict, total=False):
-    """The keys are a stored format. Each is absent until its owner has something to say."""
+    """What every checkpoint stores. The keys never change, and each is absent until its owner has something to say."""
 
     # StepLoss
-    tokens: int  # trained on so far, over all ranks
-    loss_sum: float  # since the last log
+    tokens: int  # Those trained on so far, over all ranks.
+    loss_sum: float  # This and its count cover the steps since the last log.
     loss_count: int
     # The training stream
-    stream: JsonObject
+    stream: StreamPosition
     # SpikeGuardCallback
     recent_norms: list[float]
-    non_finite_run: int  # the steps in a row whose gradient was not finite
+    non_finite_run: int  # The steps in a row whose gradient was not finite.
     skipped_steps: list[int]
     # optimizer_record.py
     recipe: OptimizerRecord
-    rate_jumps: list[str]  # in words, each change of the learning rate on a resume
+    rate_jumps: list[str]  # Each change of the learning rate on a resume, in words.
     # WandbLoggingCallback
     wandb_id: str
-    wandb_owner: str | None  # the tracker id of the run folder that opened that wandb run
+    wandb_owner: str | None  # The tracker id of the run folder that opened that wandb run.
     wandb_rows: int
+
+
+class Continuation(TypedDict):
+    """What the model wrote after a prompt. It is also a line of samples.jsonl."""
+
+    optimizer_step: int
+    prompt: str
+    text: str
+
+
+class StartState(TypedDict, total=False):
+    """What holds only for this start of the run, so that no checkpoint stores it."""
+
+    # StopSignalCallback
+    stopped_by: str
+    # SampleCallback
+    samples: list[Continuation]  # Those of the latest evaluation.
 
 
 def run_state(state: TrainerState) -> RunState:
     """It lies within TrainerState, so that every Trainer saves it with a checkpoint and restores it on a resume."""
-    stored = cast(JsonObject, state.stateful_callbacks)
-    return stored.setdefault(STATE_KEY, RunState())
+    return states_by_class(state).setdefault(STATE_KEY, RunState())
+
+
+def start_state(state: TrainerState) -> StartState:
+    """It lies beside TrainerState's fields, which alone are saved. Each `train()` makes a new TrainerState.
+
+    Users read its values as attributes, such as `trainer.state.stopped_by`.
+    """
+    return cast(StartState, vars(state))
+
+
+def states_by_class(state: TrainerState) -> JsonObject:
+    """What Trainer stores for its stateful callbacks. Its annotation says a list, which it turns into a dict."""
+    return cast(JsonObject, state.stateful_callbacks)
 
 
 def tokens_seen(state: TrainerState) -> int:
@@ -53,7 +83,7 @@ def tokens_seen(state: TrainerState) -> int:
 
 def stopped_by(state: TrainerState) -> str | None:
     """The signal's name, or "max_minutes", once this start of the run is to end before its last step."""
-    return getattr(state, "stopped_by", None)
+    return start_state(state).get("stopped_by")
 
 
 def finished_epoch(state: TrainerState) -> int | None:
