@@ -1,10 +1,13 @@
 """OneCycle-linear and its beta1 cycle, as a function of the step, and how any schedule goes on after a resume."""
 
 import inspect
-from typing import Any
+from collections.abc import Callable
+from typing import cast
 
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
+from transformers import SchedulerType, get_scheduler
 from transformers.optimization import TYPE_TO_SCHEDULER_FUNCTION, GreedyLR
 
 from hf_clm.config.args_file import to_json_value
@@ -12,10 +15,12 @@ from hf_clm.config.recipe import Recipe
 from hf_clm.config.training import ClmTrainingArguments
 from hf_clm.config.training_options import OurChoice
 from hf_clm.errors import first_line
+from hf_clm.system.types import JsonObject
 
-FOLLOW_SCORES = (ReduceLROnPlateau, GreedyLR)  # these step after each evaluation, from the rate that they find
-_FROM_THE_RUN = ("optimizer", "last_epoch", "num_warmup_steps", "num_training_steps")
-_EXAMPLES = {
+FOLLOW_SCORES = (ReduceLROnPlateau, GreedyLR)  # These step after each evaluation, from the rate that they find.
+_PARAMETERS_FROM_THE_RUN = ("optimizer", "last_epoch", "num_warmup_steps", "num_training_steps")
+# For each schedule that cannot do without lr_scheduler_kwargs.
+_EXAMPLE_KWARGS = {
     "warmup_stable_decay": '{"num_decay_steps": 100}',
     "cosine_with_min_lr": '{"min_lr_rate": 0.1}',
     "cosine_warmup_with_min_lr": '{"min_lr_rate": 0.1}',
@@ -43,48 +48,83 @@ class OneCycleLinear(LRScheduler):
         base_momentum: float = 0.85,
         max_momentum: float = 0.95,
     ) -> None:
-        self.optimizer, self.total_steps, self.cycle_beta1 = optimizer, total_steps, cycle_beta1
-        self.base_lrs = [
-            group.get("initial_lr", group["lr"]) if max_lr is None else max_lr for group in optimizer.param_groups
-        ]
-        self.first, self.last = 1 / div_factor, 1 / div_factor / final_div_factor
-        self.momentum = max_momentum, base_momentum
-        self.peak = pct_start * total_steps - 1 if warmup_steps is None else warmup_steps - 1
-        if self.peak <= 0:
-            self.peak = float(total_steps >= 3 and warmup_steps != 0)
+        self.optimizer = optimizer
+        self.total_steps = total_steps
+        self.cycle_beta1 = cycle_beta1
+        if max_lr is None:
+            self.base_lrs = [group.get("initial_lr", group["lr"]) for group in optimizer.param_groups]
+        else:
+            self.base_lrs = [max_lr for _ in optimizer.param_groups]
+        # These two are shares of the top rate.
+        self._first_share = 1 / div_factor
+        self._last_share = 1 / div_factor / final_div_factor
+        self._beta1_at_the_ends = max_momentum
+        self._beta1_at_the_peak = base_momentum
+        self._peak_step = _peak_step(total_steps, warmup_steps, pct_start)
         self.seek(0)
 
     def at(self, step: int) -> tuple[float, float]:
         """The share of the top rate, and beta1, for the update that follows `step` finished ones."""
-        high, low = self.momentum
-        if step < self.peak:
-            risen = step / self.peak
-            return self.first + (1 - self.first) * risen, high + (low - high) * risen
-        fallen = min(1.0, (step - self.peak) / max(self.total_steps - 1 - self.peak, 1e-9))
-        return 1 + (self.last - 1) * fallen, low + (high - low) * fallen
+        if step < self._peak_step:
+            risen = step / self._peak_step
+            share = _between(self._first_share, 1, risen)
+            beta1 = _between(self._beta1_at_the_ends, self._beta1_at_the_peak, risen)
+        else:
+            falling_steps = max(self.total_steps - 1 - self._peak_step, 1e-9)
+            fallen = min(1.0, (step - self._peak_step) / falling_steps)
+            share = _between(1, self._last_share, fallen)
+            beta1 = _between(self._beta1_at_the_peak, self._beta1_at_the_ends, fallen)
+        return share, beta1
 
     def seek(self, step: int) -> None:
-        self.last_epoch = step
+        self.last_epoch = step  # torch's schedulers say "epoch" for a step.
         share, beta1 = self.at(step)
-        for group, top in zip(self.optimizer.param_groups, self.base_lrs, strict=True):
-            group["initial_lr"], group["lr"] = top, top * share
+        for group, top_rate in zip(self.optimizer.param_groups, self.base_lrs, strict=True):
+            group["initial_lr"] = top_rate
+            group["lr"] = top_rate * share
             if self.cycle_beta1 and "betas" in group:
                 group["betas"] = (beta1, *group["betas"][1:])
 
     def step(self, epoch: int | None = None) -> None:
         self.seek(self.last_epoch + 1 if epoch is None else epoch)
 
-    def get_lr(self) -> list[Any]:
-        return [top * self.at(self.last_epoch)[0] for top in self.base_lrs]
+    def get_lr(self) -> list[float | Tensor]:
+        share, _ = self.at(self.last_epoch)
+        return [top_rate * share for top_rate in self.base_lrs]
 
     get_last_lr = get_lr
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, int]:
         """Only the step, so that a resumed run can be longer or have another rate."""
         return {"last_epoch": self.last_epoch}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: dict[str, int]) -> None:
         self.seek(state_dict["last_epoch"])
+
+
+def _peak_step(total_steps: int, warmup_steps: int | None, pct_start: float) -> float:
+    """Counted from 0. As in torch's OneCycleLR, it may lie between two steps."""
+    rising_steps = pct_start * total_steps if warmup_steps is None else warmup_steps
+    if rising_steps > 1:
+        return rising_steps - 1
+    # A rise and a fall need three steps between them.
+    if warmup_steps == 0 or total_steps < 3:
+        return 0.0
+    return 1.0
+
+
+def _between(start: float, end: float, progress: float) -> float:
+    return start + (end - start) * progress
+
+
+# Building a schedule from the settings
+
+
+def warmup_steps(args: ClmTrainingArguments, recipe: Recipe, steps: int) -> int | None:
+    """The warm-up's length in a run of `steps`, counted as Trainer counts it. None leaves it to the schedule."""
+    if recipe.warmup is None:
+        return None
+    return args.get_warmup_steps(steps)
 
 
 def onecycle(args: ClmTrainingArguments, recipe: Recipe, optimizer: Optimizer, steps: int) -> OneCycleLinear:
@@ -92,46 +132,82 @@ def onecycle(args: ClmTrainingArguments, recipe: Recipe, optimizer: Optimizer, s
     return OneCycleLinear(
         optimizer,
         steps,
-        warmup_steps=None if recipe.warmup is None else args.get_warmup_steps(steps),
+        warmup_steps=warmup_steps(args, recipe, steps),
         cycle_beta1=bool(args.cycle_beta1),
-        **(args.lr_scheduler_kwargs or {}),
+        **kwargs_of(args),
     )
+
+
+def from_arguments(args: ClmTrainingArguments, recipe: Recipe, *, optimizer: Optimizer, steps: int) -> LRScheduler:
+    """The scheduler that a ClmTrainer would build."""
+    if args.lr_scheduler_type == OurChoice.ONECYCLE:
+        return onecycle(args, recipe, optimizer=optimizer, steps=steps)
+    return get_scheduler(
+        name_of(args),
+        optimizer,
+        num_warmup_steps=warmup_steps(args, recipe, steps) or 0,
+        num_training_steps=steps,
+        scheduler_specific_kwargs=kwargs_of(args),
+    )
+
+
+def name_of(args: ClmTrainingArguments) -> str:
+    return to_json_value(args.lr_scheduler_type)
+
+
+def kwargs_of(args: ClmTrainingArguments) -> JsonObject:
+    """They may be given as JSON text, which the arguments parse when they are made."""
+    return cast(JsonObject, args.lr_scheduler_kwargs or {})
 
 
 def parameters_of(name: str) -> list[str]:
     """What the schedule of this `lr_scheduler_type` is built from."""
+    # Trainer's functions for the last two only hand their keywords on to these classes.
     classes = {OurChoice.ONECYCLE: OneCycleLinear, "reduce_lr_on_plateau": ReduceLROnPlateau, "greedy": GreedyLR}
-    return list(inspect.signature(classes.get(name) or TYPE_TO_SCHEDULER_FUNCTION[name]).parameters)
+    builder = classes.get(name) or TYPE_TO_SCHEDULER_FUNCTION[SchedulerType(name)]
+    return list(inspect.signature(cast(Callable[..., object], builder)).parameters)
 
 
 def explain_failure(args: ClmTrainingArguments, error: Exception) -> str:
-    name, shape = to_json_value(args.lr_scheduler_type), args.lr_scheduler_kwargs
-    if not shape and name in _EXAMPLES:
-        return f"lr_scheduler_type {name} needs lr_scheduler_kwargs, such as {_EXAMPLES[name]}."
-    stated = f" with lr_scheduler_kwargs {shape}" if shape else ""
-    taken = ", ".join(key for key in parameters_of(name) if key not in _FROM_THE_RUN) or "no keys"
+    name = name_of(args)
+    kwargs = kwargs_of(args)
+    if not kwargs and name in _EXAMPLE_KWARGS:
+        return f"lr_scheduler_type {name} needs lr_scheduler_kwargs, such as {_EXAMPLE_KWARGS[name]}."
+    stated = f" with lr_scheduler_kwargs {kwargs}" if kwargs else ""
+    known_keys = ", ".join(key for key in parameters_of(name) if key not in _PARAMETERS_FROM_THE_RUN)
     return (
         f"lr_scheduler_type {name} fails{stated}: {first_line(error)}. "
-        f"Check learning_rate, warmup_steps and lr_scheduler_kwargs, which takes {taken}."
+        f"Check learning_rate, warmup_steps and lr_scheduler_kwargs, which takes {known_keys or 'no keys'}."
     )
 
 
-def align(scheduler: Any, step: int) -> None:
+# Moving a schedule. These take the scheduler itself, without accelerate's wrapper.
+
+
+def align(scheduler: LRScheduler, step: int) -> None:
     """Trainer holds a schedule back on a step that loss scaling skips. Ours is a function of the step alone."""
-    scheduler = getattr(scheduler, "scheduler", scheduler)
     if isinstance(scheduler, OneCycleLinear):
         scheduler.seek(step)
 
 
 def reach_each_layer(optimizer: Optimizer) -> None:
     """A layer-wise optimizer holds an optimizer for each parameter, and a schedule sets only the holder's rate."""
-    for own in getattr(optimizer, "optimizer_dict", {}).values():
-        for group in own.param_groups:
+    for layers_optimizer in getattr(optimizer, "optimizer_dict", {}).values():
+        for group in layers_optimizer.param_groups:
             group["lr"] = optimizer.param_groups[0]["lr"]
 
 
-def move_to(scheduler: Any, step: int) -> None:
-    """For a schedule that is a function of the step: ours, a LambdaLR, or one of DeepSpeed's."""
+def deepspeeds_count(scheduler: LRScheduler) -> int | None:
+    """DeepSpeed's schedulers count their steps under another name than torch's, and from -1. None for any other."""
+    return getattr(scheduler, "last_batch_iteration", None)
+
+
+def is_function_of_step(scheduler: LRScheduler) -> bool:
+    return isinstance(scheduler, LambdaLR | OneCycleLinear) or deepspeeds_count(scheduler) is not None
+
+
+def move_to(scheduler: LRScheduler, step: int) -> None:
+    """For a schedule that `is_function_of_step`."""
     if isinstance(scheduler, LambdaLR):
         scheduler.last_epoch = step - 1
         scheduler.step()
@@ -139,25 +215,26 @@ def move_to(scheduler: Any, step: int) -> None:
         scheduler.step(step)
 
 
-def restart(scheduler: Any, learning_rate: float | None, stored_rate: float | None = None) -> None:
+def restart(scheduler: LRScheduler, learning_rate: float | None, stored_rate: float | None = None) -> None:
     """A restored schedule brings the rate that it was stored under, and the value that it had under the old length.
 
     Without a `learning_rate`, the stored one stays.
     """
-    scheduler = getattr(scheduler, "scheduler", scheduler)
-    if isinstance(scheduler, OneCycleLinear):
+    if isinstance(scheduler, OneCycleLinear):  # It stores neither.
         return
+    count = deepspeeds_count(scheduler)
     if isinstance(scheduler, LambdaLR):
-        if learning_rate is not None and len(set(scheduler.base_lrs)) == 1:
-            scheduler.base_lrs = [learning_rate] * len(scheduler.base_lrs)
+        groups_share_one_rate = len(set(scheduler.base_lrs)) == 1
+        if learning_rate is not None and groups_share_one_rate:
+            scheduler.base_lrs = [learning_rate for _ in scheduler.base_lrs]
         move_to(scheduler, scheduler.last_epoch)
-    elif hasattr(scheduler, "last_batch_iteration"):  # one of DeepSpeed's
-        move_to(scheduler, scheduler.last_batch_iteration)
-    elif learning_rate is not None and stored_rate not in (None, learning_rate):
+    elif count is not None:
+        move_to(scheduler, count)
+    elif learning_rate is not None and stored_rate is not None and stored_rate != learning_rate:
         _rescale(scheduler, learning_rate, stored_rate)
 
 
-def _rescale(scheduler: Any, learning_rate: float, stored_rate: float | None) -> None:
+def _rescale(scheduler: LRScheduler, learning_rate: float, stored_rate: float) -> None:
     """For a schedule that goes on from its last rate. The cuts that it has made so far still hold."""
 
     def scaled(rate: float) -> float:
@@ -166,6 +243,7 @@ def _rescale(scheduler: Any, learning_rate: float, stored_rate: float | None) ->
     for group in scheduler.optimizer.param_groups:
         group["lr"] = scaled(group["lr"])
     state = scheduler.state_dict()
-    for key in {"base_lrs", "_last_lr", "_init_lrs"} & state.keys():
-        state[key] = [scaled(rate) for rate in state[key]]
+    for key in ("base_lrs", "_last_lr", "_init_lrs"):
+        if key in state:
+            state[key] = [scaled(rate) for rate in state[key]]
     scheduler.load_state_dict(state)

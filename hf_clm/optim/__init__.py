@@ -1,1 +1,1 @@
-"""The optimizer and the schedule, tried on a stand-in before the weights load."""
+"""Optimizers: Muon, clipping, describing one in words, and trying one on a stand-in before the weights load."""

@@ -5,46 +5,56 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 from transformers import TrainingArguments
 
 from hf_clm.model.anatomy import blocks
 
 
-class MuonWithAdamW(torch.optim.Optimizer):
-    """Muon's updates are scaled to the size of AdamW's, so one learning rate and schedule serve both."""
+class MuonWithAdamW(Optimizer):
+    """Muon's updates are scaled to the size of AdamW's, so one learning rate and schedule serve both.
+
+    `decayed` names the parameters that weight decay applies to. Each group's key "muon" says whose it is.
+    """
 
     def __init__(
-        self, model: nn.Module, decayed: Collection[str], weight_decay: float, lr: float, **adamw: Any
+        self, model: nn.Module, decayed: Collection[str], weight_decay: float, lr: float, **adamw_options: Any
     ) -> None:
-        hidden = {p for block in blocks(model) for p in block.parameters() if p.ndim == 2}
-        groups: dict[tuple[bool, bool], list] = {}
-        for name, parameter in model.named_parameters():
-            if parameter.requires_grad:
-                groups.setdefault((parameter in hidden, name in decayed), []).append(parameter)
-        self.parts: dict[bool, torch.optim.Optimizer] = {}
-        for is_muon, kind, options in (
-            (False, torch.optim.AdamW, adamw),
-            (True, torch.optim.Muon, {"adjust_lr_fn": "match_rms_adamw"}),
-        ):
-            own = [
-                {"params": parameters, "weight_decay": weight_decay * decays, "muon": is_muon}
-                for (muon, decays), parameters in groups.items()
-                if muon == is_muon
-            ]
-            if own:
-                self.parts[is_muon] = kind(own, lr=lr, **options)  # type: ignore[arg-type]
-        super().__init__([group for part in self.parts.values() for group in part.param_groups], {"lr": lr})
+        groups = _parameter_groups(model, decayed, weight_decay)
+        adamw_groups = [group for group in groups if not group["muon"]]
+        muon_groups = [group for group in groups if group["muon"]]
+        self._adamw = torch.optim.AdamW(adamw_groups, lr=lr, **adamw_options) if adamw_groups else None
+        self._muon = torch.optim.Muon(muon_groups, lr=lr, adjust_lr_fn="match_rms_adamw") if muon_groups else None
+        # By now each of the two has filled its groups with its own defaults.
+        super().__init__([*adamw_groups, *muon_groups], {"lr": lr})
 
     def step(self, closure: Callable[[], float] | None = None) -> Any:
         loss = closure() if closure else None
-        for is_muon, part in self.parts.items():
-            # Loading a checkpoint replaces our groups and state, so the parts are pointed at them each time.
-            part.param_groups, part.state = (
-                [group for group in self.param_groups if group["muon"] == is_muon],
-                self.state,
-            )
-            part.step()
+        if self._adamw is not None:
+            self._step_with(self._adamw, [group for group in self.param_groups if not group["muon"]])
+        if self._muon is not None:
+            self._step_with(self._muon, [group for group in self.param_groups if group["muon"]])
         return loss
+
+    def _step_with(self, optimizer: Optimizer, groups: list[dict[str, Any]]) -> None:
+        """Loading a checkpoint replaces our groups and our state, so the optimizer is pointed at them each time."""
+        optimizer.param_groups = groups
+        optimizer.state = self.state
+        optimizer.step()
+
+
+def _parameter_groups(model: nn.Module, decayed: Collection[str], weight_decay: float) -> list[dict[str, Any]]:
+    block_matrices = {parameter for block in blocks(model) for parameter in block.parameters() if parameter.ndim == 2}
+    parameters_by_kind: dict[tuple[bool, bool], list[nn.Parameter]] = {}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            is_muon = parameter in block_matrices
+            is_decayed = name in decayed
+            parameters_by_kind.setdefault((is_muon, is_decayed), []).append(parameter)
+    return [
+        {"params": parameters, "weight_decay": weight_decay if is_decayed else 0.0, "muon": is_muon}
+        for (is_muon, is_decayed), parameters in parameters_by_kind.items()
+    ]
 
 
 def from_arguments(model: nn.Module, args: TrainingArguments, *, decayed: Collection[str]) -> MuonWithAdamW:
