@@ -77,7 +77,7 @@ def _time_the_startup_check() -> list[float]:
 
         return call
 
-    for owner, name in ((Probe, "logit_shape"), (startup_check, "check_eager"), (startup_check, "check_compiled")):
+    for owner, name in ((Probe, "logit_transform"), (startup_check, "check_eager"), (startup_check, "check_compiled")):
         setattr(owner, name, timed(getattr(owner, name)))
     return seconds
 

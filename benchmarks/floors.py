@@ -38,7 +38,7 @@ def main() -> None:
     half = source.bfloat16()
     head = KernelHead(HARDWARE) if HARDWARE.triton else Head(HARDWARE)
     logits = torch.randn(
-        head.rows(VOCABULARY), VOCABULARY, device=DEVICE, dtype=torch.bfloat16 if HARDWARE.triton else None
+        head.chunk_size(VOCABULARY), VOCABULARY, device=DEVICE, dtype=torch.bfloat16 if HARDWARE.triton else None
     )
     targets = torch.zeros(len(logits), dtype=torch.long, device=DEVICE)
     # AdamW reads four arrays and writes three, after one read for the norm.

@@ -1,1 +1,1 @@
-"""The tuned path: its parts, the start-up check that each must pass, and the memory that a run needs."""
+"""The tuned path: its speed-ups, the start-up check of each, and the memory that a run needs."""

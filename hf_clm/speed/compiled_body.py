@@ -15,14 +15,16 @@ from hf_clm.system import internals
 @dataclass(frozen=True)
 class CompiledBody:
     compiler: Compiler
-    whole: bool  # one graph, or one for all the blocks, between which gradients can be reduced and weights gathered
-    accumulates: bool = False  # a step has several passes
+    # Otherwise the blocks share one graph, and a backend can reduce gradients and gather weights between them.
+    whole: bool
+    accumulates: bool = False  # A step has several micro-batches.
 
     @property
-    def graphs(self) -> bool:
-        return self.compiler.graphs_part is not None
+    def uses_cuda_graphs(self) -> bool:
+        return self.compiler.cuda_graphs_name is not None
 
     def forwards(self, model: nn.Module) -> dict[nn.Module, Callable]:
+        """A compiled stand-in for the forward method of the body, or of each block."""
         units = [language_model(model).get_decoder()] if self.whole else blocks(model)
         if not units or units[0] is language_model(model):
             raise ValueError("the model's body was not found")
@@ -34,10 +36,10 @@ class CompiledBody:
     def running(self, model: nn.Module) -> Iterator[None]:
         """Around one forward and backward."""
         without_gradient = []
-        if self.graphs:
+        if self.uses_cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
-        if self.graphs and self.accumulates:
-            without_gradient = [p for p in model.parameters() if p.requires_grad and p.grad is None]
+            if self.accumulates:
+                without_gradient = [p for p in model.parameters() if p.requires_grad and p.grad is None]
         with internals.tracing_settings():
             yield
         # A first gradient lies in the graph's own memory, which the next pass overwrites before it adds to it.
@@ -59,9 +61,9 @@ def _without_fsdp(block: nn.Module) -> nn.Module:
 def _with_input_gradient(forward: Callable) -> Callable:
     """Above frozen embeddings the first block's input needs no gradient, which would give it a graph of its own."""
 
-    def call(*arguments: object, **options: object) -> object:
+    def with_gradient(*arguments: object, **options: object) -> object:
         if arguments and isinstance(arguments[0], Tensor) and not arguments[0].requires_grad:
             arguments = (arguments[0].detach().requires_grad_(), *arguments[1:])
         return forward(*arguments, **options)
 
-    return call
+    return with_gradient

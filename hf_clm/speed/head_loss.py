@@ -13,6 +13,10 @@ from torch import Tensor
 
 from hf_clm.system.device import Device
 
+_LOGITS_PER_CHUNK = 2**26
+_SMALLEST_CHUNK = 256  # tokens
+_LARGEST_CHUNK = 1024
+
 
 class Gradients(NamedTuple):
     """Sums to add to, but for the factor `Head.scale`. None where one is not needed, as for a frozen head's weight."""
@@ -24,92 +28,103 @@ class Gradients(NamedTuple):
 
 @dataclass(frozen=True)
 class Head:
-    """logits = cap · tanh(scale · (hidden @ weightᵀ + bias) / cap). Subclasses do some of the steps faster."""
+    """logits = cap · tanh(scale · (hidden @ weightᵀ + bias) / cap). Subclasses do some of the work faster."""
 
     device: Device
     scale: float = 1.0
     cap: float | None = None
-    dtype: torch.dtype | None = None  # of the matmuls; None is the weight's
-    chunk: int | None = None  # tokens; None is the default
+    dtype: torch.dtype | None = None  # The matmuls compute in this, or else in the weight's type.
+    chunk: int | None = None  # Tokens at a time. By default it follows from the vocabulary's size.
 
-    def rows(self, vocabulary: int) -> int:
-        return self.chunk or max(256, min(1024, 2**26 // vocabulary // 64 * 64))
+    def chunk_size(self, vocabulary: int) -> int:
+        fitting = _LOGITS_PER_CHUNK // vocabulary // 64 * 64
+        return self.chunk or max(_SMALLEST_CHUNK, min(_LARGEST_CHUNK, fitting))
 
-    def width(self, vocabulary: int) -> int:
+    def padded_vocabulary(self, vocabulary: int) -> int:
         """The vocabulary's size as the matmuls see it."""
         return vocabulary
 
     def loss_and_gradients(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, sums: Gradients
     ) -> Tensor:
-        vocabulary, losses = len(weight), []
-        weight, bias = self.cast(weight, bias)
-        for rows, states, logits in self.chunks(hidden, weight, bias):
-            losses.append(self.cross_entropy(logits, targets[rows], vocabulary, gradient=True).sum())
-            # The logits are now their own gradient. Rows without a target are dropped on the narrow side.
-            gradient = logits[:, : len(weight)]
-            counted = (targets[rows] >= 0).to(gradient.dtype)[:, None]
+        """Returns the summed loss, and adds its gradients to `sums`."""
+        vocabulary = len(weight)
+        weight, bias = self.cast_and_pad(weight, bias)
+        losses = []
+        for tokens, states, logits in self.chunks(hidden, weight, bias):
+            losses.append(self.cross_entropy(logits, targets[tokens], vocabulary, gradient=True).sum())
+            gradient = logits[:, : len(weight)]  # cross_entropy has written it over the logits.
+            # Tokens without a target are zeroed in the hidden states, which are far fewer numbers than the logits.
+            has_target = (targets[tokens] >= 0).to(gradient.dtype)[:, None]
             if sums.hidden is not None:
-                sums.hidden[rows] = (gradient @ weight) * counted
+                sums.hidden[tokens] = (gradient @ weight) * has_target
             if sums.weight is not None:
-                self.add_weight_gradient(sums.weight, states * counted, gradient)
+                self._add_weight_gradient(sums.weight, states * has_target, gradient)
             if sums.bias is not None:
-                sums.bias.add_((counted.t() @ gradient)[0])
+                sums.bias.add_((has_target.t() @ gradient)[0])
         return torch.stack(losses).sum()
 
-    def cast(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        dtype, padding = self.dtype or weight.dtype, self.width(len(weight)) - len(weight)
-        bias = None if bias is None else F.pad(bias.to(dtype), (0, padding))
+    def cast_and_pad(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        dtype = self.dtype or weight.dtype
+        vocabulary, width = weight.shape
+        padding = self.padded_vocabulary(vocabulary) - vocabulary
+        if bias is not None:
+            bias = F.pad(bias.to(dtype), (0, padding))
         if not padding:
             return weight.to(dtype), bias
-        padded = weight.new_empty(len(weight) + padding, weight.shape[1], dtype=dtype)
-        padded[: len(weight)], padded[len(weight) :] = weight, 0  # cast and pad in one reading of the weight
+        # Casting first and padding then would read the weight twice.
+        padded = weight.new_empty(vocabulary + padding, width, dtype=dtype)
+        padded[:vocabulary] = weight
+        padded[vocabulary:] = 0
         return padded, bias
 
     def chunks(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """(rows, their hidden states, their raw logits). The logits reuse one buffer, which may have spare columns."""
-        size, width = self.rows(len(weight)), len(weight)
+        """Each chunk's tokens, hidden states and raw logits. The logits reuse a buffer that may have spare columns."""
+        columns = len(weight)
+        size = self.chunk_size(columns)
         # In a CPU's cache, rows that lie a multiple of a large power of two apart compete for the same lines.
-        spare = (16 - width) % 32 if self.device.is_cpu else 0
-        buffer = weight.new_empty(min(size, len(hidden)), width + spare)
+        spare_columns = (16 - columns) % 32 if self.device.is_cpu else 0
+        buffer = weight.new_empty(min(size, len(hidden)), columns + spare_columns)
         for start in range(0, len(hidden), size):
-            rows = slice(start, start + size)
-            states = hidden[rows].to(weight.dtype)
-            yield rows, states, self.logits(states, weight, bias, buffer[: len(states)])
+            tokens = slice(start, start + size)
+            states = hidden[tokens].to(weight.dtype)
+            logits = buffer[: len(states)]
+            if bias is None:
+                torch.mm(states, weight.t(), out=logits[:, :columns])
+            else:
+                torch.addmm(bias, states, weight.t(), out=logits[:, :columns])
+            yield tokens, states, logits
 
-    def logits(self, states: Tensor, weight: Tensor, bias: Tensor | None, buffer: Tensor) -> Tensor:
-        if bias is None:
-            torch.mm(states, weight.t(), out=buffer[:, : len(weight)])
-        else:
-            torch.addmm(bias, states, weight.t(), out=buffer[:, : len(weight)])
-        return buffer
-
-    def add_weight_gradient(self, total: Tensor, states: Tensor, gradient: Tensor) -> None:
+    def _add_weight_gradient(self, total: Tensor, states: Tensor, gradient: Tensor) -> None:
         if gradient.dtype == total.dtype:
             total.addmm_(gradient.t(), states)
         else:
             total += self.device.float32_product(gradient.t(), states)
 
-    def cross_entropy(self, logits: Tensor, targets: Tensor, vocabulary: int, gradient: bool) -> Tensor:
-        """Each row's loss. With `gradient`, `logits` becomes the loss's gradient, but for the factor `scale`."""
+    def cross_entropy(self, logits: Tensor, targets: Tensor, vocabulary: int, *, gradient: bool) -> Tensor:
+        """Each token's loss. With `gradient`, `logits` becomes the loss's gradient, but for the factor `scale`."""
         values = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        slope = None
+        cap_slope = None
         if self.cap is not None:
             values.mul_(self.scale / self.cap).tanh_()
-            slope = values.square().neg_().add_(1) if gradient else None
+            if gradient:
+                cap_slope = values.square().neg_().add_(1)  # The derivative of tanh is 1 − tanh².
             values.mul_(self.cap)
         elif self.scale != 1:
             values.mul_(self.scale)
         values[:, vocabulary:] = -torch.inf
-        # Softmax in place forgets the logits. The loss is recovered from one whose probability cannot underflow.
-        index = targets.clamp(min=0)[:, None]
-        target, largest = values.gather(1, index)[:, 0], values.amax(1)
+
+        # The softmax overwrites the logits, and the target's probability may underflow. The largest one cannot,
+        # so the loss is found from that and from the distance between the two logits.
+        target_column = targets.clamp(min=0)[:, None]
+        target_logit = values.gather(1, target_column)[:, 0]
+        largest_logit = values.amax(1)
         torch.softmax(values, 1, out=values)
-        losses = (largest - target - values.amax(1).log()) * (targets >= 0)
-        if gradient:
-            values.scatter_add_(1, index, values.new_full((len(values), 1), -1))
-            if slope is not None:
-                values.mul_(slope)
+        losses = (largest_logit - target_logit - values.amax(1).log()) * (targets >= 0)
+        if gradient:  # It is the probabilities, less 1 at the target.
+            values.scatter_add_(1, target_column, values.new_full((len(values), 1), -1))
+            if cap_slope is not None:
+                values.mul_(cap_slope)
             if values is not logits:
                 logits.copy_(values)
         return losses
@@ -125,20 +140,23 @@ def head_scores(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: Head
 ) -> tuple[Tensor, Tensor]:
     """Each token's negative log-likelihood, and the likeliest id."""
-    losses, best = hidden.new_empty(len(hidden), dtype=torch.float32), torch.empty_like(targets)
+    vocabulary = len(weight)
+    losses = hidden.new_empty(len(hidden), dtype=torch.float32)
+    likeliest = torch.empty_like(targets)
     with head.device.autocast(None):
-        for rows, _, logits in head.chunks(hidden.contiguous(), *head.cast(weight, bias)):
-            best[rows] = logits[:, : len(weight)].argmax(1)
-            losses[rows] = head.cross_entropy(logits, targets[rows], len(weight), gradient=False)
-    return losses, best
+        weight, bias = head.cast_and_pad(weight, bias)
+        for tokens, _, logits in head.chunks(hidden.contiguous(), weight, bias):
+            likeliest[tokens] = logits[:, :vocabulary].argmax(1)
+            losses[tokens] = head.cross_entropy(logits, targets[tokens], vocabulary, gradient=False)
+    return losses, likeliest
 
 
 class _Context(torch.autograd.function.FunctionCtx):
     """What _HeadLoss keeps for backward."""
 
     needs_input_grad: tuple[bool, ...]
-    gradients: list[Tensor | None]
-    types: tuple[torch.dtype, ...]
+    gradients: Gradients
+    dtypes: tuple[torch.dtype, ...]
     scale: float
 
 
@@ -147,21 +165,33 @@ class _HeadLoss(torch.autograd.Function):
     def forward(
         ctx: _Context, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: Head
     ) -> Tensor:
-        wide, width = torch.promote_types(weight.dtype, torch.float32), head.width(len(weight))
-
-        def zeros(argument: int, *shape: int) -> Tensor | None:
-            return hidden.new_zeros(shape, dtype=wide) if ctx.needs_input_grad[argument] else None
-
-        sums = Gradients(zeros(0, *hidden.shape), zeros(1, width, weight.shape[1]), zeros(2, width))
+        vocabulary, width = weight.shape
+        padded_vocabulary = head.padded_vocabulary(vocabulary)
+        dtype = torch.promote_types(weight.dtype, torch.float32)
+        for_hidden, for_weight, for_bias = ctx.needs_input_grad[:3]
+        sums = Gradients(
+            hidden=hidden.new_zeros(hidden.shape, dtype=dtype) if for_hidden else None,
+            weight=hidden.new_zeros(padded_vocabulary, width, dtype=dtype) if for_weight else None,
+            bias=hidden.new_zeros(padded_vocabulary, dtype=dtype) if for_bias else None,
+        )
         with head.device.autocast(None):
             loss = head.loss_and_gradients(hidden.contiguous(), weight, bias, targets, sums)
-        ctx.gradients = [sums.hidden, *(None if g is None else g[: len(weight)] for g in (sums.weight, sums.bias))]
-        ctx.types, ctx.scale = (hidden.dtype, weight.dtype, weight.dtype), head.scale
+        ctx.gradients = Gradients(
+            hidden=sums.hidden,
+            weight=None if sums.weight is None else sums.weight[:vocabulary],
+            bias=None if sums.bias is None else sums.bias[:vocabulary],
+        )
+        ctx.dtypes = (hidden.dtype, weight.dtype, weight.dtype)
+        ctx.scale = head.scale
         return loss
 
     @staticmethod
     def backward(ctx: _Context, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        gradients, ctx.gradients = ctx.gradients, []  # scaled in place, so backward runs once
+        gradients = ctx.gradients
+        del ctx.gradients  # They are scaled in place, so a second backward must fail.
         factor = upstream * ctx.scale
-        scaled = [None if g is None else g.mul_(factor).to(t) for g, t in zip(gradients, ctx.types, strict=True)]
+        scaled = [
+            None if gradient is None else gradient.mul_(factor).to(dtype)
+            for gradient, dtype in zip(gradients, ctx.dtypes, strict=True)
+        ]
         return *scaled, None, None

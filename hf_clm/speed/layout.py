@@ -15,16 +15,19 @@ from hf_clm.speed.attention import Segments
 from hf_clm.system.device import Device
 
 Inputs = dict[str, Tensor | Segments]
-_WORTH_SELECTING = 0.97  # with fewer targets than this share of the positions, the head skips the others
+_KNOWN_INPUTS = {"input_ids", "attention_mask", "position_ids"}
+_WORTH_SELECTING = 0.97  # With fewer targets than this share of the positions, the head leaves the others out.
+_SMALLEST_ROUNDING = 64  # tokens
+_SHORTEST = 2  # tokens; a compiler treats a size of 1 as a case of its own
 
 
 @dataclass
 class LaidOutBatch:
-    inputs: Inputs  # for the model's forward
-    targets: Tensor  # flat: the id that each position predicts
-    counted: Tensor | None  # the positions with a target, where leaving the others out saves work
-    maskless: bool
-    predicted: int  # how many positions have a target
+    inputs: Inputs  # For the model's forward.
+    targets: Tensor  # The id that each position predicts, in one dimension.
+    target_positions: Tensor | None  # The positions with a target, if leaving the others out saves work.
+    maskless: bool  # Our attention serves it, so transformers builds no mask.
+    predicted: int  # How many positions have a target.
 
     @property
     def length(self) -> int:
@@ -32,15 +35,20 @@ class LaidOutBatch:
         assert isinstance(ids, Tensor)
         return ids.shape[1]
 
+    def selected_targets(self) -> Tensor:
+        """The targets of the positions that the head computes."""
+        return self.targets if self.target_positions is None else self.targets[self.target_positions]
+
 
 class TokenCount(NamedTuple):
-    tokens: int  # without padding
+    tokens: int  # Padding does not count.
     predicted: int
 
 
 def count_tokens(batch: Mapping[str, Tensor]) -> TokenCount:
     """Of a batch as the collator gave it."""
-    mask, positions = batch.get("attention_mask"), batch.get("position_ids")
+    mask = batch.get("attention_mask")
+    positions = batch.get("position_ids")
     labels = _labels_of(batch)
     tokens = batch["input_ids"].numel() if mask is None else int(mask.sum())
     if positions is not None and mask is None:
@@ -51,62 +59,96 @@ def count_tokens(batch: Mapping[str, Tensor]) -> TokenCount:
 def _labels_of(batch: Mapping[str, Tensor]) -> Tensor:
     if batch.get("labels") is not None:
         return batch["labels"]
-    ids, mask = batch["input_ids"], batch.get("attention_mask")
-    return ids if mask is None else ids.masked_fill(mask == 0, IGNORED)
+    mask = batch.get("attention_mask")
+    if mask is None:
+        return batch["input_ids"]
+    return batch["input_ids"].masked_fill(mask == 0, IGNORED)
+
+
+def _trailing_padding(positions: Tensor, labels: Tensor) -> int:
+    """The collator pads a row of documents with one more document, which has no labels."""
+    length = positions.shape[1]
+    last_lengths = positions[:, -1] + 1
+    in_last_document = torch.arange(length) >= length - last_lengths[:, None]
+    has_labels = ((labels != IGNORED) & in_last_document).any(1)
+    is_padding = (last_lengths > 1) & ~has_labels  # A real document of one token has no label either.
+    return int(last_lengths[is_padding].sum())
+
+
+def targets_of(labels: Tensor) -> Tensor:
+    """Each position predicts the next one's label."""
+    return F.pad(labels[:, 1:], (0, 1), value=IGNORED)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return (size + multiple - 1) // multiple * multiple
 
 
 @dataclass(frozen=True)
 class Padding:
-    """What a pass is padded to. A compiler wants one shape, and cuDNN and CUDA graphs pay for each new one."""
+    """What a batch is padded to. A compiler wants one shape, and cuDNN and CUDA graphs pay for each new one."""
 
     rows: int = 0  # at least
     length: int = 0  # at least
-    sizes_per_doubling: int = 0  # round sizes up, so that there are only so many between n and 2n; 0 does not round
-    longest: int = 0  # rounding stops here, since the model may know no later position
+    sizes_per_doubling: int = 0  # Sizes are rounded up to one of so many between n and 2n. 0 does not round.
+    longest: int = 0  # Rounding stops here, since the model may know no later position.
 
     def row_length(self, length: int) -> int:
         if length <= self.length:
             return self.length
-        return max(2, length, min(self._rounded(length), self.longest))
+        return max(_SHORTEST, length, min(self._rounded(length), self.longest))
 
     def token_count(self, tokens: int) -> int:
-        """For a pass in one row."""
+        """For a batch that lies in one row."""
         if tokens <= self.rows * self.length:
             return self.rows * self.length
-        return max(2, self._rounded(tokens))
+        return max(_SHORTEST, self._rounded(tokens))
 
     def _rounded(self, size: int) -> int:
         if not self.sizes_per_doubling:
             return size
-        step = max(64, 2 ** (size.bit_length() - 1) // self.sizes_per_doubling)
-        return size + -size % step
+        power_of_two_below = 2 ** (size.bit_length() - 1)
+        return round_up(size, max(_SMALLEST_ROUNDING, power_of_two_below // self.sizes_per_doubling))
 
-    def applied(self, values: Tensor, fill: int) -> Tensor:
+    def pad(self, values: Tensor, fill: int) -> Tensor:
         rows, length = values.shape
-        return F.pad(values, (0, self.row_length(length) - length, 0, max(0, self.rows - rows)), value=fill)
+        added_columns = self.row_length(length) - length
+        added_rows = max(0, self.rows - rows)
+        return F.pad(values, (0, added_columns, 0, added_rows), value=fill)
 
 
 @dataclass(frozen=True)
-class Rows:
+class HostBatch:
     """A batch on the host, padded on the right. A document begins wherever the position is 0."""
 
     ids: Tensor
     targets: Tensor
     positions: Tensor
-    uniform: bool  # each row is one document, and none is padded
+    uniform: bool  # Each row is one document, and none is padded.
 
     def documents(self) -> tuple[list[int], Tensor]:
-        """Each document's length up to its last target, and which tokens those are. No later one changes the loss."""
-        begins = self.positions.numpy() == 0
-        begins[:, 0] = True
-        starts, everywhere = np.flatnonzero(begins), np.arange(self.ids.numel())
-        ends = np.maximum.reduceat(np.where(self.targets.numpy().ravel() != IGNORED, everywhere + 1, 0), starts)
-        if not ends.any():
-            ends[0] = 1
-        return (ends - starts)[ends > 0].tolist(), torch.from_numpy(everywhere < ends[np.cumsum(begins) - 1])
+        """Each document's length up to its last target, and a flat mask of those tokens.
 
-    def longest(self) -> int:
-        return self.ids.shape[1] if self.uniform else max(self.documents()[0])
+        No later token changes the loss, so a document without a target is left out.
+        """
+        is_start = self.positions.numpy() == 0
+        is_start[:, 0] = True
+        starts = np.flatnonzero(is_start)
+        indices = np.arange(self.ids.numel())
+        has_target = self.targets.numpy().ravel() != IGNORED
+        # A document ends after its last target. Without one, its end is 0.
+        ends = np.maximum.reduceat(np.where(has_target, indices + 1, 0), starts)
+        if not ends.any():  # The model needs at least one token.
+            ends[0] = 1
+        lengths = (ends - starts)[ends > 0]
+        document_of_token = np.cumsum(is_start) - 1
+        return lengths.tolist(), torch.from_numpy(indices < ends[document_of_token])
+
+    def longest_document(self) -> int:
+        if self.uniform:
+            return self.ids.shape[1]
+        lengths, _ = self.documents()
+        return max(lengths)
 
     def in_one_row(self, kept: Tensor, length: int) -> tuple[Inputs, Tensor]:
         """The model's inputs and the targets, for the `kept` tokens laid end to end and padded to `length`."""
@@ -115,62 +157,77 @@ class Rows:
             chosen = values.reshape(-1)[kept]
             return F.pad(chosen, (0, length - len(chosen)), value=fill)[None]
 
-        return {"input_ids": row(self.ids, 0), "position_ids": row(self.positions, 0)}, row(self.targets, IGNORED)
+        inputs: Inputs = {"input_ids": row(self.ids, fill=0), "position_ids": row(self.positions, fill=0)}
+        return inputs, row(self.targets, fill=IGNORED)
+
+
+# Gives a batch's inputs and targets, for one of the ways of attending that keep documents apart.
+ByDocument = Callable[[HostBatch, Padding, Device], tuple[Inputs, Tensor]]
+
+
+class _Arranged(NamedTuple):
+    inputs: Mapping[str, Tensor | Segments]
+    targets: Tensor
+    maskless: bool
 
 
 @dataclass(frozen=True)
 class Layout:
-    maskless: bool = False  # attention is ours, and causal without a mask from transformers
-    # Gives the inputs and targets for attention that keeps documents apart. Without it, rows stay as they are.
-    by_document: Callable[[Rows, Padding, Device], tuple[Inputs, Tensor]] | None = None
-    window: int | None = None  # the model's shortest attention window; past it only its own masks are right
+    maskless: bool = False  # Attention is ours, and causal without a mask from transformers.
+    by_document: ByDocument | None = None  # Without it, rows stay as they are.
+    window: int | None = None  # The model's shortest attention window. Past it, only its own masks are right.
     padding: Padding = Padding()
-    always_masked: bool = False  # pass a mask even where nothing is padded, so that a compiled model sees one form
+    always_masked: bool = False  # Even an unpadded batch gets a mask, so that a compiled model sees one form.
 
     def for_any_shape(self) -> "Layout":
-        """For passes that no compiled code runs."""
+        """For batches that no compiled code runs."""
         return dataclasses.replace(self, padding=dataclasses.replace(self.padding, rows=0, length=0))
+
+    def fits_window(self, length: int) -> bool:
+        return self.window is None or length <= self.window
 
     def arrange(self, batch: Mapping[str, Tensor], device: Device) -> LaidOutBatch:
         given = {name: value.cpu() if isinstance(value, Tensor) else value for name, value in batch.items()}
         labels = _labels_of(given)
         given.pop("labels", None)
-        inputs, targets, maskless = self._laid_out(given, F.pad(labels[:, 1:], (0, 1), value=IGNORED), device)
+        inputs, targets, maskless = self._arrange_on_host(given, targets_of(labels), device)
         targets = targets.reshape(-1)
-        counted = (targets != IGNORED).nonzero()[:, 0]
+        target_positions = (targets != IGNORED).nonzero()[:, 0]
+        is_worth_selecting = 0 < len(target_positions) < _WORTH_SELECTING * len(targets)
         return LaidOutBatch(
-            {name: device.send(value) if isinstance(value, Tensor) else value for name, value in inputs.items()},
-            device.send(targets),
-            counted=device.send(counted) if 0 < len(counted) < _WORTH_SELECTING * len(targets) else None,
+            inputs={name: device.send(value) if isinstance(value, Tensor) else value for name, value in inputs.items()},
+            targets=device.send(targets),
+            target_positions=device.send(target_positions) if is_worth_selecting else None,
             maskless=maskless,
-            predicted=len(counted),
+            predicted=len(target_positions),
         )
 
-    def _laid_out(self, given: dict[str, Tensor], targets: Tensor, device: Device) -> tuple[Inputs, Tensor, bool]:
-        """The inputs, the targets, and whether our attention serves them."""
-        ids, mask, positions = given["input_ids"], given.get("attention_mask"), given.get("position_ids")
-        padded_right = mask is None or (mask.dim() == 2 and bool((mask.diff() <= 0).all()))
-        if not padded_right or not given.keys() <= {"input_ids", "attention_mask", "position_ids"}:
-            return dict(given), targets, False  # from a foreign collator, so the model gets it as it is
+    def _arrange_on_host(self, given: dict[str, Tensor], targets: Tensor, device: Device) -> _Arranged:
+        ids = given["input_ids"]
+        mask = given.get("attention_mask")
+        positions = given.get("position_ids")
+        if not _is_padded_on_the_right(mask) or not given.keys() <= _KNOWN_INPUTS:
+            return _Arranged(given, targets, maskless=False)  # A user's collator made it, so it stays as it is.
 
         if self.by_document:
-            places = torch.arange(ids.shape[1]).expand_as(ids) if positions is None else positions
-            rows = Rows(ids, targets, places, uniform=positions is None and (mask is None or bool(mask.all())))
-            if self.window is None or rows.longest() <= self.window:
-                return *self.by_document(rows, self.padding, device), True
+            if positions is None:
+                counting_up = torch.arange(ids.shape[1]).expand_as(ids)
+                batch = HostBatch(ids, targets, counting_up, uniform=mask is None or bool(mask.all()))
+            else:
+                batch = HostBatch(ids, targets, positions, uniform=False)
+            if self.window is None or batch.longest_document() <= self.window:
+                inputs, targets = self.by_document(batch, self.padding, device)
+                return _Arranged(inputs, targets, maskless=True)
 
-        maskless = self.maskless and positions is None and (self.window is None or ids.shape[1] <= self.window)
         if self.always_masked and positions is None:
-            return {"attention_mask": torch.ones_like(ids), **given}, targets, False
+            return _Arranged({"attention_mask": torch.ones_like(ids), **given}, targets, maskless=False)
+        maskless = self.maskless and positions is None and self.fits_window(ids.shape[1])
         if not maskless and self.padding == Padding():
-            return dict(given), targets, False
+            return _Arranged(given, targets, maskless=False)
         # Padding on the right is never attended to, so it needs no mask.
-        padded: Inputs = {name: self.padding.applied(given[name], 0) for name in given if name != "attention_mask"}
-        return padded, self.padding.applied(targets, IGNORED), maskless
+        padded = {name: self.padding.pad(given[name], fill=0) for name in given if name != "attention_mask"}
+        return _Arranged(padded, self.padding.pad(targets, fill=IGNORED), maskless=maskless)
 
 
-def _trailing_padding(positions: Tensor, labels: Tensor) -> int:
-    """The collator pads such rows with a last document that has no labels."""
-    last = positions[:, -1] + 1
-    tail = torch.arange(positions.shape[1]) >= positions.shape[1] - last[:, None]
-    return int(last[(last > 1) & ~((labels != IGNORED) & tail).any(1)].sum())
+def _is_padded_on_the_right(mask: Tensor | None) -> bool:
+    return mask is None or (mask.dim() == 2 and bool((mask.diff() <= 0).all()))

@@ -3,8 +3,8 @@
 import copy
 import dataclasses
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,8 +20,9 @@ from hf_clm.speed.precision import precision_of
 from hf_clm.speed.speed_up import Setup
 from hf_clm.system import internals
 
-SLACK = 0.25  # of the activations: freed blocks that the allocator holds on to
-_STATE_BYTES = (("4bit", 1), ("8bit", 2), ("sgd", 0), ("adafactor", 0.1), ("lion", 4), ("muon", 5))
+SLACK = 0.25  # The allocator holds on to freed blocks worth this share of the activations.
+# An optimizer's state for each weight. The first entry that its name contains counts.
+_OPTIMIZER_BYTES = {"4bit": 1, "8bit": 2, "sgd": 0, "adafactor": 0.1, "lion": 4, "muon": 5}
 
 
 @dataclass(frozen=True)
@@ -39,127 +40,162 @@ class Memory:
         return sum(dataclasses.astuple(self))
 
 
+def estimate(objective: Objective, setup: Setup, plan: MicroBatchPlan) -> Memory:
+    activations = activation_memory(objective, setup, plan.size, recompute=plan.recompute)
+    state = state_memory(setup, whole_gradients=plan.size < setup.share and not plan.shard_gradients)
+    return dataclasses.replace(state, activations=activations, runtime=state.runtime + SLACK * activations)
+
+
 def state_memory(setup: Setup, *, whole_gradients: bool = False) -> Memory:
-    """What does not depend on the batch. With `whole_gradients`, a step's passes are summed before they are sharded."""
+    """What does not depend on the batch. With `whole_gradients`, they are summed over a step and only then sharded."""
     model = setup.model
     total = parameter_count(model)
-    bytes_per_weight = next(model.parameters()).element_size()
-    layer_sizes = [parameter_count(layer) for layer in blocks(model)]
+    first_weight = next(model.parameters())
+    bytes_per_weight = first_weight.element_size()
+    block_sizes = [parameter_count(block) for block in blocks(model)]
+    outside_blocks = total - sum(block_sizes)
     size = ModelSize(
         parameters=total,
         trained=parameter_count(model, trainable=True),
-        gathered=min(
-            total, total - sum(layer_sizes) + 2 * max(layer_sizes, default=0)
-        ),  # the embeddings and two layers
+        # A sharding backend holds the embeddings whole, with the block that runs and the next one.
+        gathered=min(total, outside_blocks + 2 * max(block_sizes, default=0)),
         bytes_per_weight=bytes_per_weight,
         optimizer_bytes_per_weight=_optimizer_bytes(str(setup.args.optim), bytes_per_weight),
     )
     state = setup.backend.state_bytes(size, setup.recipe.processes, whole_gradients=whole_gradients)
-    loaded = 0 if next(model.parameters()).is_meta else total * bytes_per_weight
-    return Memory(state.weights, state.gradients, state.optimizer, runtime=setup.device.runtime_memory(loaded))
+    loaded_bytes = 0 if first_weight.is_meta else total * bytes_per_weight
+    return Memory(state.weights, state.gradients, state.optimizer, runtime=setup.device.runtime_memory(loaded_bytes))
 
 
 def _optimizer_bytes(name: str, bytes_per_weight: int) -> float:
-    for fragment, state_bytes in _STATE_BYTES:
+    for fragment, state_bytes in _OPTIMIZER_BYTES.items():
         if fragment in name.lower():
             return state_bytes
-    return 2 * bytes_per_weight  # Adam's two moments
-
-
-def estimate(objective: Objective, setup: Setup, passes: MicroBatchPlan) -> Memory:
-    activations = activation_memory(objective, setup, passes.size, passes.recompute)
-    state = state_memory(setup, whole_gradients=passes.size < setup.share and not passes.shard_gradients)
-    return dataclasses.replace(state, activations=activations, runtime=state.runtime + SLACK * activations)
+    return 2 * bytes_per_weight  # Adam keeps two moments.
 
 
 def activation_memory(objective: Objective, setup: Setup, rows: int, recompute: bool) -> float:
     """The peak of one forward and backward, above the weights and their gradients."""
     try:
-        return _traced(objective, setup, rows, recompute)
-    except Exception:  # routing by value, as experts do, cannot be traced without values
-        return rough_activation_memory(objective, setup, rows, recompute)
+        return _traced_activation_memory(objective, setup, rows, recompute=recompute)
+    except Exception:  # A model that routes by value, as a mixture of experts does, cannot be traced without values.
+        return rough_activation_memory(objective, setup, rows, recompute=recompute)
 
 
-def rough_activation_memory(objective: Objective, setup: Setup, rows: int, recompute: bool) -> float:
+def rough_activation_memory(objective: Objective, setup: Setup, rows: int, *, recompute: bool) -> float:
     """A formula that errs on the high side."""
     config = language_model(objective.model).config.get_text_config()
-    length = setup.workload.length
-    vocabulary, width = config.vocab_size, config.hidden_size
-    layers = max(1, len(blocks(objective.model)))
-    inner = getattr(config, "intermediate_size", None)
-    inner = inner if isinstance(inner, int) else 4 * width
-    per_layer = 14 * width + 5 * inner * (getattr(config, "num_experts_per_tok", 1) or 1)
+    width = config.hidden_size
+    inner_width = getattr(config, "intermediate_size", None)
+    if not isinstance(inner_width, int):
+        inner_width = 4 * width
+    active_experts = getattr(config, "num_experts_per_tok", 1) or 1
+    block_count = max(1, len(blocks(objective.model)))
+    tokens = rows * setup.workload.length
+
+    # These count the numbers that backward needs for each token.
+    per_block = 14 * width + 5 * inner_width * active_experts
     # On a CPU, only attention without dropout has a kernel that never holds all the scores.
     if not objective.layout.maskless or (objective.device.is_cpu and has_attention_dropout(config)):
-        per_layer += 3 * length * getattr(config, "num_attention_heads", 0)
-    tokens, size = rows * length, 3 if setup.recipe.compute_dtype else 4
-    body = tokens * (per_layer + layers * width if recompute else per_layer * layers) * size
-    per_id = min(tokens, objective.head.rows(vocabulary)) * 8 if objective.head else tokens * 14
-    return body + (per_id + 8 * width) * vocabulary
+        per_block += 3 * setup.workload.length * getattr(config, "num_attention_heads", 0)
+    # With recomputing, only the block that runs keeps more than its input.
+    per_token = per_block + block_count * width if recompute else per_block * block_count
+    bytes_per_number = 3 if setup.recipe.compute_dtype else 4  # Autocast leaves some in float32.
+    body_bytes = tokens * per_token * bytes_per_number
+
+    if objective.head:
+        logit_bytes = 8 * min(tokens, objective.head.chunk_size(config.vocab_size)) * config.vocab_size
+    else:
+        logit_bytes = 14 * tokens * config.vocab_size
+    head_weight_bytes = 8 * width * config.vocab_size
+    return body_bytes + logit_bytes + head_weight_bytes
 
 
-def _traced(objective: Objective, setup: Setup, rows: int, recompute: bool) -> float:
-    real, device = language_model(objective.model), objective.device
+def _traced_activation_memory(objective: Objective, setup: Setup, rows: int, *, recompute: bool) -> float:
+    device = objective.device
     precision = precision_of(setup.recipe, setup.backend)
-    frozen = parameter_count(objective.model, trainable=True) < parameter_count(objective.model) / 2
-    model = empty_model(copy.deepcopy(real.config), precision.weights or next(real.parameters()).dtype, type(real))
+    mostly_frozen = parameter_count(objective.model, trainable=True) < parameter_count(objective.model) / 2
+    accumulates = setup.share > rows
+    real_model = language_model(objective.model)
+    dtype = precision.weights or next(real_model.parameters()).dtype
+    model = empty_model(copy.deepcopy(real_model.config), dtype, type(real_model))
+    head = _traceable_head(objective.head, vocabulary_size(model)) if objective.head else None
     with internals.fake_tensors():
-        _fill(model, device.place, trainable=not frozen)
-        if frozen:
+        _give_fake_tensors(model, device.place, trainable=not mostly_frozen)
+        if mostly_frozen:
             model.enable_input_require_grads()
         if recompute:
             model.activation_checkpointing_enable()
-        traced = Objective(model, device, objective.head and _plain_twin(objective.head, vocabulary_size(model)))
-        ids = torch.zeros(rows, setup.workload.length, dtype=torch.long, device=device.place)
-        batch = LaidOutBatch({"input_ids": ids}, ids.flatten(), None, objective.layout.maskless, 0)
-        accumulates = setup.share > rows
         for parameter in model.parameters():
-            parameter.grad = torch.empty_like(parameter) if parameter.requires_grad and accumulates else None
-        with _Peak() as peak, traced.active(batch.maskless):
+            if parameter.requires_grad and accumulates:
+                parameter.grad = torch.empty_like(parameter)
+        ids = torch.zeros(rows, setup.workload.length, dtype=torch.long, device=device.place)
+        batch = LaidOutBatch(
+            inputs={"input_ids": ids},
+            targets=ids.flatten(),
+            target_positions=None,
+            maskless=objective.layout.maskless,
+            predicted=0,
+        )
+        traced = Objective(model, device, head)
+        with _StorageCounter() as counter, traced.active(batch.maskless):
             with device.autocast(precision.autocast):
                 loss = traced.loss(model.train(), batch)
             loss.backward()
-    gradients = 0 if accumulates or frozen else sum(p.numel() * p.element_size() for p in model.parameters())
-    return max(0, peak.highest - gradients)
+    if accumulates or mostly_frozen:
+        return counter.peak_bytes
+    # The pass has created the gradients, which `state_memory` counts.
+    gradient_bytes = sum(parameter.numel() * parameter.element_size() for parameter in model.parameters())
+    return max(0, counter.peak_bytes - gradient_bytes)
 
 
-def _plain_twin(head: Head, vocabulary: int) -> Head:
-    """A head that runs on fake tensors, and holds as much: the kernel makes no float32 copy of its logits."""
-    rows = head.rows(vocabulary)
-    return Head(head.device, dtype=head.dtype, chunk=rows // 3 if head.device.triton and head.dtype else rows)
+def _traceable_head(head: Head, vocabulary: int) -> Head:
+    """A plain head, which runs on fake tensors, that holds as much as this one."""
+    chunk = head.chunk_size(vocabulary)
+    if head.device.triton and head.dtype:
+        chunk //= 3  # The kernel makes no float32 copy of its logits, so it takes 2 bytes for each in place of 6.
+    return Head(head.device, dtype=head.dtype, chunk=chunk)
 
 
-def _fill(model: nn.Module, device: torch.device, trainable: bool) -> None:
+def _give_fake_tensors(model: nn.Module, place: torch.device, *, trainable: bool) -> None:
     """Swap meta tensors for fake ones on the device, keeping tied weights tied."""
-    made: dict[int, tuple[Tensor, Tensor]] = {}
+    fakes: dict[Tensor, Tensor] = {}
     for module in model.modules():
         for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
-            if id(tensor) not in made:
-                fake = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
-                made[id(tensor)] = tensor, nn.Parameter(fake, trainable) if isinstance(tensor, nn.Parameter) else fake
-            setattr(module, name, made[id(tensor)][1])
+            if tensor not in fakes:
+                fake = torch.empty(tensor.shape, dtype=tensor.dtype, device=place)
+                fakes[tensor] = nn.Parameter(fake, trainable) if isinstance(tensor, nn.Parameter) else fake
+            setattr(module, name, fakes[tensor])
 
 
-class _Peak(internals.DispatchMode):  # type: ignore[misc, valid-type]
+class _StorageCounter(internals.DispatchMode):  # type: ignore[misc, valid-type]
     """Follows the bytes of the storages that operations create."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.live = self.highest = 0
-        self.seen: weakref.WeakSet = weakref.WeakSet()
+        self.live_bytes = 0
+        self.peak_bytes = 0
+        self._seen: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
-    def __torch_dispatch__(self, operation: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+    def __torch_dispatch__(
+        self, operation: Callable[..., object], types: object, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
         result = operation(*args, **(kwargs or {}))
-        for tensor in args:
-            if isinstance(tensor, Tensor):
-                self.seen.add(tensor.untyped_storage())
-        for tensor in result if isinstance(result, tuple | list) else [result]:
-            if isinstance(tensor, Tensor) and (storage := tensor.untyped_storage()) not in self.seen:
-                self.seen.add(storage)
-                self.live += storage.nbytes()
-                weakref.finalize(storage, self._free, storage.nbytes())
-        self.highest = max(self.highest, self.live)
+        for argument in args:  # A result that is a view of an argument takes no new memory.
+            if isinstance(argument, Tensor):
+                self._seen.add(argument.untyped_storage())
+        outputs = result if isinstance(result, tuple | list) else [result]
+        for output in outputs:
+            if isinstance(output, Tensor):
+                self._count(output.untyped_storage())
+        self.peak_bytes = max(self.peak_bytes, self.live_bytes)
         return result
 
+    def _count(self, storage: torch.UntypedStorage) -> None:
+        if storage not in self._seen:
+            self._seen.add(storage)
+            self.live_bytes += storage.nbytes()
+            weakref.finalize(storage, self._free, storage.nbytes())
+
     def _free(self, size: int) -> None:
-        self.live -= size
+        self.live_bytes -= size

@@ -1,4 +1,4 @@
-"""The loss of one pass, as a sum over its tokens, on the model's own path or on the tuned one.
+"""The loss of one micro-batch, as a sum over its tokens, on the model's own path or on the tuned one.
 
 The tuned path changes a model only while a pass runs. The head's loss is computed inside the head module's call and
 returned as the model's output, so DDP, ZeRO-3 and FSDP gather and reduce its weight as they would any other.
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -27,22 +27,28 @@ from hf_clm.system.device import Device
 HEAD_LOSS = "the head loss"
 # Stand-ins for modules' forward methods. Make them bound methods: Dynamo compiles again for each new partial.
 Forwards = dict[nn.Module, Callable]
+# Finds the layers of a model that a speed-up serves, and gives each its stand-in.
+FindForwards = Callable[[nn.Module], Forwards]
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class Objective:
     model: nn.Module
     device: Device
-    head: Head | None = None
+    head: Head | None = None  # Without it, the model computes all its logits.
     layout: Layout = field(default_factory=Layout)
-    auxiliary: bool = False  # the model adds a loss of its own, as a mixture of experts does
+    auxiliary: bool = False  # The model adds a loss of its own, as a mixture of experts does.
     label_smoothing: float = 0.0
-    faster_layers: tuple[Callable[[nn.Module], Forwards], ...] = ()  # each finds its layers in a model
-    compiled: CompiledBody | None = None  # for training only, since evaluation would compile it again
+    faster_layers: tuple[FindForwards, ...] = ()
+    compiled: CompiledBody | None = None  # It serves training only, since evaluation would compile it again.
 
     @cached_property
     def _layer_forwards(self) -> Forwards:
-        return {layer: forward for find in self.faster_layers for layer, forward in find(self.model).items()}
+        forwards: Forwards = {}
+        for find_forwards in self.faster_layers:
+            forwards |= find_forwards(self.model)
+        return forwards
 
     @cached_property
     def _compiled_forwards(self) -> Forwards:
@@ -53,8 +59,11 @@ class Objective:
 
     @contextmanager
     def active(self, maskless: bool, training: bool = True) -> Iterator[None]:
-        """In training this must span backward too, since activation checkpointing runs the forward again."""
-        forwards = {**self._layer_forwards, **(self._compiled_forwards if training else {})}
+        """Within this, the model runs on the tuned path.
+
+        In training it must span backward too, since activation checkpointing runs the forward again.
+        """
+        forwards = self._layer_forwards | self._compiled_forwards if training else self._layer_forwards
         with ExitStack() as stack:
             if maskless:
                 stack.enter_context(internals.attention_set_to(language_model(self.model).config, attention.NAME))
@@ -65,25 +74,36 @@ class Objective:
             yield
 
     def loss(self, wrapped: nn.Module, batch: LaidOutBatch) -> Tensor:
-        """Negative log-likelihood plus any auxiliary loss, summed over the predicted tokens."""
-        extra: dict[str, Any] = {}
-        with ExitStack() as stack:
-            if self.auxiliary:  # with its own cross-entropy at zero, the model's loss is the auxiliary one
-                stack.enter_context(internals.loss_function_set_to(language_model(self.model), _no_loss))
-                extra["labels"] = batch.inputs["input_ids"]
+        """Negative log-likelihood plus any auxiliary loss, summed over the predicted tokens.
 
-            def total(nll: Tensor, output: Any) -> Tensor:
-                return nll + output["loss"].float() * batch.predicted if self.auxiliary else nll
+        `wrapped` is the model inside its backend's wrapper, if there is one.
+        """
+        if not self.auxiliary:
+            return self._summed_loss(wrapped, batch)
+        # With labels, and with its own cross-entropy at zero, the loss that the model returns is the auxiliary one.
+        with internals.loss_function_set_to(language_model(self.model), _no_loss):
+            return self._summed_loss(wrapped, batch, labels=batch.inputs["input_ids"])
 
-            if self.head is None:
-                output = wrapped(**batch.inputs, **extra, use_cache=False)
-                logits = output["logits"].flatten(0, 1).float()
-                smoothing = self.label_smoothing
-                return total(F.cross_entropy(logits, batch.targets, reduction="sum", label_smoothing=smoothing), output)
-            results = stack.enter_context(self._head_replaced(head_loss, batch))
-            finish = self.model.register_forward_hook(lambda _, __, out: {"loss": total(results[0], out)}, prepend=True)
-            stack.callback(finish.remove)
-            return wrapped(**batch.inputs, **extra, use_cache=False)["loss"]
+    def _summed_loss(self, wrapped: nn.Module, batch: LaidOutBatch, **more_inputs: object) -> Tensor:
+        if self.head is None:
+            output = wrapped(**batch.inputs, **more_inputs, use_cache=False)
+            logits = output["logits"].flatten(0, 1).float()
+            loss = F.cross_entropy(logits, batch.targets, reduction="sum", label_smoothing=self.label_smoothing)
+            return self._plus_auxiliary(loss, output, batch)
+
+        with self._head_replaced(self.head, head_loss, batch) as head_losses:
+
+            def loss_as_output(_model: nn.Module, _inputs: object, output: Mapping[str, Tensor]) -> dict[str, Tensor]:
+                return {"loss": self._plus_auxiliary(head_losses[0], output, batch)}
+
+            # It comes before the backend's own hooks, which prepare backward from the output that they see.
+            with self.model.register_forward_hook(loss_as_output, prepend=True):
+                return wrapped(**batch.inputs, **more_inputs, use_cache=False)["loss"]
+
+    def _plus_auxiliary(self, loss: Tensor, output: Mapping[str, Tensor], batch: LaidOutBatch) -> Tensor:
+        if not self.auxiliary:
+            return loss
+        return loss + output["loss"].float() * batch.predicted
 
     @torch.no_grad()
     def scores(self, batch: LaidOutBatch) -> tuple[Tensor, Tensor, Tensor]:
@@ -93,30 +113,35 @@ class Objective:
                 logits = self.model(**batch.inputs, use_cache=False)["logits"].flatten(0, 1)
                 losses = F.cross_entropy(logits.float(), batch.targets, ignore_index=IGNORED, reduction="none")
                 return losses, logits.argmax(1), batch.targets
-            with self._head_replaced(head_scores, batch) as results:
+            with self._head_replaced(self.head, head_scores, batch) as results:
                 self.model(**batch.inputs, use_cache=False)
-        losses, best = results[0]
-        return losses, best, batch.targets if batch.counted is None else batch.targets[batch.counted]
+        losses, likeliest = results[0]
+        return losses, likeliest, batch.selected_targets()
 
     @contextmanager
-    def _head_replaced(self, compute: Callable, batch: LaidOutBatch) -> Iterator[list[Any]]:
+    def _head_replaced(
+        self, head: Head, compute: Callable[[Tensor, Tensor, Tensor | None, Tensor, Head], Result], batch: LaidOutBatch
+    ) -> Iterator[list[Result]]:
+        """Within this, the head module runs `compute`, whose result is added to the list that is yielded."""
         module = language_model(self.model).get_output_embeddings()
-        results: list[Any] = []
+        results: list[Result] = []
 
-        def forward(hidden: Tensor) -> Any:
+        def forward(hidden: Tensor) -> Result:
             usage.mark(HEAD_LOSS)
-            hidden, targets = hidden.flatten(0, 1), batch.targets
-            if batch.counted is not None:
-                hidden, targets = hidden.index_select(0, batch.counted), targets[batch.counted]
-            return compute(hidden, module.weight, module.bias, targets, self.head)
+            hidden = hidden.flatten(0, 1)
+            if batch.target_positions is not None:
+                hidden = hidden.index_select(0, batch.target_positions)
+            return compute(hidden, module.weight, module.bias, batch.selected_targets(), head)
 
-        def keep(_: nn.Module, inputs: Any, result: Any) -> Tensor:
+        def keep_result(_module: nn.Module, inputs: tuple[Tensor, ...], result: Result) -> Tensor:
+            """The rest of the model's forward expects logits, so it gets a single one for each token."""
             results.append(result)
-            return inputs[0].new_zeros(*inputs[0].shape[:2], 1)
+            rows, length = inputs[0].shape[:2]
+            return inputs[0].new_zeros(rows, length, 1)
 
-        with replaced(module, forward=forward), module.register_forward_hook(keep):
+        with replaced(module, forward=forward), module.register_forward_hook(keep_result):
             yield results
 
 
-def _no_loss(logits: Tensor, *_: Any, **__: Any) -> Tensor:
+def _no_loss(logits: Tensor, *_arguments: object, **_options: object) -> Tensor:
     return logits.new_zeros((), dtype=torch.float32)

@@ -10,7 +10,7 @@ from hf_clm.config.recipe import Recipe
 
 @dataclass(frozen=True)
 class Precision:
-    weights: torch.dtype | None = None  # what the weights are cast to; None leaves them as they are
+    weights: torch.dtype | None = None  # The weights are cast to this. None leaves them as they are.
     autocast: torch.dtype | None = None
     tf32: bool = False
 

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-_SPREAD = 0.02  # that of most models' initialisation
-_PERIOD = 100_003  # a prime, so that the rows of a matrix cut from a repeated draw all differ
-_STRIDE = 448  # between the starts of two tensors; a multiple of 64, since kernels want aligned addresses
+_STANDARD_DEVIATION = 0.02  # Most models are initialised with it.
+_PERIOD = 100_003  # A prime, so that the rows of a matrix cut from a repeated draw all differ.
+_STRIDE = 448  # Between the starts of two tensors. It is a multiple of 64, since kernels want aligned addresses.
 
 
 class ProbeWeights:
@@ -19,36 +19,49 @@ class ProbeWeights:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self.parameters = {name: p for name, p in model.named_parameters() if type(p) is nn.Parameter}
-        self.parameters = {name: p for name, p in self.parameters.items() if p.is_floating_point() and p.numel()}
+        self.parameters = {name: parameter for name, parameter in model.named_parameters() if _is_plain(parameter)}
         # An adapter's second matrix starts at zero, and so the first one's gradient would be zero too.
-        trained = {name: p for name, p in self.parameters.items() if p.requires_grad}
-        self.zero = {name for name, p in trained.items() if not p.detach().flatten()[0] and not p.detach().any()}
-        self._draw = _SPREAD * torch.randn(_PERIOD, generator=torch.Generator().manual_seed(0))
-        self._pools: dict[tuple[torch.device, torch.dtype], Tensor] = {}
+        self._always_fresh = {
+            name for name, parameter in self.parameters.items() if parameter.requires_grad and _is_zero(parameter)
+        }
+        self._draw = _STANDARD_DEVIATION * torch.randn(_PERIOD, generator=torch.Generator().manual_seed(0))
+        self._repeated_draws: dict[tuple[torch.device, torch.dtype], Tensor] = {}
 
     @contextmanager
-    def in_place(self, fresh: bool, dtype: torch.dtype | None) -> Iterator[None]:
+    def in_place(self, *, fresh: bool, dtype: torch.dtype | None) -> Iterator[None]:
+        """Within this, the model has these weights. Without a `dtype`, each keeps its type."""
         own = {name: parameter.data for name, parameter in self.parameters.items()}
         try:
-            for number, (name, parameter) in enumerate(self.parameters.items()):
-                wanted = dtype or parameter.dtype
-                if name in self.zero:
-                    parameter.data = self._drawn(parameter, number, wanted)
+            for index, (name, parameter) in enumerate(self.parameters.items()):
+                wanted_dtype = dtype or parameter.dtype
+                if name in self._always_fresh:
+                    parameter.data = self._random_like(parameter, index, wanted_dtype)
                 elif not fresh:
-                    parameter.data = parameter.data.to(wanted)
+                    parameter.data = parameter.data.to(wanted_dtype)
                 elif parameter.dim() > 1 or name.endswith("bias"):
-                    parameter.data = self._drawn(parameter, number, wanted)
-                else:  # a norm's gain
-                    parameter.data = 1 + self._drawn(parameter, number, wanted)
+                    parameter.data = self._random_like(parameter, index, wanted_dtype)
+                else:  # It is a norm's gain.
+                    parameter.data = 1 + self._random_like(parameter, index, wanted_dtype)
             yield
         finally:
             for name, parameter in self.parameters.items():
                 parameter.data = own[name]
 
-    def _drawn(self, like: Tensor, number: int, dtype: torch.dtype) -> Tensor:
-        start = number * _STRIDE
-        end, key = start + like.numel(), (like.device, dtype)
-        if key not in self._pools or len(self._pools[key]) < end:
-            self._pools[key] = self._draw.to(*key).repeat(end // _PERIOD + 2)
-        return self._pools[key][start:end].view(like.shape)
+    def _random_like(self, parameter: Tensor, index: int, dtype: torch.dtype) -> Tensor:
+        start = index * _STRIDE
+        end = start + parameter.numel()
+        key = (parameter.device, dtype)
+        if key not in self._repeated_draws or len(self._repeated_draws[key]) < end:
+            self._repeated_draws[key] = self._draw.to(parameter.device, dtype).repeat(end // _PERIOD + 2)
+        return self._repeated_draws[key][start:end].view(parameter.shape)
+
+
+def _is_plain(parameter: Tensor) -> bool:
+    """A quantized weight is not."""
+    return type(parameter) is nn.Parameter and parameter.is_floating_point() and parameter.numel() > 0
+
+
+def _is_zero(parameter: Tensor) -> bool:
+    """The first entry nearly always tells, which saves reading the whole model."""
+    values = parameter.detach()
+    return not values.flatten()[0] and not values.any()

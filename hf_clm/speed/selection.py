@@ -1,4 +1,4 @@
-"""Turning parts on, one after another. All ranks choose alike."""
+"""Turning speed-ups on, one after another. All ranks choose alike."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -7,57 +7,71 @@ from typing import TypeVar
 
 from hf_clm.errors import UserError, first_line
 from hf_clm.speed.objective import Objective
-from hf_clm.speed.speed_up import Setup, SpeedUp, Tuning, Unavailable
+from hf_clm.speed.speed_up import Setup, SpeedUp, Tuning, TurnedOn, Unavailable
 from hf_clm.system import console, ranks
 
-T = TypeVar("T")
+Result = TypeVar("Result")
+# Raises if the objective does not compute what the model does.
 Check = Callable[[Objective], None]
 
 
-def attempt(work: Callable[[], T]) -> tuple[T | None, str | None]:
-    """The result of `work`, or the reason why it failed on some rank."""
-    result, reason = None, None
+def attempt(function: Callable[[], Result]) -> tuple[Result | None, str | None]:
+    """The function's result and None, or else None and the reason why it failed on some rank."""
+    result = None
+    own_reason = None
     try:
-        result = work()
+        result = function()
     except UserError:
         raise
-    except Exception as error:  # a kernel can fail to build in any way
-        reason = first_line(error)
-    reason = next(filter(None, ranks.gather(reason)), None)
-    return (None, reason) if reason else (result, None)
+    except Exception as error:  # A kernel can fail to build in any way.
+        own_reason = first_line(error)
+    for reason in ranks.gather(own_reason):
+        if reason:
+            return None, reason
+    return result, None
 
 
-def select(parts: Sequence[SpeedUp], tuning: Tuning, setup: Setup, check: Check | None = None) -> Tuning:
-    """Turn on each of `parts` that applies and passes `check`. One line says why any other that applies is off."""
-    hoped = _turn_on_each(parts, tuning, setup, None)
-    added = hoped.speed_ups[len(tuning.speed_ups) :]
+def select(candidates: Sequence[SpeedUp], tuning: Tuning, setup: Setup, check: Check | None = None) -> Tuning:
+    """Turn on each candidate that applies and whose `check` succeeds. One line says why any other is off."""
+    unchecked = _turn_on_each(candidates, tuning, setup, check=None)
+    added = unchecked.speed_ups[len(tuning.speed_ups) :]
     if check is None or not added:
-        return hoped
-    # All at once first, since that nearly always holds.
-    _, reason = attempt(lambda: check(hoped.objective))
+        return unchecked
+    # One check of them all nearly always succeeds, and saves a check of each.
+    _, reason = attempt(lambda: check(unchecked.objective))
     if reason is None:
-        return hoped
-    if len(added) == 1:
-        console.note(f"{added[0][0].name} is off: {reason}.")
-        return select([part for part in parts if part is not added[0][0]], tuning, setup, check)
-    return _turn_on_each(parts, tuning, setup, check)
+        return unchecked
+    if len(added) > 1:
+        return _turn_on_each(candidates, tuning, setup, check=check)
+    # Without the one that has failed, another may apply.
+    failed = added[0].speed_up
+    _say_off(failed, reason)
+    others = [speed_up for speed_up in candidates if speed_up is not failed]
+    return select(others, tuning, setup, check=check)
 
 
-def _turn_on_each(parts: Sequence[SpeedUp], tuning: Tuning, setup: Setup, check: Check | None) -> Tuning:
-    for part in parts:
-        if all(ranks.gather(part.applies(tuning, setup))):
-            turned_on, reason = attempt(partial(_turn_on, part, tuning, setup, check))
-            if turned_on is None:
-                console.note(f"{part.name} is off: {reason}.")
-            else:
-                tuning = turned_on
+def _turn_on_each(candidates: Sequence[SpeedUp], tuning: Tuning, setup: Setup, *, check: Check | None) -> Tuning:
+    for speed_up in candidates:
+        applies_on_all_ranks = all(ranks.gather(speed_up.applies(tuning, setup)))
+        if not applies_on_all_ranks:
+            continue
+        with_speed_up, reason = attempt(partial(_turn_on, speed_up, tuning, setup, check=check))
+        if with_speed_up is None:
+            _say_off(speed_up, reason)
+        else:
+            tuning = with_speed_up
     return tuning
 
 
-def _turn_on(part: SpeedUp, tuning: Tuning, setup: Setup, check: Check | None) -> Tuning:
-    if obstacle := part.obstacle(setup.extensions):
+def _turn_on(speed_up: SpeedUp, tuning: Tuning, setup: Setup, *, check: Check | None) -> Tuning:
+    if obstacle := speed_up.obstacle(setup.extensions):
         raise Unavailable(obstacle)
-    tuning = part.turn_on(tuning, setup)
+    tuning = speed_up.turn_on(tuning, setup)
     if check is not None:
         check(tuning.objective)
-    return dataclasses.replace(tuning, speed_ups=(*tuning.speed_ups, (part, part.label(tuning, setup))))
+    turned_on = TurnedOn(speed_up, speed_up.label(tuning, setup))
+    return dataclasses.replace(tuning, speed_ups=(*tuning.speed_ups, turned_on))
+
+
+def _say_off(speed_up: SpeedUp, reason: str | None) -> None:
+    console.note(f"{speed_up.name} is off: {reason}.")

@@ -1,9 +1,11 @@
-"""What every part of the tuned path is given, what it may change, and what it must say about itself."""
+"""What every speed-up is given, what it may change, and what it must say about itself."""
 
 import dataclasses
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
@@ -13,8 +15,11 @@ from hf_clm.config.recipe import Recipe
 from hf_clm.config.training import ClmTrainingArguments
 from hf_clm.data.sampling.workload import Workload
 from hf_clm.model.anatomy import language_model
+from hf_clm.speed.compiled_body import CompiledBody
+from hf_clm.speed.head_loss import Head
+from hf_clm.speed.layout import ByDocument, Layout, Padding
 from hf_clm.speed.micro_batches import MicroBatchPlan
-from hf_clm.speed.objective import Objective
+from hf_clm.speed.objective import FindForwards, Objective
 from hf_clm.speed.probe import Probe
 from hf_clm.system.device import Device
 
@@ -29,8 +34,8 @@ class Setup:
     backend: Backend
     workload: Workload
     extensions: Extensions = dataclasses.field(default_factory=Extensions)
-    probe: Probe | None = None  # None when planning without weights
-    stored_plan: MicroBatchPlan | None = None  # how an earlier start of the run cut its steps
+    probe: Probe | None = None  # There is none when planning without weights.
+    stored_plan: MicroBatchPlan | None = None  # An earlier start of the run has used it.
 
     @property
     def device(self) -> Device:
@@ -50,6 +55,15 @@ class Setup:
         """The samples of one step on one process."""
         return self.recipe.share
 
+    @property
+    def weights_dtype(self) -> torch.dtype:
+        return next(self.model.parameters()).dtype
+
+
+class TurnedOn(NamedTuple):
+    speed_up: "SpeedUp"
+    label: str  # Its words in the plan, if it has any.
+
 
 @dataclass(frozen=True)
 class Tuning:
@@ -57,25 +71,43 @@ class Tuning:
 
     objective: Objective
     micro_batch_plan: MicroBatchPlan
-    may_regroup: bool = False  # the result does not depend on which of a step's samples share a micro-batch
+    may_regroup: bool = False  # The result does not depend on which of a step's samples share a micro-batch.
     clips_in_step: bool = False
-    uses_every_weight: bool = False  # so DDP need not search each pass for unused ones
-    speed_ups: tuple[tuple["SpeedUp", str], ...] = ()  # those that are on, each with its words in the plan
+    uses_every_weight: bool = False  # DDP then need not search for unused ones in each pass.
+    speed_ups: tuple[TurnedOn, ...] = ()
 
     @property
     def labels(self) -> list[str]:
         return [label for _, label in self.speed_ups if label]
 
-    def with_objective(self, **changes: object) -> "Tuning":
-        return dataclasses.replace(self, objective=dataclasses.replace(self.objective, **changes))  # type: ignore[arg-type]
+    @property
+    def layout(self) -> Layout:
+        return self.objective.layout
 
-    def with_layout(self, **changes: object) -> "Tuning":
-        return self.with_objective(layout=dataclasses.replace(self.objective.layout, **changes))  # type: ignore[arg-type]
+    def with_head(self, head: Head) -> "Tuning":
+        return dataclasses.replace(self, objective=dataclasses.replace(self.objective, head=head))
+
+    def with_compiled(self, body: CompiledBody) -> "Tuning":
+        return dataclasses.replace(self, objective=dataclasses.replace(self.objective, compiled=body))
+
+    def with_faster_layers(self, find_forwards: FindForwards) -> "Tuning":
+        """Beside those that it has."""
+        faster_layers = (*self.objective.faster_layers, find_forwards)
+        return dataclasses.replace(self, objective=dataclasses.replace(self.objective, faster_layers=faster_layers))
+
+    def with_layout(self, layout: Layout) -> "Tuning":
+        return dataclasses.replace(self, objective=dataclasses.replace(self.objective, layout=layout))
+
+    def with_padding(self, padding: Padding) -> "Tuning":
+        return self.with_layout(dataclasses.replace(self.layout, padding=padding))
+
+    def with_documents_arranged(self, by_document: ByDocument) -> "Tuning":
+        return self.with_layout(dataclasses.replace(self.layout, by_document=by_document))
 
 
 class SpeedUp(ABC):
-    name: str  # in messages, and what it reports to `usage`
-    why_idle = "the model did not call it"  # the likely reason, should it be on and not run
+    name: str  # Messages show it, and the speed-up reports it to `usage`.
+    why_idle = "the model did not call it"  # The likely reason, should it be on and not run.
 
     def obstacle(self, extensions: Extensions) -> str | None:
         """Why it cannot serve a trainer that the user has extended in these ways."""
@@ -83,11 +115,11 @@ class SpeedUp(ABC):
 
     @abstractmethod
     def applies(self, tuning: Tuning, setup: Setup) -> bool:
-        """Whether to try it, on top of the parts that are on so far."""
+        """Whether to try it, on top of the speed-ups that are on so far."""
 
     @abstractmethod
     def turn_on(self, tuning: Tuning, setup: Setup) -> Tuning:
-        """Any error but a UserError leaves the part off, and is shown as the reason."""
+        """Any error but a UserError leaves the speed-up off, and is shown as the reason."""
 
     @abstractmethod
     def label(self, tuning: Tuning, setup: Setup) -> str:
@@ -99,4 +131,4 @@ class SpeedUp(ABC):
 
 
 class Unavailable(Exception):
-    """A part that the user would expect cannot serve this run."""
+    """A speed-up that the user would expect cannot serve this run."""

@@ -6,6 +6,7 @@ The run's half precision is compared on fresh weights, tensor by tensor, and on 
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -26,111 +27,124 @@ from hf_clm.speed.objective import Objective
 from hf_clm.speed.probe import Probe, Trial
 from hf_clm.speed.speed_ups import flex_attention, one_by_one
 
-_FLOAT32 = Tolerance(loss=1e-4, hidden=1e-3, gradient=1e-3)  # rounding gives up to 1e-4 in a trained model's gradients
+# Rounding alone gives errors of up to 1e-4 in a trained model's gradients.
+_FLOAT32 = Tolerance(loss=1e-4, hidden=1e-3, gradient=1e-3)
 _HALF = Tolerance(loss=0.005, hidden=0.01, gradient=0.05)
 # Rounding can send a token to another expert, and a quantized layer computes in half precision whatever it is given.
 _COARSE = Tolerance(loss=0.05, hidden=0.5, gradient=0.5)
+_RUNS_UNTIL_REPLAY = 3  # A CUDA graph is warmed up, recorded and then replayed.
 
 
 def check_eager(probe: Probe, objective: Objective) -> None:
-    batch = probe.packed() if probe.work.isolated and objective.layout.by_document else probe.rows()
-    exact = _in_float32(objective)
+    """For the speed-ups that need no compiled body."""
+    isolates = probe.workload.isolated and objective.layout.by_document
+    batch = probe.packed_batch() if isolates else probe.padded_batch()
+    exact = _for_float32(objective)
     compare_each(probe.run(exact, batch, Trial()), probe.reference(Trial()), _float32_tolerance(probe))
-    if exact.faster_layers and anatomy.has_dropout(probe.model):  # the draws are the same only in the same layout
-        own_layers = dataclasses.replace(exact, faster_layers=())
-        found, wanted = (probe.run(path, batch, Trial(), training=True) for path in (exact, own_layers))
+    if exact.faster_layers and anatomy.has_dropout(probe.model):
+        # Dropout draws alike only in the same layout, so both sides keep ours and differ in their layers alone.
+        with_own_layers = dataclasses.replace(exact, faster_layers=())
+        found = probe.run(exact, batch, Trial(), training=True)
+        wanted = probe.run(with_own_layers, batch, Trial(), training=True)
         compare_each(found, wanted, _float32_tolerance(probe))
     if not probe.is_float32() or objective.layout != exact.layout:
-        _check_as_run(probe, lambda trial: probe.run(objective, batch, trial), probe.reference)
+        _check_in_runs_precision(probe, found=partial(probe.run, objective, batch), wanted=probe.reference)
 
 
 def check_compiled(probe: Probe, objective: Objective) -> None:
     """In the run's own shape, types and mode, so that this is the graph that trains, and the only compilation."""
     body = objective.compiled
     assert body is not None
-    padding, work = objective.layout.padding, probe.work
-    if body.compiler.dynamic and not objective.auxiliary:  # kernels are tuned for the first shape seen
-        padding = dataclasses.replace(padding, length=padding.row_length(round(work.typical_length)))
+    workload = probe.workload
+    padding = objective.layout.padding
+    if body.compiler.dynamic and not objective.auxiliary:  # Kernels are tuned for the first shape that they see.
+        padding = dataclasses.replace(padding, length=padding.row_length(round(workload.typical_length)))
     objective = dataclasses.replace(objective, layout=dataclasses.replace(objective.layout, padding=padding))
-    documents = 1 if padding.rows == 1 and not work.isolated else 2
-    batch = probe.packed() if work.isolated else probe.rows(documents)
-    eager = dataclasses.replace(objective, compiled=None)
-    repeats = 3 if body.graphs else 1  # a CUDA graph is warmed up, recorded and then replayed
+    documents = 1 if padding.rows == 1 and not workload.isolated else 2
+    batch = probe.packed_batch() if workload.isolated else probe.padded_batch(documents)
 
     def run_compiled(trial: Trial, training: bool = True) -> Outcome:
         usage.ran.clear()
-        outcomes = [probe.run(objective, batch, trial, training) for _ in range(repeats)]
-        if body.compiler.part not in usage.ran:
+        for _ in range(_RUNS_UNTIL_REPLAY if body.uses_cuda_graphs else 1):
+            outcome = probe.run(objective, batch, trial, training=training)
+        if body.compiler.name not in usage.ran:
             raise Disagreement("torch.compile ran no graph")
-        return outcomes[-1]
-
-    def run_eager(trial: Trial) -> Outcome:
-        return probe.run(eager, batch, trial, training=True)
+        return outcome
 
     if not anatomy.has_dropout(probe.model) and not objective.auxiliary:
-        _check_as_run(probe, run_compiled, probe.reference, documents)
+        _check_in_runs_precision(probe, found=run_compiled, wanted=probe.reference, documents=documents)
         return
+    run_eager = partial(probe.run, dataclasses.replace(objective, compiled=None), batch, training=True)
     try:
-        _check_as_run(probe, run_compiled, run_eager, documents)
+        _check_in_runs_precision(probe, found=run_compiled, wanted=run_eager, documents=documents)
     except Disagreement:
-        # A compiler may draw dropout in its own way. The forward pass then differs, and only one without can tell.
-        trial = Trial(probe.precision, fresh=True, documents=documents)
-        difference = relative_errors(run_compiled(trial), run_eager(trial)).get(HIDDEN, 1)
-        if difference <= allowed_error(HIDDEN, _FLOAT32, probe.rounding(trial)):
+        # A compiler may draw dropout in its own way. If the hidden states differ, that may be the cause, and only a
+        # comparison without dropout can tell.
+        trial = Trial(probe.precision, fresh_weights=True, documents=documents)
+        hidden_error = relative_errors(run_compiled(trial), run_eager(trial)).get(HIDDEN, 1)
+        if hidden_error <= allowed_error(HIDDEN, _FLOAT32, probe.rounding(trial)):
             raise
-        _check_as_run(probe, lambda trial: run_compiled(trial, training=False), probe.reference, documents)
+        without_dropout = partial(run_compiled, training=False)
+        _check_in_runs_precision(probe, found=without_dropout, wanted=probe.reference, documents=documents)
 
 
 def check_own_isolation(probe: Probe) -> None:
+    """That the model keeps the documents of one row apart without our attention."""
     own = Objective(probe.model, probe.device)
     _check_no_leak(probe, own)
     if not anatomy.has_auxiliary_loss(probe.config):
-        _check_as_run(probe, lambda trial: probe.run(own, probe.packed(), trial), probe.reference)
+        _check_in_runs_precision(probe, found=partial(probe.run, own, probe.packed_batch()), wanted=probe.reference)
 
 
 def check_every_weight_is_used(probe: Probe) -> None:
     settings = probe.config.get_text_config().to_dict()
-    # Experts in a list may sit a pass out. Those in one tensor always get a gradient.
-    listed = any("experts.0." in name for name, _ in probe.model.named_parameters())
-    if listed or any(value and "layerdrop" in key for key, value in settings.items()):
+    # An expert that is a module of its own may get no token. Experts that share one tensor always get a gradient.
+    has_separate_experts = any("experts.0." in name for name, _ in probe.model.named_parameters())
+    drops_layers = any(value and "layerdrop" in key for key, value in settings.items())
+    if has_separate_experts or drops_layers:
         raise Disagreement("which weights are used depends on the data or on chance")
     trained = {name for name, parameter in probe.model.named_parameters() if parameter.requires_grad}
     if not trained <= probe.reference(Trial()).tensors.keys():
         raise Disagreement("some weights get no gradient")
 
 
-def _check_as_run(
-    probe: Probe, found: Callable[[Trial], Outcome], wanted: Callable[[Trial], Outcome], documents: int = 2
+def _check_in_runs_precision(
+    probe: Probe, *, found: Callable[[Trial], Outcome], wanted: Callable[[Trial], Outcome], documents: int = 2
 ) -> None:
-    """In the run's own precision."""
     if probe.is_float32():
         trial = Trial(documents=documents)
         compare_each(found(trial), wanted(trial), _float32_tolerance(probe))
         return
-    trial = Trial(probe.precision, documents=documents)
-    outcome = found(trial)
-    if probe.reference(trial).is_finite():  # if the model itself overflows, no part is to blame
-        compare_overall(outcome, wanted(trial), probe.rounding(trial))
-    trial = dataclasses.replace(trial, fresh=True)
-    coarse = anatomy.has_experts(probe.model) or anatomy.is_quantized(probe.model)
-    compare_each(found(trial), wanted(trial), _COARSE if coarse else _HALF, probe.rounding(trial))
+
+    on_own_weights = Trial(probe.precision, documents=documents)
+    outcome = found(on_own_weights)
+    if probe.reference(on_own_weights).is_finite():  # If the model itself overflows, no speed-up is to blame.
+        compare_overall(outcome, wanted(on_own_weights), probe.rounding(on_own_weights))
+
+    on_fresh_weights = dataclasses.replace(on_own_weights, fresh_weights=True)
+    is_coarse = anatomy.has_experts(probe.model) or anatomy.is_quantized(probe.model)
+    tolerance = _COARSE if is_coarse else _HALF
+    compare_each(found(on_fresh_weights), wanted(on_fresh_weights), tolerance, probe.rounding(on_fresh_weights))
 
 
 def _check_no_leak(probe: Probe, objective: Objective) -> None:
     """Another first document must leave the second one's losses as they are."""
-    split, other = len(probe.documents[0]), probe.packed()
-    other["input_ids"][0, :split] = torch.from_numpy(probe.tokens(split, seed=2))
-    first, second = (probe.token_losses(objective, batch)[split - 1 :] for batch in (probe.packed(), other))
-    if not torch.allclose(first, second, rtol=0, atol=_float32_tolerance(probe).loss / 5):
+    first_length = len(probe.documents[0])
+    first_targets = first_length - 1
+    changed = probe.packed_batch()
+    changed["input_ids"][0, :first_length] = torch.from_numpy(probe.random_ids(first_length, seed=2))
+    before = probe.token_losses(objective, probe.packed_batch())[first_targets:]
+    after = probe.token_losses(objective, changed)[first_targets:]
+    if not torch.allclose(before, after, rtol=0, atol=_float32_tolerance(probe).loss / 5):
         raise Disagreement("one document's tokens reach the next")
 
 
-def _in_float32(objective: Objective) -> Objective:
-    """The same path for float32, unpadded. Flex attention would need another compilation, so its plain twin runs."""
+def _for_float32(objective: Objective) -> Objective:
+    """The same path, unpadded. Flex attention would need another compilation, so documents are attended one by one."""
     layout = dataclasses.replace(objective.layout, padding=Padding())
     if layout.by_document is flex_attention.arrange:
         layout = dataclasses.replace(layout, by_document=one_by_one.arrange)
-    head = objective.head and dataclasses.replace(objective.head, dtype=None)
+    head = dataclasses.replace(objective.head, dtype=None) if objective.head else None
     return dataclasses.replace(objective, head=head, layout=layout)
 
 

@@ -34,7 +34,7 @@ def tune(
     extensions: Extensions | None = None,
     stored_plan: MicroBatchPlan | None = None,
 ) -> Tuning:
-    """Call this before a backend wraps the model. `stored_plan` is how an earlier start of the run cut its steps."""
+    """Call this before a backend wraps the model. `stored_plan` is the one that an earlier start has used."""
     setup = Setup(
         model=model,
         args=args,
@@ -46,16 +46,17 @@ def tune(
     )
     device = setup.device
     tuning = select(speed_ups.PROCESS, _untuned(setup), setup)
-    subject, reason = attempt(lambda: model_to_probe(model, device, sharded=not setup.backend.keeps_plain_state))
-    if subject is None:
+    sharded = not setup.backend.keeps_plain_state
+    probed_model, reason = attempt(lambda: model_to_probe(model, device, sharded=sharded))
+    if probed_model is None:
         if workload.isolated:
             raise UserError("isolate_documents cannot be checked on this model. Remove it, or set packing: false.")
         console.note(f"the tuned path is off: {reason}.")
         console.warn("for the same reason, the model could not be checked to be causal.")
         return dataclasses.replace(tuning, micro_batch_plan=stored_plan or tuning.micro_batch_plan)
 
-    ranks.run_and_share(lambda: require_causal(subject, device))
-    probe = Probe(subject, device, precision_of(setup.recipe, setup.backend), workload)
+    ranks.run_and_share(lambda: require_causal(probed_model, device))
+    probe = Probe(probed_model, device, precision_of(setup.recipe, setup.backend), workload)
     setup = dataclasses.replace(setup, probe=probe)
     tuning = select(speed_ups.EAGER, tuning, setup, partial(startup_check.check_eager, probe))
     if workload.isolated:
@@ -83,24 +84,25 @@ def apply_to_arguments(tuning: Tuning, args: ClmTrainingArguments, recipe: Recip
 
 def expected_tuning(setup: Setup) -> Tuning:
     """What `tune` gives if every speed-up's check succeeds. The model needs no weights."""
-    candidates = [*speed_ups.EAGER, *speed_ups.STEP, *speed_ups.COMPILED] if setup.workload.steps else speed_ups.EAGER
+    candidates = list(speed_ups.EAGER)
+    if setup.workload.steps:
+        candidates += [*speed_ups.STEP, *speed_ups.COMPILED]
     return select(candidates, _untuned(setup), setup)
 
 
 def _untuned(setup: Setup) -> Tuning:
-    args, auxiliary = setup.args, anatomy.has_auxiliary_loss(setup.config)
+    args = setup.args
+    auxiliary = anatomy.has_auxiliary_loss(setup.config)
     objective = Objective(setup.model, setup.device, auxiliary=auxiliary, label_smoothing=args.label_smoothing_factor)
     # An auxiliary loss and NEFTune's noise both depend on which samples share a micro-batch, and a user's code may.
     depends_on_grouping = auxiliary or args.neftune_noise_alpha or setup.extensions.micro_batch_reader
-    return Tuning(
-        objective, MicroBatchPlan(setup.recipe.micro_batch), may_regroup=args.fast and not depends_on_grouping
-    )
+    plan = MicroBatchPlan(setup.recipe.micro_batch)
+    return Tuning(objective, plan, may_regroup=args.fast and not depends_on_grouping)
 
 
 def _require_isolation(tuning: Tuning, setup: Setup, probe: Probe) -> None:
     """Where our attention does not keep documents apart, transformers must, by masks that it derives from positions."""
-    layout = tuning.objective.layout
-    if layout.by_document and (layout.window is None or setup.workload.length <= layout.window):
+    if tuning.layout.by_document and tuning.layout.fits_window(setup.workload.length):
         return
     _, reason = attempt(lambda: startup_check.check_own_isolation(probe))
     if reason:

@@ -7,14 +7,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import hf_clm
 from hf_clm.data.sampling.workload import Workload
-from hf_clm.speed import startup_check
+from hf_clm.speed import attention, startup_check
 from hf_clm.speed.precision import precision_of
 from hf_clm.speed.probe import Probe
-from hf_clm.speed.tuning import expected_tuning
 from tests import support
 
 PRECISIONS = {"fp32": {}, "bf16": {"bf16": True}, "fp16": {"fp16": True}}
-RAGGED = Workload(24, 12, steps=1)
+RAGGED = Workload(length=24, typical_length=12, steps=1)
 
 
 def ill_conditioned(kind, **changes):
@@ -25,7 +24,8 @@ def ill_conditioned(kind, **changes):
             if name.endswith("bias"):
                 parameter.normal_(std=0.2)
             elif parameter.dim() == 2:
-                parameter.normal_(std=1.0 if any(part in name for part in ("q_proj", "k_proj", "c_attn")) else 0.3)
+                makes_attention_scores = any(layer in name for layer in ("q_proj", "k_proj", "c_attn"))
+                parameter.normal_(std=1.0 if makes_attention_scores else 0.3)
         model.get_input_embeddings().weight[:, :2] *= 12 if kind == "llama" else 4
     return model
 
@@ -36,29 +36,35 @@ def arguments(precision, **given):
     )
 
 
-def path_and_check(model, args, work=RAGGED):
-    """The tuned path that the run would try, and a function that checks one as `tune` does."""
-    setup = support.setup_for(model, args, work)
-    objective = expected_tuning(setup).objective
-    probe = Probe(model, setup.device, precision_of(setup.recipe, setup.backend), work)
-    check = startup_check.check_compiled if objective.compiled else startup_check.check_eager
-    return objective, lambda path: check(probe, path), probe
+def probe_for(model, args, workload=RAGGED):
+    setup = support.setup_for(model, args, workload)
+    return Probe(model, setup.device, precision_of(setup.recipe, setup.backend), workload)
+
+
+def check(probe, objective):
+    """As `tune` does."""
+    if objective.compiled:
+        startup_check.check_compiled(probe, objective)
+    else:
+        startup_check.check_eager(probe, objective)
 
 
 @contextlib.contextmanager
 def wrong_gradient(model, objective, name, change):
     """Only while the tuned path runs, and where that is compiled, only in compiled code."""
-    units = list(objective.compiled.forwards(model)) if objective.compiled else []
+    compiled_modules = list(objective.compiled.forwards(model)) if objective.compiled else []
 
     def is_tuned():
-        return "forward" in vars(units[0]) if units else model.config._attn_implementation == "hf_clm_causal"
+        if compiled_modules:
+            return "forward" in vars(compiled_modules[0])
+        return model.config._attn_implementation == attention.NAME
 
     with model.get_parameter(name).register_hook(lambda gradient: change(gradient) if is_tuned() else gradient):
         yield
 
 
 class QuickHalfMatmuls(TorchDispatchMode):
-    """Most CPUs take minutes over them. This rounds as a GPU does: half precision in and out, and float32 sums."""
+    """Most CPUs take minutes over half-precision matmuls. These round as a GPU's do, with sums in float32."""
 
     supports_higher_order_operators = True
 
@@ -67,7 +73,8 @@ class QuickHalfMatmuls(TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        aten, kwargs = torch.ops.aten, dict(kwargs or {})
+        aten = torch.ops.aten
+        kwargs = dict(kwargs or {})
         kind = getattr(operation, "overloadpacket", None)
         if kind not in (aten.mm, aten.addmm, aten.bmm) or args[0].element_size() != 2:
             return operation(*args, **kwargs)

@@ -1,5 +1,6 @@
 """The tuned path against each model's own loss and gradients."""
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -27,57 +28,65 @@ ARCHITECTURES = {
     "qwen3_moe": {**EXPERTS, "num_experts": 4, "moe_intermediate_size": 16},
     "mamba": {"state_size": 4},
 }  # fmt: skip
-ROWS = support.id_rows(4, 5, 20)
+ROWS = support.id_rows(4, shortest=5, longest=20)
+DENSE = Workload(length=20, typical_length=20, steps=1)
 
 
-def tuned(name, isolated=False, device="cpu", **given):
+def tuned(name, *, isolated=False, device="cpu", **given):
     model = support.tiny_model(name.partition("-")[0], **ARCHITECTURES[name])
-    with torch.no_grad():  # trained logits are large, and a cap or a bias shows only on those
+    with torch.no_grad():  # A cap or a bias shows only on large logits, such as a trained model has.
         for parameter in model.get_output_embeddings().parameters():
             parameter.normal_(std=0.5)
     args = hf_clm.ClmTrainingArguments("out", use_cpu=device == "cpu", per_device_train_batch_size=4, **given)
-    return model, tune(model, args, Workload(64 if isolated else 20, 12, isolated, steps=1))
+    return model, tune(
+        model, args, Workload(length=64 if isolated else 20, typical_length=12, isolated=isolated, steps=1)
+    )
 
 
-def gradients(model, loss):
+def samples_of(rows):
+    return [{"input_ids": row} for row in rows]
+
+
+def loss_and_gradients(model, loss):
     model.zero_grad()
     loss.backward()
     return loss.item(), {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
 
 
-def ours(model, tuning, rows):
-    batch = tuning.objective.arrange(hf_clm.ClmCollator()(rows))
+def on_the_tuned_path(model, tuning, samples):
+    batch = tuning.objective.arrange(hf_clm.ClmCollator()(samples))
     with tuning.objective.active(batch.maskless):
-        return gradients(model, tuning.objective.loss(model.train(), batch) / batch.predicted)
+        return loss_and_gradients(model, tuning.objective.loss(model.train(), batch) / batch.predicted)
 
 
-def own(model, rows):
-    batch = hf_clm.ClmCollator()([{"input_ids": row} for row in rows])
-    return gradients(model, model.train()(**{name: value.to(model.device) for name, value in batch.items()}).loss)
+def on_its_own_path(model, rows):
+    batch = {name: value.to(model.device) for name, value in hf_clm.ClmCollator()(samples_of(rows)).items()}
+    return loss_and_gradients(model, model.train()(**batch).loss)
+
+
+def assert_both_paths_agree(model, tuning, rows, rtol=1e-4, atol=1e-5):
+    found = on_the_tuned_path(model, tuning, samples_of(rows))
+    torch.testing.assert_close(found, on_its_own_path(model, rows), rtol=rtol, atol=atol)
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_loss_and_gradients_are_the_models_own(name):
     model, tuning = tuned(name)
     assert tuning.objective.head is not None
-    for rows in (ROWS, [row[:5] for row in ROWS], support.id_rows(2, 20, 20)):
-        torch.testing.assert_close(
-            ours(model, tuning, [{"input_ids": row} for row in rows]), own(model, rows), rtol=1e-4, atol=1e-5
-        )
-    batch = tuning.objective.arrange(hf_clm.ClmCollator()([{"input_ids": row} for row in ROWS]))
-    assert tuning.objective.scores(batch)[0].sum().item() / batch.predicted == pytest.approx(
-        support.mean_loss(model, ROWS), rel=1e-5
-    )
+    for rows in (ROWS, [row[:5] for row in ROWS], support.id_rows(2, shortest=20, longest=20)):
+        assert_both_paths_agree(model, tuning, rows)
+    batch = tuning.objective.arrange(hf_clm.ClmCollator()(samples_of(ROWS)))
+    losses, _, _ = tuning.objective.scores(batch)
+    assert losses.sum().item() / batch.predicted == pytest.approx(support.mean_loss(model, ROWS), rel=1e-5)
 
 
 @pytest.mark.parametrize("fast", [True, False])
 @pytest.mark.parametrize("name", ["llama", "gpt2", "gptj", "gpt_neox", "qwen3", "mistral", "gemma2"])
 def test_isolated_loss_is_that_of_each_document_alone(name, fast):
     model, tuning = tuned(name, isolated=True, fast=fast)
-    blocks = [
-        sample(torch.tensor(a + b).numpy(), None, torch.tensor([len(a)]).numpy()) for a, b in (ROWS[:2], ROWS[2:])
-    ]
-    torch.testing.assert_close(ours(model, tuning, blocks), own(model, ROWS), rtol=1e-4, atol=1e-5)
+    packed = [sample(np.array(first + second), None, np.array([len(first)])) for first, second in (ROWS[:2], ROWS[2:])]
+    found = on_the_tuned_path(model, tuning, packed)
+    torch.testing.assert_close(found, on_its_own_path(model, ROWS), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["mamba", "bloom"])
@@ -88,7 +97,7 @@ def test_isolation_is_refused_where_it_cannot_hold(name):
 
 def test_rows_of_unequal_length_are_not_padded():
     _, tuning = tuned("llama")
-    batch = tuning.objective.arrange(hf_clm.ClmCollator()([{"input_ids": row} for row in ROWS]))
+    batch = tuning.objective.arrange(hf_clm.ClmCollator()(samples_of(ROWS)))
     assert batch.inputs["input_ids"].shape == (1, sum(len(row) - 1 for row in ROWS))
 
 
@@ -113,41 +122,42 @@ def test_onednn(monkeypatch):
     monkeypatch.setattr(onednn, "_SMALL_LAYER", 0)
     model, tuning = tuned("gptj")
     assert {"oneDNN matmuls", "logits in cache-sized tiles"} <= set(tuning.labels)
-    torch.testing.assert_close(
-        ours(model, tuning, [{"input_ids": row} for row in ROWS]), own(model, ROWS), rtol=1e-4, atol=1e-5
-    )
+    assert_both_paths_agree(model, tuning, ROWS)
 
 
 @pytest.mark.parametrize(
-    ("architecture", "precision", "part"),
+    ("architecture", "precision", "label"),
     [("llama", {}, "oneDNN matmuls"), ("llama", {"bf16": True}, "fused LoRA"), ("gpt2", {}, "fused LoRA")],
 )
-def test_fused_lora_gives_way_only_where_onednn_has_layers(architecture, precision, part, monkeypatch):
+def test_fused_lora_gives_way_only_where_onednn_has_layers(architecture, precision, label, monkeypatch):
     support.give_the_cpu(monkeypatch, onednn=True)
-    monkeypatch.setattr(onednn, "_SMALL_LAYER", 1024)  # the tiny layers count, and their adapters do not
+    monkeypatch.setattr(onednn, "_SMALL_LAYER", 1024)  # The tiny layers count, and their adapters do not.
     config = peft.LoraConfig(r=2, target_modules="all-linear", fan_in_fan_out=architecture == "gpt2")
     model = peft.get_peft_model(support.tiny_model(architecture), config)
-    tuning = tune(model, hf_clm.ClmTrainingArguments("out", use_cpu=True, **precision), Workload(20, 20, steps=1))
-    assert {"oneDNN matmuls", "fused LoRA"} & set(tuning.labels) == {part}
+    tuning = tune(model, hf_clm.ClmTrainingArguments("out", use_cpu=True, **precision), DENSE)
+    assert {"oneDNN matmuls", "fused LoRA"} & set(tuning.labels) == {label}
 
 
 def test_logits_that_change_in_another_way_turn_the_head_off(capsys):
     model = support.tiny_model("llama")
     model.lm_head.register_forward_hook(lambda module, inputs, logits: logits)
     model.register_forward_hook(lambda module, inputs, output: setattr(output, "logits", output.logits.clamp(-50, 50)))
-    tuning = tune(model, hf_clm.ClmTrainingArguments("out", use_cpu=True), Workload(20, 20, steps=1))
+    tuning = tune(model, hf_clm.ClmTrainingArguments("out", use_cpu=True), DENSE)
     assert tuning.objective.head is None and tuning.objective.layout.maskless
     assert "the head loss is off" in capsys.readouterr().out
 
 
 def test_a_wrong_gradient_is_caught_and_the_random_state_is_left_alone(monkeypatch, capsys):
     hf_clm.system.console.forget_notes()
-    monkeypatch.setattr(
-        objective, "head_loss", lambda hidden, weight, *rest: head_loss.head_loss(hidden, weight.detach(), *rest)
-    )
+
+    def without_weight_gradient(hidden, weight, *rest):
+        return head_loss.head_loss(hidden, weight.detach(), *rest)
+
+    monkeypatch.setattr(objective, "head_loss", without_weight_gradient)
     model = support.tiny_model("gpt2", resid_pdrop=0.1)
-    args, before = hf_clm.ClmTrainingArguments("out", use_cpu=True), torch.get_rng_state()
-    assert tune(model, args, Workload(20, 20, steps=1)).objective.head is None
+    args = hf_clm.ClmTrainingArguments("out", use_cpu=True)
+    before = torch.get_rng_state()
+    assert tune(model, args, DENSE).objective.head is None
     assert capsys.readouterr().out.count("is off: its gradient for transformer.wte.weight differs") == 1
     assert torch.equal(torch.get_rng_state(), before) and all(p.grad is None for p in model.parameters())
 
@@ -157,6 +167,4 @@ def test_a_wrong_gradient_is_caught_and_the_random_state_is_left_alone(monkeypat
 def test_on_a_gpu(name):
     model, tuning = tuned(name, device="cuda", bf16=False)
     assert "Triton cross-entropy" in tuning.labels
-    torch.testing.assert_close(
-        ours(model, tuning, [{"input_ids": row} for row in ROWS]), own(model, ROWS), rtol=1e-3, atol=1e-4
-    )
+    assert_both_paths_agree(model, tuning, ROWS, rtol=1e-3, atol=1e-4)

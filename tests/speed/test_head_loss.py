@@ -1,3 +1,5 @@
+"""The head's loss in chunks, in tiles and in its kernel, against torch's cross-entropy."""
+
 import dataclasses
 import importlib.util
 import sys
@@ -13,27 +15,30 @@ from hf_clm.system.device import device_at
 from tests import support
 
 CPU = device_at(torch.device("cpu"))
-HEADS = [Head(CPU, chunk=7), Head(CPU, 0.3, chunk=64), Head(CPU, 2.0, 5.0, chunk=7)]
+HEADS = [Head(CPU, chunk=7), Head(CPU, scale=0.3, chunk=64), Head(CPU, scale=2.0, cap=5.0, chunk=7)]
 
 
 def check(head, device="cpu", spread=1.0, tolerance=1e-5):
     torch.manual_seed(0)
-    hidden, weight, bias = (
-        torch.randn(shape, device=device).mul_(spread).requires_grad_() for shape in ((20, 16), (131, 16), 131)
-    )
-    targets = torch.randint(131, (20,), device=device).masked_fill(torch.arange(20, device=device) % 5 == 0, -100)
+    hidden = torch.randn(20, 16, device=device).mul_(spread).requires_grad_()
+    weight = torch.randn(131, 16, device=device).mul_(spread).requires_grad_()
+    bias = torch.randn(131, device=device).mul_(spread).requires_grad_()
+    targets = torch.randint(131, (20,), device=device)
+    targets[::5] = -100
     logits = F.linear(hidden, weight, bias).double() * head.scale
-    logits = head.cap * torch.tanh(logits / head.cap) if head.cap else logits
+    if head.cap:
+        logits = head.cap * torch.tanh(logits / head.cap)
     wanted = F.cross_entropy(logits, targets, reduction="none")
     found = head_loss(hidden, weight, bias, targets, head)
     assert found.item() == pytest.approx(wanted.sum().item(), rel=tolerance)
-    for ours, theirs in zip(
-        *(torch.autograd.grad(3 * loss, (hidden, weight, bias)) for loss in (found, wanted.sum())), strict=True
-    ):
+    found_gradients = torch.autograd.grad(3 * found, (hidden, weight, bias))
+    wanted_gradients = torch.autograd.grad(3 * wanted.sum(), (hidden, weight, bias))
+    for ours, theirs in zip(found_gradients, wanted_gradients, strict=True):
         assert (ours - theirs).norm() <= 10 * tolerance * theirs.norm()
-    losses, best = head_scores(hidden, weight, bias, targets, head)
+    losses, likeliest = head_scores(hidden, weight, bias, targets, head)
     assert (losses - wanted).norm() <= tolerance * wanted.norm()
-    assert head.dtype or torch.equal(best, F.linear(hidden, weight, bias).argmax(1))
+    if head.dtype is None:
+        assert torch.equal(likeliest, F.linear(hidden, weight, bias).argmax(1))
 
 
 @pytest.mark.parametrize("head", HEADS)
@@ -47,14 +52,15 @@ def test_a_target_whose_probability_underflows():
 
 @pytest.mark.parametrize(("scale", "chunk", "spread"), [(1.0, 7, 1.0), (0.3, 64, 1.0), (1.0, None, 10.0)])
 def test_tiles_of_the_vocabulary(scale, chunk, spread, monkeypatch):
-    monkeypatch.setattr(head_in_tiles, "_COLUMNS", 50)
+    monkeypatch.setattr(head_in_tiles, "_TILE_COLUMNS", 50)
     check(head_in_tiles.TiledHead(CPU, scale, chunk=chunk), spread=spread)
 
 
 @pytest.mark.parametrize("kind", [Head, head_in_tiles.TiledHead])
 def test_a_frozen_head_skips_the_matmul_for_its_gradient(kind):
     def products(trained):
-        hidden, weight = torch.randn(20, 16, requires_grad=True), torch.randn(131, 16, requires_grad=trained)
+        hidden = torch.randn(20, 16, requires_grad=True)
+        weight = torch.randn(131, 16, requires_grad=trained)
         with torch.profiler.profile() as profiler:
             head_loss(hidden, weight, None, torch.zeros(20, dtype=torch.long), kind(CPU)).backward()
         return sum(event.name in ("aten::mm", "aten::addmm_") for event in profiler.events())
@@ -68,11 +74,11 @@ def test_half_precision(dtype):
 
 
 def test_float16_gradients_survive_a_loss_scale():
-    hidden, weight = torch.randn(64, 16, requires_grad=True), torch.randn(131, 16, requires_grad=True)
-    (
-        head_loss(hidden, weight, None, torch.zeros(64, dtype=torch.long), Head(CPU, dtype=torch.float16)) * 65536
-    ).backward()
-    assert weight.grad.isfinite().all() and weight.grad.abs().max() > 65504
+    hidden = torch.randn(64, 16, requires_grad=True)
+    weight = torch.randn(131, 16, requires_grad=True)
+    loss = head_loss(hidden, weight, None, torch.zeros(64, dtype=torch.long), Head(CPU, dtype=torch.float16))
+    (loss * 65536).backward()
+    assert weight.grad.isfinite().all() and weight.grad.abs().max() > torch.finfo(torch.float16).max
 
 
 def check_kernel(device):
@@ -83,9 +89,12 @@ def check_kernel(device):
     check(KernelHead(gpu, dtype=torch.float16), device, spread=0.5, tolerance=1e-3)
     from hf_clm.speed.triton_cross_entropy import cross_entropy
 
-    logits, targets = torch.randn(3, 20096, device=device), torch.tensor([0, 9000, 19999], device=device)
+    # These rows span several of the kernel's blocks, and end in padding.
+    logits = torch.randn(3, 20096, device=device)
+    targets = torch.tensor([0, 9000, 19999], device=device)
     wanted = F.cross_entropy(logits[:, :20000], targets, reduction="none")
-    torch.testing.assert_close(cross_entropy(logits, targets, 20000, 1.0, None, True), wanted)
+    found = cross_entropy(logits, targets, vocabulary=20000, scale=1.0, cap=None, gradient=True)
+    torch.testing.assert_close(found, wanted)
     assert logits.sum(1).abs().max() < 1e-5 and not logits[:, 20000:].any()
 
 
@@ -95,9 +104,8 @@ needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, re
 @needs_triton
 @pytest.mark.slow
 def test_the_kernel_in_tritons_interpreter():
-    support.finish(
-        [sys.executable, "-c", "from tests.speed.test_head_loss import *; check_kernel('cpu')"], TRITON_INTERPRET="1"
-    )
+    source = "from tests.speed.test_head_loss import check_kernel; check_kernel('cpu')"
+    support.finish([sys.executable, "-c", source], TRITON_INTERPRET="1")
 
 
 @pytest.mark.slow_after_first

@@ -1,4 +1,7 @@
+"""Micro-batch sizes, memory, layouts, compilation and fp8."""
+
 import gc
+import itertools
 
 import pytest
 import torch
@@ -9,6 +12,7 @@ import hf_clm
 from hf_clm.data.sampling.workload import Workload
 from hf_clm.speed import memory, micro_batches
 from hf_clm.speed.layout import Layout, Padding
+from hf_clm.speed.micro_batches import MicroBatchPlan
 from hf_clm.speed.objective import Objective
 from hf_clm.speed.speed_ups import document_mask, flex_attention, one_by_one, unpadded_layers
 from hf_clm.speed.tuning import expected_tuning
@@ -19,84 +23,84 @@ from tests.support import distance, logged
 CPU = device_at(torch.device("cpu"))
 
 
-def test_the_largest_pass_that_fits_is_chosen():
-    def needed(rows, recompute):
-        return 10 + rows * (2 if recompute else 10)
+def test_the_largest_micro_batch_that_fits_is_chosen():
+    def bytes_needed(plan):
+        return 10 + plan.size * (2 if plan.recompute else 10)
 
-    def chosen(room, merge=True, length=1024):
-        return micro_batches.choose(4, 48, length, room, needed, merge, False)
+    def chosen(room, may_merge=True, length=1024):
+        return micro_batches.largest_that_fits(
+            MicroBatchPlan(4), bytes_needed, room=room, share=48, length=length, may_merge=may_merge
+        )
 
-    assert chosen(1000) == micro_batches.MicroBatchPlan(48)
-    assert chosen(200) == micro_batches.MicroBatchPlan(16)
-    assert chosen(1000, length=8192) == micro_batches.MicroBatchPlan(8)
-    assert chosen(1000, merge=False) == micro_batches.MicroBatchPlan(4)
-    assert chosen(35) == micro_batches.MicroBatchPlan(2)
-    assert chosen(15) == micro_batches.MicroBatchPlan(2, recompute=True)
+    assert chosen(1000) == MicroBatchPlan(48)
+    assert chosen(200) == MicroBatchPlan(16)
+    assert chosen(1000, length=8192) == MicroBatchPlan(8)
+    assert chosen(1000, may_merge=False) == MicroBatchPlan(4)
+    assert chosen(35) == MicroBatchPlan(2)
+    assert chosen(15) == MicroBatchPlan(2, recompute=True)
 
 
 def test_a_micro_batch_that_does_not_fit_is_split_and_then_recomputed(settings, monkeypatch):
     hf_clm.train(settings, output_dir="roomy")
     support.give_the_cpu(monkeypatch, memory=1)
     trainer = hf_clm.train(settings)
-    assert (
-        trainer.tuning.micro_batch_plan == micro_batches.MicroBatchPlan(1, recompute=True)
-        and trainer.model.is_gradient_checkpointing
-    )
+    assert trainer.tuning.micro_batch_plan == MicroBatchPlan(1, recompute=True)
+    assert "micro-batches split from 2 samples to 1, activation checkpointing, to fit" in trainer.tuning.labels
+    assert trainer.model.is_gradient_checkpointing
     assert distance("out", "roomy") < 1e-5
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 @pytest.mark.parametrize("recompute", [False, True])
 def test_the_traced_memory_is_that_of_a_real_pass(kind, recompute):
-    model, args = (
-        support.tiny_model(kind),
-        hf_clm.ClmTrainingArguments("out", use_cpu=True, gradient_accumulation_steps=2),
-    )
-    setup = support.setup_for(model, args, Workload(64, 64), CPU)
+    model = support.tiny_model(kind)
+    args = hf_clm.ClmTrainingArguments("out", use_cpu=True, gradient_accumulation_steps=2)
+    setup = support.setup_for(model, args, Workload(length=64, typical_length=64), device=CPU)
     objective = expected_tuning(setup).objective
-    estimate = memory._traced(objective, setup, 8, 64, recompute)
+    estimate = memory._traced_activation_memory(objective, setup, rows=8, recompute=recompute)
     if recompute:
         model.activation_checkpointing_enable()
     batch = objective.arrange({"input_ids": torch.zeros(8, 64, dtype=torch.long)})
-    with objective.active(True):
+    with objective.active(maskless=True):
         objective.loss(model.train(), batch).backward()
-        gc.collect()  # or older tensors are freed within the profile
+        gc.collect()  # Otherwise older tensors are freed within the profile.
         with torch.profiler.profile(profile_memory=True) as profiler:
             objective.loss(model, batch).backward()
-    changes = sorted(
-        (e.start_ns(), e.nbytes()) for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"
-    )
-    assert estimate == pytest.approx(int(torch.tensor([size for _, size in changes]).cumsum(0).max()), rel=0.1)
-    assert memory.rough_activation_memory(objective, args, 8, 64, recompute) > estimate
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    peak = max(itertools.accumulate(event.nbytes() for event in events))
+    assert estimate == pytest.approx(peak, rel=0.1)
+    assert memory.rough_activation_memory(objective, setup, rows=8, recompute=recompute) > estimate
 
 
 @given(st.lists(st.integers(1, 300), min_size=1, max_size=6))
 def test_the_block_mask_is_causal_within_documents(lengths):
-    mask, total = flex_attention.block_mask(lengths, CPU), sum(lengths)
-    places = torch.arange(total)
+    mask = flex_attention.block_mask(lengths, CPU)
+    places = torch.arange(sum(lengths))
     wanted = torch.block_diag(*(torch.ones(n, n).tril() for n in lengths)).bool()
 
-    def spread(counts, indices):
+    def by_token(counts, indices):
         blocks = torch.zeros(indices.shape[-2:], dtype=torch.bool)
         for row, count in enumerate(counts[0, 0]):
             blocks[row, indices[0, 0, row, :count].long()] = True
         return blocks[places[:, None] // 128, places // 128]
 
-    partial = spread(mask.kv_num_blocks, mask.kv_indices) & mask.mask_mod(0, 0, places[:, None], places)
-    assert torch.equal(partial | spread(mask.full_kv_num_blocks, mask.full_kv_indices), wanted)
+    partial = by_token(mask.kv_num_blocks, mask.kv_indices) & mask.mask_mod(0, 0, places[:, None], places)
+    assert torch.equal(partial | by_token(mask.full_kv_num_blocks, mask.full_kv_indices), wanted)
 
 
-@pytest.mark.parametrize("part", [flex_attention, one_by_one, unpadded_layers, document_mask])
+@pytest.mark.parametrize("speed_up", [flex_attention, one_by_one, unpadded_layers, document_mask])
 @pytest.mark.parametrize("padding", [Padding(), Padding(rows=12, length=50), Padding(sizes_per_doubling=8, longest=50)])
-def test_each_layout_gives_each_documents_own_scores(part, padding, monkeypatch):
+def test_each_layout_gives_each_documents_own_scores(speed_up, padding, monkeypatch):
     monkeypatch.setattr(flex_attention, "_compiled_alone", lambda: flex_attention.flex_attention)
-    model, rows = support.tiny_model("llama"), support.id_rows(9, 5, 40)
-    objective = Objective(model, CPU, layout=Layout(maskless=True, by_document=part.arrange, padding=padding))
+    model = support.tiny_model("llama")
+    rows = support.id_rows(9, shortest=5, longest=40)
+    objective = Objective(model, CPU, layout=Layout(maskless=True, by_document=speed_up.arrange, padding=padding))
     batch = objective.arrange(hf_clm.ClmCollator()([{"input_ids": row} for row in rows]))
-    assert part is not flex_attention or batch.inputs["input_ids"].shape[1] % 128 == 0
-    assert objective.scores(batch)[0].sum().item() / batch.predicted == pytest.approx(
-        support.mean_loss(model, rows), rel=1e-5
-    )
+    if speed_up is flex_attention:
+        assert batch.length % 128 == 0
+    losses, _, _ = objective.scores(batch)
+    assert losses.sum().item() / batch.predicted == pytest.approx(support.mean_loss(model, rows), rel=1e-5)
 
 
 def test_rows_padded_on_the_left_keep_their_mask_in_a_compiled_shape():
@@ -117,7 +121,7 @@ def test_rounding_leaves_few_shapes_and_little_padding():
 def test_nothing_recompiles_after_the_start(packing, settings):
     graphs = []
 
-    class Freeze(hf_clm.ProgressBarCallback):
+    class CountGraphs(hf_clm.ProgressBarCallback):
         def on_train_begin(self, *args, **kwargs):
             super().on_train_begin(*args, **kwargs)
             graphs.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
@@ -126,8 +130,8 @@ def test_nothing_recompiles_after_the_start(packing, settings):
     hf_clm.train(settings, output_dir="eager")
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
-    trainer = hf_clm.train(settings, torch_compile_backend="aot_eager", callbacks=[Freeze()])
-    assert "compiled whole" in trainer.tuning.speed_ups
+    trainer = hf_clm.train(settings, torch_compile_backend="aot_eager", callbacks=[CountGraphs()])
+    assert "compiled whole" in trainer.tuning.labels
     assert 0 < graphs[0] == torch._dynamo.utils.counters["stats"]["unique_graphs"]
     assert distance("out", "eager") < 1e-5
 
@@ -145,7 +149,7 @@ def test_fp8_emulated(settings):
     with pytest.raises(hf_clm.UserError, match="fp8 needs an NVIDIA GPU"):
         hf_clm.train(settings, fp8=True)
     hf_clm.train(settings, output_dir="exact")
-    assert "fp8 in 14 layers" in hf_clm.train(settings, fp8="emulate").tuning.speed_ups
+    assert "fp8 in 14 layers" in hf_clm.train(settings, fp8="emulate").tuning.labels
     assert logged("out", "train/loss") == pytest.approx(logged("exact", "train/loss"), abs=0.02)
     assert 0 < distance("out", "exact") < 0.02
 
@@ -153,13 +157,10 @@ def test_fp8_emulated(settings):
 def test_profile_steps(settings, capsys):
     hf_clm.train(settings, profile_steps=2)
     output = capsys.readouterr().out
-    assert all(
-        part in output for part in ("over 2 steps", "data", "forward and backward", "optimizer", "communication")
-    )
-    assert any(
-        "AdamW.step" in event.get("name", "")
-        for event in support.read("out/profile", "trace-rank0.json")["traceEvents"]
-    )
+    for words in ("over 2 steps", "data", "forward and backward", "optimizer", "communication"):
+        assert words in output
+    events = support.read("out/profile", "trace-rank0.json")["traceEvents"]
+    assert any("AdamW.step" in event.get("name", "") for event in events)
 
 
 @pytest.mark.gpu

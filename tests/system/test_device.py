@@ -39,47 +39,54 @@ def test_no_other_file_asks_which_device_it_is():
         ("NVIDIA T400", (7, 5), False, False, None),
     ],
 )
-def test_nvidias(name, capability, bf16, fp8, peak):
+def test_what_an_nvidia_gpu_can_do(name, capability, bf16, fp8, peak):
     gpu = device.nvidia(CPU, name, capability)
     assert (gpu.bf16, gpu.fp8, gpu.peak_flops) == (bf16, fp8, peak)
-    assert bf16 or not gpu.flex_attention
+    if not bf16:
+        assert not gpu.flex_attention
 
 
 def test_an_apple_gpus_optimizer_and_memory_error():
-    assert [device.apple(CPU, version).fused_adam_scales for version in ("2.11.0", "2.12.1", "2.13.0+cpu")] == [
-        False, False, True
-    ]  # fmt: skip
-    assert device.is_out_of_memory(
-        RuntimeError("MPS backend out of memory (MPS allocated: 17.00 GB, other allocations")
-    )
+    assert not device.apple(CPU, "2.11.0").fused_adam_scales
+    assert not device.apple(CPU, "2.12.1").fused_adam_scales
+    assert device.apple(CPU, "2.13.0+cpu").fused_adam_scales
+    message = "MPS backend out of memory (MPS allocated: 17.00 GB, other allocations"
+    assert device.is_out_of_memory(RuntimeError(message))
     assert not device.is_out_of_memory(RuntimeError("size mismatch"))
 
 
 def test_an_apple_gpus_random_state_is_saved_and_restored(settings, monkeypatch):
-    state, restored = torch.arange(44, dtype=torch.uint8), []
+    state = torch.arange(44, dtype=torch.uint8)
+    restored = []
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.mps, "get_rng_state", lambda: state)
     monkeypatch.setattr(torch.mps, "set_rng_state", restored.append)
     apple = device.apple(torch.device("mps"), "2.13.0")
-    for method in (device.Device.random_state, device.Device.restore_random_state):
-        monkeypatch.setattr(device.Device, method.__name__, lambda _, given, method=method: method(apple, given))
+    # These are bound methods, so the CPU's Device calls the Apple GPU's.
+    monkeypatch.setattr(device.Device, "random_state", apple.random_state)
+    monkeypatch.setattr(device.Device, "restore_random_state", apple.restore_random_state)
     hf_clm.train(settings, max_steps=2)
     hf_clm.train(settings, max_steps=3)
     assert len(restored) == 1 and torch.equal(restored[0], state)
-    assert snapshot.random_state(apple, False).keys() == {"python", "numpy", "cpu", "mps"}
+    assert snapshot.random_state(apple, distributed=False).keys() == {"python", "numpy", "cpu", "mps"}
 
 
 def plan_on_an_h100(monkeypatch, name, steps, processes=1, **given):
     monkeypatch.setattr(device, "describe", lambda place: H100)
-    work = WORKLOADS[name]
-    model = empty_model(AutoConfig.for_model(work.model_type, **work.config), torch.float32)
+    benchmark = WORKLOADS[name]
+    model = empty_model(AutoConfig.for_model(benchmark.model_type, **benchmark.config), torch.float32)
+    workload = Workload(length=benchmark.block, typical_length=benchmark.block, steps=steps)
     with hf_clm.config.launch.planning_for(processes):
         args = hf_clm.ClmTrainingArguments(
-            "out", use_cpu=True, per_device_train_batch_size=work.batch, gradient_accumulation_steps=work.accumulation,
-            merge_micro_batches=work.merged // work.batch, **given,
-        )  # fmt: skip
-        setup = support.setup_for(model, args, Workload(work.block, work.block, steps=steps), H100)
-    return [part for part in expected_tuning(setup).labels if "compiled" in part or "graphs" in part]
+            "out",
+            use_cpu=True,
+            per_device_train_batch_size=benchmark.batch,
+            gradient_accumulation_steps=benchmark.accumulation,
+            merge_micro_batches=benchmark.merged // benchmark.batch,
+            **given,
+        )
+        setup = support.setup_for(model, args, workload, device=H100)
+    return [label for label in expected_tuning(setup).labels if "compiled" in label or "graphs" in label]
 
 
 @pytest.mark.parametrize(
@@ -95,14 +102,16 @@ def plan_on_an_h100(monkeypatch, name, steps, processes=1, **given):
     ],
 )
 def test_what_is_compiled(name, steps, processes, plan, monkeypatch):
-    assert plan_on_an_h100(monkeypatch, name, steps, processes) == plan
+    assert plan_on_an_h100(monkeypatch, name, steps=steps, processes=processes) == plan
 
 
 def test_a_mode_that_asks_for_graphs_gets_them_only_where_they_are_safe(monkeypatch, capsys):
     hf_clm.system.console.forget_notes()
     given = {"torch_compile_mode": "reduce-overhead"}
-    assert plan_on_an_h100(monkeypatch, "gpt2", 20, **given) == ["compiled whole", "CUDA graphs"]
-    assert plan_on_an_h100(monkeypatch, "gpt2", 20, **given, activation_checkpointing=True) == ["compiled per block"]
+    assert plan_on_an_h100(monkeypatch, "gpt2", steps=20, **given) == ["compiled whole", "CUDA graphs"]
+    assert plan_on_an_h100(monkeypatch, "gpt2", steps=20, **given, activation_checkpointing=True) == [
+        "compiled per block"
+    ]
     assert "CUDA graphs is off: the body is compiled per block" in capsys.readouterr().out
 
 

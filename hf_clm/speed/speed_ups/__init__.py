@@ -1,5 +1,6 @@
-"""The parts of the tuned path, one to a file. Each is tried in this order, and may build on those before it."""
+"""The speed-ups, one to a file. Each is tried in this order, and may build on those before it."""
 
+from hf_clm.speed.speed_up import SpeedUp
 from hf_clm.speed.speed_ups.clipping import ClippingInStep
 from hf_clm.speed.speed_ups.compilation import Compilation
 from hf_clm.speed.speed_ups.cpu_resources import CpuResources
@@ -19,9 +20,9 @@ from hf_clm.speed.speed_ups.onednn import OneDnn
 from hf_clm.speed.speed_ups.unpadded_layers import UnpaddedLayers
 
 # These change how the process runs, and not what it computes.
-PROCESS = (CpuResources(),)
+PROCESS: tuple[SpeedUp, ...] = (CpuResources(),)
 # These change the arithmetic of a pass, and are checked against the model.
-EAGER = (
+EAGER: tuple[SpeedUp, ...] = (
     HeadInChunks(),
     HeadKernel(),
     OneDnn(),
@@ -35,6 +36,6 @@ EAGER = (
     FusedLora(),
 )
 # These arrange a training step.
-STEP = (MicroBatchSize(), ClippingInStep(), Fp8())
-# These are checked at the shape that the step was given.
-COMPILED = (Compilation(), CudaGraphs())
+STEP: tuple[SpeedUp, ...] = (MicroBatchSize(), ClippingInStep(), Fp8())
+# These are checked on micro-batches of the size that STEP has chosen.
+COMPILED: tuple[SpeedUp, ...] = (Compilation(), CudaGraphs())

@@ -17,16 +17,16 @@ class ClippingInStep(SpeedUp):
     why_idle = "the optimizer is not torch's fused AdamW"
 
     def obstacle(self, extensions: Extensions) -> str | None:
-        return (
-            f"{extensions.gradient_reader} expects the gradient to be clipped" if extensions.gradient_reader else None
-        )
+        if extensions.gradient_reader:
+            return f"{extensions.gradient_reader} expects the gradient to be clipped"
+        return None
 
     def applies(self, tuning: Tuning, setup: Setup) -> bool:
         args = setup.args
         # Loss scaling uses the optimizer's `grad_scale` itself, and the other backends clip their own shards.
-        free = setup.backend.keeps_plain_state and not args.fp16 and setup.device.fused_adam_scales
+        may_set_scale = setup.backend.keeps_plain_state and not args.fp16 and setup.device.fused_adam_scales
         is_fused_adamw = args.optim == OptimizerNames.ADAMW_TORCH_FUSED and not setup.extensions.optimizer
-        return args.fast and free and args.max_grad_norm > 0 and is_fused_adamw
+        return args.fast and may_set_scale and args.max_grad_norm > 0 and is_fused_adamw
 
     def turn_on(self, tuning: Tuning, setup: Setup) -> Tuning:
         return dataclasses.replace(tuning, clips_in_step=True)
@@ -37,8 +37,8 @@ class ClippingInStep(SpeedUp):
 
 def clip_if_in_step(tuning: Tuning, optimizer: object, max_norm: float) -> Tensor | None:
     """The gradient's norm, or None where Trainer must clip."""
-    optimizer = inner_optimizer(optimizer)
-    if not tuning.clips_in_step or not clipping.is_fused_adam(optimizer):
+    inner = inner_optimizer(optimizer)
+    if not tuning.clips_in_step or not clipping.is_fused_adam(inner):
         return None
     usage.mark(ClippingInStep.name)
-    return clipping.clip_in_step(optimizer, max_norm)
+    return clipping.clip_in_step(inner, max_norm)

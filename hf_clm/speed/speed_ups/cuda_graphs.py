@@ -6,7 +6,7 @@ from hf_clm.config.extensions import Extensions
 from hf_clm.speed.speed_up import Setup, SpeedUp, Tuning, Unavailable
 from hf_clm.speed.speed_ups import compilation, unpadded_layers
 
-_SIZES_PER_DOUBLING = 4  # each shape is recorded once, and padding is cheap in such a pass
+_SIZES_PER_DOUBLING = 4  # Each shape is recorded once, and padding is cheap while the GPU waits anyway.
 
 
 class CudaGraphs(SpeedUp):
@@ -14,34 +14,35 @@ class CudaGraphs(SpeedUp):
     why_idle = "torch could not record the compiled code; TORCH_LOGS=cudagraphs shows why"
 
     def obstacle(self, extensions: Extensions) -> str | None:
-        return (
-            f"{extensions.training_loss} may run the model more than once in a pass"
-            if extensions.training_loss
-            else None
-        )
+        if extensions.training_loss:
+            return f"{extensions.training_loss} may run the model more than once in a pass"
+        return None
 
     def applies(self, tuning: Tuning, setup: Setup) -> bool:
-        body, mode = tuning.objective.compiled, setup.recipe.compilation.mode
-        if body is None:
+        if tuning.objective.compiled is None:
             return False
+        mode = setup.recipe.compilation.mode
         if mode is not None:
-            return mode in compilation.GRAPH_MODES
-        return setup.args.fast and _obstacle(tuning, setup) is None and compilation.is_launch_bound(tuning, setup)
+            return mode in compilation.MODES_WITH_CUDA_GRAPHS
+        is_possible = _why_impossible(tuning, setup) is None
+        return setup.args.fast and is_possible and compilation.is_launch_bound(tuning, setup)
 
     def turn_on(self, tuning: Tuning, setup: Setup) -> Tuning:
-        if obstacle := _obstacle(tuning, setup):
-            raise Unavailable(obstacle)
-        body, padding = tuning.objective.compiled, tuning.objective.layout.padding
+        if reason := _why_impossible(tuning, setup):
+            raise Unavailable(reason)
+        body = tuning.objective.compiled
         assert body is not None
-        body = dataclasses.replace(body, compiler=dataclasses.replace(body.compiler, graphs_part=self.name))
-        padding = dataclasses.replace(padding, sizes_per_doubling=_SIZES_PER_DOUBLING, longest=setup.workload.length)
-        return tuning.with_objective(compiled=body).with_layout(padding=padding)
+        compiler = dataclasses.replace(body.compiler, cuda_graphs_name=self.name)
+        padding = dataclasses.replace(
+            tuning.layout.padding, sizes_per_doubling=_SIZES_PER_DOUBLING, longest=setup.workload.length
+        )
+        return tuning.with_compiled(dataclasses.replace(body, compiler=compiler)).with_padding(padding)
 
     def label(self, tuning: Tuning, setup: Setup) -> str:
         return "CUDA graphs"
 
 
-def _obstacle(tuning: Tuning, setup: Setup) -> str | None:
+def _why_impossible(tuning: Tuning, setup: Setup) -> str | None:
     objective = tuning.objective
     assert objective.compiled is not None
     if not setup.device.graphs or objective.compiled.compiler.backend != "inductor":
@@ -49,5 +50,5 @@ def _obstacle(tuning: Tuning, setup: Setup) -> str | None:
     if not objective.compiled.whole:
         return "the body is compiled per block, and one graph cannot serve them all"
     if objective.auxiliary or objective.layout.by_document is unpadded_layers.arrange:
-        return "the passes come in too many shapes"
+        return "the micro-batches come in too many shapes"
     return None

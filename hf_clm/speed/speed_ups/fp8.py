@@ -20,12 +20,12 @@ class Fp8(SpeedUp):
         emulate = setup.args.fp8 == "emulate"
         try:
             if setup.probe:
-                setup.probe.before_rounding_changes()
-                _convert(setup.probe.model, emulate)
-            _convert(setup.model, emulate)
+                setup.probe.keep_float32_references()
+                _convert(setup.probe.model, emulate=emulate)
+            _convert(setup.model, emulate=emulate)
         except UserError:
             raise
-        except Exception as error:  # torchao has many kinds
+        except Exception as error:  # torchao raises errors of many kinds.
             raise UserError(f"fp8 cannot be set up: {first_line(error)}. Remove it.") from error
         return tuning
 
@@ -33,7 +33,7 @@ class Fp8(SpeedUp):
         return f"fp8 in {len(float8_layers(setup.model))} layers"
 
     def ran(self, tuning: Tuning, reported: set[str]) -> bool:
-        return bool(float8_layers(tuning.objective.model))  # such a layer has no other way to compute
+        return bool(float8_layers(tuning.objective.model))  # Such a layer has no other way to compute.
 
 
 def check_device(device: Device, emulate: bool) -> None:
@@ -41,7 +41,7 @@ def check_device(device: Device, emulate: bool) -> None:
         raise UserError("fp8 needs an NVIDIA GPU of compute capability 8.9 or later. Remove it, or set fp8: emulate.")
 
 
-def _convert(model: nn.Module, emulate: bool) -> None:
+def _convert(model: nn.Module, *, emulate: bool) -> None:
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
     def suits(layer: nn.Module, name: str = "") -> bool:

@@ -4,15 +4,16 @@ peft writes the adapter's output out in full, scales it and adds it, and so does
 the adapter's narrow middle, and its second matmul adds straight into the layer's result.
 """
 
+from collections.abc import Mapping
 from types import MethodType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from hf_clm.model.anatomy import language_model
+from hf_clm.model.anatomy import has_adapters
 from hf_clm.speed import usage
 from hf_clm.speed.objective import Forwards
 from hf_clm.speed.speed_up import Setup, SpeedUp, Tuning
@@ -31,18 +32,19 @@ class FusedLora(SpeedUp):
         uses_onednn = onednn.forwards in tuning.objective.faster_layers
         if not setup.args.fast or setup.backend.gathers_weights_in_hooks or uses_onednn:
             return False
-        one_type = setup.recipe.compute_dtype is not None or len({p.dtype for p in setup.model.parameters()}) == 1
-        return one_type and bool(forwards(setup.model))
+        weight_types = {parameter.dtype for parameter in setup.model.parameters()}
+        computes_in_one_type = setup.recipe.compute_dtype is not None or len(weight_types) == 1
+        return computes_in_one_type and bool(forwards(setup.model))
 
     def turn_on(self, tuning: Tuning, setup: Setup) -> Tuning:
-        return tuning.with_objective(faster_layers=(*tuning.objective.faster_layers, forwards))
+        return tuning.with_faster_layers(forwards)
 
     def label(self, tuning: Tuning, setup: Setup) -> str:
         return "fused LoRA"
 
 
 def forwards(model: nn.Module) -> Forwards:
-    if language_model(model) is model:
+    if not has_adapters(model):
         return {}
     from peft.tuners.lora import Linear
 
@@ -53,20 +55,38 @@ def _suits(layer: "Linear") -> bool:
     """One plain adapter on a plain frozen layer. peft's variants keep their own forward."""
     if layer.lora_variant or layer.merged or layer.disable_adapters or list(layer.lora_A) != layer.active_adapters:
         return False
-    base, ups = layer.base_layer, list(layer.lora_B.values())
-    frozen = not any(parameter.requires_grad for parameter in base.parameters())
-    return type(base) in (nn.Linear, Conv1D) and frozen and len(ups) == 1 and ups[0].bias is None
+    base = layer.base_layer
+    is_frozen = not any(parameter.requires_grad for parameter in base.parameters())
+    ups = list(layer.lora_B.values())
+    return type(base) in (nn.Linear, Conv1D) and is_frozen and len(ups) == 1 and ups[0].bias is None
 
 
-def _forward(layer: "Linear", inputs: Tensor) -> Tensor:
-    (name,) = layer.scaling
+class _SuitedLayer(Protocol):
+    """What a layer holds if it suits. peft's own annotations allow any module in each place."""
+
+    base_layer: nn.Linear | Conv1D
+    lora_A: Mapping[str, nn.Linear]
+    lora_B: Mapping[str, nn.Linear]
+    lora_dropout: Mapping[str, nn.Module]
+    scaling: Mapping[str, float]
+    disable_adapters: bool
+    merged: bool
+
+    def forward(self, inputs: Tensor) -> Tensor: ...
+
+
+def _forward(layer: _SuitedLayer, inputs: Tensor) -> Tensor:
     # A user's loss may turn the adapter off for a while, as when the base model is the teacher.
     if layer.disable_adapters or layer.merged:
         return type(layer).forward(layer, inputs)
     usage.mark(FusedLora.name)
-    base, down, up, scale = layer.base_layer, layer.lora_A[name], layer.lora_B[name], layer.scaling[name]
-    dropped = layer.lora_dropout[name](inputs)
-    if torch.compiler.is_compiling():  # which fuses the sum itself
+    (adapter,) = layer.scaling
+    base = layer.base_layer
+    down = layer.lora_A[adapter]
+    up = layer.lora_B[adapter]
+    scale = layer.scaling[adapter]
+    dropped = layer.lora_dropout[adapter](inputs)
+    if torch.compiler.is_compiling():  # The compiler fuses the sum itself.
         return base(inputs) + F.linear(F.linear(dropped, down.weight) * scale, up.weight)
     dtype = device_at(inputs.device).autocast_dtype() or base.weight.dtype
     weight = base.weight.t() if isinstance(base, Conv1D) else base.weight
@@ -96,24 +116,26 @@ class _FusedLora(torch.autograd.Function):
     def forward(
         ctx: _Context,
         inputs: Tensor,
-        dropped: Tensor | None,  # the adapter's input, if it is another than the layer's
+        dropped: Tensor | None,  # The adapter's input after dropout, if there is any.
         weight: Tensor,
         bias: Tensor | None,
         down: Tensor,
         up: Tensor,
         scale: float,
     ) -> Tensor:
-        ctx.scale, ctx.has_dropout = scale, dropped is not None
-        source = inputs if dropped is None else dropped
-        middle = (source @ down.t()).mul_(scale)
-        ctx.save_for_backward(source, middle, weight, down, up)
+        ctx.scale = scale
+        ctx.has_dropout = dropped is not None
+        adapter_inputs = inputs if dropped is None else dropped
+        middle = (adapter_inputs @ down.t()).mul_(scale)
+        ctx.save_for_backward(adapter_inputs, middle, weight, down, up)
         return F.linear(inputs, weight, bias).addmm_(middle, up.t())
 
     @staticmethod
     def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        source, middle, weight, down, up = ctx.saved_tensors
+        adapter_inputs, middle, weight, down, up = ctx.saved_tensors
         for_middle = (gradient @ up).mul_(ctx.scale)
-        for_inputs = for_dropped = None
+        for_inputs = None
+        for_dropped = None
         if ctx.needs_input_grad[0]:
             for_inputs = gradient @ weight
             if ctx.has_dropout:
@@ -122,4 +144,5 @@ class _FusedLora(torch.autograd.Function):
                 for_inputs.addmm_(for_middle, down)
         # With the narrow side on the left, this product takes less than half the time on a CPU.
         for_up = (middle.t() @ gradient).t().contiguous()
-        return for_inputs, for_dropped, None, None, for_middle.t() @ source, for_up, None
+        for_down = for_middle.t() @ adapter_inputs
+        return for_inputs, for_dropped, None, None, for_down, for_up, None

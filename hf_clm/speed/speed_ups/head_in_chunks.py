@@ -3,6 +3,7 @@
 from hf_clm.config.extensions import Extensions
 from hf_clm.speed.head_loss import Head
 from hf_clm.speed.objective import HEAD_LOSS
+from hf_clm.speed.probe import LogitTransform
 from hf_clm.speed.speed_up import Setup, SpeedUp, Tuning, Unavailable
 
 
@@ -11,7 +12,9 @@ class HeadInChunks(SpeedUp):
     why_idle = "the loss was computed in another way"
 
     def obstacle(self, extensions: Extensions) -> str | None:
-        return f"{extensions.loss} may need the logits" if extensions.loss else None
+        if extensions.loss:
+            return f"{extensions.loss} may need the logits"
+        return None
 
     def applies(self, tuning: Tuning, setup: Setup) -> bool:
         return setup.args.fast and setup.args.fused_loss
@@ -21,8 +24,8 @@ class HeadInChunks(SpeedUp):
             raise Unavailable("label smoothing needs the logits")
         if setup.args.use_liger_kernel:
             raise Unavailable("Liger needs the logits")
-        scale, cap = setup.probe.logit_shape() if setup.probe else (1.0, None)
-        return tuning.with_objective(head=Head(setup.device, scale, cap, setup.recipe.compute_dtype))
+        scale, cap = setup.probe.logit_transform() if setup.probe else LogitTransform()
+        return tuning.with_head(Head(setup.device, scale=scale, cap=cap, dtype=setup.recipe.compute_dtype))
 
     def label(self, tuning: Tuning, setup: Setup) -> str:
         return "head loss in chunks"

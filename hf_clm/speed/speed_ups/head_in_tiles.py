@@ -9,9 +9,9 @@ from hf_clm.speed import usage
 from hf_clm.speed.head_loss import Gradients, Head
 from hf_clm.speed.speed_up import Setup, SpeedUp, Tuning
 
-_COLUMNS = 1008  # 4 MB a tile; rows a power of two apart would compete for the same cache lines
-_LARGEST_ODDS = 1e25  # a loss of 57. Past it float32 may overflow, and the usual softmax takes over
-_LOG2_E = math.log2(math.e)  # torch's exp2 takes half the time of its exp
+_TILE_COLUMNS = 1008  # A tile takes 4 MB. With 1024, its rows would compete for the same cache lines.
+_LARGEST_ODDS = 1e25  # That is a loss of 57. Past it float32 may overflow, so the usual softmax takes over.
+_LOG2_E = math.log2(math.e)  # torch's exp2 takes half the time of its exp.
 
 
 class HeadInTiles(SpeedUp):
@@ -22,10 +22,10 @@ class HeadInTiles(SpeedUp):
         head = tuning.objective.head
         if head is None or type(head) is not Head or not setup.device.is_cpu or not setup.workload.steps:
             return False
-        return head.cap is None and head.dtype is None and next(setup.model.parameters()).dtype == torch.float32
+        return head.cap is None and head.dtype is None and setup.weights_dtype == torch.float32
 
     def turn_on(self, tuning: Tuning, setup: Setup) -> Tuning:
-        return tuning.with_objective(head=TiledHead(**vars(tuning.objective.head)))
+        return tuning.with_head(TiledHead(**vars(tuning.objective.head)))
 
     def label(self, tuning: Tuning, setup: Setup) -> str:
         return "logits in cache-sized tiles"
@@ -34,57 +34,67 @@ class HeadInTiles(SpeedUp):
 class TiledHead(Head):
     """For float32, without a cap.
 
-    A tile holds each id's odds against the row's target, exp(logit − the target's logit). Their sum over a row is
-    1 / the target's probability. All that is left of the softmax is then done on the narrow side of the matmuls.
+    A tile holds each id's odds against a token's target, exp(logit − the target's logit). Their sum over all ids is
+    1 / the target's probability. Dividing by it is all that is left of the softmax, and that is done to the hidden
+    states, which are far fewer numbers than the logits.
     """
 
     def loss_and_gradients(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, sums: Gradients
     ) -> Tensor:
         usage.mark(HeadInTiles.name)
-        # Chunks of equal size, since a short last one would read the whole weight for little work.
-        count = math.ceil(len(hidden) / self.rows(len(weight)))
-        size = math.ceil(len(hidden) / count)
-        tiles = [weight.new_empty(size, len(part)) for part in weight.split(_COLUMNS)]
+        # The chunks are of equal size, since a short last one would read the whole weight for little work.
+        chunk_count = math.ceil(len(hidden) / self.chunk_size(len(weight)))
+        size = math.ceil(len(hidden) / chunk_count)
+        buffers = [weight.new_empty(size, len(piece)) for piece in weight.split(_TILE_COLUMNS)]
         loss = weight.new_zeros(())
         for start in range(0, len(hidden), size):
-            rows = slice(start, start + size)
-            own = Gradients(None if sums.hidden is None else sums.hidden[rows], sums.weight, sums.bias)
-            loss += self._chunk(hidden[rows], weight, bias, targets[rows], own, tiles)
+            tokens = slice(start, start + size)
+            chunk_sums = sums if sums.hidden is None else sums._replace(hidden=sums.hidden[tokens])
+            loss += self._chunk_loss(hidden[tokens], weight, bias, targets[tokens], sums=chunk_sums, buffers=buffers)
         return loss
 
-    def _chunk(
-        self, states: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, sums: Gradients, tiles: list[Tensor]
+    def _chunk_loss(
+        self,
+        states: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        *,
+        sums: Gradients,
+        buffers: list[Tensor],
     ) -> Tensor:
-        counted, ids = (targets >= 0)[:, None], targets.clamp(min=0)
+        has_target = (targets >= 0)[:, None]
+        target_ids = targets.clamp(min=0)
         to_log2 = self.scale * _LOG2_E
-        scaled = states * to_log2
-        target_logit = (scaled * weight[ids]).sum(1, keepdim=True)
+        scaled_states = states * to_log2
+        target_logit = (scaled_states * weight[target_ids]).sum(1, keepdim=True)
         if bias is not None:
-            target_logit += bias[ids, None] * to_log2
-        parts = [slice(start, start + _COLUMNS) for start in range(0, len(weight), _COLUMNS)]
-        tiles = [tile[: len(states)] for tile in tiles]
+            target_logit += bias[target_ids, None] * to_log2
+        id_ranges = [slice(start, start + _TILE_COLUMNS) for start in range(0, len(weight), _TILE_COLUMNS)]
+        tiles = [(ids, buffer[: len(states)]) for ids, buffer in zip(id_ranges, buffers, strict=True)]
 
-        total, mixed_weight = torch.zeros_like(target_logit), torch.zeros_like(states)
-        for part, tile in zip(parts, tiles, strict=True):
-            torch.mm(scaled, weight[part].t(), out=tile)
+        total_odds = torch.zeros_like(target_logit)
+        odds_times_weight = torch.zeros_like(states)
+        for ids, tile in tiles:
+            torch.mm(scaled_states, weight[ids].t(), out=tile)
             if bias is not None:
-                tile.add_(bias[part], alpha=to_log2)
-            total += tile.sub_(target_logit).exp2_().sum(1, keepdim=True)
-            mixed_weight.addmm_(tile, weight[part])
-        if not total.max() < _LARGEST_ODDS:
+                tile.add_(bias[ids], alpha=to_log2)
+            total_odds += tile.sub_(target_logit).exp2_().sum(1, keepdim=True)
+            odds_times_weight.addmm_(tile, weight[ids])
+        if not total_odds.max() < _LARGEST_ODDS:  # Written so, it is true for NaN too.
             return super().loss_and_gradients(states, weight, bias, targets, sums)
 
-        # The logits' gradient is odds / total, less 1 at the target.
+        # The logits' gradient is odds / total_odds, less 1 at the target.
         if sums.hidden is not None:
-            sums.hidden.copy_((mixed_weight / total - weight[ids]) * counted)
+            sums.hidden.copy_((odds_times_weight / total_odds - weight[target_ids]) * has_target)
         if sums.weight is not None:
-            shared_out = states * counted / total
-            for part, tile in zip(parts, tiles, strict=True):
-                sums.weight[part].addmm_(tile.t(), shared_out)
-            sums.weight.index_add_(0, ids, states * counted, alpha=-1)
+            normalized_states = states * has_target / total_odds
+            for ids, tile in tiles:
+                sums.weight[ids].addmm_(tile.t(), normalized_states)
+            sums.weight.index_add_(0, target_ids, states * has_target, alpha=-1)
         if sums.bias is not None:
-            for part, tile in zip(parts, tiles, strict=True):
-                sums.bias[part].addmv_(tile.t(), (counted / total)[:, 0])
-            sums.bias.index_add_(0, ids, counted[:, 0].to(states.dtype), alpha=-1)
-        return (total.log() * counted).sum()
+            for ids, tile in tiles:
+                sums.bias[ids].addmv_(tile.t(), (has_target / total_odds)[:, 0])
+            sums.bias.index_add_(0, target_ids, has_target[:, 0].to(states.dtype), alpha=-1)
+        return (total_odds.log() * has_target).sum()

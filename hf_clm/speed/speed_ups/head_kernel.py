@@ -4,10 +4,11 @@ from torch import Tensor
 
 from hf_clm.speed import usage
 from hf_clm.speed.head_loss import Head
+from hf_clm.speed.layout import round_up
 from hf_clm.speed.speed_up import Setup, SpeedUp, Tuning
 
-CHUNK = 8192
-_VOCABULARY_MULTIPLE = 128  # tensor cores want aligned shapes
+_CHUNK = 8192  # tokens
+_VOCABULARY_MULTIPLE = 128  # Tensor cores want aligned shapes.
 
 
 class HeadKernel(SpeedUp):
@@ -18,21 +19,21 @@ class HeadKernel(SpeedUp):
         return tuning.objective.head is not None and setup.device.triton
 
     def turn_on(self, tuning: Tuning, setup: Setup) -> Tuning:
-        return tuning.with_objective(head=KernelHead(**vars(tuning.objective.head)))
+        return tuning.with_head(KernelHead(**vars(tuning.objective.head)))
 
     def label(self, tuning: Tuning, setup: Setup) -> str:
         return "Triton cross-entropy"
 
 
 class KernelHead(Head):
-    def rows(self, vocabulary: int) -> int:
-        return self.chunk or CHUNK
+    def chunk_size(self, vocabulary: int) -> int:
+        return self.chunk or _CHUNK
 
-    def width(self, vocabulary: int) -> int:
-        return vocabulary + -vocabulary % _VOCABULARY_MULTIPLE
+    def padded_vocabulary(self, vocabulary: int) -> int:
+        return round_up(vocabulary, _VOCABULARY_MULTIPLE)
 
-    def cross_entropy(self, logits: Tensor, targets: Tensor, vocabulary: int, gradient: bool) -> Tensor:
-        from hf_clm.speed.triton_cross_entropy import cross_entropy
+    def cross_entropy(self, logits: Tensor, targets: Tensor, vocabulary: int, *, gradient: bool) -> Tensor:
+        from hf_clm.speed.triton_cross_entropy import cross_entropy  # Triton is optional.
 
         usage.mark(HeadKernel.name)
-        return cross_entropy(logits, targets, vocabulary, self.scale, self.cap, gradient)
+        return cross_entropy(logits, targets, vocabulary=vocabulary, scale=self.scale, cap=self.cap, gradient=gradient)

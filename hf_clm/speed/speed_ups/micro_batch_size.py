@@ -1,7 +1,9 @@
-"""Running a step in the largest passes that fit: micro-batches are merged on a GPU, and split where memory is short."""
+"""Running a step in the largest micro-batches that fit: they are merged on a GPU, and split where memory is short."""
 
 import dataclasses
 import os
+
+from torch import nn
 
 from hf_clm.speed import memory, micro_batches
 from hf_clm.speed.micro_batches import MicroBatchPlan
@@ -11,77 +13,94 @@ from hf_clm.system import console, internals, ranks
 
 
 class MicroBatchSize(SpeedUp):
-    name = "sizing the passes"
+    name = "sizing the micro-batches"
     why_idle = "the model did not turn activation checkpointing on"
 
     def applies(self, tuning: Tuning, setup: Setup) -> bool:
-        return True  # a run must fit whatever `fast` says
+        return True  # Even without `fast`, the plan must say whether activations are recomputed and gradients sharded.
 
     def turn_on(self, tuning: Tuning, setup: Setup) -> Tuning:
-        stored = None if setup.extensions.micro_batch_reader else setup.stored_plan
-        own = stored or _choose(tuning.objective, setup)
-        return dataclasses.replace(tuning, micro_batch_plan=micro_batches.most_cautious(ranks.gather(own)))
+        if setup.stored_plan and not setup.extensions.micro_batch_reader:
+            plan_here = setup.stored_plan
+        else:
+            plan_here = _choose_plan(tuning.objective, setup)
+        return dataclasses.replace(tuning, micro_batch_plan=micro_batches.most_cautious(ranks.gather(plan_here)))
 
     def label(self, tuning: Tuning, setup: Setup) -> str:
-        chosen, micro_batch, words = tuning.micro_batch_plan, setup.recipe.micro_batch, []
-        if chosen.size != micro_batch:
-            verb = "merged" if chosen.size > micro_batch else "split"
-            words.append(f"micro-batches of {micro_batch} {verb} into passes of {chosen.size}")
-        if chosen.recompute and not setup.recomputes:
-            words.append("activation checkpointing, to fit")
-        if chosen.shard_gradients and chosen.size < setup.share:
-            words.append("gradients sharded after each pass")
-        return ", ".join(words)
+        plan = tuning.micro_batch_plan
+        given_size = setup.recipe.micro_batch
+        phrases = []
+        if plan.size != given_size:
+            verb = "merged" if plan.size > given_size else "split"
+            phrases.append(f"micro-batches {verb} from {console.plural(given_size, 'sample')} to {plan.size}")
+        if plan.recompute and not setup.recomputes:
+            phrases.append("activation checkpointing, to fit")
+        if plan.shard_gradients and plan.size < setup.share:
+            phrases.append("gradients sharded after each micro-batch")
+        return ", ".join(phrases)
 
     def ran(self, tuning: Tuning, reported: set[str]) -> bool:
         # The loader takes its size from the same decision, so only the checkpointing can be missing.
-        modules = tuning.objective.model.modules()
-        checkpoints = any(
-            getattr(m, "gradient_checkpointing", False) or internals.is_checkpoint_wrapper(m) for m in modules
-        )
-        return checkpoints or not tuning.micro_batch_plan.recompute
+        if not tuning.micro_batch_plan.recompute:
+            return True
+        return any(_is_checkpointed(module) for module in tuning.objective.model.modules())
 
 
-def _choose(objective: Objective, setup: Setup) -> MicroBatchPlan:
-    capacity = setup.device.capacity(int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-    chosen = _choose_size(objective, setup, capacity)
-    if not setup.backend.can_defer_reduction or chosen.size == setup.share:
-        return chosen
+def _is_checkpointed(module: nn.Module) -> bool:
+    return getattr(module, "gradient_checkpointing", False) or internals.is_checkpoint_wrapper(module)
+
+
+def _choose_plan(objective: Objective, setup: Setup) -> MicroBatchPlan:
+    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    capacity = setup.device.capacity(ranks_here)
+    plan = _choose_size(objective, setup, capacity)
+    if not setup.backend.can_defer_reduction or plan.size == setup.share:
+        return plan
     if setup.backend.reduces_each_pass:
-        return dataclasses.replace(chosen, shard_gradients=True)
-    # Holding whole gradients saves a reduction for each pass, but a larger pass saves more, so that was chosen first.
-    needed = memory.estimate(objective, setup, chosen).total
-    return dataclasses.replace(
-        chosen, shard_gradients=capacity is not None and needed > micro_batches.HEADROOM * capacity
-    )
+        return dataclasses.replace(plan, shard_gradients=True)
+    # Whole gradients save a reduction for each micro-batch. A larger size saves more, so that was chosen first.
+    if capacity is not None and memory.estimate(objective, setup, plan).total > micro_batches.HEADROOM * capacity:
+        return dataclasses.replace(plan, shard_gradients=True)
+    return plan
 
 
 def _choose_size(objective: Objective, setup: Setup, capacity: float | None) -> MicroBatchPlan:
-    args, length = setup.args, setup.workload.length
-    micro_batch, recompute = setup.recipe.micro_batch, setup.recomputes
+    args = setup.args
+    given = MicroBatchPlan(setup.recipe.micro_batch, recompute=setup.recomputes)
+    if not args.fast:
+        return given
+    is_automatic = args.merge_micro_batches == "auto"
+    merging_gains = setup.device.merges_micro_batches and setup.share > given.size
+
     if reader := setup.extensions.micro_batch_reader:
-        merges_by_itself = (
-            setup.device.merges_micro_batches and setup.share > micro_batch and args.merge_micro_batches == "auto"
-        )
-        if args.fast and (merges_by_itself or args.merge_micro_batches not in ("auto", 1)):
+        would_merge = merging_gains if is_automatic else args.merge_micro_batches != 1
+        if would_merge:
             console.note(f"merging micro-batches is off: {reader} gets them as you set them.")
-        return MicroBatchPlan(micro_batch, recompute)
-    if args.fast and args.merge_micro_batches != "auto":
-        asked, accumulation = int(args.merge_micro_batches), setup.recipe.accumulation
-        merged = max(n for n in micro_batches.divisors(accumulation) if n <= asked)
-        if merged != asked:
-            console.note(f"merging {merged} micro-batches, not {asked}, since a step has {accumulation}.")
-        return MicroBatchPlan(micro_batch * merged, recompute)
-    # An auxiliary loss is a statistic of the whole micro-batch, so another cut would change it.
-    if not args.fast or objective.auxiliary or capacity is None:
-        return MicroBatchPlan(micro_batch, recompute)
+        return given
+    if not is_automatic:
+        count = _count_to_merge(int(args.merge_micro_batches), setup.recipe.accumulation)
+        return dataclasses.replace(given, size=given.size * count)
+    # An auxiliary loss is a statistic of the whole micro-batch, so another size would change it.
+    if objective.auxiliary or capacity is None:
+        return given
+
     room = max(0, capacity - memory.state_memory(setup).total) * micro_batches.HEADROOM
-    # NEFTune's noise follows the micro-batch's longest row.
-    merge = setup.device.merges_micro_batches and setup.share > micro_batch and not args.neftune_noise_alpha
-    if not merge and memory.rough_activation_memory(objective, setup, micro_batch, recompute) < room:
-        return MicroBatchPlan(micro_batch, recompute)
+    may_merge = merging_gains and not args.neftune_noise_alpha  # NEFTune's noise follows a micro-batch's longest row.
+    # Tracing takes time, so a formula settles the clear cases.
+    if not may_merge and memory.rough_activation_memory(objective, setup, given.size, recompute=given.recompute) < room:
+        return given
 
-    def needed(rows: int, recomputing: bool) -> float:
-        return memory.activation_memory(objective, setup, rows, recomputing)
+    def bytes_needed(plan: MicroBatchPlan) -> float:
+        return memory.activation_memory(objective, setup, plan.size, recompute=plan.recompute)
 
-    return micro_batches.choose(micro_batch, setup.share, length, room, needed, merge, recompute)
+    return micro_batches.largest_that_fits(
+        given, bytes_needed, room=room, share=setup.share, length=setup.workload.length, may_merge=may_merge
+    )
+
+
+def _count_to_merge(asked: int, accumulation: int) -> int:
+    """As many as were asked for, or the next lower number that divides a step's."""
+    count = max(divisor for divisor in micro_batches.divisors(accumulation) if divisor <= asked)
+    if count != asked:
+        console.note(f"merging {count} micro-batches, not {asked}, since a step has {accumulation}.")
+    return count

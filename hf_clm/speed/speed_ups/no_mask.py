@@ -1,5 +1,7 @@
 """Attention gets `is_causal` in place of a mask, which lets SDPA choose its fastest kernel."""
 
+import dataclasses
+
 from hf_clm.config.extensions import Extensions
 from hf_clm.model.anatomy import attention_window
 from hf_clm.speed.attention import NO_MASK
@@ -14,22 +16,29 @@ class NoMask(SpeedUp):
     why_idle = NEEDS_OWN_MASKS
 
     def obstacle(self, extensions: Extensions) -> str | None:
-        return f"{extensions.loss} gets each batch as it was collated" if extensions.loss else None
+        if extensions.loss:
+            return f"{extensions.loss} gets each batch as it was collated"
+        return None
 
     def applies(self, tuning: Tuning, setup: Setup) -> bool:
         # An auxiliary loss reads the mask, to leave padding out.
         if not setup.args.fast or tuning.objective.auxiliary or internals.attention_of(setup.config) != "sdpa":
             return False
-        window, work = attention_window(setup.config), setup.workload
-        return window is None or work.length <= window or work.ragged or work.isolated
+        window = attention_window(setup.config)
+        workload = setup.workload
+        # Where samples are longer than the window, batches of short rows or documents can still be served.
+        return window is None or workload.length <= window or workload.ragged or workload.isolated
 
     def turn_on(self, tuning: Tuning, setup: Setup) -> Tuning:
-        return tuning.with_layout(maskless=True, window=attention_window(setup.config))
+        window = attention_window(setup.config)
+        return tuning.with_layout(dataclasses.replace(tuning.layout, maskless=True, window=window))
 
     def label(self, tuning: Tuning, setup: Setup) -> str:
-        return "" if setup.workload.isolated else "no attention mask"  # there, the part that isolates says how
+        if setup.workload.isolated:  # The speed-up that isolates the documents says how.
+            return ""
+        return "no attention mask"
 
 
-def is_open(tuning: Tuning) -> bool:
+def may_arrange_documents(tuning: Tuning) -> bool:
     """Whether our attention is on, and no way of keeping documents apart has been chosen yet."""
-    return tuning.objective.layout.maskless and tuning.objective.layout.by_document is None
+    return tuning.layout.maskless and tuning.layout.by_document is None

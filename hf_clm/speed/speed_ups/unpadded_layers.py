@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from hf_clm.speed import usage
-from hf_clm.speed.attention import Segments
-from hf_clm.speed.layout import Inputs, Padding, Rows
+from hf_clm.speed.attention import Options, Segments
+from hf_clm.speed.layout import HostBatch, Inputs, Padding
 from hf_clm.speed.speed_up import Setup, SpeedUp, Tuning
 from hf_clm.speed.speed_ups import no_mask
 from hf_clm.system.device import Device
@@ -24,38 +24,44 @@ class UnpaddedLayers(SpeedUp):
 
     def applies(self, tuning: Tuning, setup: Setup) -> bool:
         # Isolated documents are too many and too unlike in length to get a row each.
-        return no_mask.is_open(tuning) and setup.workload.ragged and not setup.workload.isolated and setup.share > 1
+        if setup.workload.isolated:
+            return False
+        return no_mask.may_arrange_documents(tuning) and setup.workload.ragged and setup.share > 1
 
     def turn_on(self, tuning: Tuning, setup: Setup) -> Tuning:
-        return tuning.with_layout(by_document=arrange)
+        return tuning.with_documents_arranged(arrange)
 
     def label(self, tuning: Tuning, setup: Setup) -> str:
         return "no padding outside attention"
 
 
-def arrange(rows: Rows, padding: Padding, device: Device) -> tuple[Inputs, Tensor]:
-    lengths, kept = rows.documents()
-    total, width = padding.token_count(sum(lengths)), padding.row_length(max(lengths))
-    inputs, targets = rows.in_one_row(kept, total)
-    sizes = torch.tensor(lengths + [0] * (padding.rows - len(lengths)))
-    real = torch.arange(width) < sizes[:, None]
+def arrange(batch: HostBatch, padding: Padding, device: Device) -> tuple[Inputs, Tensor]:
+    lengths, kept = batch.documents()
+    real_tokens = sum(lengths)
+    total = padding.token_count(real_tokens)
+    inputs, targets = batch.in_one_row(kept, total)
+    row_lengths = torch.tensor(lengths + [0] * (padding.rows - len(lengths)))
+    is_real = torch.arange(padding.row_length(max(lengths))) < row_lengths[:, None]
     # Padding reads the first token, and nothing with a target reads the padding.
-    tokens = torch.zeros(real.shape, dtype=torch.long).masked_scatter(real, torch.arange(sum(lengths)))
-    slots = F.pad(real.flatten().nonzero()[:, 0], (0, total - sum(lengths)))
-    return {**inputs, "segments": Slots(device.send(tokens), device.send(slots))}, targets
+    token_in_slot = torch.zeros(is_real.shape, dtype=torch.long).masked_scatter(is_real, torch.arange(real_tokens))
+    slot_of_token = F.pad(is_real.flatten().nonzero()[:, 0], (0, total - real_tokens))
+    return {**inputs, "segments": Slots(device.send(token_in_slot), device.send(slot_of_token))}, targets
 
 
 @dataclass
 class Slots(Segments):
-    tokens: Tensor  # (rows, length): the token in each slot of the padded rows
-    slots: Tensor  # (tokens,): each token's slot
+    """A slot is a place in the padded rows."""
 
-    def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: dict) -> Tensor:
+    token_in_slot: Tensor  # (rows, length)
+    slot_of_token: Tensor  # (tokens,)
+
+    def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
         usage.mark(UnpaddedLayers.name)
-        padded = [self._as_rows(tensor) for tensor in (query, key, value)]
-        output = sdpa_attention_forward(module, *padded, None, **options)[0]
-        return output.flatten(0, 1).index_select(0, self.slots)[None]
+        query, key, value = map(self._as_rows, (query, key, value))
+        output, _ = sdpa_attention_forward(module, query, key, value, attention_mask=None, **options)
+        return output.flatten(0, 1).index_select(0, self.slot_of_token)[None]
 
     def _as_rows(self, tensor: Tensor) -> Tensor:
-        chosen = tensor[0].transpose(0, 1).index_select(0, self.tokens.flatten())
-        return chosen.unflatten(0, self.tokens.shape).transpose(1, 2)
+        """From (1, heads, tokens, width) to (rows, heads, length, width)."""
+        slots = tensor[0].transpose(0, 1).index_select(0, self.token_in_slot.flatten())
+        return slots.unflatten(0, self.token_in_slot.shape).transpose(1, 2)
