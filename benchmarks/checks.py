@@ -28,17 +28,17 @@ def one_step(name: str) -> dict[str, float]:
 
     seconds: dict[str, float] = defaultdict(float)
 
-    def timed(part: str, function: Callable) -> Callable:
+    def timed(title: str, function: Callable) -> Callable:
         def call(*arguments: object, **keywords: object) -> object:
             started = time.perf_counter()
             try:
                 return function(*arguments, **keywords)
             finally:
-                seconds[part] += time.perf_counter() - started
+                seconds[title] += time.perf_counter() - started
 
         return call
 
-    for part, owner, function in (
+    for title, owner, function in (
         ("Optimizer", materials, "rehearse_optimizer"),
         ("Optimizer", Rehearsal, "check_schedule"),
         ("Collisions", footprint, "refuse_collisions"),
@@ -46,7 +46,7 @@ def one_step(name: str) -> dict[str, float]:
         ("Export rehearsal", starting, "rehearse_export"),
         ("Verification", exports, "verify_export"),
     ):
-        setattr(owner, function, timed(part, getattr(owner, function)))
+        setattr(owner, function, timed(title, getattr(owner, function)))
     with tempfile.TemporaryDirectory() as folder:
         hf_clm.train(RUNS[name], max_steps=1, warmup_steps=0, output_dir=Path(folder), save_strategy="no")
     return seconds
@@ -59,8 +59,9 @@ def main() -> None:
         found = harness.measure("checks", "one_step", name=name)
         if "error" in found:
             raise RuntimeError(f"{name}: {found['error']}")
-        start = [found[part] for part in AT_THE_START]
-        rows.append([name, *(f"{seconds:.2f}" for seconds in (*start, sum(start), found["Verification"]))])
+        at_the_start = [found[title] for title in AT_THE_START]
+        columns = [*at_the_start, sum(at_the_start), found["Verification"]]
+        rows.append([name, *(f"{seconds:.2f}" for seconds in columns)])
     harness.print_table(["Seconds", *AT_THE_START, "Added to the start", "Verifying the export"], rows)
 
 

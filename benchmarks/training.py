@@ -4,135 +4,145 @@ import argparse
 import importlib.util
 import json
 from pathlib import Path
-from typing import Any
 
 from benchmarks import harness
 from benchmarks.workloads import WORKLOADS
+from hf_clm.system.types import JsonObject
 
-OURS, STOCK = "hf-clm", "stock Trainer"
+OURS = "hf-clm"
+STOCK = "stock Trainer"
+LEGACY = "legacy loop"
+# Each with the module that it needs.
 PEERS = {"Trainer, compiled": "torch", "Trainer, Liger": "liger_kernel", "TRL": "trl", "TRL, padding_free": "trl"}
 GPU_WORKLOADS = ["gpt2", "gpt2-no-dropout", "gptj", "llama1b", "smol-lora", "smol-full"]
+GIB = 2**30
+# For each contender, what `contenders.run` has measured, or an "error".
+Results = dict[str, JsonObject]
+
+
+def _parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
+    add("--peers", action="store_true", help="add the compiled Trainer, and Liger and TRL where installed")
+    add("--only", nargs="+", metavar="CONTENDER")
+    add("--steps", type=int, default=20)
+    add("--planned_steps", type=int, help="the run's stated length; default: 20,000 on a GPU, else --steps")
+    add("--shared", type=json.loads, default={}, metavar="JSON", help="settings for every Trainer, such as deepspeed")
+    add("--ours", type=json.loads, default={}, metavar="JSON", help="settings for hf-clm alone, such as fp8")
+    add("--chats", metavar="FILE.jsonl", help="rows of `messages` for smol-lora, in place of ours")
+    add("--rounds", type=int, default=1, help="run the contenders in turn so often; each one's best counts")
+    add("--chart", type=Path, metavar="FILE.svg")
+    return parser.parse_args()
 
 
 def main() -> None:
     import torch
 
-    gpu = torch.cuda.is_available()
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
-    parser.add_argument(
-        "--peers", action="store_true", help="add the compiled Trainer, and Liger and TRL where installed"
-    )
-    parser.add_argument("--only", nargs="+", metavar="CONTENDER")
-    parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument(
-        "--planned_steps", type=int, help="the run's stated length; default: 20,000 on a GPU, else --steps"
-    )
-    parser.add_argument(
-        "--shared", type=json.loads, default={}, metavar="JSON", help="settings for every Trainer, such as deepspeed"
-    )
-    parser.add_argument(
-        "--ours", type=json.loads, default={}, metavar="JSON", help="settings for hf-clm alone, such as fp8"
-    )
-    parser.add_argument("--chats", metavar="FILE.jsonl", help="rows of `messages` for smol-lora, in place of ours")
-    parser.add_argument(
-        "--rounds", type=int, default=1, help="run the contenders in turn so often; each one's best counts"
-    )
-    parser.add_argument("--chart", type=Path, metavar="FILE.svg")
-    own = parser.parse_args()
-    peers = [
-        name
-        for name, module in PEERS.items()
-        if own.peers and importlib.util.find_spec(module) and (gpu or "Liger" not in name)
-    ]
-    planned = own.planned_steps or (20_000 if gpu else own.steps)
-    print(f"{harness.machine()}; {own.steps} steps\n")
-    results = {}
-    for name in own.workloads or (GPU_WORKLOADS if gpu else ["cpu-small"]):
-        settings = {"name": name, "steps": own.steps, "planned_steps": planned, "shared": own.shared, "ours": own.ours}
-        # The script that hf-clm replaces trains new models on whole blocks.
-        legacy = [] if WORKLOADS[name].pretrained else ["legacy loop"]
-        contenders = own.only or [*legacy, STOCK, *peers, OURS]
-        results[name], matmul = _best_of(own.rounds, contenders, {**settings, "chats": own.chats})
-        _report(name, results[name], matmul)
-    if own.chart:
-        _draw(results, own.chart)
+    options = _parse_options()
+    has_gpu = torch.cuda.is_available()
+    peers = _usable_peers(has_gpu=has_gpu) if options.peers else []
+    default_workloads = GPU_WORKLOADS if has_gpu else ["cpu-small"]
+    settings = {
+        "steps": options.steps,
+        "planned_steps": options.planned_steps or (20_000 if has_gpu else options.steps),
+        "shared": options.shared,
+        "ours": options.ours,
+        "chats": options.chats,
+    }
+    print(f"{harness.machine()}; {options.steps} steps\n")
+    by_workload = {}
+    for name in options.workloads or default_workloads:
+        contenders = [STOCK, *peers, OURS]
+        if not WORKLOADS[name].pretrained:  # The script that hf-clm replaces only trains new models.
+            contenders.insert(0, LEGACY)
+        results, matmul_flops = _best_of(options.rounds, options.only or contenders, {"name": name, **settings})
+        _report(name, results, matmul_flops)
+        by_workload[name] = results
+    if options.chart:
+        _draw(by_workload, options.chart)
 
 
-def _best_of(rounds: int, contenders: list[str], settings: dict[str, Any]) -> tuple[dict[str, dict[str, Any]], float]:
+def _usable_peers(*, has_gpu: bool) -> list[str]:
+    installed = [name for name, module in PEERS.items() if importlib.util.find_spec(module)]
+    return [name for name in installed if has_gpu or "Liger" not in name]
+
+
+def _best_of(rounds: int, contenders: list[str], settings: JsonObject) -> tuple[Results, float]:
     """Each contender's fastest run, and the best matmul. What else runs on a machine only ever slows them down."""
-    runs: dict[str, list[dict[str, Any]]] = {who: [] for who in contenders}
-    matmuls = []
+    runs: dict[str, list[JsonObject]] = {contender: [] for contender in contenders}
+    matmul_flops = []
     for _ in range(rounds):
-        for who in contenders:
-            runs[who].append(harness.measure("contenders", "run", contender=who, **settings))
-        matmuls.append(harness.measure("contenders", "best_matmul")["flops"])
-    best = {who: max(own, key=lambda run: run.get("tokens_per_second", 0)) for who, own in runs.items()}
-    return best, max(matmuls)
+        for contender in contenders:
+            runs[contender].append(harness.measure("contenders", "run", contender=contender, **settings))
+        matmul_flops.append(harness.measure("contenders", "best_matmul")["flops"])
+    fastest = {contender: max(runs[contender], key=lambda run: run.get("tokens_per_second", 0)) for contender in runs}
+    return fastest, max(matmul_flops)
 
 
-def _report(name: str, results: dict[str, dict[str, Any]], matmul: float) -> None:
-    ran = {who: result for who, result in results.items() if "error" not in result}
+def _without_failures(results: Results) -> Results:
+    return {contender: result for contender, result in results.items() if "error" not in result}
+
+
+def _report(name: str, results: Results, matmul_flops: float) -> None:
+    finished = _without_failures(results)
+    header = [
+        f"`{name}`",
+        "Tokens/s",
+        f"Of {matmul_flops / 1e9:,.0f} GFLOP/s",
+        "Peak GiB",
+        "First step done, s",
+        "Launch to exit, s",
+    ]
     rows = [
         [
-            who,
-            f"{r['tokens_per_second']:,.0f}",
-            f"{r['flops'] / matmul:.0%}",
-            f"{r['peak_bytes'] / 2**30:.2f}",
-            f"{r['first_step']:.1f}",
-            f"{r['launch_to_exit']:.1f}",
+            contender,
+            f"{result['tokens_per_second']:,.0f}",
+            f"{result['flops'] / matmul_flops:.0%}",
+            f"{result['peak_bytes'] / GIB:.2f}",
+            f"{result['first_step']:.1f}",
+            f"{result['launch_to_exit']:.1f}",
         ]
-        for who, r in ran.items()
+        for contender, result in finished.items()
     ]
-    harness.print_table(
-        [
-            f"`{name}`",
-            "Tokens/s",
-            f"Of {matmul / 1e9:,.0f} GFLOP/s",
-            "Peak GiB",
-            "First step done, s",
-            "Launch to exit, s",
-        ],
-        rows,
-    )
-    for who, result in results.items():
-        if who not in ran:
-            print(f"{who} failed: {result['error']}")
-        elif who != OURS and OURS in ran:
-            speed, memory = (ran[OURS][key] / result[key] for key in ("tokens_per_second", "peak_bytes"))
-            print(f"hf-clm ÷ {who}: {speed:.2f} × the speed, {memory:.2f} × the memory")
-    if OURS in ran:
-        check, first_step = ran[OURS]["check"], ran[OURS]["first_step"]
-        print(f"The start-up check took {check:.1f} s, which adds {check / (first_step - check):.0%} to the first step")
+    harness.print_table(header, rows)
+
+    ours = finished.get(OURS)
+    for contender, result in results.items():
+        if contender not in finished:
+            print(f"{contender} failed: {result['error']}")
+        elif ours and contender != OURS:
+            speed = ours["tokens_per_second"] / result["tokens_per_second"]
+            memory = ours["peak_bytes"] / result["peak_bytes"]
+            print(f"hf-clm ÷ {contender}: {speed:.2f} × the speed, {memory:.2f} × the memory")
+    if ours:
+        added = ours["check"] / (ours["first_step"] - ours["check"])
+        print(f"The start-up check took {ours['check']:.1f} s, which adds {added:.0%} to the first step")
     print(flush=True)
 
 
-def _draw(results: dict[str, dict[str, dict[str, Any]]], file: Path) -> None:
+def _draw(by_workload: dict[str, Results], file: Path) -> None:
     import matplotlib
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+    def draw_bars(axes: Axes, title: str, values: dict[str, float], label_format: str) -> None:
+        colours = ["#0072b2" if contender == OURS else "#b0b8c1" for contender in values]
+        bars = axes.barh(list(values), list(values.values()), color=colours)
+        axes.bar_label(bars, fmt=label_format, padding=3)
+        axes.set(title=title, xticks=[], xmargin=0.18)
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+
+    # With a fixed salt and no metadata, the same results give the same file.
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "hf-clm"})
-    figure = Figure((8, 2.3 * len(results)), layout="constrained")
-    for (name, runs), pair in zip(
-        results.items(), figure.subplots(len(results), 2, squeeze=False, sharey="row"), strict=True
-    ):
-        ran = {who: result for who, result in runs.items() if "error" not in result}
-        colours = ["#0072b2" if who == OURS else "#b0b8c1" for who in ran]
-        for axes, (key, unit, title, form) in zip(
-            pair,
-            (
-                ("tokens_per_second", 1, "tokens per second", "{:,.0f}"),
-                ("peak_bytes", 2**30, "peak memory, GiB", "{:.2f}"),
-            ),
-            strict=True,
-        ):
-            axes.bar_label(
-                axes.barh(list(ran), [result[key] / unit for result in ran.values()], color=colours),
-                fmt=form,
-                padding=3,
-            )
-            axes.set(title=f"{name}: {title}", xticks=[], xmargin=0.18)
-            axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure = Figure((8, 2.3 * len(by_workload)), layout="constrained")
+    grid = figure.subplots(len(by_workload), 2, squeeze=False, sharey="row")
+    for (name, results), (left, right) in zip(by_workload.items(), grid, strict=True):
+        finished = _without_failures(results)
+        speeds = {contender: result["tokens_per_second"] for contender, result in finished.items()}
+        peaks = {contender: result["peak_bytes"] / GIB for contender, result in finished.items()}
+        draw_bars(left, title=f"{name}: tokens per second", values=speeds, label_format="{:,.0f}")
+        draw_bars(right, title=f"{name}: peak memory, GiB", values=peaks, label_format="{:.2f}")
     figure.savefig(file, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
 
 
