@@ -68,8 +68,9 @@ class Backend(ABC):
 
     # Launching
 
-    def prepare_process(self) -> None:  # noqa: B027
-        """Set up what the launcher did not."""
+    def prepare_process(self) -> None:
+        """Refuse what it cannot do, and set up what the launcher did not."""
+        accelerate_launch.load_weights_on_every_rank()
 
     def building_accelerator(self) -> AbstractContextManager[None]:
         """Trainer's constructor runs within this."""

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 from transformers import TrainingArguments
+from transformers.integrations.deepspeed import set_hf_deepspeed_config
 
 from hf_clm.backends.backend import Backend, ModelSize, Sharding, StateBytes
 from hf_clm.config import deepspeed_file
@@ -45,6 +46,7 @@ class DeepSpeed(Backend):
         return f"ZeRO-{self.stage}"
 
     def prepare_process(self) -> None:
+        super().prepare_process()
         if shutil.which("ninja") is None:
             # DeepSpeed builds its kernels with ninja, which a venv that is not activated keeps off the PATH.
             os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
@@ -54,7 +56,11 @@ class DeepSpeed(Backend):
         if "LOCAL_RANK" not in os.environ:
             _stand_in_for_launcher()
             internals.set_up_device_again(self.args)
-            self.plugin.set_deepspeed_weakref()  # from here on, ZeRO-3 can partition a model as it loads
+        elif self.args.use_cpu and torch.distributed.is_initialized():
+            import deepspeed
+
+            deepspeed.init_distributed()  # accelerate does this for GPUs only
+        set_hf_deepspeed_config(self.args.hf_deepspeed_config)  # from here on, ZeRO-3 partitions a model as it loads
 
     def set_micro_batch(self, size: int, accumulation: int, *, reduce_each_pass: bool) -> None:
         super().set_micro_batch(size, accumulation, reduce_each_pass=reduce_each_pass)

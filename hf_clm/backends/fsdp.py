@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from transformers import TrainingArguments
 
 from hf_clm.backends.backend import Backend, ModelSize, Sharding, StateBytes
-from hf_clm.errors import UserError
+from hf_clm.config import fsdp_config
+from hf_clm.errors import UserError, raise_all
 from hf_clm.model.anatomy import has_tied_head, language_model
 from hf_clm.model.merging import untie
-from hf_clm.system import internals
+from hf_clm.system import console, internals
 
 _FLOAT32_BYTES = 4
 
@@ -33,6 +34,17 @@ class Fsdp(Backend):
     def is_asked_for(cls, args: TrainingArguments) -> bool:
         return bool(args.fsdp)
 
+    def prepare_process(self) -> None:
+        """Arguments that were made in Python, or by the launcher for them, have not been checked before."""
+        given = vars(self.args)
+        raise_all(list(fsdp_config.problems(given)))
+        for notice in fsdp_config.notices(given):
+            console.note(notice)
+        if fsdp_config.load(given).get("cpu_offload") is False:
+            # Trainer hands this on only when it is true, and accelerate would then take the launcher's value.
+            assert self.args.fsdp_plugin_args is not None
+            self.args.fsdp_plugin_args["cpu_offload"] = False
+
     @contextmanager
     def building_accelerator(self) -> Iterator[None]:
         if self.args.use_cpu:
@@ -41,8 +53,7 @@ class Fsdp(Backend):
             yield
 
     def layers_to_wrap(self) -> list[str]:
-        config = self.args.fsdp_config if isinstance(self.args.fsdp_config, dict) else {}
-        return config.get("transformer_layer_cls_to_wrap") or []
+        return fsdp_config.load(vars(self.args)).get("transformer_layer_cls_to_wrap") or []
 
     def prepare_model(self, model: nn.Module) -> None:
         """With modules_to_save on a tied head, accelerate sees no tie, and FSDP refuses the one hidden inside."""

@@ -1,17 +1,23 @@
 """Making the global batch from micro-batches: its size = micro-batch × accumulation × processes."""
 
+from hf_clm.config import launch
 from hf_clm.errors import UserError
 from hf_clm.system.console import plural
+from hf_clm.system.types import JsonObject
 
 _LARGEST_DEFAULT_MICRO_BATCH = 8  # Trainer's default
 
 
-def default_micro_batch(global_batch: int, processes: int, accumulation: int | None) -> int:
-    """For a user who gave the global batch, and no per_device_train_batch_size."""
-    share = max(1, global_batch // processes)
-    if accumulation:
-        return max(1, share // accumulation)
-    return max(size for size in range(1, _LARGEST_DEFAULT_MICRO_BATCH + 1) if share % size == 0)
+def with_micro_batch(given: JsonObject) -> JsonObject:
+    """The settings, with a per_device_train_batch_size that suits global_batch_size if they give only the latter."""
+    if given.get("global_batch_size") is None or "per_device_train_batch_size" in given:
+        return given
+    share = max(1, given["global_batch_size"] // launch.world_size())
+    if accumulation := given.get("gradient_accumulation_steps"):
+        micro_batch = max(1, share // accumulation)
+    else:
+        micro_batch = max(size for size in range(1, _LARGEST_DEFAULT_MICRO_BATCH + 1) if share % size == 0)
+    return {**given, "per_device_train_batch_size": micro_batch}
 
 
 def accumulation_for(

@@ -39,6 +39,19 @@ def read_mapping(path: Path, overrides: Mapping[str, Json] | None = None) -> Jso
         raise UserError(f"{path} is nested too deeply to be a settings file.") from None
 
 
+def mapping_of(given: Mapping[str, Json], key: str) -> JsonObject:
+    """The value of an option that is a mapping, the JSON for one, or the path of a file with one."""
+    value = given.get(key) or {}
+    if not isinstance(value, str):
+        return value
+    if value.lstrip().startswith("{"):
+        return parse_json(value, key)
+    try:
+        return read_mapping(Path(value).expanduser())
+    except UserError as error:
+        raise UserError(f"{key}: {error}") from error
+
+
 def read_text(path: Path) -> str:
     try:
         with open(path, "rb") as file:

@@ -6,13 +6,16 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from hf_clm.config.files import JSON_SUFFIXES, YAML_SUFFIXES
 
 _FLAG_START = re.compile(r"--?[A-Za-z_]")  # A negative number is no flag.
 # The legacy script names its settings file with `--args.json FILE`. Without a value, the flag means that very file.
 _LEGACY_FILE_FLAG = "args.json"
+
+# What follows a key on the command line: an optional true or false, several words, or one. Or no option has the key.
+Kind: TypeAlias = Literal["switch", "list", "value", "unknown"]
 
 
 class Flag(NamedTuple):
@@ -28,11 +31,10 @@ class CommandLine:
 
 
 def split(
-    argv: Sequence[str], kind_of: Callable[[str], str], is_settings_file: Callable[[Path, str], bool]
+    argv: Sequence[str], kind_of: Callable[[str], Kind], is_settings_file: Callable[[Path, str], bool]
 ) -> CommandLine:
     """Take `--flag value`, `--flag=value`, a bare `--flag` and `--no_flag`, with dashes or underscores.
 
-    `kind_of` says whether a key is a "switch", takes a "list", takes one "value", or is "unknown".
     `is_settings_file` says whether a file that follows a key's list is the settings file, and no item of the list.
     """
     line = CommandLine()

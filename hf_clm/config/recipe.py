@@ -86,7 +86,7 @@ class Recipe:
             warmup=_warmup(args),
             compute_dtype=compute_dtype_of(args),
             eval_dtype=_eval_dtype(args),
-            compilation=_compilation(args),
+            compilation=compilation_of(args),
             evaluation_asked=evaluation_asked,
             evaluation_declined=evaluation_declined,
             evaluates_each_epoch=timing_is_ours and not evaluation_declined,
@@ -162,7 +162,7 @@ def _warmup(args: ClmTrainingArguments) -> float | None:
     return args.warmup_steps
 
 
-def _compilation(args: ClmTrainingArguments) -> Compilation:
+def compilation_of(args: ClmTrainingArguments) -> Compilation:
     wanted = args.as_given("torch_compile")
     backend = args.as_given("torch_compile_backend")
     mode = args.as_given("torch_compile_mode")

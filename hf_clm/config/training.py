@@ -34,8 +34,9 @@ class ClmTrainingArguments(TrainingOptions, RemembersGivenKeys):
             if accelerate_launch.compiler():
                 self.torch_compile_backend = "no"
         launch.check_all_have_joined(self.world_size)
-        if self.deepspeed and not launch.is_launched():
-            # Under ZeRO-3 from_pretrained would now look for a process group, which only the trainer will start.
+        if self.deepspeed and (self.use_cpu or not launch.is_launched()):
+            # Under ZeRO-3 from_pretrained would now look for DeepSpeed's process group. accelerate starts that only for
+            # a launcher's GPUs, and otherwise the backend does later.
             unset_hf_deepspeed_config()
 
     def _run_trainers_checks(self) -> None:

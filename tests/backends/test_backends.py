@@ -11,11 +11,13 @@ from transformers import AutoModelForCausalLM
 
 import hf_clm
 from hf_clm.backends import backend_for
+from hf_clm.checkpoints import resume, run_folder
 from tests import support
 from tests.support import distance, launch, logged, zero
 
 pytestmark = pytest.mark.slow
-HOST, NOTHING_TO_BUILD = {"device": "cpu"}, {"zero_force_ds_cpu_optimizer": False}
+HOST = {"device": "cpu"}
+NOTHING_TO_BUILD = {"zero_force_ds_cpu_optimizer": False}
 BACKENDS = {
     "ddp": {},
     "zero1": {"deepspeed": zero(1)},
@@ -73,7 +75,10 @@ def test_two_processes_match_one_and_resume_exactly(backend, settings, tokenizer
 @pytest.mark.parametrize(("backend", "before", "after"), [("ddp", 2, 0), ("ddp", 0, 2), ("fsdp", 2, 1)])
 def test_another_number_of_processes_continues(backend, before, after, settings):
     def run(processes):
-        support.forked({**settings, **BACKENDS[backend]}, processes) if processes else hf_clm.train(settings)
+        if processes:
+            support.forked({**settings, **BACKENDS[backend]}, processes)
+        else:
+            hf_clm.train(settings)
 
     run(before)
     shutil.move("out/model.safetensors", "model.safetensors")
@@ -106,11 +111,9 @@ def test_a_deepspeed_file_brings_its_own_optimizer_schedule_and_precision(settin
     model = AutoModelForCausalLM.from_pretrained("out/epoch-2")
     assert model.dtype == torch.float32
     assert any((weight != weight.bfloat16()).any() for weight in model.parameters())
+    identity = support.read("out", "run.json")["identity"] | {"steps": 99}
+    backend = backend_for(hf_clm.ClmTrainingArguments("out", use_cpu=True, deepspeed=zero(2)))
     with pytest.raises(hf_clm.UserError, match=r"ZeRO-2's optimizer state for 2 processes.*--model_name_or_path"):
-        from hf_clm.checkpoints import resume, run_folder
-
-        identity = support.read("out", "run.json")["identity"] | {"steps": 99}
-        backend = backend_for(hf_clm.ClmTrainingArguments("out", use_cpu=True, deepspeed=support.zero(2)))
         resume.choose(run_folder.RunFolder(Path("out")), identity, None, False, backend, 4)
 
 
@@ -132,17 +135,8 @@ def test_our_schedule_drives_an_optimizer_block_and_the_deepspeed_launcher_works
 
 def test_accelerate_launch(settings):
     config = support.command({**settings, "max_steps": 2})[-1]
-    support.finish(
-        [
-            str(Path(sys.executable).with_name("accelerate")),
-            "launch",
-            "--num_processes",
-            "1",
-            "-m",
-            "hf_clm.run",
-            config,
-        ]
-    )
+    accelerate = str(Path(sys.executable).with_name("accelerate"))
+    support.finish([accelerate, "launch", "--num_processes", "1", "-m", "hf_clm.run", config])
     assert logged("out", "optimizer_step")[-1] == 2
 
 
@@ -150,12 +144,11 @@ def test_zero3_partitions_a_large_model_as_it_loads_and_trains_lora(settings):
     settings |= {"lora_r": 2}
     hf_clm.train(settings, output_dir="one")
     source = """
-import hf_clm.backends.deepspeed
-hf_clm.train(settings)
-hf_clm.backends.deepspeed._LOADED_WHOLE = 0
-del settings["lora_r"]
-trainer = hf_clm.train(settings, output_dir="partitioned")
+from unittest import mock
+with mock.patch("hf_clm.backends.deepspeed._LOADED_WHOLE", 0):
+    trainer = hf_clm.train(settings, output_dir="partitioned", lora_r=None)
 assert trainer.tuning.objective.head
+hf_clm.train(settings)
 """
     support.forked({**settings, "deepspeed": zero(3)}, 2, support.script(source))
     assert distance("out", "one") < 1e-5

@@ -1,15 +1,12 @@
 """Command lines and launchers as people use them elsewhere."""
 
 import json
-import os
 from pathlib import Path
-from unittest import mock
 
 import pytest
 
 import hf_clm
 from hf_clm import ClmTrainingArguments, UserError
-from hf_clm.config.recipe import Compilation, Recipe
 from hf_clm.config.settings import from_command_line, from_python
 from hf_clm.job.preparing import prepare_job
 from tests import support
@@ -85,43 +82,3 @@ def test_the_launchers_precision_leaves_a_stored_runs_identity(settings, monkeyp
     before = prepare_job(from_python(settings, {}, [])).identity
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "fp16")
     assert prepare_job(from_python(settings, {}, [])).identity == before
-
-
-def launched_with(*flags):
-    """The environment that `accelerate launch` would give its processes."""
-    from accelerate.commands import launch
-
-    args = launch.launch_command_parser().parse_args([*flags, "--num_processes", "2", "script.py"])
-    args = launch._validate_launch_command(args)[0]
-    if not args.use_deepspeed:
-        return mock.patch.dict(os.environ, launch.prepare_multi_gpu_env(args))
-    args.deepspeed_fields_from_accelerate_config = ""
-    return mock.patch.dict(os.environ, launch.prepare_deepspeed_cmd_env(args)[1])
-
-
-def test_the_launchers_compiler_is_ours_and_not_a_second_one():
-    from accelerate.utils import TorchDynamoPlugin
-
-    with launched_with("--dynamo_backend", "aot_eager"):
-        args = ClmTrainingArguments(use_cpu=True)
-        assert Recipe.of(args).compilation == Compilation(wanted=True, backend="aot_eager")
-        assert TorchDynamoPlugin(backend=args.torch_compile_backend).backend == "NO"
-
-
-def test_the_launchers_backend_is_among_the_settings(settings):
-    settings = support.without(settings, "global_batch_size", "max_grad_norm")
-    offload = ["--offload_optimizer_device", "cpu", "--gradient_accumulation_steps", "3", "--gradient_clipping", "0.5"]
-    with launched_with("--use_deepspeed", "--zero_stage", "1", *offload):
-        given = from_python(settings, {}, []).given
-        assert (given["gradient_accumulation_steps"], given["max_grad_norm"]) == (3, 0.5)
-        zero = given["deepspeed"]["zero_optimization"]
-        assert (zero["stage"], zero["offload_optimizer"]["device"]) == (1, "cpu")
-        with pytest.raises(UserError, match="cannot work under DeepSpeed"):
-            from_python(settings, {"spike_guard": "skip"}, [])
-    with launched_with("--use_fsdp", "--fsdp_version", "2", "--fsdp_reshard_after_forward", "false"):
-        found = from_python(settings, {}, [])
-        assert found.get("fsdp") and found.get("fsdp_config")["reshard_after_forward"] is False and not found.notices
-    with launched_with("--use_fsdp"), pytest.raises(UserError, match="only FSDP2"):
-        from_python(settings, {}, [])
-    with mock.patch.dict(os.environ, ACCELERATE_MIXED_PRECISION="fp8"), pytest.raises(UserError, match="fp8: true"):
-        from_python(settings, {}, [])
