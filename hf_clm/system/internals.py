@@ -6,27 +6,41 @@ Those stand together in trainer.py. tests/system/test_internals.py fails when on
 import copy
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from hf_clm.system.attributes import replaced
+
 if TYPE_CHECKING:
     from accelerate import Accelerator
-    from transformers import GenerationConfig, PreTrainedModel, TrainingArguments
+    from datasets import IterableDataset
+    from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, TrainingArguments
     from transformers.trainer_pt_utils import AcceleratorConfig
 
-DispatchMode: Any = TorchDispatchMode
+DispatchMode = TorchDispatchMode
 # What torch, accelerate and transformers leave on a module when they hook into it or replace its forward.
 _WRAPPING = (
-    *("forward", "_compiled_call_impl", "_original_forward", "_old_forward", "_hf_hook"),
-    *("_output_capturing_hooks_installed", "_use_kernels", "_kernels_mode"),
+    "forward",
+    "_compiled_call_impl",
+    "_original_forward",
+    "_old_forward",
+    "_hf_hook",
+    "_output_capturing_hooks_installed",
+    "_use_kernels",
+    "_kernels_mode",
 )
+_LONGEST_CAUSE = 200  # characters
 
 
-def fake_tensors() -> Any:
+# torch's compiler
+
+
+def fake_tensors() -> AbstractContextManager[object]:
+    """Within this, new tensors have shapes and no storage."""
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     return FakeTensorMode(allow_non_fake_inputs=True)
@@ -47,8 +61,8 @@ def tracing_settings() -> Iterator[None]:
     import torch.fx.experimental._config as shapes
 
     dynamo = torch._dynamo.config.patch(
-        skip_fwd_side_effects_in_bwd_under_checkpoint=True,  # or a checkpointed block is not compiled at all
-        optimize_ddp=False,  # which would cut the body into a graph for each of DDP's buckets
+        skip_fwd_side_effects_in_bwd_under_checkpoint=True,  # without this, a checkpointed block is not compiled
+        optimize_ddp=False,  # it would cut the body into a graph for each of DDP's buckets
         specialize_float=True,  # a model's floats are constants, also where its shapes vary
         recompile_limit=32,  # all the models of one architecture in a process share it
     )
@@ -79,10 +93,17 @@ def cuda_graphs_skipped() -> int:
 
 def last_recompile_cause() -> str:
     failures = max(torch._dynamo.utils.guard_failures.values(), key=len, default=[])
-    return str(failures[-1]).strip().splitlines()[0].partition("  #")[0][:200] if failures else "unknown"
+    if not failures:
+        return "unknown"
+    first_line = str(failures[-1]).strip().splitlines()[0]
+    without_comment = first_line.partition("  #")[0]
+    return without_comment[:_LONGEST_CAUSE]
 
 
-def is_checkpoint_wrapper(module: torch.nn.Module) -> bool:
+# What backends wrap around modules
+
+
+def is_checkpoint_wrapper(module: nn.Module) -> bool:
     """FSDP's own activation checkpointing puts these around the blocks."""
     return hasattr(module, "_checkpoint_wrapped_module")
 
@@ -100,11 +121,11 @@ def bare_copy(model: nn.Module) -> nn.Module:
     from torch.distributed.fsdp import FSDPModule
     from transformers import GenerationConfig, PreTrainedConfig
 
-    made: dict[int, Any] = {}
+    copies: dict[int, Any] = {}  # by the original's id, so that what is shared stays shared
 
     def copied(value: Any) -> Any:
         if isinstance(value, PreTrainedConfig | GenerationConfig):
-            return copy.deepcopy(value, made)
+            return copy.deepcopy(value, copies)
         if type(value) in (list, set):
             return type(value)(copied(item) for item in value)
         if type(value) is dict:
@@ -113,20 +134,26 @@ def bare_copy(model: nn.Module) -> nn.Module:
             return value
         if is_checkpoint_wrapper(value) and "_checkpoint_wrapped_module" in value._modules:
             return copied(value._checkpoint_wrapped_module)
-        if id(value) not in made:
-            kind = next(kind for kind in type(value).__mro__ if not issubclass(kind, FSDPModule))
-            module: Any = object.__new__(kind)
-            made[id(value)] = module
-            nn.Module.__init__(module)
-            left_out = {*vars(module), *_WRAPPING}
-            vars(module).update({key: copied(item) for key, item in vars(value).items() if key not in left_out})
-            module._parameters.update(value._parameters.items())
-            module._buffers.update(value._buffers)
-            module._non_persistent_buffers_set.update(value._non_persistent_buffers_set)
-            module._modules.update({key: copied(child) for key, child in value._modules.items()})
-        return made[id(value)]
+        if id(value) not in copies:
+            copy_module(value)
+        return copies[id(value)]
+
+    def copy_module(original: nn.Module) -> None:
+        own_class: type[nn.Module] = next(base for base in type(original).__mro__ if not issubclass(base, FSDPModule))
+        module = object.__new__(own_class)
+        copies[id(original)] = module
+        nn.Module.__init__(module)  # this gives it empty tables of hooks, which are not copied over
+        left_out = {*vars(module), *_WRAPPING}
+        vars(module).update({key: copied(item) for key, item in vars(original).items() if key not in left_out})
+        module._parameters.update(original._parameters.items())
+        module._buffers.update(original._buffers)
+        module._non_persistent_buffers_set.update(original._non_persistent_buffers_set)
+        module._modules.update({name: copied(child) for name, child in original._modules.items()})
 
     return copied(model)
+
+
+# Devices and process groups
 
 
 def use_one_gpu(args: "TrainingArguments") -> int:
@@ -144,14 +171,15 @@ def set_up_device_again(args: "TrainingArguments") -> None:
 
 def collectives_begun() -> int:
     """How many collectives this rank has entered, on the groups that hold every rank."""
-    groups = list(torch.distributed.distributed_c10d._world.pg_map)
-    everyone = torch.distributed.get_world_size()
-    counts = [group._get_sequence_number_for_group() for group in groups if group.size() == everyone]  # type: ignore[attr-defined]
-    return sum(counts)
+    count = 0
+    for group in list(torch.distributed.distributed_c10d._world.pg_map):
+        if group.size() == torch.distributed.get_world_size():
+            count += group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return count
 
 
 def own_store_connection() -> torch.distributed.Store:
-    """To the store where the ranks met. A call that blocks on the usual connection does not hold this one up."""
+    """A second connection to the store where the ranks met. A call that blocks on the first does not hold it up."""
     return torch.distributed.distributed_c10d._get_default_store().clone()  # type: ignore[attr-defined]
 
 
@@ -162,28 +190,33 @@ def allow_fsdp_on_cpu() -> None:
     PartialState._shared_state["distributed_type"] = DistributedType.MULTI_GPU
 
 
-def has_format(dataset: Any) -> bool:
+# Data sets, models and their configs
+
+
+def has_format(dataset: "IterableDataset") -> bool:
     """Whether `with_format` was called on a `datasets.IterableDataset`."""
     return dataset._formatting is not None and dataset._formatting.format_type is not None
 
 
-def attention_of(config: Any) -> str:
+def attention_of(config: "PreTrainedConfig") -> str:
     return config.get_text_config()._attn_implementation
 
 
 @contextmanager
-def attention_set_to(config: Any, name: str) -> Iterator[None]:
-    config = config.get_text_config()
-    before, config._attn_implementation = config._attn_implementation, name
+def attention_set_to(config: "PreTrainedConfig", name: str) -> Iterator[None]:
+    text_config = config.get_text_config()
+    before = text_config._attn_implementation
+    text_config._attn_implementation = name
     try:
         yield
     finally:
-        config._attn_implementation = before
+        text_config._attn_implementation = before
 
 
 @contextmanager
-def loss_function_set_to(model: Any, function: Any) -> Iterator[None]:
-    own, model.loss_function = vars(model).get("_loss_function"), function
+def loss_function_set_to(model: "PreTrainedModel", function: Callable[..., object]) -> Iterator[None]:
+    own = vars(model).get("_loss_function")  # None where the model finds its loss by its type
+    model.loss_function = function
     try:
         yield
     finally:
@@ -193,13 +226,10 @@ def loss_function_set_to(model: Any, function: Any) -> Iterator[None]:
 
 
 @contextmanager
-def saving_on_any_rank(model: Any) -> Iterator[None]:
+def saving_on_any_rank(model: nn.Module) -> Iterator[None]:
     """Off rank 0, save_pretrained writes nothing and says nothing, which would undo save_on_each_node."""
-    model.should_save_on_this_rank = bool
-    try:
+    with replaced(model, should_save_on_this_rank=lambda is_main_process: is_main_process):
         yield
-    finally:
-        vars(model).pop("should_save_on_this_rank", None)
 
 
 def accept_as_published(config: "GenerationConfig") -> None:
@@ -212,13 +242,17 @@ def as_in_the_files(model: "PreTrainedModel", weights: dict[str, Tensor]) -> dic
     from transformers.core_model_loading import revert_weight_conversion
     from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-    kept = {name: value for name, value in weights.items() if name not in (model._keys_to_ignore_on_save or ())}
+    ignored = model._keys_to_ignore_on_save or ()
+    kept = {name: value for name, value in weights.items() if name not in ignored}
     return revert_weight_conversion(model, remove_tied_weights_from_state_dict(kept, model))
 
 
 def saves_its_own_adapter(model: "PreTrainedModel") -> bool:
     """After transformers' add_adapter or load_adapter, save_pretrained writes that adapter alone."""
     return bool(getattr(model, "_hf_peft_config_loaded", False))
+
+
+# DeepSpeed
 
 
 def skip_deepspeed_inference_build() -> None:
@@ -233,14 +267,15 @@ def zero_init_off() -> Iterator[None]:
     """Under ZeRO-3 transformers partitions every model as it is built."""
     from transformers.integrations import deepspeed
 
-    before, deepspeed._hf_deepspeed_config_weak_ref = getattr(deepspeed, "_hf_deepspeed_config_weak_ref", None), None
+    before = getattr(deepspeed, "_hf_deepspeed_config_weak_ref", None)
+    deepspeed._hf_deepspeed_config_weak_ref = None
     try:
         yield
     finally:
         deepspeed._hf_deepspeed_config_weak_ref = before
 
 
-def is_partitioned(model: torch.nn.Module) -> bool:
+def is_partitioned(model: nn.Module) -> bool:
     """Whether the model was loaded in shards, so that this rank lacks its weights."""
     from transformers.integrations.fsdp import is_fsdp_enabled
 
@@ -252,7 +287,8 @@ def whole_shape(tensor: Tensor) -> torch.Size:
     return getattr(tensor, "ds_shape", tensor.shape)
 
 
-def gathered(parameter: Tensor) -> Any:
+def gathered(parameter: Tensor) -> AbstractContextManager[object]:
+    """Within this, a weight that ZeRO-3 has partitioned is whole, and the first rank may change it."""
     if not hasattr(parameter, "ds_id"):
         return nullcontext()
     import deepspeed
@@ -260,17 +296,15 @@ def gathered(parameter: Tensor) -> Any:
     return deepspeed.zero.GatheredParameters([parameter], modifier_rank=0)
 
 
-def deepspeed_weight(parameter: Any) -> Tensor | None:
-    """The whole weight at its best precision, where DeepSpeed keeps it elsewhere. A collective."""
-    partitioned, cast = (
-        hasattr(parameter, "ds_id"),
-        hasattr(parameter, "_hp_mapping") and parameter.dtype != torch.float32,
-    )
-    if (cast or hasattr(parameter, "_z3_optimizer")) and parameter.requires_grad:
+def deepspeed_weight(parameter: nn.Parameter) -> Tensor | None:
+    """The whole weight at its best precision, where DeepSpeed keeps it elsewhere. Every rank must call this."""
+    is_cast = hasattr(parameter, "_hp_mapping") and parameter.dtype != torch.float32
+    optimizer_has_it_in_float32 = is_cast or hasattr(parameter, "_z3_optimizer")
+    if optimizer_has_it_in_float32 and parameter.requires_grad:
         from deepspeed.utils import safe_get_full_fp32_param
 
         return safe_get_full_fp32_param(parameter).detach()
-    if partitioned:
+    if hasattr(parameter, "ds_id"):
         with gathered(parameter):
             return parameter.detach().clone()
     return None
@@ -280,6 +314,9 @@ def make_deepspeed_check_overflow(engine: nn.Module) -> None:
     """In float32 its check is off, and a NaN in the gradient would reach the weights."""
     if hasattr(engine.optimizer, "check_grad_overflow"):
         engine.optimizer.check_grad_overflow = True  # type: ignore[union-attr, assignment]
+
+
+# accelerate
 
 
 def accelerator_config(args: "TrainingArguments") -> "AcceleratorConfig":

@@ -55,7 +55,9 @@ def private_members(definition: ast.ClassDef) -> set[str]:
 def private_uses(source: str, namespace: dict[str, object]) -> set[str]:
     """The private names of others that a module uses. `namespace` holds what the module has defined."""
     tree = ast.parse(source)
-    members, inherited, overridden = set(), set(), set()
+    members = set()
+    inherited = set()
+    overridden = set()
     for definition in ast.walk(tree):
         if isinstance(definition, ast.ClassDef):
             defined = private_members(definition)
@@ -115,7 +117,9 @@ class PrivateHooks:
     def __init__(self, subclass: type[Trainer]) -> None:
         self.subclass = subclass
         trees = [syntax_of(cls) for cls in subclass.__mro__ if is_ours(cls)]
-        methods, on_self, on_trainer = set(), set(), set()
+        methods = set()
+        on_self = set()
+        on_trainer = set()
         called = set()
         for tree in trees:
             methods |= {node.name for node in tree.body if isinstance(node, ast.FunctionDef) and is_private(node.name)}

@@ -91,7 +91,8 @@ def test_private_attributes():
     from accelerate import PartialState
     from transformers.integrations import deepspeed
 
-    args, model = TrainingArguments("out", use_cpu=True), support.tiny_model("llama")
+    args = TrainingArguments("out", use_cpu=True)
+    model = support.tiny_model("llama")
     assert args._n_gpu == args.n_gpu and "distributed_type" in PartialState._shared_state
     assert Trainer(model, args)._created_lr_scheduler is False
     assert "_hf_deepspeed_config_weak_ref" in inspect.getsource(deepspeed.is_deepspeed_zero3_enabled)
@@ -102,6 +103,38 @@ def test_private_attributes():
     assert internals.attention_of(model.config) == "sdpa" and model.loss_function is not print
     with internals.fake_tensors():
         assert torch.empty(2**50).numel() == 2**50
+
+
+def test_the_arguments_can_find_their_device_again():
+    args = TrainingArguments("out", use_cpu=True)
+    first_state = args.distributed_state
+    assert args.device.type == "cpu" and args.distributed_state is first_state
+    internals.set_up_device_again(args)
+    assert args.distributed_state is not first_state
+
+
+def test_trainer_reads_the_accelerators_config_from_an_object():
+    args = TrainingArguments("out", use_cpu=True, accelerator_config={"non_blocking": False})
+    internals.accelerator_config(args).gradient_accumulation_kwargs = {"sync_each_batch": True}
+    accelerator = Trainer(support.tiny_model("llama"), args).accelerator
+    assert accelerator.gradient_state.plugin_kwargs["sync_each_batch"]
+
+
+def test_a_model_that_was_only_evaluated_is_left_unprepared():
+    model = support.tiny_model("llama")
+    trainer = Trainer(model, TrainingArguments("out", use_cpu=True, bf16=True))
+    rows = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}]
+    with internals.left_unprepared(model, trainer.accelerator):
+        trainer.evaluate(rows)
+        assert model._is_accelerate_prepared and trainer.accelerator._models == [model]
+        assert "_original_forward" in vars(model)
+    assert {"_is_accelerate_prepared", "_original_forward"}.isdisjoint(vars(model))
+    assert trainer.accelerator._models == []
+
+    trainer.evaluate(rows)
+    with internals.left_unprepared(model, trainer.accelerator):
+        trainer.evaluate(rows)
+    assert model._is_accelerate_prepared  # since it was before
 
 
 def test_what_a_bare_copy_leaves_behind():
@@ -141,7 +174,9 @@ def test_the_compilers():
     from torch._inductor import cudagraph_utils
     from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-    options = internals.compile_backend("inductor", "max-autotune-no-cudagraphs", False, cuda_graphs=True).config
+    options = internals.compile_backend(
+        "inductor", "max-autotune-no-cudagraphs", dynamic=False, cuda_graphs=True
+    ).config
     assert options["fallback_random"] and options["triton.cudagraphs"] and options["max_autotune"]
     before = internals.cuda_graphs_skipped()
     cudagraph_utils.log_cudagraph_skip_and_bump_counter("a reason")
@@ -164,13 +199,14 @@ def test_the_kernels_packages_routing():
     ("file", "names"),
     [
         ("utils/tensor_fragment.py", ["_hp_mapping", "_z3_optimizer", "ds_id"]),
-        ("runtime/zero/stage_1_and_2.py", ["self.check_grad_overflow"]),
+        ("runtime/engine.py", ["self.optimizer = self._configure_zero_optimizer("]),
+        ("runtime/zero/stage_1_and_2.py", ["self.check_grad_overflow = ", "if self.check_grad_overflow:"]),
         ("runtime/zero/partition_parameters.py", ["ds_numel", "ds_shape"]),
         ("comm/torch.py", ["__compatible_ops__"]),
         ("ops/op_builder/cpu/comm.py", ["deepspeed_shm_comm"]),
     ],
 )
-def test_deepspeeds(file, names):
+def test_deepspeeds_source_has_the_names_that_we_use(file, names):
     source = Path(importlib.util.find_spec("deepspeed").origin).parent.joinpath(file).read_text()
     assert [name for name in names if name not in source] == []
 
