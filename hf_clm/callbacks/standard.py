@@ -74,7 +74,11 @@ def standard_callbacks(
     if "wandb" in (args.report_to or []):
         ours.append(WandbLoggingCallback(facts.settings, run_id=facts.tracker_id))
 
-    return _with_replacements(ours, given)
+    callbacks = _with_replacements(ours, given)
+    for callback in callbacks:
+        if isinstance(callback, WandbLoggingCallback):
+            callback.is_closed_by_trainer = True
+    return callbacks
 
 
 def _trains_on_chats(facts: RunFacts) -> bool:

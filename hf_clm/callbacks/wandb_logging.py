@@ -45,6 +45,9 @@ def one_wandb_run() -> Iterator[None]:
 class WandbLoggingCallback(TrainerCallback):
     """Logs under our metric names, to the run that is open or else to its own, which a resume continues."""
 
+    # A ClmTrainer calls `close` once every callback has had `on_train_end`, so that a user's can still log there.
+    is_closed_by_trainer = False
+
     def __init__(self, config: Mapping[str, Json] | None = None, run_id: str | None = None) -> None:
         self.config = config
         self.run_id = run_id
@@ -63,6 +66,12 @@ class WandbLoggingCallback(TrainerCallback):
             run_state(state).pop("wandb_id", None)
             run_state(state).pop("wandb_rows", None)
         self._open(args, state)
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
+        if control.should_save:  # A user's callback may have logged since we last did.
+            self._store_row_count(state)
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object) -> None:
         record = public_names(Event(kwargs).logs, state.global_step)
@@ -86,7 +95,8 @@ class WandbLoggingCallback(TrainerCallback):
             self._connection.summarize({key: value for key, value in scores.items() if key.startswith("eval/")})
         cause = stopped_by(state)
         self._connection.exit_code = EXIT_STATUS[cause] if cause else 0
-        self.close()
+        if not self.is_closed_by_trainer:
+            self.close()
 
     def close(self) -> None:
         """A trainer calls this on its way out, also while an exception passes through it."""
@@ -134,9 +144,12 @@ class WandbLoggingCallback(TrainerCallback):
         self._log(state, {STEP: state.global_step, "samples": table})
 
     def _log(self, state: TrainerState, row: Mapping[str, object]) -> None:
+        self._connection.log(row)
+        self._store_row_count(state)
+
+    def _store_row_count(self, state: TrainerState) -> None:
         if self.run is not None:
-            self._connection.log(row)
-            run_state(state)["wandb_rows"] = self._connection.next_row
+            run_state(state)["wandb_rows"] = self._connection.next_row()
 
 
 def _without_secrets(args: TrainingArguments) -> dict[str, Json]:

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from threading import Thread
 from typing import TYPE_CHECKING, Literal
+from weakref import WeakSet
 
 from transformers import TrainingArguments
 
@@ -33,6 +34,8 @@ _NO_ANSWER = "the server does not answer"
 
 _Mode = Literal["online", "offline", "disabled", "shared"]
 
+_our_runs: "WeakSet[wandb.Run]" = WeakSet()  # A trainer that has only evaluated leaves its run open.
+
 
 class WandbRun:
     """Without a key or a responsive server it logs offline. After an error it does nothing."""
@@ -40,9 +43,9 @@ class WandbRun:
     def __init__(self) -> None:
         self.run: wandb.Run | None = None
         self.is_broken = False
-        self.next_row = 0  # This is wandb's own step, which counts the calls of `log`.
         self.exit_code = 0  # An exception that ends the training run overrules it.
         self._is_borrowed = False  # The user opened it, and will finish it.
+        self._next_row = 0
 
     def open(self, args: TrainingArguments, *, config: Mapping[str, object], run_id: str, next_row: int) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
@@ -50,12 +53,16 @@ class WandbRun:
         with self._surviving_errors():
             import wandb
 
-            self.next_row = next_row
-            self._is_borrowed = wandb.run is not None
-            if wandb.run is None:
+            self._next_row = next_row
+            if wandb.run is None or wandb.run in _our_runs:
+                self._is_borrowed = False
                 self.run = _start(args, config, run_id)
+                _our_runs.add(self.run)
                 self.run.define_metric("*", step_metric=STEP)
+                if self.run.offline:  # Online, the server knows where the count stands. Offline it would begin at 0.
+                    self.run.log({}, step=next_row, commit=False)
             else:
+                self._is_borrowed = True
                 self.run = wandb.run
                 self.run.config.setdefaults(dict(config))  # What the user or a sweep has set stays.
                 for pattern in ("train/*", "eval/*"):
@@ -64,10 +71,16 @@ class WandbRun:
     def log(self, row: Mapping[str, object]) -> None:
         if self.run is not None and not self.is_broken:
             with self._surviving_errors():
-                # Online, the server knows where the count stands. Offline it would begin again at 0.
-                counted_here = not self._is_borrowed and self.run.offline
-                self.run.log(dict(row), step=self.next_row if counted_here else None, commit=True)
-                self.next_row += 1
+                self.run.log(dict(row))
+                self._next_row += 1
+
+    def next_row(self) -> int:
+        """wandb's own step, which counts the calls of `log`. An offline run is asked, since a user may log too."""
+        if self.run is not None and not self.is_broken and not self._is_borrowed:
+            with self._surviving_errors():
+                if self.run.offline:
+                    self._next_row = self.run.step
+        return self._next_row
 
     def summarize(self, values: Mapping[str, object]) -> None:
         if self.run is not None and not self.is_broken:
@@ -124,6 +137,9 @@ def _start(args: TrainingArguments, config: Mapping[str, object], run_id: str) -
     output_dir = os.path.abspath(output_dir_of(args))
     os.makedirs(output_dir, exist_ok=True)
     users_settings = wandb.setup().settings
+    # `wandb.log` in a user's callback finds a run only if it was started in the default way. That way would return
+    # or finish any other run that is open.
+    is_only_run = wandb.setup().most_recent_active_run is None
 
     def start(mode: _Mode) -> "wandb.Run":
         settings = wandb.Settings(
@@ -144,7 +160,7 @@ def _start(args: TrainingArguments, config: Mapping[str, object], run_id: str) -
             # wandb's service may have another working directory.
             dir=os.path.abspath(os.environ.get("WANDB_DIR", output_dir)),
             settings=settings,
-            reinit="create_new",
+            reinit="default" if is_only_run else "create_new",
         )
 
     # "dryrun" and "run" are older names of "offline" and "online".

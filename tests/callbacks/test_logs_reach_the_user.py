@@ -14,7 +14,9 @@ from tests import support
 
 def scrollback(written):
     """The lines that are left once a terminal has obeyed the carriage returns and the moves up."""
-    lines, row, column = [""], 0, 0
+    lines = [""]
+    row = 0
+    column = 0
     for piece in re.split(r"(\r|\n|\x1b\[A)", written):
         if piece == "\r":
             column = 0
@@ -22,7 +24,8 @@ def scrollback(written):
             row -= 1
         elif piece == "\n":
             row += 1
-            lines += [""] * (row + 1 - len(lines))
+            if row == len(lines):
+                lines.append("")
         else:
             lines[row] = lines[row][:column].ljust(column) + piece + lines[row][column + len(piece) :]
             column += len(piece)
@@ -31,7 +34,7 @@ def scrollback(written):
 
 def read_all(descriptor):
     data = b""
-    with contextlib.suppress(OSError):  # which is how Linux says that the other end has closed
+    with contextlib.suppress(OSError):  # This is how Linux says that the other end has closed.
         while chunk := os.read(descriptor, 65536):
             data += chunk
     os.close(descriptor)
@@ -50,7 +53,7 @@ def test_each_loss_stays_in_a_terminals_scrollback(settings):
         ):
             hf_clm.train(settings, max_steps=4, eval_steps=2)
     lines = scrollback(written.result())
-    kept = [found[1] for line in lines if (found := re.fullmatch(r"step \d/4: loss ([\d.]+), .* rate \S+", line))]
+    kept = re.findall(r"^step \d/4: loss ([\d.]+), .* rate \S+$", "\n".join(lines), re.MULTILINE)
     assert kept == [f"{loss:.4f}" for loss in support.logged("out", "train/loss")]
     assert sum("Training:" in line for line in lines) == 1
 

@@ -15,7 +15,9 @@ class Poison(TrainerCallback):
     """Multiplies the gradient of some steps, as bad data would."""
 
     def __init__(self, steps, factor=math.nan):
-        self.steps, self.factor, self.hook = steps, factor, None
+        self.steps = steps
+        self.factor = factor
+        self.hook = None
 
     def on_step_begin(self, args, state, control, model, **_):
         if self.hook:
@@ -27,7 +29,7 @@ class Poison(TrainerCallback):
         output.register_hook(lambda gradient: torch.where(gradient != 0, gradient * self.factor, 0))
 
 
-def state(step):
+def weights_and_optimizer_state(step):
     return support.weights(f"out/checkpoint-{step}"), torch.load(f"out/checkpoint-{step}/optimizer.pt")["state"]
 
 
@@ -45,13 +47,15 @@ def state(step):
 )
 def test_a_bad_step_reaches_neither_weights_nor_optimizer(given, factor, settings):
     hf_clm.train(settings, **given, save_steps=1, callbacks=[Poison({8}, factor)])
-    torch.testing.assert_close(state(7), state(8), rtol=0, atol=0)
+    torch.testing.assert_close(weights_and_optimizer_state(7), weights_and_optimizer_state(8), rtol=0, atol=0)
     assert 0 < distance("out", "out/checkpoint-8") < 1
-    assert logged("out", "train/skipped_steps")[-1] == 1 and read("out", "ledger.json")["train"]["skipped_steps"] == [8]
-    assert math.isfinite(factor) or logged("out", "train/grad_norm")[7] is None
+    assert logged("out", "train/skipped_steps")[-1] == 1
+    assert read("out", "ledger.json")["train"]["skipped_steps"] == [8]
+    if not math.isfinite(factor):
+        assert logged("out", "train/grad_norm")[7] is None
 
 
-def test_a_run_that_stays_non_finite_stops_and_logs_no_number(settings, base):
+def test_a_run_that_stays_non_finite_stops_and_logs_no_number(settings):
     model = support.tiny_model("llama")
     model.model.norm.weight.data[0] = math.nan
     model.save_pretrained("broken")
@@ -63,7 +67,7 @@ def test_a_run_that_stays_non_finite_stops_and_logs_no_number(settings, base):
 
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize(("step", "factor"), [(9, 1e3), (3, math.nan)])
-def test_rollback_passes_over_the_offending_data(step, factor, settings):
+def test_a_rollback_omits_the_offending_step(step, factor, settings):
     hf_clm.train(settings, spike_guard="skip", output_dir="skipped", callbacks=[Poison({step}, factor)])
     hf_clm.train(settings, spike_guard="rollback", callbacks=[Poison({step}, factor)])
     assert distance("out", "skipped") == 0
@@ -88,5 +92,7 @@ hf_clm.train(settings, callbacks=[Poison({8})])
 hf_clm.train(settings, callbacks=[Poison({8})], spike_guard="rollback", output_dir="back")
 """
     support.forked({**settings, **backend}, 2, support.script(source))
-    assert distance("out", "one") < 1e-5 and read("out", "ledger.json")["train"]["skipped_steps"] == [8]
-    assert distance("back", "one") < 1e-2 and read("back", "ledger.json")["train"]["passed_over_steps"] == [8]
+    assert distance("out", "one") < 1e-5
+    assert read("out", "ledger.json")["train"]["skipped_steps"] == [8]
+    assert distance("back", "one") < 1e-2
+    assert read("back", "ledger.json")["train"]["passed_over_steps"] == [8]

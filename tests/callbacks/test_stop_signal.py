@@ -5,16 +5,20 @@ from pathlib import Path
 
 import psutil
 import pytest
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback, TrainingArguments
 
 import hf_clm
+from hf_clm.checkpoints.state import stopped_by
 from tests import support
 from tests.support import distance, logged
 
 
 class Send(TrainerCallback):
+    """Sends this process a signal when the step begins."""
+
     def __init__(self, step, number):
-        self.step, self.number = step, number
+        self.step = step
+        self.number = number
 
     def on_step_begin(self, args, state, control, **_):
         if state.global_step + 1 == self.step:
@@ -35,20 +39,24 @@ def _as_in_a_terminal():
 @pytest.mark.parametrize(
     ("number", "status", "step", "given"),
     [
-        (signal.SIGTERM, 143, 4, {}), (signal.SIGINT, 130, 6, {}), (signal.SIGUSR1, 143, 12, {}),
+        (signal.SIGTERM, 143, 4, {}),
+        (signal.SIGINT, 130, 6, {}),
+        (signal.SIGUSR1, 143, 12, {}),
         (signal.SIGHUP, 129, 4, {"eval_strategy": "epoch", "save_strategy": "epoch", "logging_strategy": "epoch"}),
         (signal.SIGTERM, 143, 8, {"eval_steps": 4, "save_strategy": "best", "greater_is_better": True}),
         (signal.SIGTERM, 143, 9, {"eval_steps": 4, "load_best_model_at_end": True, "save_total_limit": 1}),
     ],
     ids=str,
-)  # fmt: skip
+)
 def test_a_signal_saves_and_the_resume_makes_up_the_rest(number, status, step, given, settings):
     hf_clm.train(settings, **given, output_dir="whole")
     handler = signal.getsignal(number)
     with pytest.raises(SystemExit) as stop:
         hf_clm.train(settings, **given, callbacks=[Send(step, number)])
-    assert stop.value.code == status and signal.getsignal(number) == handler
-    assert Path(f"out/checkpoint-{step}").is_dir() and not Path("out/model.safetensors").exists()
+    assert stop.value.code == status
+    assert signal.getsignal(number) == handler
+    assert Path(f"out/checkpoint-{step}").is_dir()
+    assert not Path("out/model.safetensors").exists()
     assert Path("out/epoch-1").exists() == (step > 6)
     hf_clm.train(settings, **given)
     for name in ("", "epoch-1", "epoch-2"):
@@ -85,12 +93,30 @@ hf_clm.train(settings, callbacks=[Closes()])
 
 
 def test_max_minutes(settings):
-    assert [hf_clm.train(settings, max_minutes=1e-6).state.global_step for _ in range(2)] == [1, 2]
+    assert hf_clm.train(settings, max_minutes=1e-6).state.global_step == 1
+    assert hf_clm.train(settings, max_minutes=1e-6).state.global_step == 2
     assert hf_clm.train(settings, max_minutes=60).state.global_step == 12
 
 
+def test_the_cause_of_a_stop_holds_for_one_start_on_a_stock_trainer():
+    args = TrainingArguments("out", max_steps=2, use_cpu=True)
+    rows = [{"input_ids": row, "labels": row} for row in support.id_rows(16, shortest=5, longest=5)]
+    callbacks = [hf_clm.StopSignalCallback(), Send(1, signal.SIGUSR1)]
+    trainer = Trainer(support.tiny_model("llama"), args, train_dataset=rows, callbacks=callbacks)
+    trainer.train()
+    assert (trainer.state.global_step, trainer.state.stopped_by) == (1, "SIGUSR1")
+    assert "SIGUSR1" not in Path("out/checkpoint-1/trainer_state.json").read_text()
+    trainer.train(resume_from_checkpoint=True)
+    assert (trainer.state.global_step, stopped_by(trainer.state)) == (2, None)
+
+
+def has_logged():
+    metrics = Path("out/metrics.jsonl")
+    return metrics.exists() and metrics.stat().st_size > 0
+
+
 def wait_for_training(process):
-    while not (Path("out/metrics.jsonl").exists() and Path("out/metrics.jsonl").stat().st_size):
+    while not has_logged():
         assert process.poll() is None, process.stdout.read()
         time.sleep(0.05)
 
@@ -102,11 +128,13 @@ def test_all_ranks_stop_together(target, number, settings):
     with support.started(support.command(settings, 2)) as process:
         wait_for_training(process)
         launcher = psutil.Process(process.pid)
-        (launcher if target == "launcher" else launcher.children()[-1]).send_signal(number)
+        receiver = launcher if target == "launcher" else launcher.children()[-1]
+        receiver.send_signal(number)
         output = process.communicate(timeout=90)[0]
     assert output.count(f"Stopped by {number.name}") == 1
     assert Path(f"out/checkpoint-{logged('out', 'optimizer_step')[-1]}/rng_state_1.pth").exists()
-    assert target == "launcher" or "exitcode  : 143" in output
+    if target == "rank":
+        assert "exitcode  : 143" in output
 
 
 @pytest.mark.slow

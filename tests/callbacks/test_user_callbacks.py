@@ -23,7 +23,8 @@ def test_early_stopping_counts_our_evaluations_across_a_resume(settings):
     with pytest.raises(SystemExit):
         hf_clm.train(settings, callbacks=[EarlyStoppingCallback(**IMPATIENT), Send(5, signal.SIGTERM)])
     trainer = hf_clm.train(settings, callbacks=[EarlyStoppingCallback(**IMPATIENT)])
-    assert evaluated_steps("out") == evaluated_steps("straight") == [2, 4, 6] and trainer.state.global_step == 6
+    assert evaluated_steps("out") == evaluated_steps("straight") == [2, 4, 6]
+    assert trainer.state.global_step == 6
     assert support.distance("out", "straight") == 0
 
 
@@ -48,7 +49,8 @@ def test_early_stopping_that_cannot_work_is_refused(given, message, settings):
 
 class Counter(TrainerCallback, ExportableState):
     def __init__(self, by):
-        self.by, self.total = by, 0
+        self.by = by
+        self.total = 0
 
     def on_step_end(self, args, state, control, **kwargs):
         self.total += self.by
@@ -63,8 +65,9 @@ class CounterWithItsOwnForm(Counter):
 
     @classmethod
     def from_state(cls, state):
-        counter = cls(state["both"][0])
-        counter.total = state["both"][1]
+        by, total = state["both"]
+        counter = cls(by)
+        counter.total = total
         return counter
 
 
