@@ -11,11 +11,13 @@ from unittest import mock
 import pytest
 import yaml
 from accelerate.commands import launch as launcher
-from accelerate.utils import TorchDynamoPlugin
+from accelerate.utils import FullyShardedDataParallelPlugin, TorchDynamoPlugin
+from torch.distributed.fsdp import CPUOffloadPolicy
 
 import hf_clm
 from hf_clm import ClmTrainingArguments, UserError
 from hf_clm.backends import backend_for
+from hf_clm.backends.launching import launch
 from hf_clm.config import accelerate_launch, launcher_notices
 from hf_clm.config.launch import planning_for
 from hf_clm.config.recipe import Compilation, Recipe
@@ -66,7 +68,7 @@ def environment_for(config, *flags):
 
 @pytest.fixture
 def launched_with():
-    """Gives this process the launcher's variables, as one of one process."""
+    """Gives this process the launcher's variables, but for those that would make it one rank of several."""
     with mock.patch.dict(os.environ):
         yield lambda config, *flags: os.environ.update(environment_for(config, *flags))
 
@@ -133,6 +135,15 @@ def test_flags_count_as_the_file_does(settings, launched_with):
     assert from_python(settings, {}, []).get("fsdp_config")["cpu_offload"] is True
 
 
+@pytest.mark.parametrize(("number", "backend"), [(0, "FSDP2"), (1, "ZeRO-2")])
+def test_the_documented_config_files(number, backend, settings, launched_with):
+    page = (support.ROOT / "docs/distributed.md").read_text()
+    launched_with(yaml.safe_load(re.findall(r"```yml\n(.*?)```", page, re.DOTALL)[number]))
+    with planning_for(1):
+        assert backend_for(from_python(settings, {}, []).training_arguments()).name == backend
+    assert notices_of(settings) == ""
+
+
 def test_the_launchers_compiler_is_ours_and_not_a_second_one(launched_with):
     launched_with({"distributed_type": "MULTI_GPU"}, "--dynamo_backend", "aot_eager")
     args = ClmTrainingArguments(use_cpu=True)
@@ -196,6 +207,15 @@ def test_float8_is_refused(settings, monkeypatch):
 def test_notices(config, own, notice, settings, launched_with):
     launched_with(config)
     assert notice in notices_of(settings, **own)
+
+
+def test_our_own_key_turns_the_launchers_offloading_off(launched_with):
+    """accelerate reads the launcher's variable wherever Trainer gives it no value."""
+    launched_with(fsdp(offload_params=True))
+    with planning_for(1):
+        args = ClmTrainingArguments(use_cpu=True, fsdp_config={"cpu_offload": False})
+    launch(args)
+    assert not isinstance(FullyShardedDataParallelPlugin(**args.fsdp_plugin_args).cpu_offload, CPUOffloadPolicy)
 
 
 def test_zero_keys_beside_a_file_get_a_notice(settings, launched_with):
