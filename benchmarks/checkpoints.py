@@ -5,89 +5,120 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
+import numpy as np
+import torch
+from transformers import (
+    GPT2Config,
+    GPT2LMHeadModel,
+    Trainer,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
+
+import hf_clm
 from benchmarks import harness
+from hf_clm.checkpoints import manifests
+from hf_clm.checkpoints.run_folder import RunFolder
+from hf_clm.system.metric_names import public_names
 
-_SECONDS_BETWEEN = 12  # stands in for the minutes of training between two checkpoints
+_SECONDS_BETWEEN_CHECKPOINTS = 12  # They stand in for minutes of training, in which a background write can end.
+_REAL_STEPS = 10
 
 
-def pause(ours: bool) -> dict[str, Any]:
-    import torch
-    from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+class _PauseClock(TrainerCallback):
+    """Times the gap between two steps. It has no on_save, since hf-clm would wait for the write before calling that."""
 
-    import hf_clm
+    def __init__(self) -> None:
+        self.pauses: list[float] = []
+        self.step_ended: float | None = None
 
-    pauses: list[float] = []
+    def on_step_end(self, *arguments: object, **event: object) -> None:
+        time.sleep(_SECONDS_BETWEEN_CHECKPOINTS)
+        self.step_ended = time.perf_counter()
 
-    class Clock(TrainerCallback):
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            time.sleep(_SECONDS_BETWEEN)
-            self.since = time.perf_counter()
+    def on_step_begin(self, *arguments: object, **event: object) -> None:
+        if self.step_ended is not None:
+            self.pauses.append(time.perf_counter() - self.step_ended)
 
-        def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-            if state.global_step < state.max_steps:
-                pauses.append(time.perf_counter() - self.since)
 
+def pause(ours: bool) -> dict[str, list[float]]:
+    trainer_class = hf_clm.ClmTrainer if ours else Trainer
+    arguments_class = hf_clm.ClmTrainingArguments if ours else TrainingArguments
     rows = [{"input_ids": row, "labels": row} for row in torch.randint(50_000, (64, 8))]
-    kind, arguments = (hf_clm.ClmTrainer, hf_clm.ClmTrainingArguments) if ours else (Trainer, TrainingArguments)
+    clock = _PauseClock()
     with tempfile.TemporaryDirectory() as folder:
-        args = arguments(folder, max_steps=5, save_steps=1, save_total_limit=2, use_cpu=not torch.cuda.is_available())
-        kind(GPT2LMHeadModel(GPT2Config()), args, train_dataset=rows, callbacks=[Clock()]).train()
-    return {"pauses": pauses}
+        use_cpu = not torch.cuda.is_available()
+        args = arguments_class(folder, max_steps=5, save_steps=1, save_total_limit=2, use_cpu=use_cpu)
+        trainer_class(GPT2LMHeadModel(GPT2Config()), args, train_dataset=rows, callbacks=[clock]).train()
+    return {"pauses": clock.pauses}
+
+
+class _StopAfterRealSteps(TrainerCallback):
+    """A run that resumes past them takes one step."""
+
+    last_step_ended = 0.0
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **event: object
+    ) -> None:
+        self.last_step_ended = time.perf_counter()
+        if state.global_step >= _REAL_STEPS:
+            control.should_training_stop = True
 
 
 def resume(step: int) -> dict[str, float]:
-    """The checkpoint is a real one of step 10, with its step and its log moved on to `step`."""
-    import numpy as np
-    from transformers import TrainerCallback
-
-    import hf_clm
-    from hf_clm.checkpoints import manifests
-    from hf_clm.system.metric_names import public_names
-
-    class Stop(TrainerCallback):
-        def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-            self.at = time.perf_counter()
-            control.should_training_stop |= state.global_step >= 10
-
     with tempfile.TemporaryDirectory() as folder:
         rows = np.random.RandomState(0).randint(100, size=(1_000_000, 4)).tolist()
         Path(folder, "rows.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
-        settings = {"model_type": "gpt2", "config_overrides": "n_layer=2,n_embd=64,n_head=2", "max_steps": 120_000}
-        settings |= {"train_file": f"{folder}/rows.jsonl", "output_dir": f"{folder}/out", "cache_dir": folder}
-        hf_clm.train(settings, callbacks=[Stop()])
-        run = Path(folder, "out")
-        (run / "model.safetensors").unlink()
-        checkpoint = (run / "checkpoint-10").rename(run / f"checkpoint-{step}")
-        state = json.loads((checkpoint / "trainer_state.json").read_text())
-        history = [{**state["log_history"][0], "step": at} for at in range(10, step + 1, 10)]
-        (checkpoint / "trainer_state.json").write_text(
-            json.dumps({**state, "global_step": step, "log_history": history})
-        )
-        (run / "metrics.jsonl").unlink()
-        (run / "metrics.jsonl").write_text("".join(json.dumps(public_names(e, e["step"])) + "\n" for e in history))
-        manifests.seal(checkpoint, {**(manifests.read_manifest(checkpoint) or {}), "step": step})
-        started, stop = time.perf_counter(), Stop()
-        assert hf_clm.train(settings, callbacks=[stop]).state.global_step == step + 1
-    return {"seconds": stop.at - started}
+        settings = {
+            "model_type": "gpt2",
+            "config_overrides": "n_layer=2,n_embd=64,n_head=2",
+            "max_steps": 120_000,
+            "train_file": f"{folder}/rows.jsonl",
+            "output_dir": f"{folder}/out",
+            "cache_dir": folder,
+        }
+        hf_clm.train(settings, callbacks=[_StopAfterRealSteps()])
+        _make_it_look_killed_at(step, run=Path(folder, "out"))
+
+        stop = _StopAfterRealSteps()
+        started = time.perf_counter()
+        trainer = hf_clm.train(settings, callbacks=[stop])
+        assert trainer.state.global_step == step + 1
+    return {"seconds": stop.last_step_ended - started}
+
+
+def _make_it_look_killed_at(step: int, run: Path) -> None:
+    """Take away the final model, and move the real checkpoint's step and its logs on to `step`."""
+    (run / "model.safetensors").unlink()
+    checkpoint = (run / f"checkpoint-{_REAL_STEPS}").rename(run / f"checkpoint-{step}")
+
+    state_file = checkpoint / "trainer_state.json"
+    state = json.loads(state_file.read_text())
+    logs = [{**state["log_history"][0], "step": logged} for logged in range(_REAL_STEPS, step + 1, 10)]
+    state_file.write_text(json.dumps({**state, "global_step": step, "log_history": logs}))
+    lines = [json.dumps(public_names(log, log["step"])) + "\n" for log in logs]
+    RunFolder(run).write_text("metrics.jsonl", "".join(lines))  # A log that anyone else has written would be refused.
+
+    manifest = manifests.read_manifest(checkpoint) or {}
+    del manifest["ends_a_run_of"]  # With this key, the next start would only export the model.
+    manifests.seal(checkpoint, {**manifest, "step": step})
 
 
 def main() -> None:
     print(harness.machine(), flush=True)
-    stock, ours = (harness.measure("checkpoints", "pause", ours=side)["pauses"] for side in (False, True))
+    stock = harness.measure("checkpoints", "pause", ours=False)["pauses"]
+    ours = harness.measure("checkpoints", "pause", ours=True)["pauses"]
     for name, pauses in (("stock Trainer", stock), ("hf-clm", ours)):
         print(f"pauses of {name}: {', '.join(f'{seconds:.2f}' for seconds in pauses)} s")
-    print(
-        f"hf-clm ÷ stock: {statistics.median(ours) / statistics.median(stock):.2f} by the median, "
-        f"{ours[0] / stock[0]:.2f} for the first"
-    )
-    for step in (10, 100_000):
-        print(
-            f"from train() to the step after {step:,}: "
-            f"{harness.measure('checkpoints', 'resume', step=step)['seconds']:.2f} s",
-            flush=True,
-        )
+    median_ratio = statistics.median(ours) / statistics.median(stock)
+    print(f"hf-clm ÷ stock: {median_ratio:.2f} by the median, {ours[0] / stock[0]:.2f} for the first")
+    for step in (_REAL_STEPS, 100_000):
+        seconds = harness.measure("checkpoints", "resume", step=step)["seconds"]
+        print(f"from train() to the step after {step:,}: {seconds:.2f} s", flush=True)
 
 
 if __name__ == "__main__":
