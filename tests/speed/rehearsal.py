@@ -34,12 +34,15 @@ import hf_clm
 from hf_clm.commands import check
 from hf_clm.config.settings import from_python
 from hf_clm.job.preparing import prepare_job
+from hf_clm.report import page
 from hf_clm.speed import usage
 from hf_clm.speed.head_loss import Head
 from hf_clm.speed.speed_ups.head_kernel import HeadKernel, KernelHead
 from hf_clm.system import device, internals
 
-CPU, GIB, STEPS = torch.device("cpu"), 2**30, 4
+CPU = torch.device("cpu")
+GIB = 2**30
+STEPS = 4
 DEVICES = {
     "T4": dataclasses.replace(device.nvidia(CPU, "Tesla T4", (7, 5)), memory=15 * GIB),
     "A100": dataclasses.replace(device.nvidia(CPU, "NVIDIA A100-SXM4-40GB", (8, 0)), memory=40 * GIB),
@@ -49,9 +52,9 @@ DEVICES = {
 aten = torch.ops.aten
 READS = (aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten._unique2, aten.unique_consecutive)
 ATTENTIONS = ("_scaled_dot_product_flash_attention_for_cpu", "_safe_softmax", "flex_attention")  # in forward
-on_device = weakref.WeakSet()  # storages
-graph_outputs = []
 TRITON_CROSS_ENTROPY = KernelHead.cross_entropy
+storages_on_device = weakref.WeakSet()
+graph_outputs = []
 
 
 def tensors_in(values):
@@ -59,7 +62,21 @@ def tensors_in(values):
 
 
 def is_on_device(values):
-    return any(tensor.untyped_storage() in on_device for tensor in tensors_in(values))
+    return any(tensor.untyped_storage() in storages_on_device for tensor in tensors_in(values))
+
+
+def name_of(operation, args):
+    """Without its namespace and overload."""
+    if "rng_state" in str(operation):  # Checkpointed code wraps each operation that may draw random numbers.
+        operation = next((argument for argument in args[:2] if callable(argument)), operation)
+    return str(operation).removeprefix("aten.").partition(".")[0]
+
+
+def waits_for_the_device(operation, args):
+    kind = getattr(operation, "overloadpacket", None)
+    if kind is aten.index:  # With a mask as the index, the result's size depends on its values.
+        return any(index.dtype == torch.bool and is_on_device(index) for index in tensors_in(args[1]))
+    return kind in READS
 
 
 class Observer(TorchDispatchMode):
@@ -70,7 +87,10 @@ class Observer(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.reads, self.attentions, self.reduced, self.float64 = [], 0, set(), False
+        self.reads = []
+        self.attentions = 0
+        self.reduced_dtypes = set()
+        self.saw_float64 = False
 
     @classmethod
     def ignore_compile_internals(cls):
@@ -78,31 +98,29 @@ class Observer(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         if DTensor in types or AsyncCollectiveTensor in types:
-            return NotImplemented  # it comes back as operations on the plain tensors within
+            return NotImplemented  # It comes back as operations on the plain tensors within.
         result = operation(*args, **(kwargs or {}))
-        kind = getattr(operation, "overloadpacket", None)
-        # Checkpointed code runs an operation that may draw random numbers through a wrapper.
-        wrapped = [argument for argument in args[:2] if "rng_state" in str(operation) and callable(argument)]
-        name = str(wrapped[0] if wrapped else operation)
-        self.attentions += name.removeprefix("aten.").partition(".")[0] in ATTENTIONS
+        if name_of(operation, args) in ATTENTIONS:
+            self.attentions += 1
         if "reduce_scatter" in str(operation):
-            self.reduced |= {str(tensor.dtype) for tensor in tensors_in(args)}
+            self.reduced_dtypes |= {str(tensor.dtype) for tensor in tensors_in(args)}
         if is_on_device((args, kwargs)):
-            by_mask = kind is aten.index and any(t.dtype == torch.bool and is_on_device(t) for t in tensors_in(args[1]))
-            if kind in READS or by_mask:
+            if waits_for_the_device(operation, args):
                 self.record_read()
             written = (args, kwargs) if result is None else result
-            on_device.update(tensor.untyped_storage() for tensor in tensors_in(written))
-            self.float64 |= any(tensor.dtype == torch.float64 for tensor in tensors_in(result))
+            storages_on_device.update(tensor.untyped_storage() for tensor in tensors_in(written))
+            if any(tensor.dtype == torch.float64 for tensor in tensors_in(result)):
+                self.saw_float64 = True
         return result
 
     def record_read(self):
         """Under the name of the package that asked, or of our own file."""
         frames = [frame.filename for frame in traceback.extract_stack() if frame.filename != __file__]
         file = Path(next(name for name in reversed(frames) if "/torch/" not in name and not name.startswith("<")))
-        self.reads.append(
-            file.parts[file.parts.index("site-packages") + 1] if "site-packages" in file.parts else file.name
-        )
+        if "site-packages" in file.parts:
+            self.reads.append(file.parts[file.parts.index("site-packages") + 1])
+        else:
+            self.reads.append(file.name)
 
 
 def observed(method):
@@ -118,7 +136,7 @@ def observed(method):
 
 def send(self, tensor):
     copy = tensor.clone()
-    on_device.add(copy.untyped_storage())
+    storages_on_device.add(copy.untyped_storage())
     return copy
 
 
@@ -139,7 +157,7 @@ def inductor(name, mode, dynamic, cuda_graphs):
 
 def overwrite_graph_outputs():
     while graph_outputs:
-        graph_outputs.pop().fill_(255)  # NaN in every floating type
+        graph_outputs.pop().fill_(255)  # These bytes are NaN in every floating type.
 
 
 def plain_cross_entropy(head, *args, **kwargs):
@@ -147,20 +165,21 @@ def plain_cross_entropy(head, *args, **kwargs):
     return Head.cross_entropy(head, *args, **kwargs)
 
 
-def with_loss_scaling(start):
+def with_loss_scaling(constructor):
     """accelerate gives a CPU no scaler."""
 
     def init(self, *args, **kwargs):
-        start(self, *args, **kwargs)
+        constructor(self, *args, **kwargs)
         if self.state.mixed_precision == "fp16":
-            self.native_amp, self.scaler = True, torch.amp.GradScaler("cpu", 1024.0)
+            self.native_amp = True
+            self.scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
 
     return init
 
 
 def as_on_the_device(step):
     def fused_adamw(*args, **kwargs):
-        if device.describe(CPU).kind == "mps":  # before torch 2.13 its kernel ignores these
+        if device.describe(CPU).kind == "mps":  # Before torch 2.13, its kernel ignores these two.
             kwargs |= {"grad_scale": None, "found_inf": None}
         return step(*args, **kwargs)
 
@@ -176,13 +195,15 @@ def install_stand_ins():
     torch._fused_adamw_ = as_on_the_device(torch._fused_adamw_)
     for name in ("tolist", "numpy", "cpu"):
         setattr(torch.Tensor, name, observed(getattr(torch.Tensor, name)))
+    page.chart = lambda *_, **__: ""  # As in conftest.py, this only saves time.
 
 
 class Watch(TrainerCallback):
     """Observes the steps after the first, and then ends the run."""
 
     def __init__(self):
-        self.observer, self.gradient_bytes = Observer(), 0
+        self.observer = Observer()
+        self.gradient_bytes = 0
 
     def on_train_begin(self, args, state, control, **_):
         self.compiled_at_start = compilations()
@@ -195,7 +216,8 @@ class Watch(TrainerCallback):
         if state.global_step == 1:
             Observer.active = self.observer.__enter__()
         if state.global_step == STEPS:
-            Observer.active = self.observer.__exit__(None, None, None)
+            self.observer.__exit__(None, None, None)
+            Observer.active = None
             control.should_training_stop = True
 
 
@@ -206,37 +228,38 @@ def compilations():
 def fsdp_gradient_bytes(model):
     total = 0
     states = {module._get_fsdp_state() for module in model.modules() if hasattr(module, "_get_fsdp_state")}
-    for weight in (
-        weight for state in states if state._fsdp_param_group for weight in state._fsdp_param_group.fsdp_params
-    ):
-        shard = weight.sharded_param.grad
-        held = [None if shard is None else shard.to_local(), weight.unsharded_accumulated_grad]
-        held.append(weight._unsharded_param.grad)
-        total += sum(gradient.nbytes for gradient in held if gradient is not None)
+    groups = [state._fsdp_param_group for state in states if state._fsdp_param_group]
+    for group in groups:
+        for weight in group.fsdp_params:
+            gradients = [weight.unsharded_accumulated_grad, weight._unsharded_param.grad]
+            if weight.sharded_param.grad is not None:
+                gradients.append(weight.sharded_param.grad.to_local())
+            total += sum(gradient.nbytes for gradient in gradients if gradient is not None)
     return total
 
 
 def rehearse(run):
-    hardware = dataclasses.replace(DEVICES[run["device"]], **run.get("changes", {}))
+    hardware = dataclasses.replace(DEVICES[run["device"]], **run["device_changes"])
     device.describe = lambda place: hardware
     KernelHead.cross_entropy = TRITON_CROSS_ENTROPY if run["interpret"] else plain_cross_entropy
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
-    watch, estimate = Watch(), None
+    watch = Watch()
+    estimate = None
     if run["settings"].get("fsdp"):
         with contextlib.redirect_stdout(io.StringIO()):
-            estimate = check.show_plan(prepare_job(from_python(run["settings"], {}, ())), None).gradients
+            estimate = check.show_plan(prepare_job(from_python(run["settings"], {}, ()))).gradients
     trainer = hf_clm.train(run["settings"], callbacks=[watch])
     facts = {
-        "parts": ", ".join(trainer.tuning.labels),
-        "passes": trainer.args.gradient_accumulation_steps,
+        "plan": ", ".join(trainer.tuning.labels),
+        "micro_batches": trainer.args.gradient_accumulation_steps,
         "compilations": compilations(),
         "compilations_in_steps": compilations() - watch.compiled_at_start,
         "graph_breaks": list(torch._dynamo.utils.counters["graph_break"]),
         "reads": watch.observer.reads,
         "attentions": watch.observer.attentions,
-        "reduced_in": sorted(watch.observer.reduced),
-        "float64": watch.observer.float64,
+        "reduced_in": sorted(watch.observer.reduced_dtypes),
+        "float64": watch.observer.saw_float64,
         "gradient_bytes": watch.gradient_bytes,
         "estimated_gradient_bytes": estimate,
     }
@@ -245,7 +268,7 @@ def rehearse(run):
 
 
 if __name__ == "__main__":
-    gc.freeze()  # or each collection searches the libraries' millions of objects
+    gc.freeze()  # Otherwise each collection searches the libraries' millions of objects.
     install_stand_ins()
     for run in json.loads(Path(sys.argv[1]).read_text()):
         rehearse(run)

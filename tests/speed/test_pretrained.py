@@ -24,7 +24,7 @@ print(huggingface_hub.snapshot_download(sys.argv[1], allow_patterns=["config.jso
 
 
 def downloaded(name):
-    """Into the user's own cache, so once."""
+    """Into the user's own cache, so that it happens once."""
     environment = {key: value for key, value in {**os.environ, **USERS_HUB}.items() if value is not None}
     with contextlib.suppress(subprocess.SubprocessError):
         command = [sys.executable, "-c", DOWNLOAD, name]
@@ -34,8 +34,8 @@ def downloaded(name):
 
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2", "distilbert/distilgpt2"])
-def test_right_parts_stay_on_and_no_tensor_could_hide_a_fault(name, monkeypatch, capsys):
-    model = AutoModelForCausalLM.from_pretrained(downloaded(name), dtype=torch.float32)  # GPT-2's have dropout
+def test_right_speed_ups_stay_on_and_no_tensor_could_hide_a_fault(name, monkeypatch, capsys):
+    model = AutoModelForCausalLM.from_pretrained(downloaded(name), dtype=torch.float32)  # The GPT-2s have dropout.
     support.give_the_cpu(monkeypatch, fp16=True)
     comparisons = []
 
@@ -54,15 +54,21 @@ def test_right_parts_stay_on_and_no_tensor_could_hide_a_fault(name, monkeypatch,
         assert tuning.objective.head and tuning.objective.layout.by_document
         assert ("compiled per block" in tuning.labels) == compiled
 
-    # A sketch is linear, so a fault in a gradient is the same fault in its sketch.
+    # One is in float32, two are in each half precision, and one is for the compiled code.
     assert len(comparisons) == 6
     for found, wanted, *limits in comparisons:
         assert len(found.tensors) == len(list(model.parameters())) + 1
-        largest = max(wanted.tensors.keys() - {comparison.HIDDEN}, key=lambda key: wanted.tensors[key].norm())
-        for tensor, factor in ((tensor, factor) for tensor in found.tensors for factor in (-1, 0, 1.25)):
-            pair = {largest, tensor}  # the largest sets the floor for the others
-            right = comparison.Outcome(wanted.loss, {key: wanted.tensors[key] for key in pair})
-            wrong = comparison.Outcome(found.loss, {key: found.tensors[key] for key in pair})
-            wrong.tensors[tensor] = factor * wrong.tensors[tensor]
+        assert_any_fault_would_show(found, wanted, limits)
+
+
+def assert_any_fault_would_show(found, wanted, limits):
+    """A sketch is linear, so a fault in a gradient is the same fault in its sketch."""
+    largest = max(wanted.tensors.keys() - {comparison.HIDDEN}, key=lambda name: wanted.tensors[name].norm())
+    for name in found.tensors:
+        # The largest gradient sets the floor for the others, so it is compared too.
+        right = comparison.Outcome(wanted.loss, {largest: wanted.tensors[largest], name: wanted.tensors[name]})
+        for factor in (-1, 0, 1.25):
+            wrong = comparison.Outcome(found.loss, {largest: found.tensors[largest]})
+            wrong.tensors[name] = factor * found.tensors[name]
             with pytest.raises(comparison.Disagreement):
                 comparison.compare_each(wrong, right, *limits)
