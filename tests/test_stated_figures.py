@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments, get_scheduler
 
 import hf_clm
@@ -29,12 +30,16 @@ def table(output, title):
 
 
 def card(folder):
+    """The rows of the model card's table."""
     return dict(re.findall(r"^\| (.+?) \| (.+) \|$", Path(folder, "README.md").read_text(), re.MULTILINE))
 
 
 def overview(folder):
+    """The first table of the report."""
     first_table = re.search("<table>.*?</table>", render_report([Path(folder)]))[0]
-    return dict(zip(re.findall("<th>(.*?)</th>", first_table), re.findall("<td>(.*?)</td>", first_table), strict=True))
+    headings = re.findall("<th>(.*?)</th>", first_table)
+    cells = re.findall("<td>(.*?)</td>", first_table)
+    return dict(zip(headings, cells, strict=True))
 
 
 def stated_rates(text):
@@ -45,13 +50,17 @@ class Watcher(TrainerCallback):
     """Reads the optimizer as it is about to step."""
 
     def __init__(self):
-        self.rates, self.betas = {}, {}
+        self.rates = {}
+        self.betas = {}
 
     def on_pre_optimizer_step(self, args, state, control, optimizer, **kwargs):
         group = optimizer.param_groups[0]
-        self.rates[state.global_step + 1], self.betas[state.global_step + 1] = group["lr"], group.get("betas")
+        step = state.global_step + 1
+        self.rates[step] = group["lr"]
+        self.betas[step] = group.get("betas")
 
     def landmarks(self):
+        """The rates of the first step, the peak and the last step."""
         steps = (min(self.rates), max(self.rates, key=self.rates.get), max(self.rates))
         return pytest.approx({step: self.rates[step] for step in steps}, rel=1e-3)
 
@@ -85,13 +94,15 @@ def check(settings, capsys):
 def test_the_recipe_is_the_one_that_ran(given, optimizer, settings, capsys):
     settings |= {**given, "max_steps": 6}
     checked = table(check(settings, capsys), "Plan")
-    hf_clm.train(settings, callbacks=[watcher := Watcher()])
+    watcher = Watcher()
+    hf_clm.train(settings, callbacks=[watcher])
     for rows in (checked, table(capsys.readouterr().out, "Plan"), card("out")):
         assert rows["Optimizer"].removesuffix(", clipped at 0.3") == optimizer
         assert stated_rates(rows["Schedule"]) == watcher.landmarks()
     if watcher.betas[1]:
         betas = [watcher.betas[step][0] for step in stated_rates(checked["Schedule"])]
-        assert " → ".join(beta for beta, _ in itertools.groupby(f"{beta:.4g}" for beta in betas)) in optimizer
+        without_repeats = [beta for beta, _ in itertools.groupby(f"{beta:.4g}" for beta in betas)]
+        assert " → ".join(without_repeats) in optimizer
 
 
 @pytest.mark.parametrize("name", ["linear", "constant_with_warmup", "inverse_sqrt", "onecycle"])
@@ -101,7 +112,8 @@ def test_the_peak_of_a_long_schedule_is_found_without_moving_it(name):
         scheduler = hf_clm.OneCycleLinear(optimizer, 5000)
     else:
         scheduler = get_scheduler(name, optimizer, num_warmup_steps=337, num_training_steps=5000)
-    course, rates = Forecast(optimizer, scheduler, 0).until(5000), []
+    course = Forecast(optimizer, scheduler, 0).until(5000)
+    rates = []
     for _ in range(5000):
         rates.append(optimizer.param_groups[0]["lr"])
         optimizer.step()
@@ -114,7 +126,9 @@ def test_deepspeeds_schedulers_are_read_as_its_engine_steps_them():
     from deepspeed.runtime.lr_schedules import WarmupDecayLR
 
     optimizer = torch.optim.AdamW([torch.zeros(1)])
-    scheduler, rates, forecasts = WarmupDecayLR(optimizer, 20, 1e-5, 1e-3, 5), [], []
+    scheduler = WarmupDecayLR(optimizer, total_num_steps=20, warmup_min_lr=1e-5, warmup_max_lr=1e-3, warmup_num_steps=5)
+    rates = []
+    forecasts = []
     for done in range(20):
         forecasts.append(Forecast(optimizer, scheduler, done).until(20))
         rates.append(optimizer.param_groups[0]["lr"])
@@ -126,12 +140,14 @@ def test_deepspeeds_schedulers_are_read_as_its_engine_steps_them():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "jumps"), [("onecycle", True), ("cosine", True), ("inverse_sqrt", False)])
-def test_an_extension_announces_its_jump(name, jumps, settings, capsys):
+def test_a_run_that_is_made_longer_announces_its_jump(name, jumps, settings, capsys):
     settings |= {"lr_scheduler_type": name, "warmup_steps": 1, "logging_strategy": "no"}
-    hf_clm.train(settings, max_steps=4, callbacks=[watcher := Watcher()])
+    watcher = Watcher()
+    hf_clm.train(settings, max_steps=4, callbacks=[watcher])
     checked = check({**settings, "max_steps": 8}, capsys)
     hf_clm.train(settings, max_steps=8, callbacks=[watcher])
-    expected = pytest.approx({step: watcher.rates[step] for step in (4, 5) if jumps}, rel=1e-3)
+    around_the_jump = {4: watcher.rates[4], 5: watcher.rates[5]} if jumps else {}
+    expected = pytest.approx(around_the_jump, rel=1e-3)
     for output in (checked, capsys.readouterr().out):
         assert stated_rates("".join(re.findall("learning rate jumps.*", output))) == expected
         planned = stated_rates(table(output, "Plan")["Schedule"])
@@ -148,7 +164,7 @@ def test_a_plain_resume_announces_no_jump_and_a_released_checkpoint_does(capsys)
 
 
 def test_the_planned_tokens_are_those_that_are_trained_on(settings, capsys):
-    rows = support.write_jsonl("even.jsonl", id_rows(10, 5, 5))
+    rows = support.write_jsonl("even.jsonl", id_rows(10, shortest=5, longest=5))
     hf_clm.train(settings, train_file=rows, dataloader_drop_last=False)
     output = capsys.readouterr().out
     assert table(output, "Plan")["Steps"].endswith("), 100 tokens in all")
@@ -159,9 +175,9 @@ def test_the_planned_tokens_are_those_that_are_trained_on(settings, capsys):
 def test_the_best_epoch_is_the_best_of_all_epochs(settings, capsys):
     hf_clm.train(settings, **RISING, eval_on_start=True)
     summary = table(capsys.readouterr().out, "Finished")
-    before, first, second = (
-        support.mean_loss(folder, HELD) for folder in (settings["model_name_or_path"], "out/epoch-1", "out/epoch-2")
-    )
+    before = support.mean_loss(settings["model_name_or_path"], HELD)
+    first = support.mean_loss("out/epoch-1", HELD)
+    second = support.mean_loss("out/epoch-2", HELD)
     assert before < first < second
     assert summary["Best epoch"].endswith(f"epoch-1, with eval/loss {first:.4f}")
     assert summary["Best score"] == f"eval/loss {before:.4f} before training"
@@ -176,23 +192,20 @@ def test_the_best_epoch_is_the_best_of_all_epochs(settings, capsys):
 def test_everything_describes_the_best_model_when_that_is_saved(settings, capsys):
     given = {**RISING, "learning_rate": 0.3, "eval_steps": 1, "save_steps": 3, "max_steps": 6}
     trainer = hf_clm.train(settings, **given, load_best_model_at_end=True)
-    summary, saved = table(capsys.readouterr().out, "Finished"), support.mean_loss("out", HELD)
+    summary = table(capsys.readouterr().out, "Finished")
+    saved = support.mean_loss("out", HELD)
     assert trainer.state.global_step == 6 and support.distance("out", "out/checkpoint-4") == 0
     assert summary["eval/loss"].endswith(f"{saved:.4f} at step 4") and "step 4" in summary["Model"]
     assert support.read("out", "eval_results.json")["eval_loss"] == pytest.approx(saved)
     assert float(overview("out")["evaluation loss"]) == float(card("out")["eval/loss"]) == round(saved, 4)
-    assert (card("out")["Steps"], card("out")["Tokens seen"]) == (
-        "4 (epoch 0.667)",
-        f"{logged('out', 'train/tokens')[3]}",
-    )
+    assert card("out")["Steps"] == "4 (epoch 0.667)"
+    assert card("out")["Tokens seen"] == str(logged("out", "train/tokens")[3])
     shutil.rmtree("out/checkpoint-4")
     trainer.save_model("again")
     assert (card("again")["Steps"], card("again")["eval/loss"]) == ("4", f"{saved:.4f}")
 
 
 def test_lora_is_named_and_counted(settings, capsys):
-    from safetensors.torch import load_file
-
     hf_clm.train(settings, lora_r=2, lora_target_modules=["q_proj", "up_proj"], max_steps=6)
     plan = table(capsys.readouterr().out, "Plan")
     whole = f"{AutoModelForCausalLM.from_pretrained('out').num_parameters():,} parameters"
@@ -204,25 +217,26 @@ def test_lora_is_named_and_counted(settings, capsys):
 
 
 @pytest.mark.slow
-def test_a_step_that_was_passed_over_counts_no_tokens_and_no_loss(settings, capsys):
-    rows = support.write_jsonl("even.jsonl", id_rows(32, 5, 5))
+def test_an_omitted_step_counts_no_tokens_and_no_loss(settings, capsys):
+    rows = support.write_jsonl("even.jsonl", id_rows(32, shortest=5, longest=5))
     given = {"train_file": rows, "max_steps": 4, "spike_guard": "rollback"}
     hf_clm.train(settings, **given, callbacks=[RaiseOnce(4, Spike(4, "planted"))])
-    output, losses = capsys.readouterr().out, logged("out", "train/loss")[:3]
+    output = capsys.readouterr().out
+    losses = logged("out", "train/loss")[:3]
     assert card("out")["Tokens seen"] == overview("out")["tokens"] == str(3 * 8 * 5)
     assert "step 4/4: no data" in output and "not finite" not in output
     assert support.read("out", "train_results.json")["train_loss"] == pytest.approx(sum(losses) / 3)
     assert "a rollback passed over: 1." in render_report([Path("out")])
 
 
-class StopAt(TrainerCallback):
+class StopAtStep3(TrainerCallback):
     def on_step_end(self, args, state, control, **kwargs):
         control.should_training_stop = state.global_step == 3
 
 
 def test_a_stream_that_a_callback_ends_between_logs(settings, capsys):
-    rows = support.write_jsonl("even.jsonl", id_rows(50, 5, 5))
-    hf_clm.train(settings, train_file=rows, streaming=True, max_steps=9, logging_steps=2, callbacks=[StopAt()])
+    rows = support.write_jsonl("even.jsonl", id_rows(50, shortest=5, longest=5))
+    hf_clm.train(settings, train_file=rows, streaming=True, max_steps=9, logging_steps=2, callbacks=[StopAtStep3()])
     assert table(capsys.readouterr().out, "Finished")["Trained"].startswith("3 of 9 steps")
     assert logged("out", "train/tokens") == [80, 120]
     assert [overview("out")[key] for key in ("state", "steps", "tokens")] == ["finished early, of 9 steps", "3", "120"]
