@@ -11,13 +11,18 @@ from benchmarks.forked import Ranks
 from hf_clm.checkpoints import manifests
 from tests import support
 
-REFUSED, KILLED, NOT_THE_OWNER = 2, 77, 78
+# Exit statuses.
+REFUSED = 2
+KILLED = 77
+NOT_THE_OWNER = 78  # Code other than RunFolder has changed the folder.
 # Runs a command, ends the process just before its nth change to the folder, and watches who makes the changes.
 WATCHED = f"""
 import itertools, os, sys, traceback
 from hf_clm.cli import main
 
-last, folder, changes = int(sys.argv[1]), os.path.abspath("out") + os.sep, itertools.count(1)
+kill_at = int(sys.argv[1])
+folder = os.path.abspath("out") + os.sep
+changes = itertools.count(1)
 
 def watch(event, arguments):
     writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
@@ -30,7 +35,7 @@ def watch(event, arguments):
     if "run_folder.py" not in callers and any(not name.startswith("_partial-") for name in names):
         traceback.print_stack()
         os._exit({NOT_THE_OWNER})
-    if names and next(changes) == last:
+    if names and next(changes) == kill_at:
         os._exit({KILLED})
 
 sys.addaudithook(watch)
@@ -52,7 +57,8 @@ COMMANDS = [*["train"] * 6, "start over", "named", "from its export", "evaluate"
 
 class User:
     def __init__(self, draw):
-        self.draw, self.files = draw, {}
+        self.draw = draw
+        self.files = {}
 
     def add_a_file(self):
         path = Path("out", self.draw.choice(NAMES))
@@ -104,9 +110,10 @@ def test_the_users_files_are_unchanged_and_a_whole_checkpoint_exists(seed, text_
     user = User(draw)
 
     def run(name, kill_at):
-        before, had_a_checkpoint = support.contents("out"), whole_checkpoints()
+        before = support.contents("out")
+        had_a_checkpoint = bool(whole_checkpoints())
         command = ["watched.py", str(kill_at), *arguments(name, settings, draw)]
-        status = Ranks(command, Path(), Path("log.txt")).wait()
+        status = Ranks(command, folder=Path(), log=Path("log.txt")).wait()
         output = f"{name} {command}\n{Path('log.txt').read_text()}"
 
         assert status in (0, REFUSED, KILLED), output
@@ -127,7 +134,9 @@ def test_the_users_files_are_unchanged_and_a_whole_checkpoint_exists(seed, text_
         assert len(statuses) < 60, "the history never got as far as a kill"
         if draw.random() < 0.5 and statuses[-1:] != [REFUSED]:
             user.add_a_file()
-        statuses.append(run(draw.choice(COMMANDS), draw.choice([0, draw.randint(1, 40), draw.randint(1, 160)])))
+        name = draw.choice(COMMANDS)
+        never_early_or_late = [0, draw.randint(1, 40), draw.randint(1, 160)]
+        statuses.append(run(name, kill_at=draw.choice(never_early_or_late)))
 
     # No history is a dead end: a user who does what the errors say gets a finished run.
     assert any(run("start over", kill_at=0) == 0 for _ in range(8)), Path("log.txt").read_text()

@@ -11,4 +11,5 @@ from benchmarks import chaos
 @pytest.mark.parametrize(("setup", "kills"), [("one process", 2), ("ZeRO-3", 1)])
 def test_killed_runs_end_bit_identical(setup, kills):
     outcome = chaos.run_setup(Path.cwd(), setup, kills, seed=1)
-    assert len(outcome.kills) == kills and outcome.problems == []
+    assert len(outcome.kills) == kills
+    assert outcome.problems == []

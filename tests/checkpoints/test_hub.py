@@ -1,3 +1,5 @@
+"""Pushing to a local stand-in for the hub."""
+
 import base64
 import json
 from pathlib import Path
@@ -18,7 +20,9 @@ class Hub:
     """Keeps each repository's files, and their names after every commit."""
 
     def __init__(self, **repositories):
-        self.files, self.history, self.address = repositories, {name: [] for name in repositories}, None
+        self.files = repositories
+        self.history = {name: [] for name in repositories}
+        self.address = None
 
     def answer(self, path, body):
         if path.endswith("repos/create"):
@@ -56,12 +60,16 @@ def test_push_to_hub(settings):
     whole, lora = hub.files["whole"], hub.files["lora"]
     assert "pushing it failed" not in output
     assert support.distance(load(whole["model.safetensors"]), "out") == 0
-    assert b"trained with hf-clm" in whole["README.md"] and "metrics.jsonl" in whole
+    assert b"trained with hf-clm" in whole["README.md"]
+    assert "metrics.jsonl" in whole
     assert not [name for name in whole if "/" in name or name.endswith((".pt", "_lock"))]
     uploaded = [*whole.values(), *lora.values()]
-    assert "hf_secret" not in output and not any(b"hf_secret" in data or data == b"private" for data in uploaded)
+    assert "hf_secret" not in output
+    assert not any(b"hf_secret" in data or data == b"private" for data in uploaded)
 
     assert support.distance(load(lora["model.safetensors"]), "lora") == 0
-    assert not stale & lora.keys() and theirs <= lora.keys()
+    assert not stale & lora.keys()
+    assert theirs <= lora.keys()
     assert lora["adapter/adapter_model.safetensors"] == Path("lora/adapter/adapter_model.safetensors").read_bytes()
-    assert "adapter/adapter_config.json" in hub.history["lora"][0] and "last-checkpoint/optimizer.pt" in lora
+    assert "adapter/adapter_config.json" in hub.history["lora"][0]
+    assert "last-checkpoint/optimizer.pt" in lora

@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from threading import Event
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import hf_clm
 from hf_clm import UserError
 from hf_clm.checkpoints import manifests
 from hf_clm.checkpoints.run_folder import RunFolder
+from hf_clm.checkpoints.saver import Saver
 from hf_clm.config.launch import planning_for
 from hf_clm.config.settings import from_python
 from hf_clm.errors import RunError
@@ -35,15 +37,18 @@ class DieAt(TrainerCallback):
 
 
 def killed(settings, step, **more):
+    """Train, and end abruptly once `step` steps are done."""
     with pytest.raises(Killed):
         hf_clm.train(settings, **more, callbacks=[DieAt(step)])
 
 
 def kept(folder="out"):
-    return sorted(int(path.name[11:]) for path in Path(folder).glob("checkpoint-*"))
+    """The steps of the checkpoints that are there."""
+    return sorted(int(path.name.removeprefix("checkpoint-")) for path in Path(folder).glob("checkpoint-*"))
 
 
 def history(folder):
+    """The logs, without their timings."""
     return [
         {key: value for key, value in line.items() if not key.endswith(("second", "runtime"))}
         for line in support.lines(folder)
@@ -95,13 +100,15 @@ def test_a_resumed_run_is_the_uninterrupted_one(given, step, settings):
 )
 def test_which_checkpoints_stay(given, steps, settings):
     hf_clm.train(settings, **given)
-    assert kept() == steps and Path("out/epoch-1").is_dir()
+    assert kept() == steps
+    assert Path("out/epoch-1").is_dir()
     for folder in Path("out").glob("*-[0-9]*"):
         assert manifests.damage(folder) is None
         AutoModelForCausalLM.from_pretrained(folder)
 
 
 def flip(path):
+    """Change one bit of a file."""
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1
     path.write_bytes(data)
@@ -109,21 +116,21 @@ def flip(path):
 
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize(
-    ("name", "harm"),
+    ("name", "harm", "problem"),
     [
-        ("optimizer.pt", Path.unlink),
-        ("model.safetensors", flip),
-        ("rng_state.pth", lambda p: p.write_bytes(b"")),
-        ("manifest.json", lambda p: p.write_text("{")),
+        ("optimizer.pt", Path.unlink, "optimizer.pt is missing"),
+        ("model.safetensors", flip, "model.safetensors has been altered"),
+        ("rng_state.pth", lambda path: path.write_bytes(b""), "rng_state.pth has the wrong size"),
+        ("manifest.json", lambda path: path.write_text("{"), "its manifest.json is missing or unreadable"),
     ],
 )
-def test_a_damaged_checkpoint_is_passed_over(name, harm, settings, capsys):
+def test_a_damaged_checkpoint_is_not_used(name, harm, problem, settings, capsys):
     hf_clm.train(settings, output_dir="whole")
     killed(settings, 5, save_steps=2)
     harm(Path("out/checkpoint-4", name))
     shutil.copytree("out", "hopeless")
     hf_clm.train(settings)
-    assert f"checkpoint-4: {'its ' * (name == 'manifest.json')}{name}" in capsys.readouterr().err
+    assert f"checkpoint-4: {problem}" in capsys.readouterr().err
     assert distance("out", "whole") == 0
     harm(Path("hopeless/checkpoint-2", name))
     with pytest.raises(UserError, match="none is whole"):
@@ -144,7 +151,9 @@ def test_a_finished_run_changes_nothing_and_starts_over_only_when_told_twice(set
         hf_clm.train(settings, global_batch_size=64, overwrite_output_dir=True, resume_from_checkpoint=False)
     assert contents("out") == before
     hf_clm.train(settings, max_steps=2, overwrite_output_dir=True, resume_from_checkpoint=False)
-    assert kept() == [2] and not Path("out/epoch-1").exists() and Path("out/notes.txt").exists()
+    assert kept() == [2]
+    assert not Path("out/epoch-1").exists()
+    assert Path("out/notes.txt").exists()
     assert logged("out", "optimizer_step") == [2, 2]
 
 
@@ -185,7 +194,8 @@ def test_a_longer_run_or_another_rate_continues_on_the_new_schedule(schedule, ch
 def test_a_finished_run_can_be_made_longer(settings):
     hf_clm.train(settings, max_steps=4)
     hf_clm.train(settings, max_steps=7)
-    assert kept() == [6, 7] and distance("out", "out/checkpoint-7") == 0
+    assert kept() == [6, 7]
+    assert distance("out", "out/checkpoint-7") == 0
 
 
 @pytest.mark.slow
@@ -197,17 +207,15 @@ def test_a_named_checkpoint_given_again_goes_on_from_where_it_got_to(settings, c
     capsys.readouterr()
     hf_clm.train(branch)
     assert "resuming after step 6" in capsys.readouterr().out
-    assert distance("out", "elsewhere") == 0 and history("out") == history("elsewhere")
+    assert distance("out", "elsewhere") == 0
+    assert history("out") == history("elsewhere")
 
 
 def test_a_stock_trainers_folder_is_refused_unless_its_checkpoint_is_named(settings, base):
     rows = [{"input_ids": row} for row in support.id_rows(50)]
-    Trainer(
-        AutoModelForCausalLM.from_pretrained(base),
-        TrainingArguments("out", max_steps=2, use_cpu=True),
-        hf_clm.ClmCollator(),
-        rows,
-    ).train()
+    args = TrainingArguments("out", max_steps=2, use_cpu=True)
+    model = AutoModelForCausalLM.from_pretrained(base)
+    Trainer(model, args, data_collator=hf_clm.ClmCollator(), train_dataset=rows).train()
     settings |= {"model_name_or_path": base, "recipe": "trainer"}
     with pytest.raises(UserError, match="holds a different run"):
         hf_clm.train(settings)
@@ -236,13 +244,16 @@ def test_resuming_runs_no_code_from_the_checkpoint(settings):
 def test_a_full_disk_leaves_the_earlier_checkpoints_whole(settings, monkeypatch):
     hf_clm.train(settings, output_dir="whole")
     save = torch.save
+
+    def save_until_the_disk_is_full(value, path):
+        save(value, "/dev/full" if "checkpoint-4" in str(path) else path)
+
     with monkeypatch.context() as patch:
-        patch.setattr(
-            torch, "save", lambda value, path: save(value, "/dev/full" if "checkpoint-4" in str(path) else path)
-        )
+        patch.setattr(torch, "save", save_until_the_disk_is_full)
         with pytest.raises(RunError, match=r"cannot write .*checkpoint-4.*make space"):
             hf_clm.train(settings, save_steps=2, save_total_limit=1)
-    assert kept() == [2] and not list(Path("out").glob("_partial*"))
+    assert kept() == [2]
+    assert not list(Path("out").glob("_partial*"))
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda path: shutil._ntuple_diskusage(1, 1, 1000))
         with pytest.raises(UserError, match="Make space"):
@@ -252,24 +263,25 @@ def test_a_full_disk_leaves_the_earlier_checkpoints_whole(settings, monkeypatch)
 
 
 def test_a_background_write_holds_the_state_of_its_own_step(settings, monkeypatch):
-    from threading import Event
-
-    from hf_clm.checkpoints.saver import Saver
-
     hf_clm.train(settings, output_dir="whole", save_steps=4)
-    moved_on, write = Event(), Saver._write
+    moved_on = Event()
+    write = Saver._write
 
     class Signal(TrainerCallback):
         def on_step_end(self, args, state, control, **_):
             if state.global_step == 5:
                 moved_on.set()
 
-    monkeypatch.setattr(Saver, "_write", lambda *parts: write(*parts) if moved_on.wait(30) else 1 / 0)
+    def write_after_the_next_step(*arguments):
+        assert moved_on.wait(30), "training waited for the write"
+        write(*arguments)
+
+    monkeypatch.setattr(Saver, "_write", write_after_the_next_step)
     hf_clm.train(settings, save_steps=4, callbacks=[Signal()])
     assert distance("out/checkpoint-4", "whole/checkpoint-4") == 0
-    torch.testing.assert_close(
-        *(torch.load(f"{run}/checkpoint-4/optimizer.pt")["state"] for run in ("out", "whole")), rtol=0, atol=0
-    )
+    written = torch.load("out/checkpoint-4/optimizer.pt")["state"]
+    expected = torch.load("whole/checkpoint-4/optimizer.pt")["state"]
+    torch.testing.assert_close(written, expected, rtol=0, atol=0)
 
 
 class OutOfMemory(TrainerCallback):
@@ -284,11 +296,11 @@ class OutOfMemory(TrainerCallback):
 
 
 def test_out_of_memory_under_fsdp_shards_the_gradients_before_it_shrinks_the_micro_batch(settings):
+    given = {"fsdp": True, "global_batch_size": 32, "per_device_train_batch_size": 8}
     with planning_for(2):
-        job = prepare_job(
-            from_python(settings, {"fsdp": True, "global_batch_size": 32, "per_device_train_batch_size": 8}, ())
-        )
-    folder, tried = RunFolder(Path("out")), [MicroBatchPlan(8)]
+        job = prepare_job(from_python(settings, given, ()))
+    folder = RunFolder(Path("out"))
+    tried = [MicroBatchPlan(8)]
     for _ in range(2):
         with pytest.raises(RunError, match="sharded gradients"):
             recovery.after_out_of_memory(job, folder, tried[-1], may_split=True)
@@ -297,13 +309,13 @@ def test_out_of_memory_under_fsdp_shards_the_gradients_before_it_shrinks_the_mic
 
 
 @pytest.mark.slow
-def test_out_of_memory_goes_on_with_smaller_passes(settings, base):
+def test_out_of_memory_goes_on_with_smaller_micro_batches(settings, base):
     settings["model_name_or_path"] = base
     hf_clm.train(settings, output_dir="whole")
-    assert (
-        hf_clm.train(settings, merge_micro_batches=4, callbacks=[OutOfMemory(2)]).args.per_device_train_batch_size == 2
-    )
-    assert distance("out", "whole") < 1e-5 and logged("out", "optimizer_step") == logged("whole", "optimizer_step")
+    trainer = hf_clm.train(settings, merge_micro_batches=4, callbacks=[OutOfMemory(2)])
+    assert trainer.args.per_device_train_batch_size == 2
+    assert distance("out", "whole") < 1e-5
+    assert logged("out", "optimizer_step") == logged("whole", "optimizer_step")
     model = AutoModelForCausalLM.from_pretrained(base)
     hf_clm.train(
         support.without(settings, "model_name_or_path"),

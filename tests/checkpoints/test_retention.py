@@ -19,25 +19,22 @@ from tests.support import contents, distance, read
 BEST = {"load_best_model_at_end": True, "greater_is_better": True, "eval_steps": 2, "save_steps": 2}
 
 
-class Steps(TrainerCallback):
+class Beginnings(TrainerCallback):
+    """Notes the step and the checkpoints on disk, each time that training begins."""
+
     def __init__(self):
-        self.starts = []
+        self.steps = []
+        self.checkpoints = []
 
     def on_train_begin(self, args, state, control, **_):
-        self.starts.append(state.global_step)
+        self.steps.append(state.global_step)
+        self.checkpoints.append(kept())
 
 
-class Kept(TrainerCallback):
-    def __init__(self):
-        self.at_each_start = []
-
-    def on_train_begin(self, args, state, control, **_):
-        self.at_each_start.append(kept())
-
-
-def start_of(settings, **more):
-    hf_clm.train(settings, **more, callbacks=[steps := Steps()])
-    return steps.starts
+def beginnings(settings, callbacks=(), **more):
+    seen = Beginnings()
+    hf_clm.train(settings, **more, callbacks=[*callbacks, seen])
+    return seen
 
 
 @pytest.mark.slow
@@ -45,8 +42,7 @@ def start_of(settings, **more):
 def test_a_rollback_never_removes_the_last_checkpoint(limit, back_to, first, settings):
     given = {"spike_guard": "rollback", "max_steps": 30, "save_steps": 8, "save_total_limit": limit}
     given |= {"eval_strategy": "no", "export_epochs": False}
-    hf_clm.train(settings, **given, callbacks=[Poison({27, 28, 29}), steps := Steps()])
-    assert steps.starts == [0, 24, 24, back_to]
+    assert beginnings(settings, **given, callbacks=[Poison({27, 28, 29})]).steps == [0, 24, 24, back_to]
     assert read("out", "ledger.json")["train"]["passed_over_steps"] == list(range(first, 30))
 
 
@@ -64,7 +60,8 @@ def test_a_kill_within_a_rollback_does_not_bring_back_what_it_gave_up(settings, 
     with monkeypatch.context() as patch, pytest.raises(Killed):
         patch.setattr(retention, "_remove", die_in_the_third)
         hf_clm.train(settings, **given, callbacks=[Poison({23, 24, 25})])
-    assert start_of(settings, **given) == [4] and distance("out", "whole") == 0
+    assert beginnings(settings, **given).steps == [4]
+    assert distance("out", "whole") == 0
 
 
 @pytest.mark.slow
@@ -89,29 +86,29 @@ def test_the_next_start_finishes_a_removal_that_was_killed(limit, newest, rollba
     with monkeypatch.context() as patch, pytest.raises(Killed):
         patch.setattr(retention, "_remove", die)
         hf_clm.train(settings, **given, callbacks=[Poison(spikes)])
-    hf_clm.train(settings, **given, callbacks=[Poison(spikes), again := Kept()])
-    assert again.at_each_start[0] == left
-    assert kept() == kept("whole") and distance("out", "whole") == 0
+    assert beginnings(settings, **given, callbacks=[Poison(spikes)]).checkpoints[0] == left
+    assert kept() == kept("whole")
+    assert distance("out", "whole") == 0
 
 
-def test_a_start_that_passes_over_a_damaged_checkpoint_prunes_nothing(settings):
+def test_a_start_that_cannot_use_the_newest_checkpoint_prunes_nothing(settings):
     killed(settings, 7, save_steps=2)
     flip(Path("out/checkpoint-6/model.safetensors"))
-    hf_clm.train(settings, save_steps=2, save_total_limit=1, callbacks=[seen := Kept()])
-    assert seen.at_each_start == [[2, 4, 6]]
+    assert beginnings(settings, save_steps=2, save_total_limit=1).checkpoints == [[2, 4, 6]]
 
 
 def test_the_best_and_the_last_stay_at_a_limit_of_one(settings):
     trainer = hf_clm.train(settings, **BEST, save_total_limit=1)
-    assert kept() == [2, 12] and distance("out", "out/checkpoint-2") == 0 and trainer.args.save_total_limit == 1
-    assert start_of(settings, **BEST, save_total_limit=1, num_train_epochs=3) == [12]
+    assert kept() == [2, 12]
+    assert distance("out", "out/checkpoint-2") == 0
+    assert trainer.args.save_total_limit == 1
+    assert beginnings(settings, **BEST, save_total_limit=1, num_train_epochs=3).steps == [12]
 
 
 def test_the_best_model_is_saved_also_between_the_steps_that_save(settings):
     hf_clm.train(settings, **{**BEST, "save_steps": 4})
-    assert support.mean_loss("out", support.id_rows(7, seed=1)) == pytest.approx(
-        max(support.logged("out", "eval/loss"))
-    )
+    best_loss = max(support.logged("out", "eval/loss"))
+    assert support.mean_loss("out", support.id_rows(7, seed=1)) == pytest.approx(best_loss)
 
 
 @pytest.mark.slow_after_first
@@ -138,15 +135,15 @@ def test_a_moved_run_that_began_from_a_named_checkpoint_goes_on(source, settings
     if source == "deleted":
         shutil.rmtree("new/trunk")
     moved = {"output_dir": f"new/{folder}", "resume_from_checkpoint": "new/trunk/checkpoint-2"}
-    assert start_of(settings, **moved) == [8]
-    assert start_of(settings, **moved, num_train_epochs=3) == [12]
+    assert beginnings(settings, **moved).steps == [8]
+    assert beginnings(settings, **moved, num_train_epochs=3).steps == [12]
 
 
 def test_what_a_named_resume_left_behind_is_not_continued_by_itself(settings):
     settings |= {"save_steps": 4}
     hf_clm.train(settings)
     killed(settings, 5, resume_from_checkpoint="out/checkpoint-4", learning_rate=5e-3)
-    assert start_of(settings, learning_rate=5e-3, resume_from_checkpoint=True) == [4]
+    assert beginnings(settings, learning_rate=5e-3, resume_from_checkpoint=True).steps == [4]
 
 
 @pytest.mark.slow_after_first
@@ -156,9 +153,10 @@ def test_the_original_length_of_an_extended_run_is_still_finished(step, settings
     hf_clm.train(settings, max_steps=4)
     killed(settings, step, max_steps=20)
     before = contents("out")
-    assert start_of(settings, max_steps=4) == [] and "is finished" in capsys.readouterr().out
+    assert beginnings(settings, max_steps=4).steps == []
+    assert "is finished" in capsys.readouterr().out
     assert contents("out") == before
-    assert start_of(settings, max_steps=20) == [step - 1]
+    assert beginnings(settings, max_steps=20).steps == [step - 1]
     with pytest.raises(UserError, match="steps was 20 and is now 4"):
         hf_clm.train(settings, max_steps=4)
 
@@ -169,7 +167,8 @@ def test_a_change_that_no_checkpoint_holds_can_be_taken_back(change, settings):
     hf_clm.train(settings, output_dir="whole")
     killed(settings, 8)
     killed(settings, 8, **change)
-    assert start_of(settings) == [6] and distance("out", "whole") == 0
+    assert beginnings(settings).steps == [6]
+    assert distance("out", "whole") == 0
 
 
 @pytest.mark.parametrize(("strategy", "remedy"), [("no", "trained again from step 0"), (None, "from checkpoint-4")])
@@ -178,7 +177,8 @@ def test_a_lost_final_model_is_explained(strategy, remedy, settings, capsys):
     Path("out/model.safetensors").unlink()
     hf_clm.train(settings, save_strategy=strategy, max_steps=4)
     warning = capsys.readouterr().err
-    assert "model.safetensors is missing" in warning and remedy in warning
+    assert "model.safetensors is missing" in warning
+    assert remedy in warning
 
 
 def test_a_run_that_a_callback_ended_is_not_trained_further_after_a_kill_before_its_export(settings):
@@ -191,7 +191,8 @@ def test_a_run_that_a_callback_ended_is_not_trained_further_after_a_kill_before_
 
     with pytest.raises(Killed):
         hf_clm.train(settings, callbacks=[Ends()])
-    assert hf_clm.train(settings).state.global_step == 3 and distance("out", "out/checkpoint-3") == 0
+    assert hf_clm.train(settings).state.global_step == 3
+    assert distance("out", "out/checkpoint-3") == 0
     assert hf_clm.train(settings, num_train_epochs=3).state.global_step == 18
 
 
@@ -231,7 +232,8 @@ def test_a_step_that_is_saved_twice_is_never_without_its_checkpoint(settings, mo
 def stock_checkpoint(base, **given):
     rows = [{"input_ids": row} for row in support.id_rows(50)]
     args = TrainingArguments("stock", max_steps=12, save_steps=3, use_cpu=True, **given)
-    trainer = Trainer(AutoModelForCausalLM.from_pretrained(base), args, hf_clm.ClmCollator(), rows)
+    model = AutoModelForCausalLM.from_pretrained(base)
+    trainer = Trainer(model, args, data_collator=hf_clm.ClmCollator(), train_dataset=rows)
     trainer.train()
     return trainer
 
@@ -258,10 +260,10 @@ def test_a_stock_checkpoint_goes_on_under_our_defaults_with_each_parameters_own_
 def test_a_trainer_on_its_own_finds_a_stock_trainers_last_checkpoint(base):
     rows = stock_checkpoint(base).train_dataset
     args = hf_clm.ClmTrainingArguments("stock", max_steps=13, use_cpu=True)
-    hf_clm.ClmTrainer(AutoModelForCausalLM.from_pretrained(base), args, None, rows, callbacks=[steps := Steps()]).train(
-        True
-    )
-    assert steps.starts == [12]
+    seen = Beginnings()
+    trainer = hf_clm.ClmTrainer(AutoModelForCausalLM.from_pretrained(base), args, train_dataset=rows, callbacks=[seen])
+    trainer.train(resume_from_checkpoint=True)
+    assert seen.steps == [12]
 
 
 def test_a_stock_checkpoint_of_another_optimizer_is_refused(settings, base):

@@ -24,6 +24,7 @@ RELEASE = support.ROOT / "tests/release/format-1"
 
 
 def mine(*names):
+    """Write files as a user would, and return them for `unchanged`."""
     for name in names:
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(f"my own {name}")
@@ -35,6 +36,7 @@ def unchanged(before):
 
 
 def refused(message, settings, **more):
+    """Check that training raises and changes no file. Returns the error's text."""
     before = contents(".")
     with pytest.raises(UserError, match=message) as error:
         hf_clm.train(settings, **more)
@@ -42,8 +44,8 @@ def refused(message, settings, **more):
     return str(error.value)
 
 
-def flags(settings):
-    return support.command(settings)[-1:]
+def settings_file(settings):
+    return support.command(settings)[-1]
 
 
 @pytest.fixture
@@ -92,10 +94,13 @@ def test_other_files_survive_training_pruning_extending_and_starting_over(settin
     hf_clm.train(settings, profile_steps=1)
     before |= mine("out/checkpoint-4/scores.txt", "out/epoch-1/model.gguf")
     hf_clm.train(settings, num_train_epochs=4, save_total_limit=1)
-    assert unchanged(before) and os.listdir("out/checkpoint-4") == ["scores.txt"]
+    assert unchanged(before)
+    assert os.listdir("out/checkpoint-4") == ["scores.txt"]
     hf_clm.train(settings, **START_OVER, seed=1)
     hf_clm.train(settings, seed=1, output_dir="clean")
-    assert unchanged(before) and os.listdir("out/profile") == ["a"] and not Path("out/epoch-3").exists()
+    assert unchanged(before)
+    assert os.listdir("out/profile") == ["a"]
+    assert not Path("out/epoch-3").exists()
     assert distance("out/checkpoint-4", "clean") == distance("out/epoch-1", "clean/epoch-1") == 0
 
 
@@ -141,15 +146,17 @@ def test_every_other_command_refuses_too(settings, capsys):
     hf_clm.train(settings, output_dir="run")
     before = mine("out/ledger.json", "out/metrics.jsonl", "run/report.html", "page.html")
     refused("(?s)metrics.jsonl.*ledger.json", settings, do_eval=True)
-    for command in (["prepare", *flags(settings)], ["check", *flags(settings)]):
-        assert main(command) == 2 and "out/ledger.json" in capsys.readouterr().err
+    for command in (["prepare", settings_file(settings)], ["check", settings_file(settings)]):
+        assert main(command) == 2
+        assert "out/ledger.json" in capsys.readouterr().err
     assert main(["report", "run"]) == main(["report", "run", "-o", "page.html"]) == 2
     assert main(["report", "run", "-o", "new.html"]) == main(["report", "run", "-o", "new.html"]) == 0
-    assert unchanged(before) and sorted(os.listdir("out")) == ["ledger.json", "metrics.jsonl"]
+    assert unchanged(before)
+    assert sorted(os.listdir("out")) == ["ledger.json", "metrics.jsonl"]
 
 
 def test_preparing_and_evaluating_leave_a_folder_that_a_run_can_use(settings):
-    assert main(["prepare", *flags(settings)]) == 0
+    assert main(["prepare", settings_file(settings)]) == 0
     hf_clm.train(settings, do_eval=True)
     hf_clm.train(settings, do_eval=True)
     assert hf_clm.train(settings).state.global_step == 4
@@ -169,7 +176,8 @@ def test_a_checkpoint_from_elsewhere_does_not_replace_a_run(settings):
 def test_a_stock_trainers_checkpoints_are_never_replaced(settings, base):
     rows = [{"input_ids": row} for row in support.id_rows(50)]
     args = TrainingArguments("out", max_steps=3, save_steps=1, use_cpu=True)
-    Trainer(AutoModelForCausalLM.from_pretrained(base), args, hf_clm.ClmCollator(), rows).train()
+    model = AutoModelForCausalLM.from_pretrained(base)
+    Trainer(model, args, data_collator=hf_clm.ClmCollator(), train_dataset=rows).train()
     refused("checkpoint-2, which hf-clm did not write", settings, resume_from_checkpoint="out/checkpoint-1")
     refused("checkpoint-1, which hf-clm did not write", settings, **START_OVER)
     before = contents(".")
@@ -189,11 +197,11 @@ def test_a_file_that_appears_during_the_run_costs_neither_it_nor_the_model(setti
     assert distance(next(Path("out").glob("model-*")), "out/checkpoint-4") == 0
 
 
-def test_a_trainer_on_its_own_keeps_the_rule(base, tokenizer):
+def test_a_trainer_on_its_own_keeps_the_rule(base):
     def trainer():
         rows = [{"input_ids": row} for row in support.id_rows(16)]
         args = hf_clm.ClmTrainingArguments("out", max_steps=2, use_cpu=True)
-        return hf_clm.ClmTrainer(AutoModelForCausalLM.from_pretrained(base), args, None, rows)
+        return hf_clm.ClmTrainer(AutoModelForCausalLM.from_pretrained(base), args, train_dataset=rows)
 
     trainer().train()
     again = trainer()
@@ -218,7 +226,8 @@ def test_a_folder_of_the_last_release_starts_over_and_keeps_others_files(finish_
         Path("out", ownership.RECORD).unlink()
     before = mine("out/notes.txt", "out/samples.jsonl", "out/epoch-1/notes.txt", "out/profile/notes.txt")
     hf_clm.train("settings.json", **START_OVER, max_steps=1)
-    assert unchanged(before) and os.listdir("out/epoch-1") == ["notes.txt"]
+    assert unchanged(before)
+    assert os.listdir("out/epoch-1") == ["notes.txt"]
     assert [path.name for path in Path("out").glob("checkpoint-*")] == ["checkpoint-1"]
     assert support.logged("out", "optimizer_step") == [1, 1]
 
@@ -232,7 +241,8 @@ def test_a_folder_of_the_last_release_that_was_killed_while_its_final_model_was_
     for name in ("config.json", "manifest.json"):
         Path("out", name).rename(f"out/_partial-model/{name}")
     hf_clm.train("out/args.json")
-    assert distance("out", finished) == 0 and Path("out/config.json").exists()
+    assert distance("out", finished) == 0
+    assert Path("out/config.json").exists()
 
 
 def test_trainers_other_writers_keep_the_rule(settings):
@@ -251,7 +261,8 @@ def test_trainers_other_writers_keep_the_rule(settings):
     before = mine("out/README.md")
     with pytest.raises(UserError, match=r"README\.md"):
         write_all(trainer)
-    assert unchanged(before) and Path("out/checkpoint-6/optimizer.pt").exists()
+    assert unchanged(before)
+    assert Path("out/checkpoint-6/optimizer.pt").exists()
 
 
 def test_a_line_that_the_user_adds_to_a_log_is_not_cut_off(settings):
@@ -306,7 +317,8 @@ def test_no_other_module_removes_replaces_or_truncates():
     destructive = {"unlink", "rmtree", "rmdir", "rename", "truncate", "move", "removedirs"}
     # These remove only their own temporary files, and parts of the token store.
     elsewhere = {"system/disk.py", "system/exit_status.py", "data/store/index.py", "data/store/part_writer.py"}
-    package, found = Path(hf_clm.__file__).parent, set()
+    package = Path(hf_clm.__file__).parent
+    found = set()
     for file in package.rglob("*.py"):
         calls = [node for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.Call)]
         if any(getattr(call.func, "attr", None) in destructive for call in calls):

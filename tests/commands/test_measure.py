@@ -1,3 +1,5 @@
+"""hf-clm check --measure."""
+
 import gc
 import json
 from pathlib import Path
@@ -6,15 +8,14 @@ import pytest
 import torch
 
 import hf_clm
-from hf_clm.cli import main
 from hf_clm.speed.objective import Objective
 from hf_clm.system import device
 from tests import support
+from tests.commands.test_cli import command
 
 
 def measure(settings, *flags):
-    Path("run.json").write_text(json.dumps(settings))
-    return main(["check", "run.json", "--measure", *flags])
+    return command("check", settings, "--measure", *flags)
 
 
 @pytest.mark.slow
@@ -23,7 +24,7 @@ def test_it_runs_the_runs_own_first_steps_and_leaves_its_folder_alone(settings, 
     hf_clm.train(settings)
     before = support.contents(".")
     capsys.readouterr()
-    gc.collect()  # or the estimate would count what earlier tests left in this process
+    gc.collect()  # Otherwise the estimate would count what earlier tests left in this process.
     device.cpu().release_memory()
     assert measure(settings, "--json", "--measure_steps", "4") == 0
     found = json.loads(capsys.readouterr().out)
@@ -31,20 +32,19 @@ def test_it_runs_the_runs_own_first_steps_and_leaves_its_folder_alone(settings, 
     assert all(support.contents("out")[path] == before[path] for path in support.contents("out"))
 
     tuned, plain = found["tuned"], found["plain"]
-    for path in (tuned, plain):
-        assert path["losses"] == pytest.approx(support.logged("out", "train/loss")[:4], abs=1e-5)
-        assert path["tokens_per_second"] > 0 and 0 < path["mfu"] < 1 and path["peak_memory_bytes"] > 2**27
-        assert path["expected_seconds"] > path["seconds_to_first_step"] > 0
-    assert found["largest_loss_difference"] == max(
-        abs(a - b) for a, b in zip(tuned["losses"], plain["losses"], strict=True)
-    )
+    for timing in (tuned, plain):
+        assert timing["losses"] == pytest.approx(support.logged("out", "train/loss")[:4], abs=1e-5)
+        assert timing["tokens_per_second"] > 0
+        assert 0 < timing["mfu"] < 1
+        assert timing["peak_memory_bytes"] > 2**27
+        assert timing["expected_seconds"] > timing["seconds_to_first_step"] > 0
+    differences = [abs(one - other) for one, other in zip(tuned["losses"], plain["losses"], strict=True)]
+    assert found["largest_loss_difference"] == max(differences)
     assert found["speed_up"] == tuned["tokens_per_second"] / plain["tokens_per_second"]
     assert (found["steps"], found["run_steps"]) == (4, 7)
     assert tuned["peak_memory_bytes"] == pytest.approx(found["estimated_memory_bytes"], rel=0.2)
-    assert (
-        "head loss in chunks" in tuned["parts_that_ran"]
-        and plain["parts_that_ran"] == tuned["parts_that_did_not_run"] == []
-    )
+    assert "head loss in chunks" in tuned["parts_that_ran"]
+    assert plain["parts_that_ran"] == tuned["parts_that_did_not_run"] == []
 
 
 def test_the_table(settings, capsys):
@@ -79,8 +79,8 @@ def test_a_plain_path_that_does_not_fit(settings, monkeypatch, capsys):
     ],
 )
 def test_mistakes(flags, words, settings, capsys):
-    Path("run.json").write_text(json.dumps(settings))
-    assert main(["check", "run.json", *flags]) == 2 and words in capsys.readouterr().err
+    assert command("check", settings, *flags) == 2
+    assert words in capsys.readouterr().err
 
 
 @pytest.mark.slow
@@ -89,5 +89,6 @@ def test_on_two_processes(settings):
     check = ("-m", "hf_clm", "check", "--measure", "--json")
     output = support.forked({**settings, "fsdp": True, "max_steps": 3}, processes=2, target=check)
     (found,) = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
-    assert found["processes"] == 2 and not Path("out").exists()
+    assert found["processes"] == 2
+    assert not Path("out").exists()
     assert found["tuned"]["losses"] == pytest.approx(support.logged("one", "train/loss"), abs=1e-5)
