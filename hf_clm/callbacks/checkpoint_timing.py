@@ -40,7 +40,9 @@ class CheckpointTimingCallback(TrainerCallback):
     def on_epoch_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
     ) -> None:
-        self._ask(control, wanted=self.enabled)
+        # Trainer calls on_save whenever a save is asked for, so one that would add nothing is not asked for.
+        has_news = control.should_log or control.should_evaluate or not self.saver.has_saved(state)
+        self._ask(control, wanted=self.enabled and has_news)
 
     def on_evaluate(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object

@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from hf_clm.callbacks.events import Event, add_to_log
 from hf_clm.evaluation.step_loss import StepLoss
 
 
@@ -24,17 +25,12 @@ class TrainingLossCallback(TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
     ) -> None:
-        self.began_after = self.last_logged = state.global_step
+        self.began_after = state.global_step
+        self.last_logged = state.global_step
         self.step_loss.begin(state)
 
-    def on_log(
-        self,
-        args: TrainingArguments,
-        state: TrainerState,
-        control: TrainerControl,
-        logs: dict[str, float],
-        **kwargs: object,
-    ) -> None:
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object) -> None:
+        logs = Event(kwargs).logs
         corrected = {}
         # A user's step may log a "loss" of its own, before the step is counted.
         if "loss" in logs and state.global_step > self.last_logged:
@@ -47,8 +43,7 @@ class TrainingLossCallback(TrainerCallback):
             corrected["train_loss"] = self._over_steps_with_data(
                 logs["train_loss"], self.began_after, state.global_step
             )
-        logs.update(corrected)
-        state.log_history[-1].update(corrected)
+        add_to_log(logs, state.log_history, corrected)
 
     def _over_steps_with_data(self, mean: float, after: int, until: int) -> float:
         steps = until - after

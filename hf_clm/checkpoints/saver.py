@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from transformers import Trainer
+from transformers import Trainer, TrainerState
 from transformers.trainer_callback import ExportableState, TrainerCallback
 from transformers.training_args import ParallelMode
 
@@ -60,6 +60,13 @@ class Saver:
         self.folder = folder
         self.resumed_from = resumed_from
         self.resumed_at = catalog.Checkpoint.at(resumed_from).step if resumed_from else 0
+
+    def has_saved(self, state: TrainerState) -> bool:
+        """Whether the last checkpoint is of this step, and holds every log so far."""
+        return self._last is not None and (self._last.step, self._last.logs) == (
+            state.global_step,
+            len(state.log_history),
+        )
 
     def failed(self) -> bool:
         return self._writing is not None and self._writing.done() and self._writing.exception() is not None

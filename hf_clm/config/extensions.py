@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from torch import nn
 from transformers import Trainer, TrainerCallback
 
+from hf_clm.system import internals
+
 _OUR_MODULES = ("hf_clm.", "transformers.")
 
 
@@ -37,6 +39,8 @@ class Extensions:
             loss = "your compute_loss_func"
         if loss is None and _overrides_a_stock_forward(model):
             loss = "your model's forward"
+        if loss is None and _has_own_loss_function(model):
+            loss = "your model's loss_function"
         optimizer = overridden(trainer, "create_optimizer", "get_optimizer_cls_and_kwargs")
         if arguments.get("optimizer_cls_and_kwargs"):
             optimizer = "your optimizer_cls_and_kwargs"
@@ -75,6 +79,11 @@ def _overrides_a_stock_forward(model: nn.Module) -> bool:
     owners = [owner for owner in type(model).__mro__ if "forward" in vars(owner)]
     is_stock = [owner.__module__.startswith("transformers.models.") for owner in owners]
     return any(is_stock) and not is_stock[0]
+
+
+def _has_own_loss_function(model: nn.Module) -> bool:
+    function = internals.own_loss_function(model)
+    return function is not None and not getattr(function, "__module__", "").startswith(_OUR_MODULES)
 
 
 def overridden(subject: object, *methods: str) -> str | None:

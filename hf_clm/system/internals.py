@@ -139,8 +139,8 @@ def bare_copy(model: nn.Module) -> nn.Module:
         return copies[id(value)]
 
     def copy_module(original: nn.Module) -> None:
-        own_class: type[nn.Module] = next(base for base in type(original).__mro__ if not issubclass(base, FSDPModule))
-        module = object.__new__(own_class)
+        own_class = next(base for base in type(original).__mro__ if not issubclass(base, FSDPModule))
+        module = cast(nn.Module, object.__new__(own_class))
         copies[id(original)] = module
         nn.Module.__init__(module)  # this gives it empty tables of hooks, which are not copied over
         left_out = {*vars(module), *_WRAPPING}
@@ -213,9 +213,14 @@ def attention_set_to(config: "PreTrainedConfig", name: str) -> Iterator[None]:
         text_config._attn_implementation = before
 
 
+def own_loss_function(model: nn.Module) -> Callable[..., object] | None:
+    """What `model.loss_function` was set to. None where the model finds its loss by its type."""
+    return vars(model).get("_loss_function")
+
+
 @contextmanager
 def loss_function_set_to(model: "PreTrainedModel", function: Callable[..., object]) -> Iterator[None]:
-    own = vars(model).get("_loss_function")  # None where the model finds its loss by its type
+    own = own_loss_function(model)
     model.loss_function = function
     try:
         yield

@@ -3,6 +3,7 @@
 import copy
 from pathlib import Path
 from threading import Event
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -90,6 +91,18 @@ def test_a_model_whose_forward_weighs_tokens():
         }
 
     assert_train_alike(our_trainer(**options()), stock_trainer(**options()), WITH_EVALUATION)
+
+
+def test_a_models_loss_function():
+    def loss_function(logits, labels, num_items_in_batch=None, **_):
+        return extensions.squared_loss(SimpleNamespace(logits=logits), labels, num_items_in_batch)
+
+    def model():
+        model = support.tiny_model("llama")
+        model.loss_function = loss_function
+        return model
+
+    assert_train_alike(our_trainer(model=model()), stock_trainer(model=model()), WITH_EVALUATION)
 
 
 @pytest.mark.parametrize("collator", [pad, None], ids=["the user's collator", "ours"])

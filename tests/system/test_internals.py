@@ -100,6 +100,8 @@ def test_private_attributes():
     assert "_commit_hash" in inspect.getsource(type(model.config).__mro__[1])
     with internals.attention_set_to(model.config, "eager"), internals.loss_function_set_to(model, print):
         assert internals.attention_of(model.config) == "eager" and model.loss_function is print
+        assert internals.own_loss_function(model) is print
+    assert internals.own_loss_function(model) is None
     assert internals.attention_of(model.config) == "sdpa" and model.loss_function is not print
     with internals.fake_tensors():
         assert torch.empty(2**50).numel() == 2**50
