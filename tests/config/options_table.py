@@ -208,8 +208,8 @@ TABLE = {
     "data_seed": Entry(2**32, 0, "recipe", lambda r: r.trainer.workload.order.seed == 0),
     "train_sampling_strategy": Entry("sorted", "batch_rebalance", "recipe",
         lambda r: r.trainer.get_train_dataloader().by_length),
-    "dataloader_num_workers": Entry(-1, 1, "machine", lambda r: loader(r)["num_workers"] == 1),
-    "dataloader_prefetch_factor": Entry(0, 1, "machine", lambda r: loader(r)["prefetch_factor"] == 1,
+    "dataloader_num_workers": Entry(-1, 1, "machine", lambda r: workers(r).count == 1),
+    "dataloader_prefetch_factor": Entry(0, 1, "machine", lambda r: workers(r).prefetch_factor == 1,
         beside={"dataloader_num_workers": 1}),
     "dataloader_multiprocessing_context": Entry("thread", "fork", "idle",
         lambda r: any("dataloader_multiprocessing_context has no effect" in line for line in r.printed),
@@ -223,13 +223,13 @@ TABLE = {
     # Several processes. tests/test_backends.py starts real ones.
     "accelerator_config": Entry({"gradient_accumulation_kwargs": {"sync": True}},
         {"gradient_accumulation_kwargs": {"sync_each_batch": "true"}}, "machine",
-        lambda r: r.trainer.args.reduces_each_pass is True),
+        lambda r: r.trainer.backend.reduces_each_pass is True),
     "parallelism_config": refused({"tp_size": 2}, "null"),
     "ddp_find_unused_parameters": Entry("some", False, "machine", lambda r: ddp(r).find_unused_parameters is False),
     "ddp_bucket_cap_mb": Entry(-1, 1, "machine", lambda r: ddp(r).bucket_cap_mb == 1),
     "ddp_broadcast_buffers": Entry("some", False, "machine", lambda r: ddp(r).broadcast_buffers is False),
     "ddp_static_graph": Entry("static", True, "half",
-        lambda r: ddp(r).static_graph and r.trainer.args.reduces_each_pass),
+        lambda r: ddp(r).static_graph and r.trainer.backend.reduces_each_pass),
     "ddp_backend": Entry("tcp", "gloo", "machine", lambda r: r.trainer.state.global_step == 2),
     "ddp_timeout": Entry(0, "1e8", "machine", lambda r: r.trainer.args.ddp_timeout_delta.total_seconds() == 1e8),
     "local_rank": Entry("first", 0, "idle", lambda r: r.trainer.args.local_process_index == 0),
@@ -240,5 +240,5 @@ TABLE = {
 }  # fmt: skip
 
 
-def loader(run):
-    return run.trainer.get_train_dataloader().options
+def workers(run):
+    return run.trainer.get_train_dataloader().workers

@@ -115,7 +115,7 @@ assert sorted(support.read(folder, "run.json")["identity"]["hub commits"].values
 train(output_dir="named", lora_r=2)
 assert support.read("named/adapter", "adapter_config.json")["revision"] == first["team/model"]
 adapted = prepare_job(from_python(SETTINGS, {"model_name_or_path": "named/adapter", "output_dir": "adapted"}, ()))
-assert adapted.config.rms_norm_eps == 1e-5
+assert adapted.model.config.rms_norm_eps == 1e-5
 
 for given, wanted in (
     ({"resume_from_checkpoint": "undisturbed/checkpoint-2", "output_dir": "other"}, first),
