@@ -120,3 +120,8 @@ def test_the_wheel_runs_the_quickstart_outside_the_checkout():
     )
     before, after = support.logged("runs/quickstart", "eval/loss")
     assert after < before - 1 and "def read(self, path):" in output
+
+    (console,) = [text for _, text in blocks(support.ROOT / "docs/running.md", "text") if "hf-clm quickstart" in text]
+    row_names = re.compile(r"^  ([A-Za-z]\S*(?: \S+)?)  +\S", re.MULTILINE)
+    assert "Speed-ups" in row_names.findall(console)
+    assert row_names.findall(console) == row_names.findall(output)
