@@ -1,6 +1,7 @@
-"""The imports that forked.py's server does once, so that the processes forked from it need not."""
+"""What forked.py's server does once, so that the processes forked from it need not. Most of it is imports."""
 
 import atexit
+import functools
 import gc
 import importlib
 import importlib.util
@@ -13,6 +14,8 @@ _MODULES = [
     "matplotlib.backends.backend_svg",
     "matplotlib.figure",
     "torch._dynamo",
+    "torch._dynamo.backends.common",
+    "torch._inductor.compile_fx",
     "torch.distributed.fsdp",
     "transformers.models.gpt2.modeling_gpt2",
     "transformers.models.llama.modeling_llama",
@@ -29,5 +32,13 @@ try:
         importlib.import_module(name)
 finally:
     gc.enable()
+
+if importlib.util.find_spec("deepspeed"):
+    import cpuinfo
+
+    # DeepSpeed asks this in every process, and the answer takes over a second.
+    cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)
+    cpuinfo.get_cpu_info()
+
 gc.freeze()  # Otherwise each collection searches the libraries' objects, and copies their pages into the fork.
 atexit.register(gc.unfreeze)  # Extension modules report frozen objects as leaks.

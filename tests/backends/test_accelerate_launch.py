@@ -279,7 +279,7 @@ def case(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "is_real"), [("fsdp", True), ("inline", True), ("file", False)])
+@pytest.mark.parametrize(("name", "is_real"), [("fsdp", False), ("inline", True), ("file", False)])
 def test_a_config_file_gives_the_run_that_our_flags_do(name, is_real, short_run):
     config, own, backend = case(name)
     support.forked({**short_run, **own, "output_dir": "own"}, 2)
