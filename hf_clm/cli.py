@@ -36,6 +36,16 @@ _COMMANDS = {
         synopsis="[FILE] [--key value ...]",
         purpose="Tokenize a run's data ahead of it, and print the ledger.",
     ),
+    "inspect": _Command(
+        module="hf_clm.commands.inspect",
+        synopsis="[FILE] [--key value ...]",
+        purpose="Print a run's first samples, with the tokens that it trains on marked.",
+    ),
+    "chat": _Command(
+        module="hf_clm.commands.chat",
+        synopsis="RUN",
+        purpose="Talk to a run's model.",
+    ),
     "eval": _Command(
         module="hf_clm.commands.evaluate",
         synopsis="MODEL --validation_file PATH",

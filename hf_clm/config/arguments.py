@@ -37,6 +37,30 @@ class ModelArguments:
     )
     attn_implementation: str | None = option(None, "sdpa, eager, flex_attention, flash_attention_2, and so on.")
     cache_dir: str | None = option(None, "Where downloads and the token store go. Default: the Hugging Face cache.")
+    use_dora: bool = option(False, "Train DoRA: LoRA that also learns each output's magnitude.")
+    use_rslora: bool = option(False, "Scale the adapters by lora_alpha / √lora_r, which suits high ranks.")
+    lora_modules_to_save: list[str] | None = option(None, "Modules to train in full beside the adapters.")
+    peft_config: dict | str | None = option(
+        None, "Any peft method, in place of lora_r: the keys of its config, or a JSON or YAML file with them."
+    )
+    adapter_name_or_path: str | None = option(
+        None, "An adapter to go on training. Its base is model_name_or_path, or else the model that it names."
+    )
+    load_in_4bit: bool = option(False, "Hold the frozen linear layers in 4 bits under the adapters, as in QLoRA.")
+    load_in_8bit: bool = option(False, "Hold the frozen linear layers in 8 bits under the adapters.")
+    bnb_4bit_quant_type: Literal["nf4", "fp4"] = option("nf4", "The 16 values that a 4-bit weight can take.")
+    use_bnb_nested_quant: bool = option(False, "Quantize the 4-bit weights' scales too, which saves 0.4 bits a weight.")
+    add_tokens: list[str] | None = option(None, "New tokens. Each starts as the mean of the pieces that it replaces.")
+    eos_token: str | None = option(None, "The token that ends a document, in place of the tokenizer's.")
+    freeze: list[str] | None = option(None, "Patterns for the names of parameters that are not trained.")
+
+    @property
+    def trains_adapters(self) -> bool:
+        return bool(self.lora_r or self.peft_config or self.adapter_name_or_path)
+
+    @property
+    def quantizes(self) -> bool:
+        return self.load_in_4bit or self.load_in_8bit
 
     def revision_of(self, name: str | None) -> str | None:
         """The revision at which to load the hub repository `name`.
@@ -77,11 +101,15 @@ class DataArguments:
         "Tokens in a sample. Default: min(1024, context) when packing, else the model's context.",
         at_least=2,
     )
-    packing: bool | None = option(
-        None, "Join documents, each ended by an end-of-text token, into full blocks. Default: for text rows."
+    packing: bool | Literal["whole"] | None = option(
+        None,
+        "true joins documents into full blocks, and whole fills blocks with whole, isolated ones. "
+        "Default: true for text rows.",
     )
     isolate_documents: bool = option(False, "No attention and no prediction across documents within a block.")
-    assistant_only_loss: bool = option(False, "For messages rows, train on the assistant's turns only.")
+    assistant_only_loss: bool = option(
+        False, "In a chat, train on the assistant's turns only. On for instruction rows."
+    )
     skip_bad_rows: bool = option(False, "Skip and count rows that cannot be read, instead of stopping.")
     streaming: bool = option(False, "Read training data as it is needed. Needs max_steps or max_tokens.")
     shuffle_buffer: int = option(10_000, "How many samples streaming shuffles at a time.", at_least=1)
@@ -97,4 +125,15 @@ class DataArguments:
     )
     dataset_test_split: str | None = option(
         None, "The split to evaluate on, by any name, or several joined by +. In place of validation_split."
+    )
+    columns: dict | None = option(None, "Your names for the columns, as in {instruction: question, output: answer}.")
+    prompt_format: str | None = option(
+        None, "In place of a chat template, a prompt with columns as its fields, such as 'Q: {instruction}\\nA:'."
+    )
+    chat_template_kwargs: dict | None = option(None, "Variables for the chat template. A row's own come on top.")
+    completion_only_loss: bool | None = option(
+        None, "Train on a row's completion, and not on its prompt. Default: wherever rows have both."
+    )
+    too_long: Literal["split", "truncate", "drop"] | None = option(
+        None, "What becomes of a row longer than block_size. Default: truncate prompts and instructions, else split."
     )

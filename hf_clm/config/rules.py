@@ -3,7 +3,18 @@
 import math
 from collections.abc import Callable, Iterator, Set
 
-from hf_clm.config import accelerate_launch, batch, deepspeed_file, fsdp_config, handed_on, launch, sources
+from hf_clm.config import (
+    accelerate_launch,
+    adapter_rules,
+    batch,
+    deepspeed_file,
+    fsdp_config,
+    handed_on,
+    launch,
+    quantization_rules,
+    row_rules,
+    sources,
+)
 from hf_clm.config.registry import all_options
 from hf_clm.errors import UserError, missing_package, suggestion
 from hf_clm.system.types import Json, JsonObject
@@ -75,6 +86,9 @@ def problems(given: JsonObject, covered: Set[str]) -> list[str]:
         _packages(given),
         _unsupported(given),
         _combinations(given),
+        adapter_rules.problems(given, covered),
+        quantization_rules.problems(given, covered),
+        row_rules.problems(given, covered),
         handed_on.problems(given),
         fsdp_config.problems(given),
         accelerate_launch.problems(),
@@ -119,18 +133,13 @@ def _deepspeed(given: JsonObject) -> Iterator[str]:
 
 def _model(given: JsonObject, covered: Set[str]) -> Iterator[str]:
     present = given.keys() | covered
-    if present.isdisjoint({"model_name_or_path", "config_name", "model_type"}):
+    if present.isdisjoint({"model_name_or_path", "config_name", "model_type", "adapter_name_or_path"}):
         yield "no model is given. Set model_name_or_path, or model_type or config_name to start from scratch."
     for key in ("model_name_or_path", "tokenizer_name"):
         if given.get("train_tokenizer_vocab_size") and key in given:
             yield f"train_tokenizer_vocab_size trains a tokenizer for a model from scratch. Remove it, or {key}."
     if given.get("from_flax") and "model_name_or_path" not in present:
         yield "from_flax reads the weights of model_name_or_path, which is not given. Set it, or remove from_flax."
-    if "lora_r" in given and "model_name_or_path" not in present:
-        yield "lora_r adapts a trained model, and none is given. Set model_name_or_path, or remove lora_r."
-    for key in ("lora_alpha", "lora_dropout", "lora_target_modules"):
-        if key in given and "lora_r" not in present:
-            yield f"{key} needs lora_r, which turns LoRA on. Set it, or remove {key}."
     if given.get("dtype") == "float16" and _trains(given):
         yield "dtype float16 makes AdamW's updates non-finite. Use `fp16: true`, which keeps float32 weights."
 
@@ -234,8 +243,6 @@ def _packages(given: JsonObject) -> Iterator[str]:
         if fragment in optimizer:
             yield from missing_package(module, f"optim {optimizer}", f"pip install {package}")
             break
-    if given.get("lora_r"):
-        yield from missing_package("peft", "lora_r")
     if given.get("fp8"):
         yield from missing_package("torchao", "fp8")
     if given.get("use_liger_kernel"):
@@ -269,8 +276,6 @@ def _combinations(given: JsonObject) -> Iterator[str]:
         yield "fsdp and deepspeed are both given. Keep one of them."
     if is_sharded and given.get("optim") == "muon":
         yield "optim muon needs whole matrices, which fsdp and deepspeed shard. Keep one of them."
-    if given.get("fp8") and given.get("lora_r"):
-        yield "fp8 and lora_r both replace the linear layers. Keep one of them."
     if given.get("fast") is False and given.get("merge_micro_batches", "auto") not in ("auto", 1):
         yield "merge_micro_batches is part of the tuned path, which fast: false turns off. Keep one of them."
     if given.get("save_only_model") and given.get("spike_guard") == "rollback":

@@ -26,8 +26,10 @@ class OurChoice(StrEnum):
 
 @dataclass(repr=False)
 class TrainingOptions(TrainingArguments):
-    recipe: Literal["onecycle", "trainer"] = option(
-        "onecycle", "trainer restores Trainer's optimizer, schedule, last-batch, precision and output-folder defaults."
+    recipe: Literal["onecycle", "trainer", "trl"] = option(
+        "onecycle",
+        "trainer restores Trainer's optimizer, schedule, last-batch, precision and output-folder defaults. "
+        "trl gives TRL's defaults and meanings.",
     )
     global_batch_size: int | None = option(
         None, "Samples per optimizer step over all processes. Sets the accumulation.", at_least=1
@@ -106,3 +108,9 @@ class TrainingOptions(TrainingArguments):
     do_train: bool | None = option(None, "Train. Default: true, unless do_eval is given alone.")
     do_eval: bool | None = option(None, "Evaluate. Default: when there is evaluation data.")
     fsdp: bool | str | list[str] | None = option(None, "Shard the model with FSDP2; see fsdp_config.")
+    embedding_learning_rate: float | None = option(
+        None, "The peak rate of the embeddings and the head. Default: learning_rate.", at_least=0
+    )
+    export_dtype: Literal["float32", "bfloat16", "float16"] | None = option(
+        None, "The type of the exports' weights. Default: that of the trained ones."
+    )

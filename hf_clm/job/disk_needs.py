@@ -42,7 +42,7 @@ def estimate(job: Job, model: nn.Module) -> DiskNeeds:
     bytes_per_weight = next(model.parameters()).element_size()
     model_bytes = parameter_count(model) * bytes_per_weight
     trained_bytes = parameter_count(model, trainable=True) * bytes_per_weight
-    export_bytes = trained_bytes if job.model.options.lora_r else model_bytes
+    export_bytes = trained_bytes if job.model.options.trains_adapters else model_bytes
     checkpoint_bytes = export_bytes
     if not args.save_only_model:
         # Adam has two moments for each weight. A backend that shards them also writes its own copies of the weights.

@@ -62,7 +62,7 @@ def refuse_collisions(job: Job, folder: RunFolder, start: Start, *, more_names: 
         names.append("samples.jsonl")
     if args.profile_steps:
         names += [f"profile/trace-rank{rank}.json" for rank in range(job.recipe.processes)]
-    if job.model.options.lora_r:
+    if job.model.options.trains_adapters:
         names.append("adapter")
 
     names += collisions.numbered_ahead(folder.path, args, job.recipe, job.workload, first_step=start.step)

@@ -6,6 +6,7 @@ from transformers import PreTrainedConfig
 
 from hf_clm.config.arguments import ModelArguments
 from hf_clm.data.preparation import Preparation, cache_folder, check_block_size
+from hf_clm.data.preparation.targets import TargetSettings
 from hf_clm.data.reading.discovery import Sources, as_inputs, discover
 from hf_clm.data.sampling.workload import describe_workload
 from hf_clm.errors import UserError
@@ -108,6 +109,7 @@ class MaterialsLoader:
             cache=cache_folder(options.cache_dir),
             overwrite=request.settings.data.overwrite_cache and ranks.is_local_main(),
             quiet=bool(request.args.disable_tqdm),
+            targets=TargetSettings.of(request.settings),
         )
         preparation.read_objects(sources, trains=bool(request.args.do_train))
         return Materials(request, model=model, sources=sources, preparation=preparation, rehearsal=rehearsal)
@@ -161,7 +163,7 @@ def rehearse_optimizer(request: Request, model: Blueprint) -> Rehearsal:
         model=module if args.optim_target_modules else None,
     )
     rehearsal.check_settings()
-    if not model.options.lora_r:  # Adapters are float32, which does not round small updates away.
+    if not model.options.trains_adapters:  # Adapters are float32, which does not round small updates away.
         rounding.warn(
             args,
             model.given_model,

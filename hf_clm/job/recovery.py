@@ -139,7 +139,9 @@ class InitialWeights:
         self.model = job.objects.model
         if self.model is None:
             return
-        if job.args.spike_guard == "rollback" and (not job.backend.keeps_plain_state or job.model.options.lora_r):
+        if job.args.spike_guard == "rollback" and (
+            not job.backend.keeps_plain_state or job.model.options.trains_adapters
+        ):
             raise UserError(
                 "spike_guard rollback loads the model again here, which an object does not allow. Pass its folder."
             )
@@ -151,7 +153,7 @@ class InitialWeights:
         self.job.recipe.device.release_memory()
         if self.model is None:
             return
-        if self.job.model.options.lora_r:
+        if self.job.model.options.trains_adapters:
             raise RunError("the model already carries this run's adapters. Load it afresh and call train again.")
         self.model.load_state_dict(self.weights)
         self.model.zero_grad(set_to_none=True)

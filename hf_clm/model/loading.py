@@ -20,7 +20,7 @@ from transformers import (
 from hf_clm.config.arguments import ModelArguments
 from hf_clm.config.overrides import parse as parse_overrides
 from hf_clm.errors import UserError, first_line, suggestion
-from hf_clm.model import flax, overrides
+from hf_clm.model import flax, overrides, quantization
 from hf_clm.model.hub_options import HubOptions, expand_home, hub_options
 from hf_clm.system import console
 
@@ -175,6 +175,8 @@ def _build_and_fill(options: ModelArguments, config: PreTrainedConfig) -> PreTra
     }
     if options.attn_implementation:
         keywords["attn_implementation"] = options.attn_implementation
+    if options.quantizes:
+        keywords["quantization_config"] = quantization.config_of(options, weight_dtype(options, config))
 
     if name is None:
         return AutoModelForCausalLM.from_config(config, **keywords)

@@ -14,8 +14,8 @@ from hf_clm.data.preparation.block_size import packing_of
 from hf_clm.data.preparation.holdout import holdout_percentage
 from hf_clm.data.preparation.identity import identity_of
 from hf_clm.data.preparation.source_tokens import SourceTokens
+from hf_clm.data.preparation.targets import TargetSettings
 from hf_clm.data.reading.discovery import Source, Sources
-from hf_clm.data.reading.rows import MESSAGES
 from hf_clm.data.sampling.corpus import Corpus
 from hf_clm.data.sampling.packing import Packing
 from hf_clm.data.sampling.samples import Mixture, Samples
@@ -66,6 +66,7 @@ class Preparation:
         cache: Path,
         overwrite: bool = False,
         quiet: bool = False,
+        targets: TargetSettings | None = None,
     ) -> None:
         self.options = options
         self.config = config
@@ -77,6 +78,7 @@ class Preparation:
             cache=cache,
             overwrite=overwrite,
             quiet=quiet,
+            targets=targets or TargetSettings.of_options(options),
         )
 
     def read_objects(self, sources: Sources, trains: bool) -> None:
@@ -90,8 +92,7 @@ class Preparation:
 
     def prepare(self, sources: Sources, trains: bool, eval_asked: bool, eval_declined: bool, seed: int | None) -> Data:
         """`seed` orders a stream, and is None for the data's own order."""
-        if self.options.assistant_only_loss and MESSAGES not in sources.kinds():
-            raise UserError("assistant_only_loss needs rows with messages, and the data has none. Remove it.")
+        self._tokens.check_settings(sources)
         percentage = holdout_percentage(
             self.options.validation_split_percentage,
             has_eval_data=bool(sources.evaluation),

@@ -10,10 +10,11 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from hf_clm.config.arguments import DataArguments
 from hf_clm.data import ledger
 from hf_clm.data.preparation.block_size import packing_of
-from hf_clm.data.reading.discovery import Source
+from hf_clm.data.preparation.targets import TargetSettings
+from hf_clm.data.reading.discovery import Source, Sources
 from hf_clm.data.reading.inputs import StoredInput
 from hf_clm.data.reading.objects import ObjectInput, RecordedInput
-from hf_clm.data.reading.rows import IDS, Reading
+from hf_clm.data.reading.rows import IDS, MESSAGES, Reading
 from hf_clm.data.sampling.corpus import Corpus
 from hf_clm.data.store.encoder import Encoder
 from hf_clm.data.store.location import writing_to
@@ -36,6 +37,7 @@ class SourceTokens:
     cache: Path
     overwrite: bool
     quiet: bool
+    targets: TargetSettings
     _object_digests: dict[ObjectInput, str] = field(default_factory=dict)
 
     @cached_property
@@ -57,6 +59,10 @@ class SourceTokens:
         elif packing_of(source, self.options, self.config).packed:
             encoder.end_ids_with = end_of_text(self.tokenizer, self.config)
         return encoder
+
+    def check_settings(self, sources: Sources) -> None:
+        if self.options.assistant_only_loss and MESSAGES not in sources.kinds():
+            raise UserError("assistant_only_loss needs rows with messages, and the data has none. Remove it.")
 
     def is_stored(self, source: Source) -> bool:
         return self._store(source).has_all(self._stored_inputs(source))

@@ -15,6 +15,8 @@ from hf_clm.system.types import Json, JsonObject, Row
 TEXT = "text"
 IDS = "input_ids"
 MESSAGES = "messages"
+PROMPT = "prompt"  # with a completion, both as text or both as turns
+INSTRUCTION = "instruction"  # with an output
 # The columns that may accompany ids or messages.
 LABELS = "labels"
 MASK = "attention_mask"
@@ -58,6 +60,8 @@ class Reading:
     chunk_bytes: int = 2 << 20
     # Unless bad rows are skipped, a reader need not find the end of a row that is past the limit.
     skip_bad_rows: bool = field(default=False, repr=False)
+    # Whether messages are handed on unchanged, as the tuple (messages, tools), for a stored run that began so.
+    raw_turns: bool = field(default=False, repr=False)
 
     def choose_column(self, names: Collection[object]) -> Column | None:
         if self.text_column:
