@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from hf_clm.backends import BACKENDS
+from hf_clm.model import quantization
+from hf_clm.model.anatomy import has_adapters
 from hf_clm.system import internals
 
 
@@ -15,14 +17,16 @@ def whole_weights(
     """The model's state dict, or the names in `only`, with every tensor whole and the parameters cast to `dtype`.
 
     Every rank must call this. A rank that does not `keep` the result only helps to gather it, and gets an empty dict.
+    Under adapters, quantized weights are left out: they never change, and no file holds them.
     """
     parameters = {
         internals.stored_name(name): parameter for name, parameter in model.named_parameters(remove_duplicate=False)
     }
+    left_out = quantization.stored_names(model) if has_adapters(model) else set()
     weights: dict[str, Tensor] = {}
     first_name_of: dict[int, str] = {}  # by a parameter's id, since tied weights must stay one tensor
     for name, value in model.state_dict().items():
-        if only is not None and name not in only:
+        if name in left_out or (only is not None and name not in only):
             continue
         parameter = parameters.get(name)
         if parameter is not None and first_name_of.setdefault(id(parameter), name) != name:

@@ -9,8 +9,10 @@ import torch
 from torch import nn
 from transformers import PreTrainedTokenizerBase, Trainer, TrainerState, TrainingArguments
 
+from hf_clm.backends.backend import Backend
 from hf_clm.backends.gathering import whole_weights
 from hf_clm.checkpoints import optimizer_record
+from hf_clm.checkpoints.facts import RunFacts
 from hf_clm.checkpoints.final_model import state_of_final_model
 from hf_clm.checkpoints.run_folder import RunFolder
 from hf_clm.checkpoints.state import evaluated_now, evaluations, tokens_seen
@@ -33,6 +35,12 @@ class Exporter:
     origin: ModelOrigin
     dtype: torch.dtype | None = None  # None keeps the weights' own
     ledger: Mapping[str, Json] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, model: nn.Module, backend: Backend, facts: RunFacts) -> "Exporter":
+        """Call this before training begins."""
+        assert facts.origin is not None
+        return cls(facts.origin, dtype=backend.export_dtype(model), ledger=facts.ledger)
 
     def export_epoch(
         self,

@@ -1,5 +1,6 @@
 """A model's config and weights: from the hub, from a folder, or from scratch."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TypeAlias, cast
@@ -14,14 +15,17 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
+    TrainingArguments,
     set_seed,
 )
 
 from hf_clm.config.arguments import ModelArguments
 from hf_clm.config.overrides import parse as parse_overrides
+from hf_clm.config.recipe import compute_dtype_of
 from hf_clm.errors import UserError, first_line, suggestion
 from hf_clm.model import flax, overrides, quantization
 from hf_clm.model.hub_options import HubOptions, expand_home, hub_options
+from hf_clm.model.skeleton import empty_model
 from hf_clm.system import console
 
 _LONGEST_QUOTED_ERROR = 120  # characters
@@ -150,11 +154,22 @@ def check_supports(model: nn.Module, *, activation_checkpointing: bool, fsdp_lay
                 raise UserError(f"fsdp_config: transformer_layer_cls_to_wrap: the model has no {name!r}.{hint}")
 
 
-def load_model(options: ModelArguments, config: PreTrainedConfig, seed: int) -> PreTrainedModel:
-    set_seed(seed)
+def load_model(
+    options: ModelArguments,
+    config: PreTrainedConfig,
+    seed: int,
+    *,
+    skeleton: nn.Module | None = None,
+    args: TrainingArguments | None = None,
+) -> PreTrainedModel:
+    """A quantized model needs the `skeleton` with its adapters, and the `args` for their device and precision."""
     name = options.model_name_or_path
+    if quantization.bits_of(options, config) and (skeleton is None or args is None):  # until Blueprint passes them
+        skeleton, args = empty_model(copy.deepcopy(config), weight_dtype(options, config)), TrainingArguments()
+    quantizing = quantization.loading_keywords(options, config, skeleton, args)
+    set_seed(seed)
     try:
-        return _build_and_fill(options, config)
+        model = _build_and_fill(options, config, quantizing)
     except (UserError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # safetensors, pickle and the hub each raise errors of their own classes
@@ -165,18 +180,23 @@ def load_model(options: ModelArguments, config: PreTrainedConfig, seed: int) -> 
         raise UserError(
             f"cannot load {name or config.model_type}: {first_line(error)}. Check its files and the model options."
         ) from error
+    if quantizing:
+        quantization.compute_in(model, compute_dtype_of(args) or model.dtype)  # its files may name another type
+        quantization.keep_weights_unchanged(model)
+    return model
 
 
-def _build_and_fill(options: ModelArguments, config: PreTrainedConfig) -> PreTrainedModel:
+def _build_and_fill(
+    options: ModelArguments, config: PreTrainedConfig, quantizing: Mapping[str, object]
+) -> PreTrainedModel:
     name = options.model_name_or_path
     keywords: dict[str, object] = {
         "dtype": weight_dtype(options, config),
         "trust_remote_code": options.trust_remote_code,
+        **quantizing,
     }
     if options.attn_implementation:
         keywords["attn_implementation"] = options.attn_implementation
-    if options.quantizes:
-        keywords["quantization_config"] = quantization.config_of(options, weight_dtype(options, config))
 
     if name is None:
         return AutoModelForCausalLM.from_config(config, **keywords)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from hf_clm.model import dequantizing, quantization
 from hf_clm.model.anatomy import language_model
 from hf_clm.model.twin import twin_of
 from hf_clm.system import console
@@ -35,6 +36,8 @@ class _AdaptedLayer(Protocol):
 def merged_copy(model: "PeftModel", weights: Mapping[str, Tensor]) -> PreTrainedModel:
     """Made from gathered `weights`, so it suits every backend. It lies on the host, where it is likeliest to fit."""
     copies = {name: value.to("cpu", copy=True) for name, value in weights.items()}
+    if quantization.quantized_layers(model):
+        return _merged_into_dequantized(model, copies, language_model(model).dtype)
     twin = twin_of(model, copies).cpu()
     share = _share_that_survives_rounding(twin)
     if share < _SHARE_THAT_MUST_SURVIVE:
@@ -46,6 +49,21 @@ def merged_copy(model: "PeftModel", weights: Mapping[str, Tensor]) -> PreTrained
         else:
             console.note(f"{problem}, and float32 would not fit in memory. Use adapter/, which holds all of it.")
     return merge_in_place(twin)
+
+
+@torch.no_grad()
+def _merged_into_dequantized(model: "PeftModel", weights: Mapping[str, Tensor], dtype: torch.dtype) -> PreTrainedModel:
+    """One layer at a time is in float32, so this takes little more memory than its result."""
+    twin = dequantizing.plain_twin_of(model, weights)
+    for name, quantized in quantization.quantized_layers(model).items():
+        dequantizing.fill(twin.get_submodule(name), quantized)
+        layer = twin.get_submodule(name.removesuffix(".base_layer")).cpu()
+        if name.endswith(".base_layer"):
+            layer.merge()
+        layer.to(dtype)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*already merged", category=UserWarning)
+        return merge_in_place(twin.cpu())
 
 
 @torch.no_grad()

@@ -1,25 +1,136 @@
 """A base model in 4 or 8 bits, through bitsandbytes."""
 
+import re
+import sys
+from typing import TYPE_CHECKING, TypeAlias
+
 import torch
-from torch import nn
-from transformers import BitsAndBytesConfig
+from torch import Tensor, nn
+from transformers import BitsAndBytesConfig, PreTrainedConfig, TrainingArguments
+from transformers.quantizers.base import get_keys_to_not_convert
 
 from hf_clm.config.arguments import ModelArguments
+from hf_clm.config.recipe import compute_dtype_of
+from hf_clm.model.anatomy import has_adapters, language_model
+from hf_clm.system.types import JsonObject
+
+if TYPE_CHECKING:
+    from bitsandbytes.nn import Linear4bit, Linear8bitLt
+
+QuantizedLayer: TypeAlias = "Linear4bit | Linear8bitLt"
 
 
-def config_of(options: ModelArguments, dtype: torch.dtype) -> BitsAndBytesConfig:
-    if options.load_in_8bit:
-        return BitsAndBytesConfig(load_in_8bit=True)
-    return BitsAndBytesConfig(
-        load_in_4bit=True,
-        bnb_4bit_quant_type=options.bnb_4bit_quant_type,
-        bnb_4bit_use_double_quant=options.use_bnb_nested_quant,
-        bnb_4bit_compute_dtype=dtype,
-    )
+def stored_settings(config: PreTrainedConfig) -> JsonObject:
+    """How the model's files are quantized, by any method. Empty for those of a plain model."""
+    stored = getattr(config, "quantization_config", None) or {}
+    return stored if isinstance(stored, dict) else stored.to_dict()
+
+
+def stored_bits(config: PreTrainedConfig) -> int | None:
+    """4 or 8 for a model that bitsandbytes has quantized already."""
+    stored = stored_settings(config)
+    if stored.get("load_in_4bit"):
+        return 4
+    return 8 if stored.get("load_in_8bit") else None
+
+
+def bits_of(options: ModelArguments, config: PreTrainedConfig) -> int | None:
+    """4 or 8 for a model that will be quantized by bitsandbytes once it is loaded."""
+    if options.load_in_4bit:
+        return 4
+    return 8 if options.load_in_8bit else stored_bits(config)
+
+
+def loading_keywords(
+    options: ModelArguments, config: PreTrainedConfig, skeleton: nn.Module, args: TrainingArguments
+) -> dict[str, object]:
+    """For from_pretrained, which then quantizes each layer as it arrives on this rank's device."""
+    if bits_of(options, config) is None:
+        return {}
+    keywords: dict[str, object] = {"device_map": {"": args.device}}
+    if stored_bits(config) is None:
+        keywords["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=options.load_in_4bit,
+            load_in_8bit=options.load_in_8bit,
+            bnb_4bit_quant_type=options.bnb_4bit_quant_type,
+            bnb_4bit_use_double_quant=options.use_bnb_nested_quant,
+            bnb_4bit_compute_dtype=compute_dtype_of(args) or language_model(skeleton).dtype,
+            llm_int8_skip_modules=[re.escape(name) for name in layers_kept_whole(skeleton)],
+        )
+    return keywords
+
+
+def layers_kept_whole(skeleton: nn.Module) -> list[str]:
+    """The names of the modules that are not quantized: the head, and those that train in full beside the adapters."""
+    base = language_model(skeleton)
+    names = set(get_keys_to_not_convert(base))
+    if has_adapters(skeleton):
+        from peft.utils import ModulesToSaveWrapper
+
+        names |= {name for name, module in base.named_modules() if isinstance(module, ModulesToSaveWrapper)}
+    return sorted(names)
+
+
+def quantized_layers(model: nn.Module) -> dict[str, QuantizedLayer]:
+    """By their names. Empty for a model that bitsandbytes has not quantized."""
+    layers = sys.modules.get("bitsandbytes.nn")  # It is optional, and no model has its layers before it is imported.
+    if layers is None:
+        return {}
+    classes = (layers.Linear4bit, layers.Linear8bitLt)
+    return {name: module for name, module in model.named_modules() if isinstance(module, classes)}
+
+
+def stored_names(model: nn.Module) -> set[str]:
+    """The entries of the model's state dict that hold the quantized weights and their scales."""
+    layers = quantized_layers(model)
+    return {f"{name}.{key}" for name, layer in layers.items() for key in layer.state_dict() if key != "bias"}
+
+
+def describe_planned(options: ModelArguments, config: PreTrainedConfig) -> str | None:
+    """As `describe`, before the model is loaded."""
+    asked_for = {
+        "load_in_4bit": options.load_in_4bit,
+        "load_in_8bit": options.load_in_8bit,
+        "bnb_4bit_quant_type": options.bnb_4bit_quant_type,
+        "bnb_4bit_use_double_quant": options.use_bnb_nested_quant,
+    }
+    return describe_settings(stored_settings(config) or asked_for)
+
+
+def is_4bit(layer: QuantizedLayer) -> bool:
+    return hasattr(layer.weight, "quant_state")
+
+
+def compute_in(model: nn.Module, dtype: torch.dtype) -> None:
+    """The 8-bit layers have no such setting."""
+    for layer in quantized_layers(model).values():
+        if is_4bit(layer):
+            layer.compute_dtype = dtype
+
+
+def keep_weights_unchanged(model: nn.Module) -> None:
+    """On a CPU with AVX512-BF16, evaluating would repack each 4-bit weight for good, and round its scales."""
+    for layer in quantized_layers(model).values():
+        if is_4bit(layer):
+            layer.support_avx512bf16_for_cpu = False
+
+
+def dequantized_weight(layer: QuantizedLayer) -> Tensor:
+    """The values that the layer computes with, in the shape of a linear layer's weight and on the layer's device."""
+    from peft.utils.integrations import dequantize_bnb_weight
+
+    return dequantize_bnb_weight(layer.weight, state=getattr(layer, "state", None))
 
 
 def describe(model: nn.Module) -> str | None:
-    """For the plan. None for a model that is not quantized."""
-    if getattr(model, "is_loaded_in_4bit", False):
-        return "4-bit linear layers"
-    return "8-bit linear layers" if getattr(model, "is_loaded_in_8bit", False) else None
+    """For the plan and the model card, as in "4-bit nf4 linear layers". None for a model that is not quantized."""
+    return describe_settings(stored_settings(language_model(model).config))
+
+
+def describe_settings(settings: JsonObject) -> str | None:
+    if settings.get("load_in_8bit"):
+        return "8-bit linear layers"
+    if not settings.get("load_in_4bit"):
+        return None
+    text = f"4-bit {settings.get('bnb_4bit_quant_type', 'fp4')} linear layers"
+    return f"{text} with quantized scales" if settings.get("bnb_4bit_use_double_quant") else text

@@ -13,6 +13,7 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerB
 from transformers.trainer_utils import align_special_tokens
 
 from hf_clm.errors import RunError, UserError, first_line
+from hf_clm.model import dequantizing, quantization
 from hf_clm.model.adapter_files import write_adapters
 from hf_clm.model.anatomy import has_adapters, is_quantized, language_model
 from hf_clm.model.export import write_whole_model
@@ -43,7 +44,8 @@ def rehearse_export(
             "Pass the model itself, and set torch_compile: true."
         )
     origin = origin or ModelOrigin.of(model)
-    twin = weightless_twin_of(model)
+    is_qlora = has_adapters(model) and bool(quantization.quantized_layers(model))
+    twin = _plain_weightless_twin_of(model) if is_qlora else weightless_twin_of(model)
     with tempfile.TemporaryDirectory(prefix="hf-clm-rehearsal-") as temporary, torch.random.fork_rng(devices=[]):
         folder = Path(temporary)
         if isinstance(tokenizer, PreTrainedTokenizerBase | ProcessorMixin):
@@ -62,12 +64,25 @@ def rehearse_export(
         return {path.name for path in folder.iterdir()} | {"README.md", "manifest.json"}
 
 
+def _plain_weightless_twin_of(model: nn.Module) -> nn.Module:
+    """The merged export of a quantized model is built anew from the config, which must so describe every weight."""
+    with _failure_means(f"{_CANNOT_MERGE} into a quantized model of this class", "Load it without quantization"):
+        twin = weightless_twin_of(dequantizing.plain_skeleton_of(model))
+    built, actual = ({name for name, _ in each.named_parameters(remove_duplicate=False)} for each in (twin, model))
+    if differing := built ^ actual:
+        raise UserError(
+            f"{_CANNOT_MERGE}: the quantized model and its config disagree about {min(differing)}. "
+            "Change the config along with the layers."
+        )
+    return twin
+
+
 def _rehearse_adapters(folder: Path, model: "PeftModel", origin: ModelOrigin) -> PreTrainedModel:
     """Save the adapters alone, and return the model with them merged in."""
     if is_quantized(model):
         raise UserError(
-            f"{_CANNOT_MERGE}: rounding to quantized weights would lose much of what they learn. "
-            "Load the model without quantization_config."
+            f"{_CANNOT_MERGE} into weights that another library than bitsandbytes has quantized. "
+            "Start from the unquantized model, with load_in_4bit: true if it must be small."
         )
     with _failure_means(_CANNOT_MERGE, _FIX_FOR_MERGING):
         require_a_merge(model)

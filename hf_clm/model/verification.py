@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from hf_clm.errors import RunError, first_line
-from hf_clm.model import anatomy
+from hf_clm.model import anatomy, dequantizing, quantization
 from hf_clm.model.merging import merged_copy
 from hf_clm.model.short_forward import comparable, plain_attention, random_ids
 from hf_clm.model.skeleton import is_built_from_its_config
@@ -93,6 +93,7 @@ def difference_when_loaded(
     The answer is in words. It is None if the two agree, and also if they cannot be compared.
     """
     trained = twin_of(model, weights)
+    dequantizing.compute_without_rounding(trained)
     device = device_at(next(model.parameters()).device)
     if not _can_load_again(trained, device):
         return None
@@ -105,7 +106,8 @@ def difference_when_loaded(
         except Exception as error:  # a model may refuse so short a row, and that is no fault of its export
             console.warn(f"could not compare the export's logits with the model's: {first_line(error)}.")
             return None
-        trained.to("meta")  # this frees the device of the weights that were gathered on the host
+        if not quantization.quantized_layers(trained):  # their scales are the live model's own
+            trained.to("meta")  # this frees the device of the weights that were gathered on the host
         try:
             loaded = type(base).from_pretrained(
                 folder, config=config, state_dict=state_dict, attn_implementation=attention, use_kernels=False
@@ -122,7 +124,8 @@ def _can_load_again(model: nn.Module, device: Device) -> bool:
     base = anatomy.language_model(model)
     if internals.saves_its_own_adapter(base) or not is_built_from_its_config(base) or _spans_devices(model):
         return False
-    size = sum(parameter.nbytes for parameter in model.parameters())
+    unquantized = dequantizing.plain_skeleton_of(model) if quantization.quantized_layers(model) else model
+    size = sum(parameter.nbytes for parameter in unquantized.parameters())
     free_memory = (device.capacity() or 0) - device.memory_in_use()
     return _FREE_MEMORY_TO_LOAD * size < free_memory
 
@@ -170,6 +173,7 @@ def _tolerance(model: nn.Module) -> float:
     """The live model decides, since a backend that casts it also rounds buffers that a loader computes afresh."""
     tensors = [*model.parameters(), *model.buffers()]
     has_half_precision = any(tensor.is_floating_point() and tensor.element_size() < 4 for tensor in tensors)
-    if has_half_precision or anatomy.is_quantized(model) or anatomy.float8_layers(model):
+    is_quantized_otherwise = anatomy.is_quantized(model) and not quantization.quantized_layers(model)
+    if has_half_precision or is_quantized_otherwise or anatomy.float8_layers(model):
         return _HALF_TOLERANCE
     return _FLOAT32_TOLERANCE
