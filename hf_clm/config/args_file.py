@@ -11,20 +11,22 @@ from enum import Enum
 from transformers import TrainingArguments
 
 from hf_clm.config.registry import SECRETS, all_options
+from hf_clm.config.trl_meanings import Translation
 from hf_clm.errors import UserError
 from hf_clm.system.types import Json, JsonObject
 
 FORMAT_VERSION = 1
 _BOOKKEEPING_KEYS = ("_format_version", "_defaults")
-_SECRET_ENTRY = re.compile(r"(^|_)(api_key|password|secret|auth_token|hub_token)$")
+_SECRET_ENTRY = re.compile(r"(^|_)(api_key|password|secret|auth_token|hub_token)$|^token$")
 _URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+@")  # the `user:password@` of a URL
 
 
 def record(given: Mapping[str, Json], training_arguments: TrainingArguments) -> JsonObject:
     """The content of args.json, without any secret."""
+    implied = Translation(dict(given)).implied
     defaults: JsonObject = {}
     for name, option in all_options().items():
-        if name in given or name in SECRETS or name == "local_rank":
+        if name in given or name in SECRETS or name == "local_rank" or option.group == "trl":
             continue
         if name in ("output_dir", "run_name"):
             # Each follows from the other. They stay unset here, so that passing another one moves the run.
@@ -32,7 +34,7 @@ def record(given: Mapping[str, Json], training_arguments: TrainingArguments) -> 
         elif option.group == "training":
             defaults[name] = to_json_value(getattr(training_arguments, name))
         else:
-            defaults[name] = to_json_value(option.default)
+            defaults[name] = to_json_value(implied.get(name, option.default))
     stated = {name: to_json_value(value) for name, value in given.items() if name not in SECRETS}
     return {"_format_version": FORMAT_VERSION, **stated, **defaults, "_defaults": defaults}
 

@@ -1,9 +1,13 @@
 """The model and data options. Where transformers' run_clm.py has a name for one, it is used."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from hf_clm.config.option import option
+from hf_clm.system.types import JsonObject
+
+PEFTS_OWN_TARGETS = "peft-default"  # As lora_target_modules: the layers that peft picks for the architecture.
+NO_LENGTH_LIMIT = 2**31
 
 
 @dataclass
@@ -29,7 +33,9 @@ class ModelArguments:
     lora_r: int | None = option(None, "Train LoRA adapters of this rank, and not the model's weights.", at_least=1)
     lora_alpha: float | None = option(None, "The adapters' scale is lora_alpha / lora_r. Default: 2 × lora_r.", above=0)
     lora_dropout: float = option(0.0, "Dropout on the adapters' input.", at_least=0, below=1)
-    lora_target_modules: list[str] | None = option(None, "The layers to adapt. Default: all linear ones but the head.")
+    lora_target_modules: list[str] | None = option(
+        None, "The layers to adapt, or peft-default for peft's choice. Default: all linear ones but the head."
+    )
     trust_remote_code: bool = option(False, "Run the Python code that a model or tokenizer ships with.")
     token: str | None = option(None, "A hub token for private models and data. Never stored or printed.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] | None = option(
@@ -53,6 +59,14 @@ class ModelArguments:
     add_tokens: list[str] | None = option(None, "New tokens. Each starts as the mean of the pieces that it replaces.")
     eos_token: str | None = option(None, "The token that ends a document, in place of the tokenizer's.")
     freeze: list[str] | None = option(None, "Patterns for the names of parameters that are not trained.")
+    chat_template_path: str | None = option(
+        None, "A .jinja or .j2 file, or a model whose template, added tokens and end-of-text token are taken over."
+    )
+    pad_token: str | None = option(None, "The padding token of the exports. Training pads by length, and needs none.")
+    lora_target_parameters: list[str] | None = option(None, "Parameters to adapt, such as stacked experts' weights.")
+    router_aux_loss_coef: Literal["auto"] | float | None = option(
+        None, "Add the experts' load-balancing loss with this weight. auto takes the config's.", at_least=0
+    )
 
     @property
     def trains_adapters(self) -> bool:
@@ -137,3 +151,24 @@ class DataArguments:
     too_long: Literal["split", "truncate", "drop"] | None = option(
         None, "What becomes of a row longer than block_size. Default: truncate prompts and instructions, else split."
     )
+    max_length: int | None = option(
+        None, "Truncate rows to this many tokens, or to the model's context if that is shorter.", at_least=2
+    )
+    datasets: list | None = option(
+        None, "Data sets to join, each with a path and any of name, data_dir, data_files, split, columns and fraction."
+    )
+    test_split_size: float | None = option(None, "The share or number of rows of datasets to evaluate on.", above=0)
+
+    def for_evaluation(self) -> "DataArguments":
+        """The options by which evaluation data becomes samples."""
+        return self
+
+
+@dataclass
+class ArgumentsWithEvalPacking(DataArguments):
+    """Data arguments whose evaluation data is packed in another way than the training data."""
+
+    changes_for_evaluation: JsonObject = field(default_factory=dict)
+
+    def for_evaluation(self) -> DataArguments:
+        return replace(self, **self.changes_for_evaluation)

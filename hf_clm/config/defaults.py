@@ -2,9 +2,10 @@
 
 import os
 
+from transformers import TrainingArguments
 from transformers.trainer_utils import IntervalStrategy, SaveStrategy, SchedulerType
 
-from hf_clm.config import accelerate_launch, batch, deepspeed_file, launch
+from hf_clm.config import accelerate_launch, batch, deepspeed_file, launch, trl_options
 from hf_clm.config.training_options import OurChoice, TrainingOptions
 from hf_clm.errors import UserError
 from hf_clm.system.device import expected_device, has_accelerator
@@ -19,6 +20,9 @@ def fill_in(options: TrainingOptions) -> None:
         options.use_cpu = accelerate_launch.wants_cpu() or not has_accelerator()
     _adopt_launchers_backend(options)
     _read_minus_one_as_off(options)
+    _default(
+        options, learning_rate=trl_options.LEARNING_RATE if options.recipe == "trl" else TrainingArguments.learning_rate
+    )
     if options.global_batch_size is not None:
         options.gradient_accumulation_steps = batch.accumulation_for(
             options.global_batch_size, micro_batch=options.per_device_train_batch_size, processes=launch.world_size()
@@ -62,7 +66,7 @@ def _read_minus_one_as_off(options: TrainingOptions) -> None:
 
 
 def _optimizer_and_schedule(options: TrainingOptions) -> None:
-    if options.recipe == "trainer":
+    if options.keeps_trainers_defaults:
         _default(
             options,
             lr_scheduler_type=SchedulerType.LINEAR,
@@ -96,7 +100,8 @@ def _precision(options: TrainingOptions) -> None:
             setattr(options, launchers_choice, True)
 
     is_open = options.bf16 is None and not options.fp16 and options.recipe != "trainer"
-    if is_open and expected_device(bool(options.use_cpu)).bf16:
+    is_trls_default = options.recipe == "trl" and options.use_cpu  # TRL computes in bfloat16 even on a CPU.
+    if is_open and (is_trls_default or expected_device(bool(options.use_cpu)).bf16):
         if deepspeed_config:
             deepspeed_file.use_autocast(deepspeed_config)  # since DeepSpeed's own bf16 mode would cast the weights
         else:
@@ -135,7 +140,7 @@ def _checkpoints(options: TrainingOptions) -> None:
         _default(options, save_strategy="steps")
     if options.load_best_model_at_end:
         _default(options, save_strategy=options.eval_strategy, save_steps=options.eval_steps or None)
-    _default(options, save_strategy="no", save_steps=_TRAINERS_SAVE_STEPS)
+    _default(options, save_strategy="steps" if options.recipe == "trl" else "no", save_steps=_TRAINERS_SAVE_STEPS)
 
     if options.save_strategy == SaveStrategy.STEPS and (options.save_steps or 0) <= 0:
         if options.load_best_model_at_end:

@@ -13,6 +13,7 @@ from hf_clm.config.files import JSON_SUFFIXES, YAML_SUFFIXES
 _FLAG_START = re.compile(r"--?[A-Za-z_]")  # A negative number is no flag.
 # The legacy script names its settings file with `--args.json FILE`. Without a value, the flag means that very file.
 _LEGACY_FILE_FLAG = "args.json"
+_TRLS_FILE_FLAG = "config"
 
 # What follows a key on the command line: an optional true or false, several words, or one. Or no option has the key.
 Kind: TypeAlias = Literal["switch", "list", "value", "unknown"]
@@ -26,6 +27,7 @@ class Flag(NamedTuple):
 @dataclass
 class CommandLine:
     file: Path | None = None
+    names_file_as_trl_does: bool = False
     flags: list[Flag] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
@@ -49,6 +51,13 @@ def split(
         name, equals_sign, attached_value = word.lstrip("-").partition("=")
         if name == _LEGACY_FILE_FLAG:
             files.append(attached_value if equals_sign else _take_legacy_file(words))
+            continue
+        if name == _TRLS_FILE_FLAG and (equals_sign or _value_follows(words)):
+            files.append(attached_value if equals_sign else words.popleft())
+            line.names_file_as_trl_does = True
+            continue
+        if name == _TRLS_FILE_FLAG:
+            line.problems.append("--config needs a settings file.")
             continue
 
         name = name.replace("-", "_")

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 
-from hf_clm.config import args_file, files, old_names, values
+from hf_clm.config import args_file, files, launch, old_names, trl_options, values
 from hf_clm.config.flags import Kind
 from hf_clm.config.option import Option
 from hf_clm.config.registry import SECRETS, all_options
@@ -80,6 +80,9 @@ class Layer:
         if key in old_names.NO_EFFECT:
             self._note_as_idle(key, reason=old_names.NO_EFFECT[key])
             return
+        if key in trl_options.LAUNCHER_KEYS:
+            self._check_launchers_key(key, value, origin)
+            return
 
         name, _, entry = _translated(key).partition(".")
         if name not in all_options():
@@ -91,7 +94,8 @@ class Layer:
         try:
             value = self._typed(key, value, option)
         except ValueError as error:
-            reason = "must be text." if name in SECRETS else str(error)  # the error would show the value
+            # The error would show a secret's value.
+            reason = f"must be {values.describe(option)}." if name in SECRETS else str(error)
             self._add_problem(f"{origin if _is_flag(origin) else key} {reason}", origin)
             self.rejected.add(name)
             return
@@ -113,8 +117,18 @@ class Layer:
             notices.append(f"{' and '.join(keys)} {'has' if len(keys) == 1 else 'have'} no effect: {reason}.")
         return notices
 
+    def _check_launchers_key(self, key: str, value: Json, origin: str) -> None:
+        as_launched = {"nproc_per_node": launch.world_size(), "num_processes": launch.world_size()}
+        as_launched |= {"nnodes": 1, "num_machines": 1}
+        if key not in as_launched or str(value) != str(as_launched[key]):
+            advice = trl_options.LAUNCHER_KEYS[key]
+            self._add_problem(f"{key} is for a launcher, and hf-clm starts none. {advice}, and remove it.", origin)
+
     def _typed(self, key: str, value: Json, option: Option) -> Json:
-        is_placeholder = option.name in SECRETS and value == f"<{key.upper()}>"  # as in Trainer's saved arguments
+        # Trainer's saved arguments hide each value whose key ends so, even None.
+        is_placeholder = key.endswith("token") and value == f"<{key.upper()}>"
+        if is_placeholder and option.name not in SECRETS:
+            self._note_as_idle(key, reason="saved arguments hold a placeholder, so the tokenizer's own token stays")
         if value is None or is_placeholder:
             return None
         if renamed := old_names.RENAMED.get(key):

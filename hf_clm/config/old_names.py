@@ -1,4 +1,4 @@
-"""Keys from the legacy script, transformers 4 and run_clm.py, and what each means here."""
+"""Keys from the legacy script, transformers 4, run_clm.py and earlier TRL, and what each means here."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -91,6 +91,7 @@ RENAMED = {
     "gradient_checkpointing_kwargs": Renamed("activation_checkpointing_kwargs"),
     "torchdynamo": Renamed("torch_compile_backend"),
     "xpu_backend": Renamed("ddp_backend"),
+    "max_seq_length": Renamed("max_length"),
 }
 # This key's value becomes the first half of hub_model_id, so RENAMED cannot describe it.
 ORGANIZATION = "push_to_hub_organization"

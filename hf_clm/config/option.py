@@ -28,7 +28,7 @@ def option(default: T, help: str, **limits: Unpack[Limits]) -> T:
 @dataclass(frozen=True)
 class Option:
     name: str
-    group: str  # "model", "data" or "training"
+    group: str  # "model", "data", "training" or "trl"
     type: object  # the field's type hint
     default: Json
     metadata: JsonObject  # the help text and the Limits

@@ -13,7 +13,7 @@ from hf_clm.config.training import ClmTrainingArguments
 from hf_clm.system import console
 from hf_clm.system.device import Device, device_at
 
-# The defaults of Trainer's that we replace, unless the `recipe` option is "trainer".
+# The defaults of Trainer's that we replace, unless the `recipe` option is "trainer" or "trl".
 _TRAINERS_DEFAULTS = {
     "lr_scheduler_type": "linear",
     "adam_beta2": 0.999,
@@ -179,6 +179,7 @@ def _unlike_trainer(args: ClmTrainingArguments) -> tuple[str, ...]:
     for name, trainers_default in _TRAINERS_DEFAULTS.items():
         is_given = args.as_given(name) is not None or deepspeed_file.states(deepspeed_config, name)
         is_replaced = name == "lr_scheduler_type" and "scheduler" in deepspeed_config
-        if not is_given and not is_replaced and getattr(args, name) != trainers_default:
+        is_trls = name == "bf16" and args.recipe == "trl"
+        if not is_given and not is_replaced and not is_trls and getattr(args, name) != trainers_default:
             differences.append(f"{name} {str(to_json_value(getattr(args, name))).lower()}")
     return tuple(differences)

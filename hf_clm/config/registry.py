@@ -7,9 +7,10 @@ from functools import cache
 from hf_clm.config.arguments import DataArguments, ModelArguments
 from hf_clm.config.option import Limits, Option, options_of
 from hf_clm.config.training_options import TrainingOptions
+from hf_clm.config.trl_options import TrlArguments
 
 # The values of these options are never stored or printed.
-SECRETS = frozenset({"token", "hub_token"})
+SECRETS = frozenset({"token", "hub_token", "env"})
 
 # Trainer accepts values outside these limits, and then fails much later or trains on nothing.
 # Published commands use -1 to turn some of these options off.
@@ -19,7 +20,6 @@ _LIMITS: dict[str, Limits] = {
     "gradient_accumulation_steps": {"at_least": 1},
     "num_train_epochs": {"at_least": 0, "off": -1},
     "max_steps": {"at_least": -1},
-    "learning_rate": {"at_least": 0},
     "adam_epsilon": {"at_least": 0},
     "max_grad_norm": {"at_least": 0, "off": -1},
     "label_smoothing_factor": {"at_least": 0, "below": 1},
@@ -43,11 +43,12 @@ _LIMITS: dict[str, Limits] = {
 
 @cache
 def all_options() -> dict[str, Option]:
-    """The options of the three argument classes, by name."""
+    """The options of the argument classes, by name."""
     options = {
         **options_of(ModelArguments, "model"),
         **options_of(DataArguments, "data"),
         **options_of(TrainingOptions, "training"),
+        **options_of(TrlArguments, "trl"),
     }
     for name, limits in _LIMITS.items():
         options[name] = dataclasses.replace(options[name], metadata={**options[name].metadata, **limits})

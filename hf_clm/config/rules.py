@@ -7,6 +7,7 @@ from hf_clm.config import (
     accelerate_launch,
     adapter_rules,
     batch,
+    dataset_entries,
     deepspeed_file,
     fsdp_config,
     handed_on,
@@ -77,6 +78,7 @@ def problems(given: JsonObject, covered: Set[str]) -> list[str]:
         _deepspeed(given),
         _model(given, covered),
         _data(given, covered),
+        dataset_entries.problems(given),
         _streaming(given, covered),
         _paths(given, "train_file", sources.train_sources),
         _paths(given, "validation_file", sources.validation_sources),
@@ -148,7 +150,7 @@ def _data(given: JsonObject, covered: Set[str]) -> Iterator[str]:
     present = given.keys() | covered
     if not _trains(given) and not given.get("do_eval"):
         yield "do_train is false and do_eval is not set, so there is nothing to do. Set one of them."
-    if "train_file" not in present and "dataset_name" not in present:
+    if present.isdisjoint({"train_file", "dataset_name", "datasets"}):
         if _trains(given):
             yield "no data is given. Set train_file or dataset_name."
         elif "validation_file" not in present:
@@ -206,7 +208,7 @@ def _global_batch(given: JsonObject) -> Iterator[str]:
 
 
 def _schedule(given: JsonObject) -> Iterator[str]:
-    default = "linear" if given.get("recipe") == "trainer" else "onecycle"
+    default = "linear" if given.get("recipe") in ("trainer", "trl") else "onecycle"
     if given.get("lr_scheduler_type", default) != "onecycle":
         if given.get("cycle_beta1"):
             yield "cycle_beta1 belongs to the onecycle schedule. Remove it, or lr_scheduler_type."

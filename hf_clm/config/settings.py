@@ -5,15 +5,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hf_clm.config import accelerate_launch, batch, deepspeed_file, files, flags, old_names, overrides, rules, values
-from hf_clm.config.arguments import DataArguments, ModelArguments
+from hf_clm.config.arguments import ArgumentsWithEvalPacking, DataArguments, ModelArguments
 from hf_clm.config.layer import MERGED_MAPPINGS, Layer, kind_of_key
 from hf_clm.config.registry import all_options
 from hf_clm.config.training import ClmTrainingArguments
+from hf_clm.config.trl_meanings import Translation
+from hf_clm.config.trl_options import COUNTERPARTS, ONLY_IN_TRL
 from hf_clm.errors import UserError, raise_all
 from hf_clm.system.types import Json, JsonObject
 
 # The two keys of each pair decide the same thing.
-_ALTERNATIVES = (("max_steps", "max_tokens"), ("gradient_accumulation_steps", "global_batch_size"))
+_ALTERNATIVES = (
+    ("max_steps", "max_tokens"),
+    ("gradient_accumulation_steps", "global_batch_size"),
+    *COUNTERPARTS.items(),
+)
+# For any other key, null is the same as leaving it out.
+_KEYS_WHERE_NULL_IS_A_VALUE = ("max_length",)
 
 
 @dataclass
@@ -21,20 +29,34 @@ class Settings:
     given: JsonObject = field(default_factory=dict)
     origins: dict[str, str] = field(default_factory=dict)  # of each given key, such as "run.yaml, line 3"
     notices: list[str] = field(default_factory=list)
+    # What TRL's keys and its recipe mean for our options. None takes a given value away.
+    implied: JsonObject = field(default_factory=dict)
+    implied_for_evaluation: JsonObject = field(default_factory=dict)
+    written_for_trl: bool = False
 
-    def _given_in(self, group: str) -> JsonObject:
-        return {name: value for name, value in self.given.items() if all_options()[name].group == group}
+    @property
+    def in_effect(self) -> JsonObject:
+        """The values to act on. `given` is for what the user has said, and may hold keys that others overrule."""
+        merged = self.given | self.implied
+        return {name: value for name, value in merged.items() if value is not None}
+
+    def _in_group(self, group: str) -> JsonObject:
+        return {name: value for name, value in self.in_effect.items() if all_options()[name].group == group}
 
     @property
     def model(self) -> ModelArguments:
-        return ModelArguments(**self._given_in("model"))
+        return ModelArguments(**self._in_group("model"))
 
     @property
     def data(self) -> DataArguments:
-        return DataArguments(**self._given_in("data"))
+        if self.implied_for_evaluation:
+            return ArgumentsWithEvalPacking(
+                **self._in_group("data"), changes_for_evaluation=self.implied_for_evaluation
+            )
+        return DataArguments(**self._in_group("data"))
 
     def get(self, name: str) -> Json:
-        return self.given.get(name, all_options()[name].default)
+        return self.in_effect.get(name, all_options()[name].default)
 
     def give(self, name: str, value: Json, origin: str) -> None:
         self.given[name] = value
@@ -42,7 +64,7 @@ class Settings:
 
     def training_arguments(self, **changes: Json) -> ClmTrainingArguments:
         """Build them. This joins the process group, so every rank must call it."""
-        given = batch.with_micro_batch(self._given_in("training"))
+        given = batch.with_micro_batch(self._in_group("training"))
         return ClmTrainingArguments(**(given | changes))
 
 
@@ -54,7 +76,11 @@ def from_command_line(argv: Sequence[str], defaults: Mapping[str, Json] | None =
     top = Layer()
     for flag in line.flags:
         top.add(flag.name, flag.value, origin=f"--{flag.name}")
-    return _load(line.file if defaults is None else defaults, top, problems=line.problems)
+    if defaults is not None:
+        return _load(defaults, top, problems=line.problems, only_scores=defaults.get("do_train") is False)
+    settings = _load(line.file, top, problems=line.problems)
+    settings.written_for_trl |= line.names_file_as_trl_does
+    return settings
 
 
 def from_python(
@@ -77,7 +103,12 @@ def from_python(
 
 
 def _load(
-    config: Path | Mapping[str, Json] | None, top: Layer, *, problems: Sequence[str] = (), objects: Iterable[str] = ()
+    config: Path | Mapping[str, Json] | None,
+    top: Layer,
+    *,
+    problems: Sequence[str] = (),
+    objects: Iterable[str] = (),
+    only_scores: bool = False,
 ) -> Settings:
     """Put `top` over the file, check everything, and raise all the problems together."""
     bottom = Layer(uses_trainers_loop=top.uses_trainers_loop)
@@ -89,10 +120,16 @@ def _load(
 
     problems = [*problems, *bottom.problems, *top.problems]
     problems += _add_deepspeed_files_values(settings)
-    problems += rules.problems(settings.given, covered={*objects, *top.rejected, *bottom.rejected})
+    covered = {*objects, *top.rejected, *bottom.rejected}
+    translation = Translation(settings.given, covered=covered, only_scores=only_scores)
+    settings.implied = translation.implied
+    settings.implied_for_evaluation = translation.implied_for_evaluation
+    settings.written_for_trl = not settings.given.keys().isdisjoint(ONLY_IN_TRL)
+    problems += translation.problems
+    problems += rules.problems(settings.in_effect, covered=covered)
     raise_all(problems)
 
-    notices = [*bottom.notices(), *top.notices(), *rules.idle_keys(settings.given)]
+    notices = [*bottom.notices(), *top.notices(), *translation.notices, *rules.idle_keys(settings.in_effect)]
     settings.notices = list(dict.fromkeys(notices))
     return settings
 
@@ -108,7 +145,7 @@ def _merged(bottom: Layer, top: Layer) -> Settings:
             given.pop(other, None)
         if other in top.values and one not in top.values:
             given.pop(one, None)
-    given = {name: value for name, value in given.items() if value is not None}
+    given = {name: value for name, value in given.items() if value is not None or name in _KEYS_WHERE_NULL_IS_A_VALUE}
     settings = Settings(given, origins=bottom.origins | top.origins)
 
     if organization := top.organization or bottom.organization:

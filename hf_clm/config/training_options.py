@@ -71,6 +71,11 @@ class TrainingOptions(TrainingArguments):
 
     # Trainer's own options, where our default differs.
     output_dir: str | None = option(None, "The run folder is output_dir/run_name, or output_dir. Default: runs.")
+    learning_rate: float = option(
+        None,  # type: ignore[arg-type]  # Once it is settled, it is a number.
+        "The peak learning rate. Default: 5e-5, or 2e-5 under recipe trl.",
+        at_least=0,
+    )
     lr_scheduler_type: Literal["onecycle"] | SchedulerType | None = option(
         None, "The schedule: onecycle (default), or any of Trainer's."
     )
@@ -114,3 +119,8 @@ class TrainingOptions(TrainingArguments):
     export_dtype: Literal["float32", "bfloat16", "float16"] | None = option(
         None, "The type of the exports' weights. Default: that of the trained ones."
     )
+
+    @property
+    def keeps_trainers_defaults(self) -> bool:
+        """TRL's defaults are Trainer's, with a few changes."""
+        return self.recipe in ("trainer", "trl")

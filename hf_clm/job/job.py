@@ -88,7 +88,7 @@ class Job:
 def named_folder(request: Request) -> Path | None:
     """None where the user left it to us."""
     root, run_name = request.settings.get("output_dir"), request.settings.get("run_name")
-    if request.args.recipe == "trainer":
+    if request.args.keeps_trainers_defaults:
         return Path(root or "trainer_output").expanduser()
     if not root and not run_name:
         return None

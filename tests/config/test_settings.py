@@ -116,7 +116,7 @@ def test_transformers_4_names():
         ("a.yaml", "run_name: ${nowhere}", "nowhere"),
         ("a.yaml", "seed: !!python/object/apply:os.getpid []", r"a\.yaml"),
         ("a.json", '{"auto_find_batch_size": true}', "not supported"),
-        ("a.json", '{"optim": "adamw_bnb_8bit"}', "pip install bitsandbytes"),
+        ("a.json", '{"optim": "grokadamw"}', "pip install grokadamw"),
         (
             "a.json",
             '{"max_grad_norm": 2, "deepspeed": {"gradient_clipping": 1}}',
