@@ -24,6 +24,9 @@ _TRAILING_COMMA = re.compile(rf"({_STRING})|(?<=[^\s\[{{,])\s*,(?=\s*[\]}}])")
 _KEY = re.compile(r"""(?:^|[{,])\s*["']?([\w.-]+)["']?\s*:""")
 # OmegaConf's `${key}` or `${key.inner}`. Group 1 is the key.
 _INTERPOLATION = re.compile(r"\$\{\s*\.*([\w-]+)[\w.\[\]-]*\s*\}")
+# The values of these keys go to the model as they are, so a `${` in them is text. OmegaConf sees a stand-in for it.
+_KEYS_OF_PLAIN_TEXT = ("prompt_format", "chat_template_kwargs", "add_tokens", "eos_token", "pad_token")
+_HIDDEN_INTERPOLATION = "\uf8fe{"
 
 
 def read_mapping(path: Path, overrides: Mapping[str, Json] | None = None) -> JsonObject:
@@ -81,7 +84,31 @@ def key_lines(path: Path) -> dict[str, int]:
 
 def interpolated_keys(path: Path) -> set[str]:
     """Keys that others refer to as `${key}`. They need not be settings themselves."""
-    return set(_INTERPOLATION.findall(read_text(path)))
+    return set(_INTERPOLATION.findall(_with_plain_text_hidden(read_text(path))))
+
+
+def _with_plain_text_hidden(text: str) -> str:
+    """Every character keeps its place, so that an error has the right line."""
+    if "${" not in text:
+        return text
+    try:
+        root = yaml.compose(text, yaml.SafeLoader)
+    except yaml.YAMLError:  # It is JSON with comments, or has a mistake that its parser reports.
+        return text
+    for key, value in root.value if isinstance(root, yaml.MappingNode) else []:
+        start, end = value.start_mark.index, value.end_mark.index
+        is_a_template = key.value == "chat_template" and re.search(r"\{[{%]", text[start:end])
+        if key.value in _KEYS_OF_PLAIN_TEXT or is_a_template:
+            text = text[:start] + text[start:end].replace("${", _HIDDEN_INTERPOLATION) + text[end:]
+    return text
+
+
+def _with_plain_text_restored(value: Json) -> Json:
+    if isinstance(value, dict):
+        return {key: _with_plain_text_restored(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_plain_text_restored(item) for item in value]
+    return value.replace(_HIDDEN_INTERPOLATION, "${") if isinstance(value, str) else value
 
 
 def _is_json(path: Path, text: str) -> bool:
@@ -143,7 +170,7 @@ def _parse_yaml(text: str, path: Path, overrides: Mapping[str, Json]) -> JsonObj
     try:
         if not isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
             raise UserError(f"{path} must hold `key: value` lines. To train on this file, pass it as --train_file.")
-        config = cast(DictConfig, OmegaConf.create(text))
+        config = cast(DictConfig, OmegaConf.create(_with_plain_text_hidden(text)))
         keys_in_file = list(config)
         for key in interpolated_keys(path) & set(overrides):
             config[key] = _without_interpolation(overrides[key])
@@ -155,7 +182,7 @@ def _parse_yaml(text: str, path: Path, overrides: Mapping[str, Json]) -> JsonObj
         full_key = getattr(error, "full_key", None)
         where = f", key {full_key}" if full_key else ""
         raise UserError(f"{path}{where}: {first_line(error)}. Fix or remove it.") from None
-    return {str(key): resolved[key] for key in keys_in_file}
+    return {str(key): _with_plain_text_restored(resolved[key]) for key in keys_in_file}
 
 
 def _without_interpolation(value: Json) -> Json:

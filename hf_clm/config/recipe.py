@@ -40,6 +40,7 @@ class Recipe:
     accumulation: int
     data_seed: int
     sampling_strategy: str
+    shuffles_as_trainer: bool  # so that a seed gives the order that it gives there
     drops_last_batch: bool
 
     epochs: float
@@ -78,6 +79,7 @@ class Recipe:
             accumulation=args.gradient_accumulation_steps,
             data_seed=args.seed if args.data_seed is None else args.data_seed,
             sampling_strategy=args.train_sampling_strategy,
+            shuffles_as_trainer=args.recipe == "trl",
             drops_last_batch=bool(args.dataloader_drop_last),
             epochs=args.num_train_epochs,
             max_steps=args.max_steps if args.max_steps > 0 else None,

@@ -3,7 +3,7 @@
 import textwrap
 from enum import Enum
 
-from hf_clm.config import old_names, values
+from hf_clm.config import old_names, trl_options, values
 from hf_clm.config.arguments import DataArguments, ModelArguments
 from hf_clm.config.option import Option
 from hf_clm.config.registry import all_options
@@ -23,10 +23,42 @@ _COMMON_OPTIONS = (
     "block_size",
     "project",
 )
+# The options that leave their class's section for one of their own.
+_SECTIONS = {
+    "Adapters and frozen parts": (
+        "lora_r",
+        "lora_alpha",
+        "lora_dropout",
+        "lora_target_modules",
+        "lora_modules_to_save",
+        "use_dora",
+        "use_rslora",
+        "peft_config",
+        "adapter_name_or_path",
+        "load_in_4bit",
+        "load_in_8bit",
+        "bnb_4bit_quant_type",
+        "use_bnb_nested_quant",
+        "freeze",
+    ),
+    "Chats and instructions": (
+        "columns",
+        "assistant_only_loss",
+        "completion_only_loss",
+        "chat_template",
+        "chat_template_kwargs",
+        "prompt_format",
+        "add_tokens",
+        "eos_token",
+    ),
+    "Samples": ("block_size", "packing", "too_long", "isolate_documents", "max_train_samples", "max_eval_samples"),
+    "From TRL": trl_options.ONLY_IN_TRL,
+}
 _USAGE = """\
 usage: hf-clm {command} [FILE] [--key value ...]
 
 FILE is JSON or YAML with the keys below. Flags beat the file, and the file beats the defaults.
+A command or a --config FILE for `trl sft` works too. Add --recipe trl for TRL's defaults and meanings.
 On several processes: torchrun --nproc_per_node N -m hf_clm.run [FILE] [--key value ...]"""
 _PAGE_HEAD = """\
 # Options
@@ -119,15 +151,24 @@ def _no_effect_section() -> str:
 def _our_options_by_title() -> dict[str, list[Option]]:
     return {
         "Model": _declared_by(ModelArguments),
+        **_section("Adapters and frozen parts"),
         "Data": _declared_by(DataArguments),
+        **_section("Chats and instructions"),
+        **_section("Samples"),
         "Training": _declared_by(TrainingOptions),
+        **_section("From TRL"),
     }
 
 
+def _section(title: str) -> dict[str, list[Option]]:
+    return {title: [all_options()[name] for name in _SECTIONS[title]]}
+
+
 def _declared_by(arguments_class: type) -> list[Option]:
-    """The options in the class's own body, without those that it inherits."""
+    """The options in the class's own body, without those that it inherits or that have a section of their own."""
     options = all_options()
-    return [options[name] for name in arguments_class.__annotations__ if name in options]
+    elsewhere = {name for names in _SECTIONS.values() for name in names}
+    return [options[name] for name in arguments_class.__annotations__ if name in options.keys() - elsewhere]
 
 
 def _default_as_text(option: Option) -> str:

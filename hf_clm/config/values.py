@@ -10,7 +10,10 @@ from decimal import Decimal, InvalidOperation
 from enum import Enum
 from typing import Literal
 
+import yaml
+
 from hf_clm.config.option import Option
+from hf_clm.config.overrides import literal
 from hf_clm.errors import suggestion
 from hf_clm.system.types import Json, JsonObject
 
@@ -27,6 +30,11 @@ _TYPE_IN_WORDS: dict[object, str] = {
 }
 # These options take text that YAML may read as a number, such as a run named 2024.
 _LABEL_OPTIONS = ("run_name", "project", "model_revision", "hub_revision")
+# A flag may give these mappings as `a=b,c=d` or `{a: b, c: d}` too.
+_SHORT_MAPPINGS = ("columns", "chat_template_kwargs", "model_init_kwargs", "dataset_kwargs")
+# The entries of these hold names and the user's own text, where "1.10" is no number.
+_MAPPINGS_KEPT_AS_GIVEN = ("columns", "chat_template_kwargs", "env")
+_BETWEEN_PAIRS = re.compile(r",(?=\s*[\w.-]+\s*=)")
 _INTEGER = re.compile(r"-?\d+")
 _FLOAT = re.compile(r"-?\d+\.\d+([eE][-+]?\d+)?|-?\d+[eE][-+]?\d+")
 _LONGEST_VALUE_SHOWN = 80  # characters
@@ -102,7 +110,11 @@ def convert(option: Option, value: object) -> Json:
                 return spelling
         if value in _NONE_WORDS and types.NoneType in allowed_types:
             return None
-        if list in allowed_types or dict in allowed_types:
+        if option.name in _SHORT_MAPPINGS:
+            value = _parsed_as_short_mapping(value, holds_names=option.name == "columns")
+        elif option.name == "add_tokens" and not value.lstrip().startswith('["'):
+            value = [value]  # A token such as [1] or {} is no JSON.
+        elif list in allowed_types or dict in allowed_types:
             value = _parsed_if_json(value, may_be_text=str in allowed_types or list in allowed_types)
 
     if value is None and types.NoneType in allowed_types:
@@ -110,6 +122,8 @@ def convert(option: Option, value: object) -> Json:
     converted = _in_first_type_that_fits(option, value)
     if converted is None:
         hint = suggestion(value, words) if isinstance(value, str) else ""
+        if option.name == "prompt_format" and isinstance(value, dict):
+            hint = " In YAML, put it in quotes."
         raise ValueError(f"must be {describe(option)}, not {_shortened(value)}.{hint}")
     if _is_number(converted):
         _check_limits(option, converted)
@@ -143,6 +157,37 @@ def _parsed_if_json(text: str, may_be_text: bool) -> object:
         raise ValueError(f"is malformed JSON ({error.msg}, at character {error.pos + 1}).") from None
 
 
+def _parsed_as_short_mapping(text: str, holds_names: bool) -> object:
+    """Text that spells no mapping stays text."""
+    text = text.strip()
+    if text.startswith('{"'):
+        return _parsed_if_json(text, may_be_text=False)
+    if text.startswith("{"):
+        try:
+            mapping = yaml.load(text, yaml.BaseLoader)  # This loader leaves every value as text.
+        except yaml.YAMLError:
+            return text
+    else:
+        mapping = _pairs(text)
+    if not isinstance(mapping, dict):
+        return text
+    if holds_names:
+        return mapping
+    return {key: literal(value) if isinstance(value, str) else value for key, value in mapping.items()}
+
+
+def _pairs(text: str) -> JsonObject | None:
+    mapping = {}
+    for pair in _BETWEEN_PAIRS.split(text):
+        key, equals_sign, value = (part.strip() for part in pair.partition("="))
+        if not equals_sign:
+            return None
+        if key in mapping:
+            raise ValueError(f"has {key} twice. Keep one of the two.")
+        mapping[key] = value
+    return mapping
+
+
 def _in_first_type_that_fits(option: Option, value: object) -> Json:
     """None if no type fits. The narrow types go first, since any word of a flag would fit text or a list."""
     allowed_types = base_types(option)
@@ -154,7 +199,9 @@ def _in_first_type_that_fits(option: Option, value: object) -> Json:
     if converted is None and float in allowed_types:
         converted = _to_float(value)
     if converted is None and dict in allowed_types and isinstance(value, dict):
-        converted = _with_typed_entries(value, read_integers=option.name.endswith("_kwargs"))
+        converted = value
+        if option.name not in _MAPPINGS_KEPT_AS_GIVEN:
+            converted = _with_typed_entries(value, read_integers=option.name.endswith("_kwargs"))
     if converted is None and str in allowed_types and not choices(option):
         converted = _to_text(value, from_number=option.name in _LABEL_OPTIONS)
     if converted is None and list in allowed_types:
