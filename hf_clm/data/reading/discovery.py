@@ -1,14 +1,13 @@
 """From settings to sources: which inputs there are for training and evaluation, and what their rows hold."""
 
-import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from hf_clm.config import sources as path_settings
 from hf_clm.config.arguments import DataArguments
 from hf_clm.data.reading import files, named_dataset
-from hf_clm.data.reading.inputs import FileInput, Input, object_input, settle_kind
-from hf_clm.data.reading.rows import MESSAGES, TEXT, Reading
+from hf_clm.data.reading.inputs import FileInput, Input, object_input, settle_kind, settle_restoring
+from hf_clm.data.reading.rows import TEXT, Reading
 from hf_clm.data.reading.sources import Source, Sources
 from hf_clm.data.reading.splits import SplitChoice, declared_split, suggested_split
 from hf_clm.errors import UserError
@@ -60,7 +59,11 @@ class _SourceFinder:
     def __init__(self, options: DataArguments) -> None:
         self.options = options
         self.reading = Reading(
-            text_column=options.text_column, text_split=options.text_split, skip_bad_rows=options.skip_bad_rows
+            text_column=options.text_column,
+            text_split=options.text_split,
+            skip_bad_rows=options.skip_bad_rows,
+            columns=tuple(sorted((options.columns or {}).items())),
+            prompt_format=options.prompt_format,
         )
         self.train_label = options.dataset_name or "train_dataset"
         self.eval_label = f"{options.dataset_name} (evaluation)" if options.dataset_name else "eval_dataset"
@@ -129,7 +132,7 @@ class _SourceFinder:
             # A split that serves both training and evaluation keeps the label that it trains under.
             if not data_input.label:
                 data_input.label = label
-        reading = _settle_restoring(inputs, settle_kind(inputs, self.reading))
+        reading = settle_restoring(inputs, settle_kind(inputs, self.reading))
         return Source(name=name, label=label, inputs=inputs, reading=reading)
 
     def _sources_of_paths(
@@ -156,19 +159,11 @@ class _SourceFinder:
             name=entry.name,
             label=", ".join(entry.paths),
             inputs=inputs,
-            reading=_settle_restoring(inputs, reading),
+            reading=settle_restoring(inputs, reading),
             weight=entry.weight,
             left_out=selection.left_out,
             split_choice_error=_review_splits(selection, choice),
         )
-
-
-def _settle_restoring(inputs: Sequence[Input], reading: Reading) -> Reading:
-    """Turn `restores_json` on only where it may change tokens, since it gives the source another token store."""
-    # Only conversations have nested values, so for other rows the first input speaks for all.
-    inputs_to_ask = inputs if reading.kind == MESSAGES else inputs[:1]
-    restores_json = any(data_input.needs_restoring(reading) for data_input in inputs_to_ask)
-    return dataclasses.replace(reading, restores_json=restores_json)
 
 
 def _is_stray_text(file: FileInput, reading: Reading) -> bool:

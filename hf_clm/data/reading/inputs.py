@@ -12,7 +12,7 @@ import datasets
 from hf_clm.data.reading.formats import READERS, columnar, format_of
 from hf_clm.data.reading.objects import DIGEST_ROWS, ObjectInput, cache_files, object_fingerprint
 from hf_clm.data.reading.opening import read_errors_named
-from hf_clm.data.reading.rows import Chunk, Cursor, Reading
+from hf_clm.data.reading.rows import CHAT_KINDS, Chunk, Cursor, Reading
 from hf_clm.errors import UserError
 from hf_clm.system import disk
 
@@ -131,7 +131,7 @@ def object_input(dataset: object, label: str, seeks: bool = False) -> Input:
 
 
 def settle_kind(inputs: Sequence[Input], reading: Reading) -> Reading:
-    """Learn from the first rows whether the source holds text, ids or messages."""
+    """Learn from the first rows which kind of row the source holds."""
     first_rows_reading = dataclasses.replace(reading, chunk_bytes=_FIRST_ROWS_BYTES, looks_ahead=True)
     first_problem = None
     # Plain text is asked last, since it may only be lying beside the data.
@@ -149,6 +149,14 @@ def settle_kind(inputs: Sequence[Input], reading: Reading) -> Reading:
         raise UserError(first_problem)
     others = f" and {len(inputs) - 1} more" if len(inputs) > 1 else ""
     raise UserError(f"{inputs[0].label}{others}: the data set is empty: it has no rows. Check the files.")
+
+
+def settle_restoring(inputs: Sequence[Input], reading: Reading) -> Reading:
+    """Turn `restores_json` on only where it may change tokens, since it gives the source another token store."""
+    # Only chats have nested values, so for other rows the first input speaks for all.
+    inputs_to_ask = inputs if reading.kind in CHAT_KINDS else inputs[:1]
+    restores_json = any(data_input.needs_restoring(reading) for data_input in inputs_to_ask)
+    return dataclasses.replace(reading, restores_json=restores_json)
 
 
 def _is_plain_text(data_input: Input) -> bool:

@@ -9,7 +9,7 @@ import math
 
 import pyarrow as pa
 
-from hf_clm.data.reading.rows import MESSAGES
+from hf_clm.config.row_shapes import TURN_COLUMNS
 from hf_clm.system.types import Json, Row
 
 
@@ -19,7 +19,7 @@ def restore_row(row: Row, types: dict[str, pa.DataType], json_is_parsed: bool) -
 
 
 def needs_restoring(column: str, stored_type: pa.DataType) -> bool:
-    if column.strip().lower() != MESSAGES:
+    if column not in TURN_COLUMNS:
         return _object_depth(stored_type) > 0
     # Every format drops a message's own null keys, except a null content, which only a call of a tool may have.
     return _object_depth(stored_type) > 1 or "tool_calls" in str(stored_type)

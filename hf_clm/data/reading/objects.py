@@ -23,7 +23,7 @@ from torch.utils.data import IterableDataset
 
 from hf_clm.data.reading import nulls
 from hf_clm.data.reading.formats import columnar
-from hf_clm.data.reading.rows import MESSAGES, Chunk, Cursor, Reading, Rows, parsed_chunk
+from hf_clm.data.reading.rows import CHAT_KINDS, Chunk, Cursor, Reading, Rows, parsed_chunk
 from hf_clm.errors import UserError, first_line
 from hf_clm.system import console, disk, internals
 from hf_clm.system.types import JsonObject, Row
@@ -66,7 +66,7 @@ class ObjectInput:
             return False
         schema = self._schema()
         if schema is None:
-            return reading.kind == MESSAGES
+            return reading.kind in CHAT_KINDS
         return columnar.needs_restoring(schema, reading)
 
     def chunks(self, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:

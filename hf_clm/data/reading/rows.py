@@ -1,36 +1,27 @@
 """What every format hands on: chunks of rows, each row with its number, reduced to the column that we train on."""
 
-import json
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from functools import cached_property
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from hf_clm.config.prompt_format import PromptFormat
+from hf_clm.config.row_shapes import IDS, INSTRUCTION, LABELS, MASK, MESSAGES, PROMPT, TEXT, TOOLS
+from hf_clm.data.reading.chats import chat_of
+from hf_clm.data.reading.columns import ColumnFinder, Columns
+from hf_clm.data.reading.conversation import Completion, Conversation
 from hf_clm.data.reading.row_size import out_of_memory_named
+from hf_clm.data.reading.turns import raw_turns_of
+from hf_clm.data.reading.values import check_unicode, describe, is_blank
 from hf_clm.system.types import Json, JsonObject, Row
 
-# The kinds of row. Each is also the name of the column that holds it.
-TEXT = "text"
-IDS = "input_ids"
-MESSAGES = "messages"
-PROMPT = "prompt"  # with a completion, both as text or both as turns
-INSTRUCTION = "instruction"  # with an output
-# The columns that may accompany ids or messages.
-LABELS = "labels"
-MASK = "attention_mask"
-TOOLS = "tools"
-
+CHAT_KINDS = (MESSAGES, PROMPT, INSTRUCTION)  # Their rows become a Conversation or a Completion.
 IGNORED = -100  # the label of a token that is not predicted
 MAX_NESTING = 200
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels."
-NOT_UTF8 = "this is not valid UTF-8. Save the file as UTF-8."
-MAX_LISTED_COLUMNS = 20  # in the message about a missing column
-
-_MAX_SHOWN_NAME_CHARACTERS = 60
-_MAX_SHOWN_VALUE_CHARACTERS = 40
-_PIECE_CHARACTERS = 1 << 16
 
 # A place in an input; None is the start. Token stores and checkpoints hold cursors, so their forms are fixed.
 Cursor: TypeAlias = Json
@@ -38,18 +29,11 @@ Cursor: TypeAlias = Json
 IdRow: TypeAlias = tuple[np.ndarray, np.ndarray | None, np.ndarray | None]
 
 
-class Column(NamedTuple):
-    """The column that we train on."""
-
-    kind: str
-    name: str
-
-
 @dataclass(frozen=True)
 class Reading:
     """How to read a source. `kind` is None until the first rows have shown it.
 
-    The repr names a trained tokenizer in the cache, so the fields in it keep their names, and new ones stay out of it.
+    Its str names a trained tokenizer in the cache, so the repr's fields keep their names, and new ones stay out of it.
     """
 
     kind: str | None = None
@@ -62,34 +46,36 @@ class Reading:
     skip_bad_rows: bool = field(default=False, repr=False)
     # Whether messages are handed on unchanged, as the tuple (messages, tools), for a stored run that began so.
     raw_turns: bool = field(default=False, repr=False)
+    # The option's entries, in order. A mapping would keep a Reading from being hashed.
+    columns: tuple[tuple[str, str | None], ...] = field(default=(), repr=False)
+    prompt_format: str | None = field(default=None, repr=False)
 
-    def choose_column(self, names: Collection[object]) -> Column | None:
-        if self.text_column:
-            kind = self.text_column if self.text_column in (IDS, MESSAGES) else TEXT
-            name = find_column(names, self.text_column)
-            return Column(kind, name) if name else None
-        possible_kinds = (self.kind,) if self.kind else (IDS, MESSAGES, TEXT)
-        for kind in possible_kinds:
-            if name := find_column(names, kind):
-                return Column(kind, name)
-        return None
+    def __str__(self) -> str:
+        return f"{self!r}{self.shape_rules() or ''}"
 
-    def missing_column_message(self, names: Iterable[object]) -> str:
-        shown = [repr(name)[:_MAX_SHOWN_NAME_CHARACTERS] for name in list(names)[:MAX_LISTED_COLUMNS]]
-        listed = ", ".join(shown) or "none"
-        if self.text_column:
-            return f"there is no column {self.text_column!r}. Columns found: {listed}. Correct text_column."
-        if self.kind:
-            return f"there is no column {self.kind!r}, which the rows before have. Columns found: {listed}."
-        return f"no column is named text, input_ids or messages. Columns found: {listed}. Set text_column."
+    @cached_property
+    def finder(self) -> ColumnFinder:
+        return ColumnFinder(
+            kind=self.kind,
+            text_column=self.text_column,
+            columns=dict(self.columns),
+            prompt_format=PromptFormat.parse(self.prompt_format) if self.prompt_format else None,
+            raw_turns=self.raw_turns,
+        )
 
+    @property
+    def makes_chats(self) -> bool:
+        """Whether the rows become a Conversation or a Completion."""
+        return self.kind in CHAT_KINDS and not self.raw_turns
 
-def find_column(names: Collection[object], wanted: str) -> str | None:
-    """`wanted` itself, or else the one name that differs from it only in case or in spaces around it."""
-    if wanted in names:
-        return wanted
-    matches = [name for name in names if isinstance(name, str) and name.strip().lower() == wanted.lower()]
-    return matches[0] if len(matches) == 1 else None
+    def shape_rules(self) -> JsonObject:
+        """The settings beside `text_column` that decide what a row becomes, as far as they are given."""
+        rules: JsonObject = {}
+        if self.columns:
+            rules["columns"] = dict(self.columns)
+        if self.prompt_format:
+            rules["prompt_format"] = self.prompt_format
+        return rules
 
 
 @dataclass
@@ -131,16 +117,18 @@ class Rows:
     unit: str = "line"  # what the numbers count: "line" or "row"
     kind: str | None = None
     numbers: list[int] = field(default_factory=list)
-    # By the kind of row: a str or a Fragment, an IdRow, or the tuple (messages, tools).
+    # By the kind of row: a str or a Fragment, an IdRow, a Conversation or a Completion. See also `raw_turns`.
     values: list[Any] = field(default_factory=list)
     table: IdTable | None = None  # in place of `values`, where a format can give whole columns
     bad: list[tuple[int, str]] = field(default_factory=list)  # each bad row's number, and what is wrong with it
     skipped: Counter[str] = field(default_factory=Counter)  # rows that the reader only counted, by reason
+    # What was found among each set of column names. Most rows have the same names, and so need no search.
+    found: dict[tuple[str, ...], list[Columns]] = field(default_factory=dict)
 
     def add(self, number: int, row: Json) -> None:
         """Keep the value that we train on, or note the row as bad. A bare string counts as a row of text."""
         if type(row) is str:
-            row = {self.reading.text_column or TEXT: row}
+            row = {self.reading.finder.name_of(TEXT): row}
         try:
             value = self._value_of(row)
         except ValueError as error:
@@ -165,30 +153,41 @@ class Rows:
         self.numbers = list(numbers)
         self.table = table
 
-    def _value_of(self, row: Json) -> str | IdRow | tuple[list[JsonObject], Json]:
+    def _value_of(self, row: Json) -> str | IdRow | Conversation | Completion | tuple[list[JsonObject], Json]:
         """Raises ValueError with what is wrong. The first row that has a usable column sets `kind`, even if bad."""
         if not isinstance(row, dict):
-            raise ValueError(f'a row must be an object such as {{"text": …}}, not {_describe(row)}.')
-        reading = self.reading
-        name = reading.text_column or TEXT
-        if reading.kind == TEXT and name in row:  # The most common row needs no search.
-            kind = TEXT
-        elif column := reading.choose_column(row):
-            kind, name = column
-        else:
-            raise ValueError(reading.missing_column_message(row))
+            raise ValueError(f'a row must be an object such as {{"text": …}}, not {describe(row)}.')
+        columns = self._columns_of(row)
+        kind = columns.shape.kind
         if self.kind is None:
             self.kind = kind
 
-        value = row[name]
+        if kind == TEXT:
+            name = columns.names[TEXT]
+            text = row[name]
+            if not isinstance(text, str):
+                raise ValueError(f"{name} must be a string, not {describe(text)}.")
+            check_unicode(text)
+            return text
         if kind == IDS:
-            return _id_row(row, value)
-        if kind == MESSAGES:
-            return _checked_messages(value), row.get(TOOLS)
-        if not isinstance(value, str):
-            raise ValueError(f"{name} must be a string, not {_describe(value)}.")
-        check_unicode(value)
-        return value
+            return _id_row(row, columns)
+        if self.reading.raw_turns:
+            return raw_turns_of(row[columns.names[MESSAGES]]), row.get(TOOLS)
+        return chat_of(row, columns, self.reading.finder.prompt_format)
+
+    def _columns_of(self, row: Row) -> Columns:
+        names = tuple(row)
+        fitting = self.found.get(names)
+        if fitting is None:
+            fitting = self.found[names] = self.reading.finder.find_all(row)
+        if not fitting:
+            raise ValueError(self.reading.finder.missing_message(row))
+        if len(fitting) > 1 and self.reading.kind:
+            # A table of rows with messages and rows with conversations has both columns, and one is null.
+            for columns in fitting:
+                if not is_blank(row[columns.names[columns.shape.required[0]]]):
+                    return columns
+        return fitting[0]
 
 
 @dataclass
@@ -210,27 +209,15 @@ def parsed_chunk(rows: Rows, end: Cursor, size: int = 0) -> Chunk:
     return Chunk(lambda: rows, end, size)
 
 
-def check_unicode(text: str) -> None:
-    """Raise ValueError for a lone surrogate, which is also what an invalid byte is decoded to."""
-    if text.isascii():
-        return
-    try:
-        # The text is encoded in pieces, since encoding takes up to 4 bytes a character.
-        for start in range(0, len(text), _PIECE_CHARACTERS):
-            text[start : start + _PIECE_CHARACTERS].encode()
-    except UnicodeEncodeError:
-        raise ValueError(NOT_UTF8) from None
-
-
-def _id_row(row: Row, value: Json) -> IdRow:
-    ids = _integer_array(IDS, value)
-    labels = _per_token_array(row, LABELS, length=len(ids))
-    mask = _per_token_array(row, MASK, length=len(ids))
+def _id_row(row: Row, columns: Columns) -> IdRow:
+    ids = _integer_array(IDS, row[columns.names[IDS]])
+    labels = _per_token_array(row, columns, LABELS, length=len(ids))
+    mask = _per_token_array(row, columns, MASK, length=len(ids))
     return ids, labels, mask
 
 
-def _per_token_array(row: Row, column: str, length: int) -> np.ndarray | None:
-    name = find_column(row, column)
+def _per_token_array(row: Row, columns: Columns, column: str, length: int) -> np.ndarray | None:
+    name = columns.names.get(column)
     if name is None or row[name] is None:
         return None
     array = _integer_array(column, row[name])
@@ -245,37 +232,15 @@ def _integer_array(column: str, value: Json) -> np.ndarray:
     if hasattr(value, "tolist"):  # a tensor, or an array of another type
         value = value.tolist()
     if not isinstance(value, list):
-        raise ValueError(f"{column} must be a list of whole numbers, not {_describe(value)}.")
+        raise ValueError(f"{column} must be a list of whole numbers, not {describe(value)}.")
     allowed_types = {int, bool} if column == MASK else {int}
     # Collecting the types is fast, so the loop runs only over a list that holds something else.
     if not set(map(type, value)) <= allowed_types:
         for item in value:
             is_whole_float = type(item) is float and item.is_integer()
             if type(item) not in allowed_types and not is_whole_float:
-                raise ValueError(f"{column} must hold whole numbers, not {_describe(item)}.")
+                raise ValueError(f"{column} must hold whole numbers, not {describe(item)}.")
     try:
         return np.array(value, np.int64)
     except OverflowError:
         raise ValueError(f"{column} holds a number too large to be a token id.") from None
-
-
-def _checked_messages(value: Json) -> list[JsonObject]:
-    if not isinstance(value, list):
-        raise ValueError(f"messages must be a list, not {_describe(value)}.")
-    messages = []
-    for message in value:
-        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-            raise ValueError(f'each message must be {{"role": …, "content": …}}, not {_describe(message)}.')
-        content = message.get("content")
-        if not isinstance(content, str | list) and not message.get("tool_calls"):
-            raise ValueError(f"a message's content must be a string, not {_describe(content)}.")
-        # We drop null keys, since tables fill absent keys with null and templates test for the presence of a key.
-        messages.append({key: item for key, item in message.items() if item is not None or key == "content"})
-    return messages
-
-
-def _describe(value: Json) -> str:
-    text = json.dumps(value, default=str)
-    if len(text) > _MAX_SHOWN_VALUE_CHARACTERS:
-        return text[:_MAX_SHOWN_VALUE_CHARACTERS] + "…"
-    return text

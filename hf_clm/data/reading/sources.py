@@ -1,13 +1,15 @@
 """The sources of a run: each with its inputs, and with how their rows are read."""
 
 import dataclasses
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hf_clm.data.reading.inputs import Input
+from hf_clm.data.reading.conversation import Completion, Conversation
+from hf_clm.data.reading.inputs import Input, settle_restoring
 from hf_clm.data.reading.objects import ObjectInput
-from hf_clm.data.reading.rows import TEXT, Fragment, Reading, Rows
+from hf_clm.data.reading.rows import MESSAGES, Fragment, Reading
 
 
 @dataclass
@@ -22,11 +24,19 @@ class Source:
     notes: list[str] = field(default_factory=list)  # for the plan, on how the rows' shape was chosen
     known_by_pickle: bool = False  # whether the token store knows an object by its pickle, and not by its rows
 
+    def as_last_released(self) -> "Source":
+        """The source with its messages handed on unchanged, for a stored run that began so."""
+        if self.reading.kind != MESSAGES or self.reading.shape_rules():
+            return self
+        reading = dataclasses.replace(self.reading, raw_turns=True)
+        return dataclasses.replace(self, reading=settle_restoring(self.inputs, reading))
+
     def as_first_released(self) -> "Source":
         """The source as the first release read it, for a stored run that began so."""
-        has_objects = any(isinstance(data_input, ObjectInput) for data_input in self.inputs)
-        reading = dataclasses.replace(self.reading, restores_json=False)
-        return dataclasses.replace(self, reading=reading, known_by_pickle=has_objects)
+        source = self.as_last_released()
+        has_objects = any(isinstance(data_input, ObjectInput) for data_input in source.inputs)
+        reading = dataclasses.replace(source.reading, restores_json=False)
+        return dataclasses.replace(source, reading=reading, known_by_pickle=has_objects)
 
     def texts(self, limit: int) -> Iterator[str]:
         """About `limit` characters, with a share from every input."""
@@ -36,20 +46,28 @@ class Source:
             share = characters_left // (len(self.inputs) - index)
             left_for_later_inputs = characters_left - share
             for chunk in data_input.chunks(reading, cursor=None):
-                for text in self._texts_of(chunk.parse()):
-                    characters_left -= len(text)
-                    yield text
+                for value in chunk.parse().values:
+                    for text in _texts_of(value):
+                        characters_left -= len(text)
+                        yield text
                 if characters_left <= left_for_later_inputs:
                     break
 
-    def _texts_of(self, rows: Rows) -> Iterator[str]:
-        for value in rows.values:
-            if self.reading.kind == TEXT:
-                yield value.text if isinstance(value, Fragment) else value
-            else:
-                messages = value[0]
-                for message in messages:
-                    yield str(message.get("content"))
+
+def _texts_of(value: str | Fragment | Completion | Conversation) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Fragment):
+        yield value.text
+    elif isinstance(value, Completion):
+        yield value.prompt + value.completion
+    else:
+        if value.tools:
+            yield json.dumps(value.tools, default=str)
+        for turn in value.turns:
+            yield from (turn[key] for key in ("reasoning_content", "content") if key in turn)
+            for call in turn.get("tool_calls", ()):
+                yield json.dumps(call.get("function", call), default=str)
 
 
 @dataclass

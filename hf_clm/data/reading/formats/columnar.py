@@ -10,31 +10,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from hf_clm.config.row_shapes import IDS, LABELS, MASK, MEDIA
 from hf_clm.data.reading import nulls
 from hf_clm.data.reading.compression import open_bytes
 from hf_clm.data.reading.opening import read_errors_named
-from hf_clm.data.reading.rows import (
-    IDS,
-    LABELS,
-    MASK,
-    MESSAGES,
-    NOT_UTF8,
-    TEXT,
-    TOOLS,
-    Chunk,
-    Cursor,
-    IdTable,
-    Reading,
-    Rows,
-    find_column,
-)
+from hf_clm.data.reading.rows import Chunk, Cursor, IdTable, Reading, Rows
+from hf_clm.data.reading.values import NOT_UTF8
 from hf_clm.errors import UserError, first_line
 from hf_clm.system.types import Row
 
 Batch: TypeAlias = pa.RecordBatch | pa.Table
 
 BATCH_ROWS = 1024
-_ACCOMPANYING_COLUMNS = {IDS: (LABELS, MASK), MESSAGES: (TOOLS,), TEXT: ()}
 _ARROW_FILE_MAGIC = b"ARROW1"  # Arrow's other layout, the stream, has no magic number.
 _READ_BYTES = 1 << 20
 
@@ -78,21 +65,19 @@ def schema_of(path: Path, file_format: str) -> pa.Schema:
 
 
 def needs_restoring(schema: pa.Schema, reading: Reading) -> bool:
-    if reading.choose_column(schema.names) is None:
-        return False
-    columns = needed_columns("", schema.names, reading)
-    return any(nulls.needs_restoring(field.name, field.type) for field in schema if field.name in columns)
+    columns_by_name = {}
+    for columns in reading.finder.find_all(schema.names):
+        columns_by_name |= {name: column for column, name in columns.names.items()}
+    fields = [field for field in schema if field.name in columns_by_name]
+    return any(nulls.needs_restoring(columns_by_name[field.name], field.type) for field in fields)
 
 
 def needed_columns(label: str, names: list[str], reading: Reading) -> list[str]:
-    """The columns to read. Once the kind of row is known, the one that we train on comes first."""
-    column = reading.choose_column(names)
-    if column is None:
-        raise UserError(f"{label}: {reading.missing_column_message(names)}")
-    if reading.kind is None and not reading.text_column:
-        # The first row decides the kind, by the columns that are not null in it.
-        return _present_columns(names, wanted=(IDS, MESSAGES, TEXT))
-    return [column.name, *_present_columns(names, wanted=_ACCOMPANYING_COLUMNS[column.kind])]
+    """Those of every shape that fits, since a row's own shape shows only in the columns that are not null in it."""
+    fitting = reading.finder.find_all(names)
+    if not fitting:
+        raise UserError(f"{label}: {reading.finder.missing_message(names)}")
+    return list(dict.fromkeys(name for columns in fitting for name in columns.all_names))
 
 
 def chunks(batches: Iterable[Batch], label: str, rows_before: int, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
@@ -112,15 +97,15 @@ def chunks(batches: Iterable[Batch], label: str, rows_before: int, reading: Read
         rows_before += len(batch)
 
 
-def id_table(batch: Batch, ids_column: str) -> IdTable | None:
+def id_table(batch: Batch, names: dict[str, str]) -> IdTable | None:
     """The ids of a batch with no nulls and no odd types, without a Python loop. Otherwise None."""
-    ids = _flat_integers(batch[ids_column])
+    ids = _flat_integers(batch[names[IDS]])
     if ids is None:
         return None
-    lengths = _list_lengths(batch[ids_column])
+    lengths = _list_lengths(batch[names[IDS]])
     arrays = {}
     for column in (LABELS, MASK):
-        name = find_column(batch.schema.names, column)
+        name = names.get(column)
         if name is None or batch[name].null_count == len(batch):
             continue
         array = _flat_integers(batch[name])
@@ -146,11 +131,6 @@ def _check_nothing_follows(path: Path, stream: BinaryIO) -> None:
             raise UserError(f"{path} goes on after its table ends. Keep each Arrow stream in a file of its own.")
 
 
-def _present_columns(names: list[str], wanted: tuple[str, ...]) -> list[str]:
-    matches = [find_column(names, column) for column in wanted]
-    return [name for name in matches if name]
-
-
 def _flat_integers(lists: pa.Array | pa.ChunkedArray) -> np.ndarray | None:
     """The items of a column of lists of integers. None for any other column, and for one with nulls."""
     item_type = getattr(lists.type, "value_type", pa.null())
@@ -166,8 +146,10 @@ def _list_lengths(lists: pa.Array | pa.ChunkedArray) -> np.ndarray:
 
 def _parse(batch: Batch, first_number: int, reading: Reading) -> Rows:
     rows = Rows(reading, unit="row")
+    columns = reading.finder.find(batch.schema.names)
+    assert columns is not None  # `needed_columns` has checked the names.
     if reading.kind == IDS:
-        table = id_table(batch, ids_column=batch.schema.names[0])
+        table = id_table(batch, columns.names)
         if table is not None:
             rows.set_id_table(range(first_number, first_number + len(batch)), table)
             return rows
@@ -177,11 +159,12 @@ def _parse(batch: Batch, first_number: int, reading: Reading) -> Rows:
     except UnicodeDecodeError:
         all_rows = None  # The rows are then converted one by one, to find the bad ones.
     types = {field.name: field.type for field in batch.schema}
+    media = {name for column, name in columns.names.items() if column in MEDIA}
     for index in range(len(batch)):
         number = first_number + index
         try:
             row = all_rows[index] if all_rows else batch.slice(index, 1).to_pylist()[0]
-            rows.add(number, _as_read_from_json(row, types, reading))
+            rows.add(number, _as_read_from_json(row, types, media, reading))
         except UnicodeDecodeError:
             rows.add_bad(number, NOT_UTF8)
         except (ValueError, RecursionError) as error:
@@ -189,9 +172,11 @@ def _parse(batch: Batch, first_number: int, reading: Reading) -> Rows:
     return rows
 
 
-def _as_read_from_json(row: Row, types: dict[str, pa.DataType], reading: Reading) -> Row:
+def _as_read_from_json(row: Row, types: dict[str, pa.DataType], media: set[str], reading: Reading) -> Row:
     # Some writers store text as bytes.
-    row = {name: value.decode() if isinstance(value, bytes) else value for name, value in row.items()}
+    for name, value in row.items():
+        if isinstance(value, bytes) and name not in media:
+            row[name] = value.decode()
     if reading.restores_json:
         row = nulls.restore_row(row, types, json_is_parsed=False)
     if reading.kind is None:

@@ -52,19 +52,21 @@ def read_header(path: Path, reading: Reading) -> Header | None:
         return None
 
     names_by_delimiter = {delimiter: _split(line.text, delimiter) for delimiter in delimiters}
-    fitting = [delimiter for delimiter, names in names_by_delimiter.items() if reading.choose_column(names)]
+    fitting = [delimiter for delimiter, names in names_by_delimiter.items() if reading.finder.find(names)]
     delimiter = max(fitting or delimiters, key=lambda candidate: len(names_by_delimiter[candidate]))
     names = names_by_delimiter[delimiter]
 
     place = f"{path}, line {line.number}"
-    column = reading.choose_column(names)
-    if column is None:
-        message = f"{place}: {reading.missing_column_message(names)}"
+    columns = reading.finder.find(names)
+    if columns is None:
+        message = f"{place}: {reading.finder.missing_message(names)}"
         if later_line := _find_later_header(path, delimiters, reading):
             message += f" If line {later_line} is the header, remove those above it."
         raise UserError(message)
-    if names.count(column.name) > 1:
-        raise UserError(f"{place}: two columns are named {column.name!r}, so it is unclear which to read. Rename one.")
+    names_to_check = columns.all_names if reading.makes_chats else columns.all_names[:1]
+    for name in names_to_check:
+        if names.count(name) > 1:
+            raise UserError(f"{place}: two columns are named {name!r}, so it is unclear which to read. Rename one.")
     if len(names) == 1:
         delimiter = _NO_DELIMITER
     return Header(names=names, delimiter=delimiter, line=line.number, end_offset=line.end_offset)
@@ -96,6 +98,6 @@ def _find_later_header(path: Path, delimiters: str, reading: Reading) -> int | N
         top = stream.read(_MAX_TITLE_BYTES).decode("utf-8", "replace")
     for number, line in enumerate(top.split("\n")[:_MAX_TITLE_LINES], 1):
         unquoted = line.replace('"', "")
-        if any(reading.choose_column(unquoted.split(delimiter)) for delimiter in delimiters):
+        if any(reading.finder.find(unquoted.split(delimiter)) for delimiter in delimiters):
             return number
     return None

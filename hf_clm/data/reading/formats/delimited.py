@@ -10,26 +10,15 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
+from hf_clm.config.row_shapes import ID_COLUMNS, MESSAGES
 from hf_clm.data.reading.formats import long_csv, long_json
 from hf_clm.data.reading.formats.csv_header import MAX_HEADER_BYTES, Header, read_header
 from hf_clm.data.reading.opening import LONG_ROW_BYTES, TOO_LONG, finish_line, open_utf8
-from hf_clm.data.reading.rows import (
-    IDS,
-    LABELS,
-    MASK,
-    MESSAGES,
-    TEXT,
-    Chunk,
-    Cursor,
-    Reading,
-    Rows,
-    find_column,
-    parsed_chunk,
-)
+from hf_clm.data.reading.rows import Chunk, Cursor, Reading, Rows, parsed_chunk
 from hf_clm.errors import UserError
 from hf_clm.system.types import Json, Row
 
-_JSON_COLUMNS = (IDS, LABELS, MASK, MESSAGES)  # Their cells hold JSON.
+_JSON_COLUMNS = (*ID_COLUMNS, MESSAGES)  # Their cells hold JSON. That of other columns is parsed with the row.
 _MAX_NAMED_LINES = 20  # Where one bad record swallowed more lines, the others are only counted.
 
 
@@ -40,7 +29,7 @@ def read(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
         return
     chunk_start, line = cursor or (header.end_offset, header.line + 1)
     with open_utf8(path, chunk_start, has_header=True) as stream:
-        reader = _RowReader(path, stream, header=header, offset=chunk_start, line=line)
+        reader = _RowReader(path, stream, header=header, reading=reading, offset=chunk_start, line=line)
         rows = Rows(reading)
         while reader.add_next_row(rows):
             size = reader.offset - chunk_start
@@ -58,10 +47,13 @@ class _LongRecord(Exception):
 class _RowReader:
     """Feeds the csv module line by line, and so knows the offset and the line at which each record starts."""
 
-    def __init__(self, path: Path, stream: io.BufferedReader, header: Header, offset: int, line: int) -> None:
+    def __init__(
+        self, path: Path, stream: io.BufferedReader, header: Header, reading: Reading, offset: int, line: int
+    ) -> None:
         self.path = path
         self.stream = stream
         self.header = header
+        self.json_columns = _json_columns(header.names, reading)
         self.offset = offset
         self.line = line
         self.record_bytes = bytearray()  # the lines read so far of the current record
@@ -86,7 +78,7 @@ class _RowReader:
         names = self.header.names
         cell_count = len(cells) + dropped_cells
         if cell_count == len(names):
-            rows.add(first_line, _row_of(names, cells, rows.reading))
+            rows.add(first_line, _row_of(names, cells, self.json_columns))
         elif dropped_cells or any(cell.strip() for cell in cells):
             advice = f"Quote cells with {self.header.delimiter!r}."
             rows.add_bad(first_line, f"the row has {cell_count} cells and the header {len(names)}. {advice}")
@@ -136,15 +128,19 @@ def _add_swallowed_lines(rows: Rows, lines: range, error: csv.Error) -> None:
     rows.skipped["bad_row"] += len(lines[_MAX_NAMED_LINES:])
 
 
-def _row_of(names: list[str], cells: list[str], reading: Reading) -> Row:
+def _json_columns(names: list[str], reading: Reading) -> dict[str, str]:
+    """The header's name for each column whose cells we parse."""
+    columns = reading.finder.find(names)
+    assert columns is not None  # The header was checked.
+    return {column: name for column, name in columns.names.items() if column in _JSON_COLUMNS}
+
+
+def _row_of(names: list[str], cells: list[str], json_columns: dict[str, str]) -> Row:
     row: Row = dict(zip(names, cells, strict=True))
-    if reading.kind == TEXT:
-        return row
-    for column in _JSON_COLUMNS:
-        if name := find_column(names, column):
-            # A cell that does not parse stays text, which `Rows` then reports as the wrong type.
-            with contextlib.suppress(ValueError, RecursionError):
-                row[name] = _parse_json_cell(row[name], column)
+    for column, name in json_columns.items():
+        # A cell that does not parse stays text, which `Rows` then reports.
+        with contextlib.suppress(ValueError, RecursionError):
+            row[name] = _parse_json_cell(row[name], column)
     return row
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from hf_clm.config.row_shapes import IDS, LABELS, MESSAGES, TEXT
 from hf_clm.data.reading.formats import long_json
 from hf_clm.data.reading.formats.json_checks import (
     Pairs,
@@ -21,7 +22,7 @@ from hf_clm.data.reading.formats.json_checks import (
 )
 from hf_clm.data.reading.formats.json_scanner import Scanner
 from hf_clm.data.reading.opening import LONG_ROW_BYTES, MAX_ROW_BYTES, TOO_LONG, open_utf8
-from hf_clm.data.reading.rows import IDS, LABELS, MESSAGES, TEXT, TOO_DEEP, Chunk, Cursor, Reading, Rows, parsed_chunk
+from hf_clm.data.reading.rows import TOO_DEEP, Chunk, Cursor, Reading, Rows, parsed_chunk
 from hf_clm.errors import UserError
 from hf_clm.system.types import JsonObject
 
@@ -48,18 +49,23 @@ class _RowDecoder:
     """The json module's decoder. It notes a repeated key and goes on, since we must still find the row's end."""
 
     def __init__(self, reading: Reading) -> None:
-        self.checked_keys = (reading.text_column or TEXT, IDS, MESSAGES, LABELS)
+        self.checked_keys = {reading.text_column or TEXT, IDS, MESSAGES, LABELS, *reading.finder.required_names()}
+        self.keeps_order = reading.makes_chats
         self.repeated_key_errors: list[str] = []
         self.raw_decode = json.JSONDecoder(object_pairs_hook=self._make_object).raw_decode
 
     def _make_object(self, pairs: Pairs) -> JsonObject:
+        result = dict(pairs)
+        if self.keeps_order and len(result) == len(pairs):
+            return result
         checked_pairs = [pair for pair in pairs if pair[0] in self.checked_keys]
         try:
-            # This puts the checked keys first. A chat template may print them in order, so stored tokens depend on it.
-            return dict_of_unique_keys(checked_pairs) | dict(pairs)
+            checked = dict_of_unique_keys(checked_pairs)
         except RepeatedKey as error:
             self.repeated_key_errors.append(str(error))
             return {}
+        # Raw turns have the checked keys first. A template may print them in order, so stored tokens depend on it.
+        return result if self.keeps_order else checked | result
 
 
 class _Reader:

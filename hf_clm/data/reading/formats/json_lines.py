@@ -12,24 +12,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
+from hf_clm.config.row_shapes import IDS, LABELS, MASK
+from hf_clm.data.reading.columns import find_column
 from hf_clm.data.reading.formats import json_array, long_json
 from hf_clm.data.reading.formats.columnar import id_table
 from hf_clm.data.reading.formats.json_checks import check_depth, dict_of_unique_keys, is_unterminated_string, problem_of
 from hf_clm.data.reading.formats.lines import line_chunks
 from hf_clm.data.reading.opening import HEAD_BYTES, LONG_ROW_BYTES, open_utf8
-from hf_clm.data.reading.rows import (
-    IDS,
-    LABELS,
-    MASK,
-    MAX_NESTING,
-    NOT_UTF8,
-    TOO_DEEP,
-    Chunk,
-    Cursor,
-    Reading,
-    Rows,
-    find_column,
-)
+from hf_clm.data.reading.rows import MAX_NESTING, TOO_DEEP, Chunk, Cursor, Reading, Rows
+from hf_clm.data.reading.values import NOT_UTF8
 from hf_clm.system.types import Json, Row
 
 _Line = TypeVar("_Line", bytes, memoryview)
@@ -63,8 +54,8 @@ def _parse(data: bytearray, first_line: int, reading: Reading) -> Rows:
     rows = Rows(reading)
     short_lines_end = last_line_start if has_long_line else len(data)
     lines = bytes(memoryview(data)[:short_lines_end]).split(b"\n")
-    quoted_column = json.dumps(reading.text_column or reading.kind).encode()
-    parse_short_line = partial(_parse_short_line, quoted_column)
+    quoted_columns = [json.dumps(name).encode() for name in reading.finder.required_names()]
+    parse_short_line = partial(_parse_short_line, quoted_columns)
     for number, line in enumerate(lines, first_line):
         if line and not line.isspace():
             _add_line(rows, number, line, parse_short_line)
@@ -78,12 +69,16 @@ def _parse(data: bytearray, first_line: int, reading: Reading) -> Rows:
     return rows
 
 
-def _parse_short_line(quoted_column: bytes, line: bytes) -> Json:
+def _parse_short_line(quoted_columns: list[bytes], line: bytes) -> Json:
     # Files that were joined keep the byte-order mark of each.
     text = line.decode().removeprefix("\ufeff")
-    # Checking the keys is slow, so only a line that names our column twice is checked.
-    may_repeat_column = line.count(quoted_column) > 1
-    row = json.loads(text, object_pairs_hook=dict_of_unique_keys) if may_repeat_column else json.loads(text)
+    # Checking the keys is slow, so only a line that names one of our columns twice is checked.
+    for quoted_column in quoted_columns:
+        if line.count(quoted_column) > 1:
+            row = json.loads(text, object_pairs_hook=dict_of_unique_keys)
+            break
+    else:
+        row = json.loads(text)
     check_depth(row)
     return row
 
@@ -124,7 +119,8 @@ def _parse_ids_with_arrow(data: bytes, first_line: int, reading: Reading) -> Row
     if not isinstance(first_row, dict) or _may_be_nested_deeply(codes, line_count):
         return None
 
-    schema = _id_schema(first_row)
+    names = _id_column_names(first_row, reading)
+    schema = pa.schema([pa.field(name, pa.list_(_ID_COLUMN_TYPES[column])) for column, name in names.items()])
     try:
         table = pyarrow.json.read_json(
             pa.BufferReader(data),
@@ -141,7 +137,7 @@ def _parse_ids_with_arrow(data: bytes, first_line: int, reading: Reading) -> Row
         numbers = [number for number, line in enumerate(data.split(b"\n"), first_line) if line.strip()]
     if len(table) != len(numbers):  # Arrow allows two rows on one line, and one row on two.
         return None
-    ids = id_table(table, ids_column=schema.names[0])
+    ids = id_table(table, names)
     if ids is None:
         return None
     rows = Rows(reading)
@@ -154,10 +150,7 @@ def _may_be_nested_deeply(codes: np.ndarray, line_count: int) -> bool:
     return opening_brackets > _USUAL_BRACKETS_PER_ROW * line_count + MAX_NESTING
 
 
-def _id_schema(first_row: Row) -> pa.Schema:
-    """The columns of ids, spelled as in the first row."""
-    fields = []
-    for column, item_type in _ID_COLUMN_TYPES.items():
-        name = find_column(first_row, column) or column
-        fields.append(pa.field(name, pa.list_(item_type)))
-    return pa.schema(fields)
+def _id_column_names(first_row: Row, reading: Reading) -> dict[str, str]:
+    """The names of the columns of ids, spelled as in the first row."""
+    wanted = reading.finder.wanted_names(reading.finder.shapes[0])
+    return {column: find_column(first_row, name) or name for column, name in wanted.items()}

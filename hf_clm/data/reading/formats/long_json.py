@@ -11,9 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hf_clm.config.row_shapes import ID_COLUMNS, MASK, NESTED_COLUMNS
+from hf_clm.data.reading.columns import MAX_LISTED_COLUMNS
 from hf_clm.data.reading.formats.json_checks import Pairs, check_depth, dict_of_unique_keys, may_be_cut_off, problem_of
 from hf_clm.data.reading.formats.json_scanner import Scanner
-from hf_clm.data.reading.rows import IDS, LABELS, MASK, MAX_LISTED_COLUMNS, MAX_NESTING, MESSAGES, TEXT, TOOLS, Reading
+from hf_clm.data.reading.rows import MAX_NESTING, Reading
 from hf_clm.system.types import Json, JsonObject
 
 _PIECE_BYTES = 1 << 16
@@ -28,8 +30,6 @@ _STRING_PIECE = re.compile(
     ){1,256}+""",
     re.VERBOSE | re.DOTALL,
 )
-_ID_COLUMNS = (IDS, LABELS, MASK)
-_NESTED_COLUMNS = (MESSAGES, TOOLS)
 _ROW_DEPTH = 1
 _QUOTE = ord('"')
 _COMMA = ord(",")
@@ -69,8 +69,7 @@ class _Parser:
     def __init__(self, data: memoryview, reading: Reading, errors: str) -> None:
         self.data = data
         self.errors = errors
-        text_column = (reading.text_column or TEXT).strip().lower()
-        self.needed_columns = {text_column, *_ID_COLUMNS, *_NESTED_COLUMNS}
+        self.columns_by_name = reading.finder.columns_by_name()
 
     def parse_value(self, span: _Span, depth: int, column: str = "") -> Json:
         """The value that fills `span`, and that lies within the row's `column`.
@@ -106,7 +105,7 @@ class _Parser:
         return encoded.decode("utf-8", "surrogatepass")
 
     def _parse_list(self, span: _Span, depth: int, column: str) -> list[Json] | np.ndarray:
-        keeps_all = column in _NESTED_COLUMNS
+        keeps_all = column in NESTED_COLUMNS
         kept_items: list[Json] = []
         id_arrays: list[np.ndarray] = []
         for members in self._member_spans(span, depth, closing_bracket="]"):
@@ -114,7 +113,7 @@ class _Parser:
                 items = self._loads(members, prefix="[", suffix="]")
             else:
                 items = [self.parse_value(members, depth + 1, column=column if keeps_all else "")]
-            id_array = _as_id_array(items, column) if column in _ID_COLUMNS else None
+            id_array = _as_id_array(items, column) if column in ID_COLUMNS else None
             if id_array is not None:
                 id_arrays.append(id_array)
             elif keeps_all or not kept_items:
@@ -136,13 +135,13 @@ class _Parser:
     def _parse_object(self, span: _Span, depth: int, column: str) -> JsonObject:
         kept_pairs: Pairs = []
         for pairs in self._pairs_in_pieces(span, depth, column):
-            if column in _NESTED_COLUMNS or not kept_pairs:
+            if column in NESTED_COLUMNS or not kept_pairs:
                 kept_pairs += pairs
         return dict(kept_pairs)
 
     def _is_needed(self, key: str) -> bool:
         """Whether a row's tokens can depend on this key's value."""
-        return key.strip().lower() in self.needed_columns
+        return key.strip().lower() in self.columns_by_name
 
     def _pairs_in_pieces(self, span: _Span, depth: int, column: str) -> Iterator[Pairs]:
         for members in self._member_spans(span, depth, closing_bracket="}"):
@@ -153,7 +152,7 @@ class _Parser:
             if not match:
                 raise InvalidJson("Expecting a name in double quotes and a colon", members.start)
             key = self._loads(_Span(match.start("key"), match.end("key")))
-            column_of_value = key.strip().lower() if depth == _ROW_DEPTH else column
+            column_of_value = self.columns_by_name.get(key.strip().lower(), "") if depth == _ROW_DEPTH else column
             value = self.parse_value(_Span(match.end(), members.end), depth + 1, column_of_value)
             yield [(key, value)]
 

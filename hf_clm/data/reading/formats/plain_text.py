@@ -9,7 +9,8 @@ from pathlib import Path
 from hf_clm.data.reading.cutting import CONTEXT_CHARACTERS, last_seam
 from hf_clm.data.reading.formats.lines import line_chunks, read_lines
 from hf_clm.data.reading.opening import MAX_ROW_BYTES, TOO_LONG, open_utf8
-from hf_clm.data.reading.rows import NOT_UTF8, Chunk, Cursor, Fragment, Reading, Rows, parsed_chunk
+from hf_clm.data.reading.rows import Chunk, Cursor, Fragment, Reading, Rows, parsed_chunk
+from hf_clm.data.reading.values import NOT_UTF8
 from hf_clm.errors import UserError
 
 _DAMAGE = re.compile("[\udc80-\udcff\0]")  # an invalid byte as "surrogateescape" decodes it, or a NUL
