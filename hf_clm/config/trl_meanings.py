@@ -159,6 +159,13 @@ class Translation:
                 self._default("lora_target_modules", [PEFTS_OWN_TARGETS])
         elif use_peft is False or self.follows_trl:
             self._leave_lora_off()
+        elif "lora_r" not in self.given:
+            for name, trls_default in (
+                ("lora_alpha", trl_options.LORA_ALPHA),
+                ("lora_dropout", trl_options.LORA_DROPOUT),
+            ):
+                if self.given.get(name) == trls_default:
+                    self._drop(name, because="neither use_peft nor lora_r turns LoRA on")
 
     def _leave_lora_off(self) -> None:
         stated = [name for name in _LORA_KEYS if self.given.get(name) not in (None, False)]
