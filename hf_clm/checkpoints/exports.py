@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase, Trainer, TrainerState, TrainingArguments
 
 from hf_clm.backends.backend import Backend
@@ -18,6 +18,7 @@ from hf_clm.checkpoints.run_folder import RunFolder
 from hf_clm.checkpoints.state import evaluated_now, evaluations, tokens_seen
 from hf_clm.config.recipe import compute_dtype_of
 from hf_clm.errors import RunError
+from hf_clm.model import export_dtype
 from hf_clm.model.anatomy import has_adapters
 from hf_clm.model.card import TrainingFacts, model_card
 from hf_clm.model.export import weights_saved_with_adapters, write_model
@@ -33,14 +34,18 @@ class Exporter:
     """Every rank must call its `export_…` methods, since all of them help to gather the weights."""
 
     origin: ModelOrigin
-    dtype: torch.dtype | None = None  # None keeps the weights' own
+    dtype: torch.dtype | None = None  # of the trained weights, where a backend holds them in another
     ledger: Mapping[str, Json] = field(default_factory=dict)
+    sample_of_start: Mapping[str, Tensor] = field(default_factory=dict)  # to tell how much export_dtype rounds away
 
     @classmethod
     def of(cls, model: nn.Module, backend: Backend, facts: RunFacts) -> "Exporter":
         """Call this before training begins."""
         assert facts.origin is not None
-        return cls(facts.origin, dtype=backend.export_dtype(model), ledger=facts.ledger)
+        wanted = export_dtype.asked_for(backend.args)
+        export_dtype.check_range(model, wanted)
+        sample = export_dtype.sample_of_start(model) if wanted and not has_adapters(model) else {}
+        return cls(facts.origin, dtype=backend.export_dtype(model), ledger=facts.ledger, sample_of_start=sample)
 
     def export_epoch(
         self,
@@ -56,15 +61,21 @@ class Exporter:
         name = path.name
         card = self.card(model, args, state, adapters_alone=has_adapters(model))
         only = weights_saved_with_adapters(model, self.origin)
-        weights = whole_weights(model, keep=args.should_save, dtype=self.dtype, only=only)
+        wanted = export_dtype.asked_for(args)
+        weights = self._gather(model, args, only=only)
 
         def write() -> None:
             if tensor := first_not_finite(weights, model):  # It is no error, since the run may yet roll back.
                 console.warn(f"{name} is not exported: {tensor} holds values that are not finite.")
                 return
+            try:
+                cast_weights = export_dtype.cast(weights, model, wanted)
+            except export_dtype.Overflow as error:
+                console.warn(f"{name} is not exported: {error}. Set export_dtype: bfloat16.")
+                return
             folder.open_staging(name)
             with folder.writing(name) as staged:
-                write_model(staged, model, origin=self.origin, weights=weights, tokenizer=tokenizer)
+                write_model(staged, model, origin=self.origin, weights=cast_weights, tokenizer=tokenizer)
                 (staged / MODEL_CARD).write_text(card, encoding="utf-8")
                 folder.publish(name, {"step": state.global_step, "epoch": int(state.epoch or 0)})
 
@@ -77,23 +88,41 @@ class Exporter:
         assert model is not None
         state_for_card = state if trainer.is_in_train else state_of_final_model(args, state)
         card = self.card(model, args, state_for_card, adapters_alone=False)
-        weights = whole_weights(model, keep=args.should_save, dtype=self.dtype)
+        wanted = export_dtype.asked_for(args)
+        weights = self._gather(model, args)
+
+        def write_files(staged: Path, dtype: torch.dtype | None) -> None:
+            write_model(staged, model, self.origin, weights, tokenizer, merge=True, dtype=dtype)
+            if has_adapters(model):
+                write_model(staged / "adapter", model, self.origin, weights, tokenizer, dtype=dtype)
+            (staged / MODEL_CARD).write_text(card, encoding="utf-8")
 
         def write() -> None:
             require_finite(weights, model)
+            if wanted:
+                export_dtype.note_lost_update(self.sample_of_start, weights, wanted)
             folder.open_staging(FINAL)
+            # There may be no checkpoint, so a failure must not lose these weights.
             with folder.writing(FINAL) as staged:
-                write_model(staged, model, origin=self.origin, weights=weights, tokenizer=tokenizer, merge=True)
-                if has_adapters(model):
-                    write_model(staged / "adapter", model, origin=self.origin, weights=weights, tokenizer=tokenizer)
-                (staged / MODEL_CARD).write_text(card, encoding="utf-8")
                 try:
-                    verify_export(staged, model, weights)
-                except RunError as error:  # There may be no checkpoint, so these weights must not be lost.
+                    write_files(staged, wanted)
+                    verify_export(staged, model, weights, wanted)
+                except export_dtype.Overflow as error:
+                    write_files(staged, None)
+                    raise RunError(
+                        f"export_dtype: {error}. Set export_dtype: bfloat16. "
+                        f"The model is kept as it was trained in {folder.set_final_aside()}."
+                    ) from error
+                except RunError as error:
                     raise RunError(f"{error} Its files are kept in {folder.set_final_aside()}.") from error
                 folder.publish_final({"step": state.global_step})
 
         ranks.run_and_share(write, here=args.should_save)
+
+    def _gather(self, model: nn.Module, args: TrainingArguments, only: set[str] | None = None) -> dict[str, Tensor]:
+        """Weights that export_dtype will cast stay as precise as the backend has them, to be rounded only once."""
+        dtype = None if export_dtype.asked_for(args) else self.dtype
+        return whole_weights(model, keep=args.should_save, dtype=dtype, only=only)
 
     def card(self, model: nn.Module, args: TrainingArguments, state: TrainerState, *, adapters_alone: bool) -> str:
         training = TrainingFacts(

@@ -12,7 +12,16 @@ from hf_clm.errors import UserError, first_line
 from hf_clm.system import disk
 from hf_clm.system.types import Json, JsonObject
 
-_TRAINING_SOURCES = ("train_file", "dataset_name", "dataset_config_name", "dataset_revision", "dataset_train_split")
+_TRAINING_SOURCES = (
+    "train_file",
+    "dataset_name",
+    "dataset_config_name",
+    "dataset_revision",
+    "dataset_train_split",
+    "datasets",
+    "test_split_size",
+    "dataset_config",
+)
 _EVALUATION_SOURCES = (
     "validation_file",
     "validation_split",
@@ -23,6 +32,15 @@ _EVALUATION_SOURCES = (
 _TRAINING_ONLY = ("streaming", "shuffle_buffer", "max_train_samples", "overwrite_cache")
 # Keys that run code, such as trust_remote_code and eval_metrics, are never taken from a folder.
 _BESIDES_THE_DATA = ("cache_dir", "dtype", "per_device_eval_batch_size")
+_TRLS_WAY_OF_READING = (
+    "recipe",
+    "dataset_config",
+    "dataset_text_field",
+    "dataset_kwargs",
+    "packing_strategy",
+    "eval_packing",
+)
+_QUANTIZATION = ("load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type", "use_bnb_nested_quant")
 _MODEL_FOLDER_PREFIXES = ("epoch-", "checkpoint-", "adapter")
 
 
@@ -46,16 +64,25 @@ class StoredRun:
     def settings_for(self, model: Path, flags: Sequence[str]) -> JsonObject:
         """The run's way of reading, and its own evaluation data unless `flags` name other data."""
         keys = [field.name for field in dataclasses.fields(DataArguments)]
-        keys += _BESIDES_THE_DATA
-        if not (model / "config.json").exists():  # It is an adapter, whose base must be built as the run built it.
-            keys += ["config_name", "config_overrides"]
+        keys += [*_BESIDES_THE_DATA, *_TRLS_WAY_OF_READING]
 
         left_out = set(_TRAINING_ONLY)
         if _names_data(flags):
             left_out.update(_TRAINING_SOURCES, _EVALUATION_SOURCES)
         elif self.given.get("validation_file"):  # The training data is not needed, and may be gone.
             left_out.update(_TRAINING_SOURCES)
-        return {key: self.given[key] for key in keys if key in self.given and key not in left_out}
+        settings = {key: self.given[key] for key in keys if key in self.given and key not in left_out}
+        return settings | self.base_settings_for(model)
+
+    def base_settings_for(self, model: Path) -> JsonObject:
+        """An adapter's base must be built as the run built it. A whole model needs nothing."""
+        if (model / "config.json").exists():
+            return {}
+        keys = ("config_name", "config_overrides", *_QUANTIZATION)
+        settings = {key: self.given[key] for key in keys if key in self.given}
+        if settings.get("load_in_4bit") or settings.get("load_in_8bit"):  # nothing can be merged into such a base
+            settings["adapter_name_or_path"] = str(model)
+        return settings
 
     def check_held_out(self, ledger: Mapping[str, Json], flags: Sequence[str]) -> None:
         """Without evaluation data, a share of the training data is scored. That is fair only if the run left it out."""

@@ -8,7 +8,8 @@ from torch import nn
 from transformers.trainer_utils import SaveStrategy
 
 from hf_clm.job.job import Job
-from hf_clm.model.anatomy import parameter_count
+from hf_clm.model import export_dtype
+from hf_clm.model.anatomy import has_adapters, parameter_count
 
 _AUTOMATIC_CHECKPOINTS = 3  # Two are kept while a third is being written.
 
@@ -42,14 +43,16 @@ def estimate(job: Job, model: nn.Module) -> DiskNeeds:
     bytes_per_weight = next(model.parameters()).element_size()
     model_bytes = parameter_count(model) * bytes_per_weight
     trained_bytes = parameter_count(model, trainable=True) * bytes_per_weight
-    export_bytes = trained_bytes if job.model.options.trains_adapters else model_bytes
-    checkpoint_bytes = export_bytes
+    checkpoint_bytes = trained_bytes if has_adapters(model) else model_bytes
+    dtype = export_dtype.asked_for(args)
+    export_scale = dtype.itemsize / bytes_per_weight if dtype else 1
+    export_bytes = checkpoint_bytes * export_scale
     if not args.save_only_model:
         # Adam has two moments for each weight. A backend that shards them also writes its own copies of the weights.
         checkpoint_bytes += trained_bytes * (2 if job.backend.keeps_plain_state else 4)
     epochs = workload.steps // workload.order.steps_per_epoch if workload.order else 0
     return DiskNeeds(
-        final_model=Folders(most=1, bytes_each=model_bytes),
+        final_model=Folders(most=1, bytes_each=model_bytes * export_scale),
         epoch_export=Folders(most=epochs if args.export_epochs else 0, bytes_each=export_bytes),
         checkpoint=Folders(most=_most_checkpoints(job, epochs), bytes_each=checkpoint_bytes),
     )

@@ -22,12 +22,11 @@ if TYPE_CHECKING:
 
 
 def plain_twin_of(model: Model, weights: Mapping[str, Tensor]) -> Model:
-    """As `twin_of`, with the layers that the model has without quantization. `fill` gives those their weights."""
+    """As `twin_of`, on the host and without quantization. `fill` gives the layers that had it their weights."""
     quantized = {f"{name}.weight" for name in quantization.quantized_layers(model)}
     own = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
-    detached = {id(value): value.detach() for value in own.values()}  # tied weights stay one tensor
-    tensors = {name: weights.get(name, detached[id(value)]) for name, value in own.items() if name not in quantized}
-    return twin_of(cast(Model, plain_skeleton_of(model)), tensors)
+    not_gathered = {name: value.cpu() for name, value in own.items() if name not in quantized and name not in weights}
+    return twin_of(cast(Model, plain_skeleton_of(model)), {**not_gathered, **weights})
 
 
 def plain_skeleton_of(model: nn.Module) -> nn.Module:
@@ -54,11 +53,13 @@ def _with_adapters_of(model: "PeftModel", skeleton: PreTrainedModel) -> "PeftMod
 
 
 def fill(plain: nn.Module, quantized: QuantizedLayer) -> None:
-    """Give a plain twin's layer its weight, in float32 and on the host."""
+    plain.weight = nn.Parameter(weight_for(plain, quantized), requires_grad=False)
+
+
+def weight_for(plain: nn.Module, quantized: QuantizedLayer) -> Tensor:
+    """The weight of a plain twin's layer, in float32 and on the host."""
     weight = quantization.dequantized_weight(quantized).to("cpu", torch.float32)
-    if isinstance(plain, Conv1D):
-        weight = weight.T.contiguous()
-    plain.weight = nn.Parameter(weight, requires_grad=False)
+    return weight.T.contiguous() if isinstance(plain, Conv1D) else weight
 
 
 def compute_without_rounding(twin: nn.Module) -> None:

@@ -4,11 +4,14 @@ import copy
 from collections.abc import Mapping
 from pathlib import Path
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from hf_clm.model import export_dtype
 from hf_clm.model.adapter_files import changed_base_weights, is_part_of_an_adapter, write_adapters
 from hf_clm.model.anatomy import has_adapters, language_model
+from hf_clm.model.chat_format import ChatFormat
 from hf_clm.model.merging import merged_copy
 from hf_clm.model.origin import ModelOrigin
 from hf_clm.system import internals
@@ -30,18 +33,31 @@ def write_model(
     tokenizer: PreTrainedTokenizerBase | None,
     *,
     merge: bool = False,
+    dtype: torch.dtype | None = None,
     save_original_format: bool = True,
 ) -> None:
-    """Of a model with adapters this writes the adapters alone, unless it is asked to `merge` them."""
+    """Of a model with adapters this writes the adapters alone, unless it is asked to `merge` them.
+
+    With a `dtype` the weights are cast to it, which may raise Overflow.
+    """
     if not has_adapters(model):
+        weights = export_dtype.cast(weights, model, dtype)
         write_whole_model(folder, language_model(model), origin, weights, save_original_format=save_original_format)
     elif merge:
-        merged = merged_copy(model, weights)
-        write_whole_model(folder, merged, origin, merged.state_dict(), save_original_format=save_original_format)
+        merged = merged_copy(model, weights, dtype)
+        weights = export_dtype.cast(merged.state_dict(), merged, dtype)
+        write_whole_model(folder, merged, origin, weights, save_original_format=save_original_format)
     else:
-        write_adapters(folder, model, origin, weights)
+        write_adapters(folder, model, origin, export_dtype.cast(weights, model, dtype))
+        if ChatFormat.of(model):  # the base model's generation config would not stop at the end of the turn
+            write_generation_config(folder, language_model(model))
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
+
+
+def write_generation_config(folder: Path, model: PreTrainedModel) -> None:
+    internals.accept_as_published(model.generation_config)
+    model.generation_config.save_pretrained(folder)
 
 
 def write_whole_model(
@@ -61,6 +77,9 @@ def write_whole_model(
     # save_pretrained describes the live module, which a backend may have cast or renamed and Trainer has changed.
     config = copy.deepcopy(model.config)
     config.dtype = next(value.dtype for value in weights.values() if value.is_floating_point())
+    for name in config.sub_configs:
+        if getattr(getattr(config, name, None), "dtype", None):
+            getattr(config, name).dtype = config.dtype
     config.architectures = [name.removeprefix("FSDP") for name in config.architectures or []]
     if getattr(config, "use_cache", None) is False:
         config.use_cache = origin.use_cache

@@ -16,7 +16,7 @@ from hf_clm.errors import RunError, UserError, first_line
 from hf_clm.model import dequantizing, quantization
 from hf_clm.model.adapter_files import write_adapters
 from hf_clm.model.anatomy import has_adapters, is_quantized, language_model
-from hf_clm.model.export import write_whole_model
+from hf_clm.model.export import write_generation_config, write_whole_model
 from hf_clm.model.merging import merge_in_place, require_a_merge
 from hf_clm.model.origin import ModelOrigin
 from hf_clm.model.skeleton import empty_model, is_built_from_its_config
@@ -104,8 +104,7 @@ def _merge_without_weights(model: "PeftModel") -> PreTrainedModel:
 def _rehearse_whole_model(folder: Path, model: PreTrainedModel, origin: ModelOrigin) -> None:
     if model.can_generate():
         with _failure_means("the generation config cannot be saved", "Correct the model's generation config"):
-            internals.accept_as_published(model.generation_config)
-            model.generation_config.save_pretrained(folder)
+            write_generation_config(folder, model)
             GenerationConfig.from_pretrained(folder)
     # A quantizer would save the model's own weights in place of our stand-ins.
     model.hf_quantizer = None  # type: ignore[assignment]

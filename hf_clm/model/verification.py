@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from hf_clm.errors import RunError, first_line
-from hf_clm.model import anatomy, dequantizing, quantization
+from hf_clm.model import anatomy, dequantizing, export_dtype, quantization
 from hf_clm.model.merging import merged_copy
 from hf_clm.model.short_forward import comparable, plain_attention, random_ids
 from hf_clm.model.skeleton import is_built_from_its_config
@@ -46,18 +46,26 @@ def require_finite(weights: Mapping[str, Tensor], model: nn.Module) -> None:
         )
 
 
-def verify_export(folder: Path, model: nn.Module, weights: Mapping[str, Tensor]) -> None:
-    """Raises RunError unless `folder` holds `model`, whose gathered `weights` these are. No other rank takes part."""
+def verify_export(
+    folder: Path, model: nn.Module, weights: Mapping[str, Tensor], dtype: torch.dtype | None = None
+) -> None:
+    """Raises RunError unless `folder` holds `model`, whose gathered `weights` these are, cast to any `dtype`.
+
+    No other rank takes part.
+    """
+    if not anatomy.has_adapters(model):
+        weights = export_dtype.cast(weights, model, dtype)  # both sides are then rounded alike
     with torch.random.fork_rng(devices=[]):
-        _compare_tensors(folder, _as_exported(model, weights))
-    if difference := difference_when_loaded(model, weights, folder=folder):
+        _compare_tensors(folder, _as_exported(model, weights, dtype))
+    if difference := difference_when_loaded(model, weights, folder=folder, cast_to=dtype):
         raise RunError(f"the export is not the trained model: {difference}.")
 
 
-def _as_exported(model: nn.Module, weights: Mapping[str, Tensor]) -> PreTrainedModel:
-    if anatomy.has_adapters(model):
-        return merged_copy(model, weights)
-    return twin_of(anatomy.language_model(model), weights)
+def _as_exported(model: nn.Module, weights: Mapping[str, Tensor], dtype: torch.dtype | None) -> PreTrainedModel:
+    if not anatomy.has_adapters(model):
+        return twin_of(anatomy.language_model(model), weights)
+    merged = merged_copy(model, weights, dtype)
+    return twin_of(merged, export_dtype.cast(merged.state_dict(), merged, dtype)) if dtype else merged
 
 
 def _compare_tensors(folder: Path, model: PreTrainedModel) -> None:
@@ -74,7 +82,8 @@ def _compare_tensors(folder: Path, model: PreTrainedModel) -> None:
         with safe_open(path, framework="pt") as file:
             for name in file.keys():  # noqa: SIM118 (the file is not iterable)
                 tensor = expected.pop(name, None)
-                if tensor is None or not torch.equal(file.get_tensor(name), tensor.cpu()):
+                stored = file.get_tensor(name)
+                if tensor is None or stored.dtype != tensor.dtype or not torch.equal(stored, tensor.cpu()):
                     raise RunError(f"the export is not the trained model: {name} differs in {path.name}.")
     if expected:
         raise RunError(f"the export is not the trained model: it lacks {next(iter(expected))}.")
@@ -87,16 +96,20 @@ def difference_when_loaded(
     folder: Path | None = None,
     config: PreTrainedConfig | None = None,
     state_dict: dict[str, Tensor] | None = None,
+    cast_to: torch.dtype | None = None,
 ) -> str | None:
     """How the model that from_pretrained makes of `folder`, or of `config` and `state_dict`, differs from `model`.
 
-    The answer is in words. It is None if the two agree, and also if they cannot be compared.
+    The answer is in words. It is None if the two agree, and also if they cannot be compared. For an export that was
+    `cast_to` some type, both compute in float32, so that no rounding but that of the weights can hide a fault.
     """
     trained = twin_of(model, weights)
-    dequantizing.compute_without_rounding(trained)
     device = device_at(next(model.parameters()).device)
-    if not _can_load_again(trained, device):
+    if not _can_load_again(trained, device, in_float32=cast_to is not None):
         return None
+    if cast_to:
+        nn.Module.float(trained)  # transformers' own method refuses a quantized model
+    dequantizing.compute_without_rounding(trained)
     base = anatomy.language_model(trained)
     ids = random_ids(base, rows=1)
     attention = internals.attention_of(base.config)
@@ -110,22 +123,31 @@ def difference_when_loaded(
             trained.to("meta")  # this frees the device of the weights that were gathered on the host
         try:
             loaded = type(base).from_pretrained(
-                folder, config=config, state_dict=state_dict, attn_implementation=attention, use_kernels=False
+                folder,
+                config=config,
+                state_dict=state_dict,
+                dtype=torch.float32 if cast_to else "auto",
+                attn_implementation=attention,
+                use_kernels=False,
             )
             actual = _logits(loaded, ids, device)
         except Exception as error:  # transformers and safetensors raise errors of many classes
             if is_out_of_memory(error):
                 return None
             return f"it does not load and run ({first_line(error)})"
-    return _describe_difference(expected, actual, _tolerance(model))
+    is_rounded_after_merging = anatomy.has_adapters(model) and cast_to in (torch.bfloat16, torch.float16)
+    return _describe_difference(expected, actual, _HALF_TOLERANCE if is_rounded_after_merging else _tolerance(model))
 
 
-def _can_load_again(model: nn.Module, device: Device) -> bool:
+def _can_load_again(model: nn.Module, device: Device, *, in_float32: bool) -> bool:
     base = anatomy.language_model(model)
     if internals.saves_its_own_adapter(base) or not is_built_from_its_config(base) or _spans_devices(model):
         return False
     unquantized = dequantizing.plain_skeleton_of(model) if quantization.quantized_layers(model) else model
-    size = sum(parameter.nbytes for parameter in unquantized.parameters())
+    if in_float32:
+        size = torch.float32.itemsize * anatomy.parameter_count(unquantized)
+    else:
+        size = sum(parameter.nbytes for parameter in unquantized.parameters())
     free_memory = (device.capacity() or 0) - device.memory_in_use()
     return _FREE_MEMORY_TO_LOAD * size < free_memory
 

@@ -242,6 +242,16 @@ def accept_as_published(config: "GenerationConfig") -> None:
     config._original_object_hash = hash(config)
 
 
+def keep_custom_entries(config: "GenerationConfig") -> None:
+    """Loading drops the unknown keys of a generation config that was once derived from the model's config."""
+    config._from_model_config = None
+
+
+def kept_in_float32(model: "PreTrainedModel", dtype: torch.dtype) -> list[str]:
+    """Patterns for the names of the weights that from_pretrained leaves in float32 when it is asked for `dtype`."""
+    return list(model._get_dtype_plan(dtype))
+
+
 def as_in_the_files(model: "PreTrainedModel", weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """`weights` under the names and in the shapes that save_pretrained gives them."""
     from transformers.core_model_loading import revert_weight_conversion
