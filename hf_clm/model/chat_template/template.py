@@ -1,0 +1,107 @@
+"""One chat template: a chat's text, what the template dropped of it, and where its answers are."""
+
+from dataclasses import dataclass
+
+from transformers import PreTrainedTokenizerBase
+
+from hf_clm.model.chat_template import locating, probes
+from hf_clm.model.chat_template.answers import Answer, find_answers
+from hf_clm.model.chat_template.boundaries import Boundaries
+from hf_clm.model.chat_template.forms import Forms
+from hf_clm.model.chat_template.locating import Locations, Piece
+from hf_clm.model.chat_template.rendering import Chat, Renderer, Span, has_generation_tags
+from hf_clm.system.types import JsonObject
+
+_REMEDY = "Set chat_template to one that has a place for {it}, or take {it} out of the row."
+
+
+@dataclass(frozen=True)
+class Rendered:
+    chat: Chat
+    text: str
+    locations: Locations
+
+
+class ChatTemplate:
+    """Its methods raise ValueError with what is wrong. `variables` are those that all chats share."""
+
+    def __init__(self, source: str, tokenizer: PreTrainedTokenizerBase, variables: JsonObject) -> None:
+        self.source = source
+        self.has_generation_tags = has_generation_tags(source)
+        self._variables = variables
+        self._renderer = Renderer(source, tokenizer)
+        self._forms = Forms(self._renderer, variables)
+        self._boundaries = Boundaries(self._renderer, self._forms, tokenizer.get_added_vocab())
+        self._knows_reasoning = "think" in source or "reasoning" in source
+
+    @property
+    def end_words(self) -> list[str]:
+        """The words with which the template ends an assistant's turn."""
+        return self._boundaries.end_words
+
+    def is_a_token(self, word: str | None) -> bool:
+        return word is not None and self._boundaries.is_a_token(word)
+
+    def render(self, chat: Chat) -> Rendered:
+        """Refuses a chat of which the template would drop something."""
+
+        def text_of(turns: list[JsonObject]) -> str:
+            return self._renderer.text(self._adapted(chat._replace(turns=turns)))
+
+        text = text_of(chat.turns)
+        rendered = Rendered(chat, text, locating.locate(chat.turns, text, text_of))
+        self._check_nothing_dropped(rendered)
+        return rendered
+
+    def answers(self, rendered: Rendered) -> list[Answer]:
+        return find_answers(rendered.chat, rendered.text, rendered.locations, self._boundaries)
+
+    def generation_spans(self, chat: Chat) -> list[Span]:
+        return self._renderer.generation_spans(self._adapted(chat))
+
+    def check_answers_can_be_found(self) -> None:
+        self.answers(self.render(Chat(probes.TWO_ROUNDS, tools=None, variables=self._variables)))
+
+    def _adapted(self, chat: Chat) -> Chat:
+        return chat._replace(turns=self._forms.adapted(chat.turns))
+
+    def _check_nothing_dropped(self, rendered: Rendered) -> None:
+        turns = rendered.chat.turns
+        for piece in rendered.locations.dropped:
+            is_earlier_reasoning = piece.kind == "reasoning" and piece.turn < len(turns) - 1
+            if piece.start < piece.end and not (is_earlier_reasoning and self._knows_reasoning):
+                raise ValueError(f"the chat template drops {_named(piece, turns)}. {_REMEDY.format(it='it')}")
+        if rendered.chat.tools and not self._forms.prints_tools:
+            raise ValueError(f"the chat template drops the row's tools. {_REMEDY.format(it='them')}")
+        for piece, start, end in rendered.locations.found:
+            # A template may also cut reasoning out of the middle of a text, by tags of its own.
+            is_last_answer = piece.turn == len(turns) - 1 and turns[piece.turn]["role"] == "assistant"
+            if is_last_answer and end - start < piece.end - piece.start:
+                written, given = rendered.text[start:end], locating.text_of(piece, turns)
+                if _length_without_spaces(written) < _length_without_spaces(given):
+                    raise ValueError(f"the chat template drops part of {_named(piece, turns)}. {_REMEDY.format(it='it')}")
+
+
+def stop_token_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """The tokens at which an assistant's turn ends. A template that we cannot make sense of gives none."""
+    sources = tokenizer.chat_template
+    if not sources:
+        return []
+    added_tokens = tokenizer.get_added_vocab()
+    ids = []
+    for source in sources.values() if isinstance(sources, dict) else [sources]:
+        try:
+            words = ChatTemplate(source, tokenizer, variables={}).end_words
+        except ValueError:
+            continue
+        ids += [added_tokens[word] for word in words if word in added_tokens]
+    return list(dict.fromkeys(ids))
+
+
+def _named(piece: Piece, turns: list[JsonObject]) -> str:
+    what = {"content": "text", "reasoning": "reasoning", "call": "tool call"}[piece.kind]
+    return f"the {what} of turn {piece.turn + 1} ({turns[piece.turn]['role']})"
+
+
+def _length_without_spaces(text: str) -> int:
+    return sum(map(len, text.split()))
