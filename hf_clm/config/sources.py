@@ -7,11 +7,12 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from hf_clm.errors import UserError, suggestion
+from hf_clm.config.row_rules import columns_problems
+from hf_clm.errors import UserError, raise_all, suggestion
 from hf_clm.system.types import Json, JsonObject
 
 PYTHON_STDLIB = "builtin:python-stdlib"
-_ENTRY_KEYS = ("path", "weight", "name")
+_ENTRY_KEYS = ("path", "weight", "name", "columns")
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Source:
     paths: tuple[str, ...]  # files, folders or globs
     name: str = ""
     weight: float | None = None
+    columns: JsonObject | None = None  # in place of the options columns and text_column
 
 
 def train_sources(value: str | list[Json]) -> list[Source]:
@@ -104,7 +106,11 @@ def _source_of_mix(entry: Json, label: str) -> Source:
         if key not in _ENTRY_KEYS:
             raise UserError(f"{label}: unknown key {key!r}.{suggestion(str(key), _ENTRY_KEYS)}")
     paths = _paths(entry["path"], f"{label}: path")
-    return Source(paths, name=str(entry.get("name", paths[0])), weight=_weight(entry.get("weight"), label))
+    columns = entry.get("columns")
+    if columns is not None:
+        raise_all(columns_problems(columns, label=f"{label}: columns"))
+    weight = _weight(entry.get("weight"), label)
+    return Source(paths, name=str(entry.get("name", paths[0])), weight=weight, columns=columns)
 
 
 def _weight(value: Json, label: str) -> float | None:

@@ -4,8 +4,9 @@ import itertools
 from pathlib import Path
 
 from hf_clm.data.reading import files
-from hf_clm.data.reading.inputs import FileInput, settle_kind
+from hf_clm.data.reading.inputs import FileInput
 from hf_clm.data.reading.rows import Reading
+from hf_clm.data.reading.settling import settle_kind
 from hf_clm.data.sampling.corpus import Corpus
 from hf_clm.data.store.encoder import Encoder
 from hf_clm.data.store.text_encoder import TextEncoder

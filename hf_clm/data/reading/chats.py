@@ -210,20 +210,26 @@ def _template_variables(cells: _Cells) -> JsonObject | None:
     return {key: value for key, value in variables.items() if value is not None} or None
 
 
+def check_format(row: Row, columns: Columns) -> None:
+    """Whether prompt_format fits the row's required columns."""
+    request, answer = columns.shape.required
+    names = columns.names
+    if request == PROMPT and _turns_in(_Cells(row, columns), PROMPT, may_be_json_text=True) is not None:
+        raise ValueError(f"prompt_format needs text, and {names[PROMPT]} holds turns. Remove prompt_format.")
+    if names[request] not in columns.fields.values():
+        raise ValueError(f"prompt_format leaves out the column {names[request]}. Add the field {{{request}}}.")
+    if names[answer] in columns.fields.values():
+        raise ValueError(f"prompt_format has the column {names[answer]}, which follows it anyway. End it before that.")
+
+
 def _formatted(cells: _Cells, prompt_format: PromptFormat) -> Completion:
+    check_format(cells.row, cells.columns)
     request, answer = cells.columns.shape.required
-    if request == PROMPT and _turns_in(cells, PROMPT, may_be_json_text=True) is not None:
-        raise ValueError(f"prompt_format needs text, and {cells.name(PROMPT)} holds turns. Remove prompt_format.")
-    used_names = cells.columns.fields.values()
-    unused = [column for column in (request, *cells.filled) if cells.name(column) not in used_names]
+    unused = [column for column in cells.filled if cells.name(column) not in cells.columns.fields.values()]
     for column in unused:
-        if column == request:
-            raise ValueError(f"prompt_format leaves out {cells.name(column)}. Add the field {{{column}}}.")
-        if column != INPUT:
+        if column != INPUT:  # That one follows its instruction, as it does in a chat.
             to_add = f"Add the field {{{SYSTEM}}}" if column == SYSTEM else "Use a chat template in its place"
             raise ValueError(f"prompt_format leaves out {cells.name(column)}. {to_add}. {_to_ignore(column)}")
-    if cells.name(answer) in used_names:
-        raise ValueError(f"prompt_format has {cells.name(answer)}, which follows the prompt by itself. Remove it.")
 
     values = {}
     for field in prompt_format.fields:

@@ -1,17 +1,21 @@
 """From settings to sources: which inputs there are for training and evaluation, and what their rows hold."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from hf_clm.config import sources as path_settings
 from hf_clm.config.arguments import DataArguments
-from hf_clm.data.reading import files, named_dataset
-from hf_clm.data.reading.inputs import FileInput, Input, object_input, settle_kind, settle_restoring
-from hf_clm.data.reading.rows import TEXT, Reading
+from hf_clm.data.reading import dataset_list, files, named_dataset
+from hf_clm.data.reading.inputs import FileInput, Input, object_input
+from hf_clm.data.reading.rows import Reading
+from hf_clm.data.reading.settling import Candidates
+from hf_clm.data.reading.shape_review import ShapeReview, Use, idle_settings
 from hf_clm.data.reading.sources import Source, Sources
 from hf_clm.data.reading.splits import SplitChoice, declared_split, suggested_split
-from hf_clm.errors import UserError
+from hf_clm.errors import UserError, raise_all
 from hf_clm.system import console
+from hf_clm.system.types import JsonObject
 
 # A data set object as an input, or several of them by name.
 ObjectInputs: TypeAlias = Input | dict[str, Input]
@@ -37,8 +41,8 @@ def discover(
     if options.dataset_test_split and options.validation_split:
         raise UserError("dataset_test_split and validation_split both choose the evaluation's split. Keep one of them.")
     sources = Sources()
-    if options.dataset_name:
-        loaded = named_dataset.load(options, hub)
+    if options.dataset_name or options.datasets:
+        loaded = dataset_list.load(options, hub) if options.datasets else named_dataset.load(options, hub)
         train_set = as_inputs(loaded.dataset, seeks=True)
         sources.named_dataset_files = loaded.local_files
 
@@ -52,6 +56,12 @@ def discover(
         sources.train = finder.training_sources(train_set)
     if evaluate:
         sources.evaluation = finder.evaluation_sources(train_set, eval_set)
+
+    idle = idle_settings(finder.uses_of_settings)
+    if sources.train:
+        raise_all(idle)
+    for problem in idle:  # A model is scored with its run's settings, on data of any shape.
+        console.note(problem)
     return sources
 
 
@@ -62,11 +72,13 @@ class _SourceFinder:
             text_column=options.text_column,
             text_split=options.text_split,
             skip_bad_rows=options.skip_bad_rows,
-            columns=tuple(sorted((options.columns or {}).items())),
+            columns=_in_order(options.columns or {}),
             prompt_format=options.prompt_format,
         )
-        self.train_label = options.dataset_name or "train_dataset"
-        self.eval_label = f"{options.dataset_name} (evaluation)" if options.dataset_name else "eval_dataset"
+        self.uses_of_settings: list[tuple[str, Use]] = []  # each with its source's label
+        dataset_name = options.dataset_name or ", ".join(entry["path"] for entry in options.datasets or [])
+        self.train_label = dataset_name or "train_dataset"
+        self.eval_label = f"{dataset_name} (evaluation)" if dataset_name else "eval_dataset"
         self.train_choice = SplitChoice("dataset_train_split", options.dataset_train_split)
         self.eval_choice = SplitChoice("dataset_test_split", options.dataset_test_split)
 
@@ -132,8 +144,7 @@ class _SourceFinder:
             # A split that serves both training and evaluation keeps the label that it trains under.
             if not data_input.label:
                 data_input.label = label
-        reading = settle_restoring(inputs, settle_kind(inputs, self.reading))
-        return Source(name=name, label=label, inputs=inputs, reading=reading)
+        return self._source_of(Candidates(inputs), self.reading, name=name, label=label)
 
     def _sources_of_paths(
         self, entries: list[path_settings.Source], preferred_splits: tuple[str, ...], choice: SplitChoice
@@ -147,35 +158,36 @@ class _SourceFinder:
         ]
 
     def _source_of_files(self, entry: path_settings.Source, selection: files.Selection, choice: SplitChoice) -> Source:
-        all_inputs = [FileInput(path) for path in selection.files]
-        reading = settle_kind(all_inputs, self.reading)
-        inputs: list[Input] = []
-        for file in all_inputs:
-            if file.path in selection.found_in_folders and _is_stray_text(file, reading):
-                selection.leave_out(file.path, f"has no {reading.kind}")
-            else:
-                inputs.append(file)
+        candidates = Candidates([FileInput(path) for path in selection.files], frozenset(selection.found_in_folders))
+        reading = self.reading
+        if entry.columns is not None:
+            reading = dataclasses.replace(reading, text_column=None, columns=_in_order(entry.columns))
+        source = self._source_of(candidates, reading, name=entry.name, label=", ".join(entry.paths))
+        source.weight = entry.weight
+        source.left_out = selection.left_out | source.left_out
+        source.split_choice_error = _review_splits(selection, choice)
+        return source
+
+    def _source_of(self, candidates: Candidates, reading: Reading, name: str, label: str) -> Source:
+        settled = candidates.settle(reading)
+        review = ShapeReview(settled)
+        review.check(label)
+        uses = review.uses_of_settings()
+        self.uses_of_settings += [(label, use) for use in uses]
         return Source(
-            name=entry.name,
-            label=", ".join(entry.paths),
-            inputs=inputs,
-            reading=settle_restoring(inputs, reading),
-            weight=entry.weight,
-            left_out=selection.left_out,
-            split_choice_error=_review_splits(selection, choice),
+            name=name,
+            label=label,
+            inputs=settled.inputs,
+            reading=review.reading_as_it_applies(),
+            left_out=settled.left_out,
+            notes=review.notes() + [use.problem for use in uses if use.problem],
+            is_new_shape=review.is_new_shape(),
+            candidates=candidates,
         )
 
 
-def _is_stray_text(file: FileInput, reading: Reading) -> bool:
-    """Whether the file is plain text or an unrelated CSV table, in a source of ids or of conversations."""
-    if reading.kind == TEXT:
-        return False
-    if file.format != "csv":
-        return file.format == "text"
-    try:
-        return settle_kind([file], reading).kind != reading.kind
-    except UserError:
-        return True
+def _in_order(columns: JsonObject) -> tuple[tuple[str, str | None], ...]:
+    return tuple(sorted(columns.items()))
 
 
 def _review_splits(selection: files.Selection, choice: SplitChoice) -> str | None:

@@ -1,6 +1,5 @@
 """The things that rows come from: files, and data sets from `datasets` or from Python."""
 
-import dataclasses
 import itertools
 import time
 from collections.abc import Iterator, Sequence
@@ -12,14 +11,11 @@ import datasets
 from hf_clm.data.reading.formats import READERS, columnar, format_of
 from hf_clm.data.reading.objects import DIGEST_ROWS, ObjectInput, cache_files, object_fingerprint
 from hf_clm.data.reading.opening import read_errors_named
-from hf_clm.data.reading.rows import CHAT_KINDS, Chunk, Cursor, Reading
-from hf_clm.errors import UserError
+from hf_clm.data.reading.rows import Chunk, Cursor, Reading
 from hf_clm.system import disk
 
 _FILE_TIME_TICK_SECONDS = 0.05
 _SAMPLED_DIGEST_BYTES = 16 << 20
-_FIRST_ROWS_BYTES = 1 << 16  # the chunk size while we look for a source's kind
-_MAX_BAD_FIRST_ROWS = 10  # With more bad rows in one chunk, we look for the kind in the next input.
 
 
 class StoredInput(Protocol):
@@ -103,12 +99,13 @@ class DatasetInput:
     def chunks(self, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
         if not isinstance(self.dataset, datasets.Dataset):
             return ObjectInput(self.dataset, self.label).chunks(reading, cursor)
-        columns = columnar.needed_columns(self.label, self.dataset.column_names, reading)
+        table = columnar.Table(self.label, self.dataset.column_names)
+        columns = columnar.needed_columns(table, reading)
         as_tables = self.dataset.with_format("arrow", columns=columns)
         rows_read = cursor or 0
         starts = range(rows_read, len(as_tables), columnar.BATCH_ROWS)
         batches = (as_tables[start : start + columnar.BATCH_ROWS].select(columns) for start in starts)
-        return columnar.chunks(batches, label=self.label, rows_before=rows_read, reading=reading, cursor=cursor)
+        return columnar.chunks(batches, table=table, rows_before=rows_read, reading=reading, cursor=cursor)
 
     def fingerprint(self, known: dict[str, str]) -> str:
         return object_fingerprint(self.dataset)
@@ -128,36 +125,3 @@ def object_input(dataset: object, label: str, seeks: bool = False) -> Input:
     if type(dataset) is list or type(dataset) is tuple:
         return DatasetInput(dataset, label)
     return ObjectInput(dataset, label, seeks=seeks and isinstance(dataset, datasets.IterableDataset))
-
-
-def settle_kind(inputs: Sequence[Input], reading: Reading) -> Reading:
-    """Learn from the first rows which kind of row the source holds."""
-    first_rows_reading = dataclasses.replace(reading, chunk_bytes=_FIRST_ROWS_BYTES, looks_ahead=True)
-    first_problem = None
-    # Plain text is asked last, since it may only be lying beside the data.
-    for data_input in sorted(inputs, key=_is_plain_text):
-        for chunk in data_input.chunks(first_rows_reading, cursor=None):
-            rows = chunk.parse()
-            if rows.kind:
-                return dataclasses.replace(reading, kind=rows.kind)
-            if rows.bad and first_problem is None:
-                number, reason = rows.bad[0]
-                first_problem = f"{data_input.label}, {rows.unit} {number}: {reason}"
-            if len(rows.bad) > _MAX_BAD_FIRST_ROWS:
-                break
-    if first_problem:
-        raise UserError(first_problem)
-    others = f" and {len(inputs) - 1} more" if len(inputs) > 1 else ""
-    raise UserError(f"{inputs[0].label}{others}: the data set is empty: it has no rows. Check the files.")
-
-
-def settle_restoring(inputs: Sequence[Input], reading: Reading) -> Reading:
-    """Turn `restores_json` on only where it may change tokens, since it gives the source another token store."""
-    # Only chats have nested values, so for other rows the first input speaks for all.
-    inputs_to_ask = inputs if reading.kind in CHAT_KINDS else inputs[:1]
-    restores_json = any(data_input.needs_restoring(reading) for data_input in inputs_to_ask)
-    return dataclasses.replace(reading, restores_json=restores_json)
-
-
-def _is_plain_text(data_input: Input) -> bool:
-    return isinstance(data_input, FileInput) and data_input.format == "text"

@@ -22,11 +22,12 @@ from datasets.fingerprint import Hasher
 from torch.utils.data import IterableDataset
 
 from hf_clm.data.reading import nulls
+from hf_clm.data.reading.conversation import Completion, Conversation
 from hf_clm.data.reading.formats import columnar
 from hf_clm.data.reading.rows import CHAT_KINDS, Chunk, Cursor, Reading, Rows, parsed_chunk
 from hf_clm.errors import UserError, first_line
 from hf_clm.system import console, disk, internals
-from hf_clm.system.types import JsonObject, Row
+from hf_clm.system.types import Json, JsonObject, Row
 
 DIGEST_ROWS = 64  # A streamed object is recognised by this many of its first rows.
 
@@ -207,6 +208,8 @@ class Recording:
             # Unpickling is safe, since we wrote the file and nobody else can name it.
             kind, numbers, values, bad = pickle.load(self._file)
             if end > rows_read:
+                if reading.makes_chats:
+                    values = [_chat_from_tuple(value) for value in values]
                 yield parsed_chunk(Rows(reading, unit="row", kind=kind, numbers=numbers, values=values, bad=bad), end)
 
 
@@ -249,11 +252,28 @@ def _pickle_rows(rows: Rows, label: str) -> memoryview:
     content = io.BytesIO()
     pickler = pickle.Pickler(content, protocol=5)
     pickler.fast = True  # Without the pickler's memo, equal rows give equal bytes.
+    values = [_chat_as_tuple(value) for value in rows.values] if rows.reading.makes_chats else rows.values
     try:
-        pickler.dump((rows.kind, rows.numbers, rows.values, rows.bad))
+        pickler.dump((rows.kind, rows.numbers, values, rows.bad))
     except (pickle.PicklingError, TypeError, AttributeError, ValueError) as error:
         raise UserError(f"{label}: {first_line(error)}. Rows may hold only JSON's types.") from error
     return content.getbuffer()
+
+
+def _chat_as_tuple(chat: Conversation | Completion) -> tuple[Json, ...]:
+    """A pickled class would put its module into the digest. A plain chat has the form of its raw turns."""
+    if isinstance(chat, Conversation) and chat.is_plain:
+        return chat.turns, chat.tools
+    return tuple(chat)
+
+
+def _chat_from_tuple(fields: tuple[Json, ...]) -> Conversation | Completion:
+    if isinstance(fields[0], str):
+        return Completion(*fields)
+    if len(fields) == len(Conversation._fields):
+        return Conversation(*fields)
+    turns, tools = fields
+    return Conversation(turns, tools, is_plain=True)
 
 
 def _read_errors_named(chunks: Iterator[Chunk], label: str) -> Iterator[Chunk]:

@@ -122,6 +122,8 @@ class Rows:
     table: IdTable | None = None  # in place of `values`, where a format can give whole columns
     bad: list[tuple[int, str]] = field(default_factory=list)  # each bad row's number, and what is wrong with it
     skipped: Counter[str] = field(default_factory=Counter)  # rows that the reader only counted, by reason
+    table_columns: list[str] | None = None  # all of a table's, of which its rows may have only those that are read
+    first_row: Row | None = None  # the one that set `kind`, while the reading has none
     # What was found among each set of column names. Most rows have the same names, and so need no search.
     found: dict[tuple[str, ...], list[Columns]] = field(default_factory=dict)
 
@@ -161,6 +163,7 @@ class Rows:
         kind = columns.shape.kind
         if self.kind is None:
             self.kind = kind
+            self.first_row = None if self.reading.kind else row
 
         if kind == TEXT:
             name = columns.names[TEXT]

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hf_clm.data.reading.conversation import Completion, Conversation
-from hf_clm.data.reading.inputs import Input, settle_restoring
+from hf_clm.data.reading.inputs import Input
 from hf_clm.data.reading.objects import ObjectInput
-from hf_clm.data.reading.rows import MESSAGES, Fragment, Reading
+from hf_clm.data.reading.rows import CHAT_KINDS, MESSAGES, Fragment, Reading
+from hf_clm.data.reading.settling import Candidates
+from hf_clm.errors import UserError
 
 
 @dataclass
@@ -23,13 +25,28 @@ class Source:
     split_choice_error: str | None = None  # the error for a new run, where the user has yet to choose among its splits
     notes: list[str] = field(default_factory=list)  # for the plan, on how the rows' shape was chosen
     known_by_pickle: bool = False  # whether the token store knows an object by its pickle, and not by its rows
+    is_new_shape: bool = False  # whether the rows become chats, and are not `messages` with roles
+    candidates: Candidates | None = None  # what the inputs were chosen from, if that is more
 
     def as_last_released(self) -> "Source":
-        """The source with its messages handed on unchanged, for a stored run that began so."""
-        if self.reading.kind != MESSAGES or self.reading.shape_rules():
+        """The source with only the raw shapes, and its turns handed on unchanged, for a stored run that began so."""
+        if self.reading.kind not in CHAT_KINDS or self.reading.shape_rules():
             return self
-        reading = dataclasses.replace(self.reading, raw_turns=True)
-        return dataclasses.replace(self, reading=settle_restoring(self.inputs, reading))
+        raw_reading = dataclasses.replace(self.reading, kind=None, raw_turns=True, restores_json=False)
+        try:
+            settled = (self.candidates or Candidates(self.inputs)).settle(raw_reading)
+        except UserError:  # No run can have begun on rows that were refused.
+            return self
+        if settled.reading.kind != self.reading.kind and not self.reading.skip_bad_rows:
+            return self  # Only skipping could have taken it past the rows of the other kind.
+        read = {data_input.label for data_input in settled.inputs}
+        return dataclasses.replace(
+            self,
+            inputs=settled.inputs,
+            reading=dataclasses.replace(settled.reading, raw_turns=settled.reading.kind == MESSAGES),
+            left_out={path: reason for path, reason in self.left_out.items() if path not in read} | settled.left_out,
+            is_new_shape=False,
+        )
 
     def as_first_released(self) -> "Source":
         """The source as the first release read it, for a stored run that began so."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -26,16 +26,22 @@ _ARROW_FILE_MAGIC = b"ARROW1"  # Arrow's other layout, the stream, has no magic 
 _READ_BYTES = 1 << 20
 
 
+class Table(NamedTuple):
+    label: str
+    columns: list[str]  # all that it has, read or not
+
+
 def read_parquet(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
     rows_read = cursor or 0
     with read_errors_named(path), open_bytes(path) as stream, pq.ParquetFile(_seekable(stream)) as file:
-        columns = needed_columns(str(path), file.schema_arrow.names, reading)
+        table = Table(str(path), file.schema_arrow.names)
+        columns = needed_columns(table, reading)
         rows_before = 0
         for group in range(file.num_row_groups):
             group_end = rows_before + file.metadata.row_group(group).num_rows
             if group_end > rows_read:
                 batches = file.iter_batches(BATCH_ROWS, row_groups=[group], columns=columns, use_threads=False)
-                yield from chunks(batches, label=str(path), rows_before=rows_before, reading=reading, cursor=cursor)
+                yield from chunks(batches, table=table, rows_before=rows_before, reading=reading, cursor=cursor)
             rows_before = group_end
 
 
@@ -48,9 +54,10 @@ def read_arrow(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
         else:
             reader = pa.ipc.open_stream(stream)
             whole_batches = reader
-        columns = needed_columns(str(path), reader.schema.names, reading)
+        table = Table(str(path), reader.schema.names)
+        columns = needed_columns(table, reading)
         batches = (batch.select(columns) for batch in whole_batches)
-        yield from chunks(batches, label=str(path), rows_before=0, reading=reading, cursor=cursor)
+        yield from chunks(batches, table=table, rows_before=0, reading=reading, cursor=cursor)
         if not has_file_layout:
             _check_nothing_follows(path, stream)
 
@@ -72,15 +79,17 @@ def needs_restoring(schema: pa.Schema, reading: Reading) -> bool:
     return any(nulls.needs_restoring(columns_by_name[field.name], field.type) for field in fields)
 
 
-def needed_columns(label: str, names: list[str], reading: Reading) -> list[str]:
+def needed_columns(table: Table, reading: Reading) -> list[str]:
     """Those of every shape that fits, since a row's own shape shows only in the columns that are not null in it."""
-    fitting = reading.finder.find_all(names)
+    fitting = reading.finder.find_all(table.columns)
     if not fitting:
-        raise UserError(f"{label}: {reading.finder.missing_message(names)}")
+        raise UserError(f"{table.label}: {reading.finder.missing_message(table.columns)}")
     return list(dict.fromkeys(name for columns in fitting for name in columns.all_names))
 
 
-def chunks(batches: Iterable[Batch], label: str, rows_before: int, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
+def chunks(
+    batches: Iterable[Batch], table: Table, rows_before: int, reading: Reading, cursor: Cursor
+) -> Iterator[Chunk]:
     """The rows after `cursor`, in chunks of about `chunk_bytes`. `rows_before` rows lie ahead of the first batch."""
     rows_read = cursor or 0
     for batch in batches:
@@ -89,10 +98,10 @@ def chunks(batches: Iterable[Batch], label: str, rows_before: int, reading: Read
         for start in range(first_unread, len(batch), rows_per_chunk):
             piece = batch.slice(start, rows_per_chunk)
             yield Chunk(
-                partial(_parse, piece, first_number=rows_before + start + 1, reading=reading),
+                partial(_parse, piece, table=table, first_number=rows_before + start + 1, reading=reading),
                 end=rows_before + start + len(piece),
                 size=piece.nbytes,
-                label=label,
+                label=table.label,
             )
         rows_before += len(batch)
 
@@ -144,14 +153,14 @@ def _list_lengths(lists: pa.Array | pa.ChunkedArray) -> np.ndarray:
     return pc.list_value_length(lists).to_numpy()
 
 
-def _parse(batch: Batch, first_number: int, reading: Reading) -> Rows:
-    rows = Rows(reading, unit="row")
+def _parse(batch: Batch, table: Table, first_number: int, reading: Reading) -> Rows:
+    rows = Rows(reading, unit="row", table_columns=table.columns)
     columns = reading.finder.find(batch.schema.names)
     assert columns is not None  # `needed_columns` has checked the names.
     if reading.kind == IDS:
-        table = id_table(batch, columns.names)
-        if table is not None:
-            rows.set_id_table(range(first_number, first_number + len(batch)), table)
+        ids = id_table(batch, columns.names)
+        if ids is not None:
+            rows.set_id_table(range(first_number, first_number + len(batch)), ids)
             return rows
 
     try:

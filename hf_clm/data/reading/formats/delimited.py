@@ -30,12 +30,12 @@ def read(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
     chunk_start, line = cursor or (header.end_offset, header.line + 1)
     with open_utf8(path, chunk_start, has_header=True) as stream:
         reader = _RowReader(path, stream, header=header, reading=reading, offset=chunk_start, line=line)
-        rows = Rows(reading)
+        rows = Rows(reading, table_columns=header.names)
         while reader.add_next_row(rows):
             size = reader.offset - chunk_start
             if size >= reading.chunk_bytes:
                 yield parsed_chunk(rows, end=[reader.offset, reader.line], size=size)
-                rows = Rows(reading)
+                rows = Rows(reading, table_columns=header.names)
                 chunk_start = reader.offset
         yield parsed_chunk(rows, end=[reader.offset, reader.line])
 
