@@ -24,6 +24,14 @@ class Gradients(NamedTuple):
     hidden: Tensor | None
     weight: Tensor | None
     bias: Tensor | None
+    ids: Tensor | None = None  # If only some ids' rows train, `weight` has a row for each of these.
+
+
+class TrainedRows(NamedTuple):
+    """They take the place of some rows of a frozen weight, as new tokens' do under adapters."""
+
+    ids: Tensor
+    values: Tensor
 
 
 @dataclass(frozen=True)
@@ -59,7 +67,8 @@ class Head:
             if sums.hidden is not None:
                 sums.hidden[tokens] = (gradient @ weight) * has_target
             if sums.weight is not None:
-                self._add_weight_gradient(sums.weight, states * has_target, gradient)
+                for_trained = gradient if sums.ids is None else gradient.index_select(1, sums.ids)
+                self._add_weight_gradient(sums.weight, states * has_target, for_trained)
             if sums.bias is not None:
                 sums.bias.add_((has_target.t() @ gradient)[0])
         return torch.stack(losses).sum()
@@ -130,21 +139,30 @@ class Head:
         return losses
 
 
-def head_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: Head) -> Tensor:
+def head_loss(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: Head, rows: TrainedRows | None = None
+) -> Tensor:
     """The summed negative log-likelihood. `hidden` is (tokens, width), and a negative target is left out."""
-    return _HeadLoss.apply(hidden, weight, bias, targets, head)
+    if rows is None:
+        return _HeadLoss.apply(hidden, weight, bias, weight, None, targets, head)
+    return _HeadLoss.apply(hidden, rows.values, bias, _with_rows(weight, rows), rows.ids, targets, head)
+
+
+@torch.no_grad()
+def _with_rows(weight: Tensor, rows: TrainedRows | None) -> Tensor:
+    return weight if rows is None else weight.index_copy(0, rows.ids, rows.values.to(weight.dtype))
 
 
 @torch.no_grad()
 def head_scores(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: Head
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: Head, rows: TrainedRows | None = None
 ) -> tuple[Tensor, Tensor]:
     """Each token's negative log-likelihood, and the likeliest id."""
     vocabulary = len(weight)
     losses = hidden.new_empty(len(hidden), dtype=torch.float32)
     likeliest = torch.empty_like(targets)
     with head.device.autocast(None):
-        weight, bias = head.cast_and_pad(weight, bias)
+        weight, bias = head.cast_and_pad(_with_rows(weight, rows), bias)
         for tokens, _, logits in head.chunks(hidden.contiguous(), weight, bias):
             likeliest[tokens] = logits[:, :vocabulary].argmax(1)
             losses[tokens] = head.cross_entropy(logits, targets[tokens], vocabulary, gradient=False)
@@ -155,7 +173,7 @@ class _Context(torch.autograd.function.FunctionCtx):
     """What _HeadLoss keeps for backward."""
 
     needs_input_grad: tuple[bool, ...]
-    gradients: Gradients
+    gradients: tuple[Tensor | None, ...]
     dtypes: tuple[torch.dtype, ...]
     scale: float
 
@@ -163,25 +181,34 @@ class _Context(torch.autograd.function.FunctionCtx):
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: _Context, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: Head
+        ctx: _Context,
+        hidden: Tensor,
+        trained: Tensor,  # What gets the weight's gradient: the weight itself, or its rows for `ids`.
+        bias: Tensor | None,
+        weight: Tensor,
+        ids: Tensor | None,
+        targets: Tensor,
+        head: Head,
     ) -> Tensor:
         vocabulary, width = weight.shape
         padded_vocabulary = head.padded_vocabulary(vocabulary)
         dtype = torch.promote_types(weight.dtype, torch.float32)
         for_hidden, for_weight, for_bias = ctx.needs_input_grad[:3]
+        trained_rows = padded_vocabulary if ids is None else len(ids)
         sums = Gradients(
             hidden=hidden.new_zeros(hidden.shape, dtype=dtype) if for_hidden else None,
-            weight=hidden.new_zeros(padded_vocabulary, width, dtype=dtype) if for_weight else None,
+            weight=hidden.new_zeros(trained_rows, width, dtype=dtype) if for_weight else None,
             bias=hidden.new_zeros(padded_vocabulary, dtype=dtype) if for_bias else None,
+            ids=ids,
         )
         with head.device.autocast(None):
             loss = head.loss_and_gradients(hidden.contiguous(), weight, bias, targets, sums)
-        ctx.gradients = Gradients(
-            hidden=sums.hidden,
-            weight=None if sums.weight is None else sums.weight[:vocabulary],
-            bias=None if sums.bias is None else sums.bias[:vocabulary],
+        ctx.gradients = (
+            sums.hidden,
+            None if sums.weight is None else sums.weight[: len(trained)],
+            None if sums.bias is None else sums.bias[:vocabulary],
         )
-        ctx.dtypes = (hidden.dtype, weight.dtype, weight.dtype)
+        ctx.dtypes = (hidden.dtype, trained.dtype, weight.dtype)
         ctx.scale = head.scale
         return loss
 
@@ -194,4 +221,4 @@ class _HeadLoss(torch.autograd.Function):
             None if gradient is None else gradient.mul_(factor).to(dtype)
             for gradient, dtype in zip(gradients, ctx.dtypes, strict=True)
         ]
-        return *scaled, None, None
+        return *scaled, None, None, None, None

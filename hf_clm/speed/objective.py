@@ -19,6 +19,7 @@ from hf_clm.model.anatomy import language_model
 from hf_clm.speed import attention, usage
 from hf_clm.speed.compiled_body import CompiledBody
 from hf_clm.speed.head_loss import Head, head_loss, head_scores
+from hf_clm.speed.head_weights import head_module, weights_of
 from hf_clm.speed.layout import LaidOutBatch, Layout
 from hf_clm.system import internals
 from hf_clm.system.attributes import replaced
@@ -119,11 +120,9 @@ class Objective:
         return losses, likeliest, batch.selected_targets()
 
     @contextmanager
-    def _head_replaced(
-        self, head: Head, compute: Callable[[Tensor, Tensor, Tensor | None, Tensor, Head], Result], batch: LaidOutBatch
-    ) -> Iterator[list[Result]]:
+    def _head_replaced(self, head: Head, compute: Callable[..., Result], batch: LaidOutBatch) -> Iterator[list[Result]]:
         """Within this, the head module runs `compute`, whose result is added to the list that is yielded."""
-        module = language_model(self.model).get_output_embeddings()
+        module = head_module(self.model)
         results: list[Result] = []
 
         def forward(hidden: Tensor) -> Result:
@@ -131,7 +130,8 @@ class Objective:
             hidden = hidden.flatten(0, 1)
             if batch.target_positions is not None:
                 hidden = hidden.index_select(0, batch.target_positions)
-            return compute(hidden, module.weight, module.bias, batch.selected_targets(), head)
+            weight, bias, trained_rows = weights_of(module, self.device)
+            return compute(hidden, weight, bias, batch.selected_targets(), head, trained_rows)
 
         def keep_result(_module: nn.Module, inputs: tuple[Tensor, ...], result: Result) -> Tensor:
             """The rest of the model's forward expects logits, so it gets a single one for each token."""

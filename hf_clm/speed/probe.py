@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -23,9 +23,11 @@ from hf_clm.data.sampling.workload import Workload
 from hf_clm.model import anatomy
 from hf_clm.model.undisturbed import undisturbed
 from hf_clm.speed.comparison import HIDDEN, Disagreement, Errors, Outcome, relative_errors, sketch
+from hf_clm.speed.head_weights import head_module, is_linear
 from hf_clm.speed.layout import targets_of
 from hf_clm.speed.objective import Objective
 from hf_clm.speed.precision import FLOAT32, Precision
+from hf_clm.speed.probe_layers import plain_quantized_layers
 from hf_clm.speed.probe_weights import ProbeWeights
 from hf_clm.system import internals
 from hf_clm.system.device import Device
@@ -98,10 +100,10 @@ class Probe:
 
     def _find_logit_transform(self) -> LogitTransform:
         """The head's outputs are made up, from tiny to huge, since a new model's own are too small to show a cap."""
-        head = anatomy.language_model(self.model).get_output_embeddings()
-        if type(head) is not nn.Linear:
+        head = head_module(self.model)
+        if not is_linear(head):
             raise Disagreement(f"the head is a {type(head).__name__}, not a plain linear layer")
-        outputs = _made_up_head_outputs(head.out_features)
+        outputs = _made_up_head_outputs(cast(int, head.out_features))
         two_ids = self.device.send(torch.from_numpy(self.documents[0][None, :2]))
         with (
             undisturbed(self.model, self.device),
@@ -185,6 +187,7 @@ class Probe:
         with ExitStack() as stack:
             stack.enter_context(undisturbed(self.model, self.device, training=training))
             stack.enter_context(self.weights.in_place(fresh=trial.fresh_weights, dtype=trial.precision.weights))
+            stack.enter_context(plain_quantized_layers(self.model, fresh=trial.fresh_weights))
             if trial.precision == FLOAT32:
                 stack.enter_context(self.device.without_tf32())
                 stack.enter_context(self._attention_for_float32())

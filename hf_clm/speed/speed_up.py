@@ -21,6 +21,7 @@ from hf_clm.speed.layout import ByDocument, Layout, Padding
 from hf_clm.speed.micro_batches import MicroBatchPlan
 from hf_clm.speed.objective import FindForwards, Objective
 from hf_clm.speed.probe import Probe
+from hf_clm.speed.quantized_weight import served_layers
 from hf_clm.system.device import Device
 
 
@@ -36,6 +37,7 @@ class Setup:
     extensions: Extensions = dataclasses.field(default_factory=Extensions)
     probe: Probe | None = None  # There is none when planning without weights.
     stored_plan: MicroBatchPlan | None = None  # An earlier start of the run has used it.
+    planned_bits: float | None = None  # For each quantized weight, where the model is a skeleton that is not quantized.
 
     @property
     def device(self) -> Device:
@@ -58,6 +60,11 @@ class Setup:
     @property
     def weights_dtype(self) -> torch.dtype:
         return next(self.model.parameters()).dtype
+
+    @property
+    def is_quantized(self) -> bool:
+        """By bitsandbytes, now or once it is loaded."""
+        return self.planned_bits is not None or bool(served_layers(self.model))
 
 
 class TurnedOn(NamedTuple):

@@ -25,12 +25,13 @@ from hf_clm.speed.comparison import (
 from hf_clm.speed.layout import Padding
 from hf_clm.speed.objective import Objective
 from hf_clm.speed.probe import Probe, Trial
+from hf_clm.speed.quantized_weight import served_layers
 from hf_clm.speed.speed_ups import flex_attention, one_by_one
 
 # Rounding alone gives errors of up to 1e-4 in a trained model's gradients.
 _FLOAT32 = Tolerance(loss=1e-4, hidden=1e-3, gradient=1e-3)
 _HALF = Tolerance(loss=0.005, hidden=0.01, gradient=0.05)
-# Rounding can send a token to another expert, and a quantized layer computes in half precision whatever it is given.
+# Rounding can send a token to another expert, and a quantizer's layer may round whatever it is given.
 _COARSE = Tolerance(loss=0.05, hidden=0.5, gradient=0.5)
 _RUNS_UNTIL_REPLAY = 3  # A CUDA graph is warmed up, recorded and then replayed.
 
@@ -122,7 +123,7 @@ def _check_in_runs_precision(
         compare_overall(outcome, wanted(on_own_weights), probe.rounding(on_own_weights))
 
     on_fresh_weights = dataclasses.replace(on_own_weights, fresh_weights=True)
-    is_coarse = anatomy.has_experts(probe.model) or anatomy.is_quantized(probe.model)
+    is_coarse = anatomy.has_experts(probe.model) or _has_foreign_quantizer(probe)
     tolerance = _COARSE if is_coarse else _HALF
     compare_each(found(on_fresh_weights), wanted(on_fresh_weights), tolerance, probe.rounding(on_fresh_weights))
 
@@ -149,4 +150,9 @@ def _for_float32(objective: Objective) -> Objective:
 
 
 def _float32_tolerance(probe: Probe) -> Tolerance:
-    return _COARSE if anatomy.is_quantized(probe.model) else _FLOAT32
+    return _COARSE if _has_foreign_quantizer(probe) else _FLOAT32
+
+
+def _has_foreign_quantizer(probe: Probe) -> bool:
+    """The probe can make only bitsandbytes' layers compute exactly."""
+    return anatomy.is_quantized(probe.model) and not served_layers(probe.model)

@@ -24,6 +24,8 @@ from hf_clm.speed.selection import attempt, select
 from hf_clm.speed.speed_up import Setup, Tuning
 from hf_clm.system import console, internals, ranks
 
+_WITHOUT_ISOLATION = "packing: whole needs it too. Set packing: false, or use neither of the two."
+
 
 def tune(
     model: nn.Module,
@@ -50,7 +52,7 @@ def tune(
     probed_model, reason = attempt(lambda: model_to_probe(model, device, sharded=sharded))
     if probed_model is None:
         if workload.isolated:
-            raise UserError("isolate_documents cannot be checked on this model. Remove it, or set packing: false.")
+            raise UserError(f"isolate_documents cannot be checked on this model. {_WITHOUT_ISOLATION}")
         console.note(f"the tuned path is off: {reason}.")
         console.warn("for the same reason, the model could not be checked to be causal.")
         return dataclasses.replace(tuning, micro_batch_plan=stored_plan or tuning.micro_batch_plan)
@@ -108,7 +110,7 @@ def _require_isolation(tuning: Tuning, setup: Setup, probe: Probe) -> None:
     if reason:
         raise UserError(
             f"isolate_documents cannot work with {setup.config.model_type}, which carries state from one document to "
-            "the next. Remove it, or set packing: false."
+            f"the next. {_WITHOUT_ISOLATION}"
         )
     if setup.device.flex_attention and internals.attention_of(setup.config) in ("sdpa", "eager"):
         console.note("documents are isolated by a dense mask here. attn_implementation: flex_attention avoids that.")

@@ -73,12 +73,6 @@ class Device:
         """Compute in `dtype`, or without autocast if it is None."""
         return torch.autocast(self.place.type, dtype, enabled=dtype is not None)
 
-    def autocast_dtype(self) -> torch.dtype | None:
-        """The type that autocast now computes in, if it is on."""
-        if not torch.is_autocast_enabled(self.place.type):
-            return None
-        return torch.get_autocast_dtype(self.place.type)
-
     def uses_tf32(self) -> bool:
         return self.place.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
@@ -186,6 +180,13 @@ def _host_memory() -> int:
     if limit.isdigit():  # Without a limit, the file says "max".
         return min(physical, int(limit))
     return physical
+
+
+def autocast_dtype_at(place: torch.device) -> torch.dtype | None:
+    """The type that autocast now computes in, if it is on. Unlike a Device, this can be part of compiled code."""
+    if not torch.is_autocast_enabled(place.type):
+        return None
+    return torch.get_autocast_dtype(place.type)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

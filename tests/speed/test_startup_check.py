@@ -74,15 +74,15 @@ def test_every_entry_of_a_large_gradient_counts():
     assert comparison.relative_errors(opposite, wanted) == {"head": pytest.approx(2)}
 
 
-def with_lost_bias(hidden, weight, bias, targets, head):
+def with_lost_bias(hidden, weight, bias, targets, head, rows):
     return head_loss.head_loss(hidden, weight, None, targets, head)
 
 
-def with_scaled_logits(hidden, weight, bias, targets, head):
+def with_scaled_logits(hidden, weight, bias, targets, head, rows):
     return head_loss.head_loss(hidden, weight, bias, targets, dataclasses.replace(head, scale=1.02))
 
 
-def with_scaled_loss(hidden, weight, bias, targets, head):
+def with_scaled_loss(hidden, weight, bias, targets, head, rows):
     return 1.02 * head_loss.head_loss(hidden, weight, bias, targets, head)
 
 
@@ -97,7 +97,7 @@ def test_a_wrong_head_turns_only_itself_off(fault, precision, monkeypatch, capsy
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_a_fault_that_only_half_precision_has(precision, monkeypatch, capsys):
-    def fault(hidden, weight, bias, targets, head):
+    def fault(hidden, weight, bias, targets, head, rows):
         return head_loss.head_loss(hidden, weight.detach() if head.dtype else weight, bias, targets, head)
 
     monkeypatch.setattr(objective, "head_loss", fault)

@@ -9,6 +9,7 @@ from hf_clm.speed.speed_ups.document_mask import DocumentMask
 from hf_clm.speed.speed_ups.few_shapes import FewShapes
 from hf_clm.speed.speed_ups.flex_attention import FlexAttention
 from hf_clm.speed.speed_ups.fp8 import Fp8
+from hf_clm.speed.speed_ups.fused_dora import FusedDora
 from hf_clm.speed.speed_ups.fused_lora import FusedLora
 from hf_clm.speed.speed_ups.head_in_chunks import HeadInChunks
 from hf_clm.speed.speed_ups.head_in_tiles import HeadInTiles
@@ -17,6 +18,7 @@ from hf_clm.speed.speed_ups.micro_batch_size import MicroBatchSize
 from hf_clm.speed.speed_ups.no_mask import NoMask
 from hf_clm.speed.speed_ups.one_by_one import OneByOne
 from hf_clm.speed.speed_ups.onednn import OneDnn
+from hf_clm.speed.speed_ups.quantized_layers import QuantizedLayers
 from hf_clm.speed.speed_ups.unpadded_layers import UnpaddedLayers
 
 # These change how the process runs, and not what it computes.
@@ -33,7 +35,9 @@ EAGER: tuple[SpeedUp, ...] = (
     UnpaddedLayers(),
     DocumentMask(),
     FewShapes(),
+    QuantizedLayers(),
     FusedLora(),
+    FusedDora(),
 )
 # These arrange a training step.
 STEP: tuple[SpeedUp, ...] = (MicroBatchSize(), ClippingInStep(), Fp8())

@@ -8,6 +8,7 @@ from transformers import TrainingArguments
 from hf_clm.model import anatomy
 from hf_clm.speed.compiled_body import CompiledBody
 from hf_clm.speed.speed_up import Setup, SpeedUp, Tuning, Unavailable
+from hf_clm.speed.speed_ups import quantized_layers
 from hf_clm.speed.usage import Compiler
 from hf_clm.system import console
 
@@ -42,6 +43,8 @@ class Compilation(SpeedUp):
     def turn_on(self, tuning: Tuning, setup: Setup) -> Tuning:
         if setup.backend.gathers_weights_in_hooks:
             raise Unavailable(f"{setup.backend.name} gathers weights in hooks that it cannot trace")
+        if quantized_layers.are_left_to_bitsandbytes(tuning, setup):
+            raise Unavailable("a quantized model is compiled only with its weights dequantized on the tuned path")
         plan = tuning.micro_batch_plan
         if setup.probe:
             console.note("compiling the model. The result is cached for later runs.")

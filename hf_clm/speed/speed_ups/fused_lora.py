@@ -16,25 +16,22 @@ from transformers.pytorch_utils import Conv1D
 from hf_clm.model.anatomy import has_adapters
 from hf_clm.speed import usage
 from hf_clm.speed.objective import Forwards
+from hf_clm.speed.quantized_weight import QuantizedWeight, served_layers
 from hf_clm.speed.speed_up import Setup, SpeedUp, Tuning
-from hf_clm.speed.speed_ups import onednn
-from hf_clm.system.device import device_at
+from hf_clm.speed.speed_ups import onednn, quantized_layers
+from hf_clm.system.device import autocast_dtype_at
 
 if TYPE_CHECKING:
     from peft.tuners.lora import Linear
+
+_PLAIN_LAYERS = (nn.Linear, Conv1D)
 
 
 class FusedLora(SpeedUp):
     name = "fused LoRA"
 
     def applies(self, tuning: Tuning, setup: Setup) -> bool:
-        # ZeRO-3 gathers a weight when its own module is called, and oneDNN replaces that call.
-        uses_onednn = onednn.forwards in tuning.objective.faster_layers
-        if not setup.args.fast or setup.backend.gathers_weights_in_hooks or uses_onednn:
-            return False
-        weight_types = {parameter.dtype for parameter in setup.model.parameters()}
-        computes_in_one_type = setup.recipe.compute_dtype is not None or len(weight_types) == 1
-        return computes_in_one_type and bool(forwards(setup.model))
+        return may_fuse(tuning, setup) and bool(forwards(setup.model))
 
     def turn_on(self, tuning: Tuning, setup: Setup) -> Tuning:
         return tuning.with_faster_layers(forwards)
@@ -43,25 +40,43 @@ class FusedLora(SpeedUp):
         return "fused LoRA"
 
 
-def forwards(model: nn.Module) -> Forwards:
-    if not has_adapters(model):
-        return {}
-    from peft.tuners.lora import Linear
-
-    return {layer: MethodType(_forward, layer) for layer in model.modules() if type(layer) is Linear and _suits(layer)}
-
-
-def _suits(layer: "Linear") -> bool:
-    """One plain adapter on a plain frozen layer. peft's variants keep their own forward."""
-    if layer.lora_variant or layer.merged or layer.disable_adapters or list(layer.lora_A) != layer.active_adapters:
+def may_fuse(tuning: Tuning, setup: Setup) -> bool:
+    # ZeRO-3 gathers a weight when its own module is called, and oneDNN replaces that call.
+    uses_onednn = onednn.forwards in tuning.objective.faster_layers
+    if not setup.args.fast or setup.backend.gathers_weights_in_hooks or uses_onednn:
         return False
-    base = layer.base_layer
-    is_frozen = not any(parameter.requires_grad for parameter in base.parameters())
+    if quantized_layers.are_left_to_bitsandbytes(tuning, setup):
+        return False
+    weight_types = {parameter.dtype for parameter in setup.model.parameters() if parameter.is_floating_point()}
+    return setup.recipe.compute_dtype is not None or len(weight_types) == 1
+
+
+def forwards(model: nn.Module) -> Forwards:
+    """peft's variants keep their own forward."""
+    return {layer: MethodType(_forward, layer) for layer in suited_layers(model) if not layer.lora_variant}
+
+
+def suited_layers(model: nn.Module) -> list["Linear"]:
+    """Those with one adapter on a frozen layer that is plain or quantized."""
+    if not has_adapters(model):
+        return []
+    from peft.tuners import lora
+
+    quantized = set(served_layers(model))
+    classes = (lora.Linear, lora.Linear4bit, lora.Linear8bitLt) if quantized else (lora.Linear,)
+    layers = [layer for layer in model.modules() if type(layer) in classes and _has_one_adapter(layer)]
+    return [layer for layer in layers if type(layer.base_layer) in _PLAIN_LAYERS or layer.base_layer in quantized]
+
+
+def _has_one_adapter(layer: "Linear") -> bool:
+    if layer.merged or layer.disable_adapters or list(layer.lora_A) != layer.active_adapters:
+        return False
+    is_frozen = not any(parameter.requires_grad for parameter in layer.base_layer.parameters())
     ups = list(layer.lora_B.values())
-    return type(base) in (nn.Linear, Conv1D) and is_frozen and len(ups) == 1 and ups[0].bias is None
+    return is_frozen and len(ups) == 1 and type(ups[0]) is nn.Linear and ups[0].bias is None
 
 
-class _SuitedLayer(Protocol):
+class SuitedLayer(Protocol):
     """What a layer holds if it suits. peft's own annotations allow any module in each place."""
 
     base_layer: nn.Linear | Conv1D
@@ -75,31 +90,49 @@ class _SuitedLayer(Protocol):
     def forward(self, inputs: Tensor) -> Tensor: ...
 
 
-def _forward(layer: _SuitedLayer, inputs: Tensor) -> Tensor:
+def _forward(layer: SuitedLayer, inputs: Tensor) -> Tensor:
     # A user's loss may turn the adapter off for a while, as when the base model is the teacher.
     if layer.disable_adapters or layer.merged:
         return type(layer).forward(layer, inputs)
     usage.mark(FusedLora.name)
     (adapter,) = layer.scaling
+    return adapted_output(layer, inputs, layer.lora_dropout[adapter](inputs))
+
+
+def adapted_output(layer: SuitedLayer, inputs: Tensor, dropped: Tensor) -> Tensor:
+    """The frozen layer's output for `inputs`, plus the adapter's for `dropped`."""
+    (adapter,) = layer.scaling
     base = layer.base_layer
     down = layer.lora_A[adapter]
     up = layer.lora_B[adapter]
     scale = layer.scaling[adapter]
-    dropped = layer.lora_dropout[adapter](inputs)
     if torch.compiler.is_compiling():  # The compiler fuses the sum itself.
         return base(inputs) + F.linear(F.linear(dropped, down.weight) * scale, up.weight)
-    dtype = device_at(inputs.device).autocast_dtype() or base.weight.dtype
-    weight = base.weight.t() if isinstance(base, Conv1D) else base.weight
+    dtype = autocast_dtype_at(inputs.device) or down.weight.dtype
+    weight = frozen_weight(base)
+    if isinstance(weight, QuantizedWeight):
+        usage.mark(quantized_layers.QuantizedLayers.name)
     output = _FusedLora.apply(
         inputs.flatten(0, -2).to(dtype),
         None if dropped is inputs else dropped.flatten(0, -2).to(dtype),
-        weight.to(dtype),
+        weight if isinstance(weight, QuantizedWeight) else weight.to(dtype),
         None if base.bias is None else base.bias.to(dtype),
         down.weight.to(dtype),
         up.weight.to(dtype),
         scale,
     )
-    return output.view(*inputs.shape[:-1], len(weight))
+    return output.view(*inputs.shape[:-1], len(up.weight))
+
+
+def frozen_weight(base: nn.Linear | Conv1D) -> Tensor | QuantizedWeight:
+    """With a row for each output."""
+    if type(base) not in _PLAIN_LAYERS:
+        return QuantizedWeight.of(base)
+    return base.weight.t() if isinstance(base, Conv1D) else base.weight
+
+
+def _dense(weight: Tensor | QuantizedWeight, dtype: torch.dtype) -> Tensor:
+    return weight.dequantized(dtype) if isinstance(weight, QuantizedWeight) else weight
 
 
 class _Context(torch.autograd.function.FunctionCtx):
@@ -109,6 +142,7 @@ class _Context(torch.autograd.function.FunctionCtx):
     saved_tensors: tuple[Tensor, ...]
     scale: float
     has_dropout: bool
+    quantized_weight: QuantizedWeight | None
 
 
 class _FusedLora(torch.autograd.Function):
@@ -117,7 +151,7 @@ class _FusedLora(torch.autograd.Function):
         ctx: _Context,
         inputs: Tensor,
         dropped: Tensor | None,  # The adapter's input after dropout, if there is any.
-        weight: Tensor,
+        weight: Tensor | QuantizedWeight,
         bias: Tensor | None,
         down: Tensor,
         up: Tensor,
@@ -127,22 +161,25 @@ class _FusedLora(torch.autograd.Function):
         ctx.has_dropout = dropped is not None
         adapter_inputs = inputs if dropped is None else dropped
         middle = (adapter_inputs @ down.t()).mul_(scale)
-        ctx.save_for_backward(adapter_inputs, middle, weight, down, up)
-        return F.linear(inputs, weight, bias).addmm_(middle, up.t())
+        ctx.quantized_weight = weight if isinstance(weight, QuantizedWeight) else None
+        plain_weight = [] if isinstance(weight, QuantizedWeight) else [weight]
+        ctx.save_for_backward(adapter_inputs, middle, down, up, *plain_weight)
+        return F.linear(inputs, _dense(weight, inputs.dtype), bias).addmm_(middle, up.t())
 
     @staticmethod
     def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        adapter_inputs, middle, weight, down, up = ctx.saved_tensors
-        for_middle = (gradient @ up).mul_(ctx.scale)
+        adapter_inputs, middle, down, up, *plain_weight = ctx.saved_tensors
+        # With both factors stored along the summed side, this product takes less than half the time on a CPU.
+        for_middle = F.linear(gradient, up.t().contiguous()).mul_(ctx.scale)
         for_inputs = None
         for_dropped = None
         if ctx.needs_input_grad[0]:
-            for_inputs = gradient @ weight
+            for_inputs = gradient @ _dense(ctx.quantized_weight or plain_weight[0], gradient.dtype)
             if ctx.has_dropout:
                 for_dropped = for_middle @ down
             else:
                 for_inputs.addmm_(for_middle, down)
-        # With the narrow side on the left, this product takes less than half the time on a CPU.
+        # With the narrow side on the left, so does this one.
         for_up = (middle.t() @ gradient).t().contiguous()
         for_down = for_middle.t() @ adapter_inputs
         return for_inputs, for_dropped, None, None, for_down, for_up, None

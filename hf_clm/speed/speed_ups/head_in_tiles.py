@@ -3,6 +3,7 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from hf_clm.speed import usage
@@ -88,7 +89,11 @@ class TiledHead(Head):
         # The logits' gradient is odds / total_odds, less 1 at the target.
         if sums.hidden is not None:
             sums.hidden.copy_((odds_times_weight / total_odds - weight[target_ids]) * has_target)
-        if sums.weight is not None:
+        if sums.weight is not None and sums.ids is not None:
+            logits = F.linear(states, weight[sums.ids], None if bias is None else bias[sums.ids]) * to_log2
+            gradient = (logits - target_logit).exp2_() / total_odds - (targets[:, None] == sums.ids).to(states.dtype)
+            sums.weight.addmm_(gradient.t(), states * has_target)
+        elif sums.weight is not None:
             normalized_states = states * has_target / total_odds
             for ids, tile in tiles:
                 sums.weight[ids].addmm_(tile.t(), normalized_states)

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hf_clm.model.anatomy import language_model
 from hf_clm.speed import usage
+from hf_clm.speed.head_weights import head_module
 from hf_clm.speed.objective import Forwards
 from hf_clm.speed.speed_up import Setup, SpeedUp, Tuning
 
@@ -18,6 +18,8 @@ class OneDnn(SpeedUp):
     name = "oneDNN"
 
     def applies(self, tuning: Tuning, setup: Setup) -> bool:
+        if setup.is_quantized:  # It would serve the adapters alone, and keep them from being fused.
+            return False
         is_float32 = setup.recipe.compute_dtype is None and setup.weights_dtype == torch.float32
         return setup.args.fast and setup.device.onednn and is_float32 and bool(forwards(setup.model))
 
@@ -29,7 +31,7 @@ class OneDnn(SpeedUp):
 
 
 def forwards(model: nn.Module) -> Forwards:
-    head = language_model(model).get_output_embeddings()  # The head is faster in tiles.
+    head = head_module(model)  # The head is faster in tiles.
     layers = [layer for layer in model.modules() if type(layer) is nn.Linear and layer is not head]
     large_layers = [layer for layer in layers if layer.in_features * layer.out_features >= _SMALL_LAYER]
     return {layer: MethodType(_forward, layer) for layer in large_layers}
