@@ -83,7 +83,7 @@ def standard_callbacks(
 
 def _trains_on_chats(facts: RunFacts) -> bool:
     sources = facts.ledger.get("train", {}).get("sources", [])
-    return any(source["column"] == "messages" for source in sources)
+    return any(source["column"] in CHAT_KINDS for source in sources)
 
 
 def _with_replacements(ours: list[TrainerCallback], given: list[TrainerCallback]) -> list[TrainerCallback]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from transformers import PreTrainedConfig
 
 from hf_clm.checkpoints import identity
+from hf_clm.data.reading.sources import Sources
 from hf_clm.errors import UserError
 from hf_clm.job import earlier_runs
 from hf_clm.job.earlier_runs import EarlierRun
@@ -17,7 +18,10 @@ from hf_clm.job.job import DEFAULT_ROOT, Job, named_folder
 from hf_clm.job.materials import Materials, MaterialsLoader
 from hf_clm.job.request import Request
 from hf_clm.model import commits, fingerprint, loading
+from hf_clm.model.tokenizer import CHATML
 from hf_clm.system import console, ranks
+
+_CHAT_RULES = "chat rules"
 
 
 def continued_job(loader: MaterialsLoader, newest_commits: dict[str, str]) -> tuple[Materials, Job] | None:
@@ -58,9 +62,15 @@ def _candidates(request: Request) -> list[EarlierRun]:
 
 def _job_for(materials: Materials, run: EarlierRun) -> Job | None:
     """None if the run turns out to be another command's. In a named folder, refusing that is left to the resume."""
-    job = materials.make_job()
     split_choice_errors = materials.split_choice_errors()
-    continuing = job if _continues(job, run) else _on_former_tokens(materials, run)
+    try:
+        job = materials.make_job()
+    except UserError:  # It may be about rows that an earlier release took.
+        continuing = _on_former_tokens(materials, run)
+        if continuing is None:
+            raise
+    else:
+        continuing = job if _continues(job, run) else _on_former_tokens(materials, run)
     if continuing is not None:
         for advice in split_choice_errors:
             console.note(f"the run goes on reading all that it began with. {advice}")
@@ -70,32 +80,56 @@ def _job_for(materials: Materials, run: EarlierRun) -> Job | None:
 
 
 def _continues(job: Job, run: EarlierRun) -> bool:
-    has_same_data = job.data.identity.get(identity.DATA) == run.identity.get(identity.DATA)
+    has_same_data = all(job.data.identity.get(key) == run.identity.get(key) for key in (identity.DATA, _CHAT_RULES))
     return has_same_data and (run.default_folder is None or job.folder == run.default_folder)
 
 
 def _on_former_tokens(materials: Materials, run: EarlierRun) -> Job | None:
-    """Some sources gave other tokens in the first release, and the run may have begun on those."""
+    """Some sources gave other tokens in an earlier release, and the run may have begun on those."""
     sources = materials.sources
-    former = dataclasses.replace(sources, train=[source.as_first_released() for source in sources.train])
-    if former == sources:
-        return None
-    # Tokenizing it all again is worth it only for a run that the user has pointed at.
-    if run.default_folder is not None and not materials.request.settings.get("streaming"):
-        is_prepared = all(materials.preparation.is_prepared(source) for source in former.train)
-        if not all(ranks.gather(is_prepared)):
-            return None
-    try:
-        job = materials.make_job(former)
-    except UserError:  # No run can have begun on rows that were refused.
-        return None
-    if not _continues(job, run):
-        return None
-    console.note(
-        "the run continues on the tokens that it began with. One under another run_name would get others from "
-        f"{', '.join(source.label for source in sources.train)}."
+    as_last_released = dataclasses.replace(
+        sources,
+        train=[source.as_last_released() for source in sources.train],
+        evaluation=[source.as_last_released() for source in sources.evaluation],
     )
-    return job
+    as_first_released = dataclasses.replace(
+        as_last_released, train=[source.as_first_released() for source in sources.train]
+    )
+    tried = sources
+    for former in (as_last_released, as_first_released):
+        if former != tried and (job := _on_sources(materials, former, run)):
+            changed = [source.label for source in sources.train + sources.evaluation]
+            console.note(
+                "the run continues on the tokens that it began with. One under another run_name may get others from "
+                f"{', '.join(dict.fromkeys(changed))}."
+            )
+            return job
+        tried = former
+    return None
+
+
+def _on_sources(materials: Materials, former: Sources, run: EarlierRun) -> Job | None:
+    tokenizer = materials.model.tokenizer
+    template = tokenizer.chat_template if tokenizer else None
+    if tokenizer and materials.model.options.chat_template == "chatml":
+        tokenizer.chat_template = CHATML  # Earlier releases gave it no start token.
+    try:
+        job = materials.make_job(former) if _is_worth_trying(materials, former, run) else None
+    except UserError:  # No run can have begun on rows that were refused.
+        job = None
+    if job is not None and _continues(job, run):
+        return job
+    if tokenizer:
+        tokenizer.chat_template = template
+    return None
+
+
+def _is_worth_trying(materials: Materials, former: Sources, run: EarlierRun) -> bool:
+    """Tokenizing it all again is worth it only for a run that the user has pointed at."""
+    if run.default_folder is None or materials.request.settings.get("streaming"):
+        return True
+    is_prepared = ranks.run_and_share(lambda: all(map(materials.preparation.is_prepared, former.train)))
+    return all(ranks.gather(is_prepared))
 
 
 def _with_former_config(materials: Materials, run: EarlierRun) -> Job | None:

@@ -76,13 +76,17 @@ def _has_a_vocabulary(tokenizer: PreTrainedTokenizerBase) -> bool:
 def set_chat_template(tokenizer: PreTrainedTokenizerBase, source: str) -> None:
     """`source` is the path of a Jinja file, or "chatml"."""
     if source == "chatml":
-        tokenizer.chat_template = CHATML
+        tokenizer.chat_template = "{{ bos_token }}" + CHATML if _adds_a_start_token(tokenizer) else CHATML
         return
     try:
         tokenizer.chat_template = Path(source).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         quoted = source[:_LONGEST_QUOTED_TEMPLATE]  # the user may have given a template's text in place of its path
         raise UserError(f"chat_template: cannot read {quoted!r}. Give a Jinja file, or chatml.") from error
+
+
+def _adds_a_start_token(tokenizer: PreTrainedTokenizerBase) -> bool:
+    return tokenizer.bos_token_id is not None and tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
 
 
 def end_of_text(tokenizer: PreTrainedTokenizerBase | None, config: PreTrainedConfig) -> int:

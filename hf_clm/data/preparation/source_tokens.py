@@ -1,7 +1,9 @@
 """A source's way to tokens: the encoder that fits its rows, and the token store that keeps the result."""
 
 import os
-from dataclasses import dataclass, field
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -9,23 +11,28 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from hf_clm.config.arguments import DataArguments
 from hf_clm.data import ledger
-from hf_clm.data.preparation.block_size import packing_of
 from hf_clm.data.preparation.targets import TargetSettings
+from hf_clm.data.reading.conversation import Conversation
 from hf_clm.data.reading.discovery import Source, Sources
 from hf_clm.data.reading.inputs import StoredInput
 from hf_clm.data.reading.objects import ObjectInput, RecordedInput
-from hf_clm.data.reading.rows import IDS, MESSAGES, Reading
+from hf_clm.data.reading.rows import CHAT_KINDS, IDS, PROMPT, Reading
 from hf_clm.data.sampling.corpus import Corpus
+from hf_clm.data.store.chat_encoder import RULES_VERSION, ChatEncoder
 from hf_clm.data.store.encoder import Encoder
+from hf_clm.data.store.former_chats import may_keep_former_tokens
 from hf_clm.data.store.location import writing_to
 from hf_clm.data.store.tally import Tally
 from hf_clm.data.store.text_encoder import TextEncoder
 from hf_clm.data.store.token_store import TokenStore
 from hf_clm.errors import UserError
+from hf_clm.model.chat_template.rendering import check_variables
 from hf_clm.model.tokenizer import end_of_text
-from hf_clm.system import ranks
+from hf_clm.system import console, ranks
+from hf_clm.system.types import JsonObject
 
 _MOST_DEFAULT_THREADS = 16
+_FIRST_ROWS_BYTES = 1 << 16
 
 
 @dataclass
@@ -39,6 +46,7 @@ class SourceTokens:
     quiet: bool
     targets: TargetSettings
     _object_digests: dict[ObjectInput, str] = field(default_factory=dict)
+    _chat_encoders: dict[str | None, ChatEncoder] = field(default_factory=dict)
 
     @cached_property
     def text_encoder(self) -> TextEncoder:
@@ -50,27 +58,70 @@ class SourceTokens:
         encoder = Encoder(
             reading=source.reading,
             vocab_size=self.vocab_size,
-            assistant_only=self.options.assistant_only_loss,
+            assistant_only=self.targets.answers_only(source.reading.kind),
             skip_bad_rows=self.options.skip_bad_rows,
             threads=self.options.preprocessing_num_workers or min(_MOST_DEFAULT_THREADS, os.cpu_count() or 1),
         )
         if source.reading.kind != IDS:
             encoder.text = self.text_encoder
-        elif packing_of(source, self.options, self.config).packed:
+        elif self.options.packing is True and not self.targets.like_trl:
             encoder.end_ids_with = end_of_text(self.tokenizer, self.config)
+        if source.reading.makes_chats:
+            encoder.chats = self._chat_encoder(source.reading.kind)
         return encoder
 
+    def holds_chats(self, source: Source) -> bool:
+        """Whether its rows go through the chat template. Prompts may be texts or turns, and the first row tells."""
+        reading = source.reading
+        if reading.kind not in CHAT_KINDS or self.options.prompt_format:
+            return False
+        if reading.kind != PROMPT:
+            return True
+        first_rows = replace(reading, looks_ahead=True, chunk_bytes=_FIRST_ROWS_BYTES)
+        for item in source.inputs:
+            for chunk in item.chunks(first_rows, None):
+                for value in chunk.parse().values:
+                    return isinstance(value, Conversation)
+        return False
+
     def check_settings(self, sources: Sources) -> None:
-        if self.options.assistant_only_loss and MESSAGES not in sources.kinds():
-            raise UserError("assistant_only_loss needs rows with messages, and the data has none. Remove it.")
+        """Refuse or note what cannot act on these sources, before the slow work."""
+        self.targets.check(sources.kinds())
+        variables = self.options.chat_template_kwargs or {}
+        try:
+            check_variables(variables)
+        except ValueError as error:
+            raise UserError(str(error)) from error
+
+        encoders = [self.encoder(source) for source in sources.train + sources.evaluation if self.holds_chats(source)]
+        templates = [encoder.chats.template for encoder in encoders if encoder.chats]
+        if variables and not encoders:
+            console.note("chat_template_kwargs has no effect: no rows go through the chat template.")
+        for template in templates[:1]:
+            for name in variables:
+                if not re.search(rf"\b{re.escape(name)}\b", template.source):
+                    console.note(f"chat_template_kwargs: {name} has no effect: the chat template does not read it.")
+
+    def streamed_token_rules(self, source: Source) -> JsonObject:
+        """For the run's identity. Streamed chats keep the first rules' digest, and so their default run folder."""
+        encoder = self.encoder(source)
+        return encoder.token_rules(as_first_chat_rules=may_keep_former_tokens(encoder))
+
+    def streamed_chat_rules(self, sources: Sequence[Source]) -> JsonObject:
+        """The key of the run's identity that tells a stream of chats from one that began under the first rules."""
+        if self.options.streaming and any(may_keep_former_tokens(self.encoder(source)) for source in sources):
+            return {"chat rules": RULES_VERSION}
+        return {}
 
     def is_stored(self, source: Source) -> bool:
-        return self._store(source).has_all(self._stored_inputs(source))
+        inputs = self._stored_inputs(source)
+        return TokenStore.for_inputs(self.cache, self.encoder(source), inputs).has_all(inputs)
 
     def load(self, source: Source) -> tuple[Corpus, Tally]:
         """The source's documents, after tokenizing those that the store lacks."""
-        store = self._store(source)
-        documents, tally = store.load(self._stored_inputs(source), overwrite=self.overwrite, quiet=self.quiet)
+        inputs = self._stored_inputs(source)
+        store = TokenStore.for_inputs(self.cache, self.encoder(source), inputs)
+        documents, tally = store.load(inputs, overwrite=self.overwrite, quiet=self.quiet)
         if not tally.tokens:
             why = "it has no rows"
             if tally.skipped:
@@ -98,8 +149,18 @@ class SourceTokens:
         object_inputs = [object_input for object_input, _ in objects]
         self._object_digests = dict(zip(object_inputs, digests_of_readers[-1], strict=True))
 
-    def _store(self, source: Source) -> TokenStore:
-        return TokenStore(self.cache, self.encoder(source))
+    def _chat_encoder(self, kind: str | None) -> ChatEncoder:
+        """One for each kind of row, since each has to try its template out."""
+        if kind not in self._chat_encoders:
+            self._chat_encoders[kind] = ChatEncoder(
+                tokenizer=self.text_encoder.tokenizer,
+                end_of_text=self.text_encoder.end_of_text,
+                variables=self.options.chat_template_kwargs or {},
+                answers_only=self.targets.answers_only(kind),
+                completions_only=self.targets.completions_only(kind),
+                like_trl=self.targets.like_trl,
+            )
+        return self._chat_encoders[kind]
 
     def _digest(self, object_input: ObjectInput, reading: Reading) -> str:
         if object_input in self._object_digests:

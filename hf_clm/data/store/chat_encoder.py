@@ -1,123 +1,192 @@
-"""Conversations to token ids and labels, through the tokenizer's chat template."""
+"""A chat, or a prompt with its completion, to the text that the model reads and the stretches that it learns."""
 
-import json
-import re
-from array import array
-from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from typing import cast
 
-import numpy as np
-from transformers import BatchEncoding, PreTrainedTokenizerBase
-from transformers.utils.chat_template_utils import render_jinja_template
+from transformers import PreTrainedTokenizerBase
 
-from hf_clm.data.reading.rows import IGNORED, check_unicode
-from hf_clm.data.store.documents import Tokens
-from hf_clm.data.store.long_text import SHORTEST_LONG_TEXT, Window
-from hf_clm.errors import UserError, first_line
-from hf_clm.system.types import Json, JsonObject
+from hf_clm.data.reading.conversation import Completion, Conversation
+from hf_clm.data.reading.values import check_unicode
+from hf_clm.data.store.target_text import TargetText, shared_length
+from hf_clm.errors import UserError
+from hf_clm.model.chat_template import ChatTemplate, template_of
+from hf_clm.model.chat_template.answers import Answer, end_of_line_breaks, within_generation_tags
+from hf_clm.model.chat_template.rendering import Chat, Span, check_variables
+from hf_clm.model.chat_template.template import Rendered
+from hf_clm.system.types import JsonObject
 
-_GENERATION_TAG = re.compile(r"\{%-?\s*generation\s*-?%\}")
+RULES_VERSION = 2  # It enters the token store's name. Raise it when a row's tokens or labels change.
 
 
+@dataclass
 class ChatEncoder:
-    """`windows_of` tokenizes a text of any length."""
+    tokenizer: PreTrainedTokenizerBase
+    end_of_text: int
+    variables: JsonObject  # chat_template_kwargs
+    answers_only: bool = False
+    completions_only: bool = False
+    like_trl: bool = False
 
-    def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, end_of_text: int, windows_of: Callable[[str], Iterator[Window]]
-    ) -> None:
-        self.tokenizer = tokenizer
-        self.end_of_text = end_of_text
-        self._windows_of = windows_of
+    def token_rules(self) -> JsonObject:
+        return {
+            "version": RULES_VERSION,
+            "templates": self.tokenizer.chat_template,
+            "special_tokens": self.tokenizer.special_tokens_map,
+            "variables": self.variables,
+            "answers_only": self.answers_only,
+            "completions_only": self.completions_only,
+            "like_trl": self.like_trl,
+        }
 
-    def checked_template(self, assistant_only: bool) -> str:
-        """The chat template, once it is known to be fit for the job."""
+    @cached_property
+    def template(self) -> ChatTemplate:
+        """Raises UserError if there is none, or if it is unfit for the job."""
+        return self._checked_template(with_tools=False)
+
+    @cached_property
+    def _template_for_tools(self) -> ChatTemplate:
+        return self._checked_template(with_tools=True)
+
+    def target_text(self, row: Conversation | Completion) -> TargetText:
+        """Raises ValueError for a row that the template rejects, or of which it would drop something."""
+        if isinstance(row, Completion):
+            return self._of_completion(row)
+        if not row.turns:
+            return TargetText("", targets=None)
+
+        check_variables(row.template_variables or {})
+        template = self._template_for_tools if row.tools else self.template
+        unweighted = {number for number, turn in enumerate(row.turns) if turn.get("weight") == 0}
+        turns = [_without_weight(turn) for turn in row.turns] if unweighted else row.turns
+        rendered = template.render(Chat(turns, row.tools, self.variables | (row.template_variables or {})))
+        check_unicode(rendered.text)
+
+        first_trained_turn = row.prompt_turns if self.completions_only else 0
+        if not self.answers_only and not first_trained_turn:
+            return self._of_whole_chat(template, rendered, unweighted)
+        return self._of_part_of_a_chat(template, rendered, unweighted, first_trained_turn)
+
+    def _checked_template(self, with_tools: bool) -> ChatTemplate:
+        name = self.tokenizer.name_or_path or "the tokenizer"
         if not self.tokenizer.chat_template:
             raise UserError(
-                "the rows hold messages, but the tokenizer has no chat template. "
-                "Set chat_template to a Jinja file, or tokenizer_name to an instruct model."
+                f"the rows are chats, but {name} has no chat template. Set chat_template to chatml or to a Jinja "
+                "file, or tokenizer_name to an instruct model. Rows with one answer can also take a prompt_format "
+                "with their columns as fields, such as 'Question: {instruction}\\n{input}\\nAnswer: '."
             )
-        template = self.tokenizer.get_chat_template()
-        if assistant_only and not _GENERATION_TAG.search(template):
+        try:
+            template = template_of(self.tokenizer, self.variables, with_tools=with_tools)
+            if self.answers_only and not template.has_generation_tags:
+                template.check_answers_can_be_found()
+        except ValueError as error:
             raise UserError(
-                "assistant_only_loss needs a chat template that marks the assistant's turns with {% generation %} … "
-                "{% endgeneration %}, and this one does not. Set chat_template to one that does, or to chatml."
-            )
+                f"the answers cannot be found in the chat template of {name}, which a plain chat of two rounds "
+                f"shows: {error}"
+            ) from error
         return template
 
-    def encode(self, messages: list[JsonObject], tools: Json, assistant_only: bool) -> Tokens:
-        """Raises ValueError for a conversation that the template rejects."""
-        if not messages:
-            return Tokens(ids=np.empty(0, int), labels=None)
+    def _of_completion(self, row: Completion) -> TargetText:
+        text = row.prompt + row.completion
+        if not text:
+            return TargetText("", targets=None)
+        is_all_trained = not self.completions_only and not self.answers_only
+        return TargetText(text, None if is_all_trained else [Span(len(row.prompt), len(text))], is_document=True)
+
+    def _of_whole_chat(self, template: ChatTemplate, rendered: Rendered, unweighted: set[int]) -> TargetText:
+        """As any document, it ends with the end-of-text token."""
+        text = rendered.text
+        adds_end = not self.like_trl and not text.rstrip().endswith(self._end_of_text_word)
+        if not unweighted:
+            return TargetText(text, targets=None, adds_end_of_text=adds_end)
+        left_out = _spans_of_turns(unweighted, rendered, template.answers(rendered))
+        return TargetText(
+            text,
+            targets=_without(Span(0, len(text)), left_out),
+            adds_end_of_text=adds_end,
+            end_is_target=len(rendered.chat.turns) - 1 not in unweighted,
+        )
+
+    def _of_part_of_a_chat(
+        self, template: ChatTemplate, rendered: Rendered, unweighted: set[int], first_trained_turn: int
+    ) -> TargetText:
+        text, turns = rendered.text, rendered.chat.turns
+        needs_turns = bool(unweighted or first_trained_turn)
+        tags_suffice = self.answers_only and template.has_generation_tags and not needs_turns
+        if tags_suffice and self.like_trl:
+            return TargetText(text, template.generation_spans(rendered.chat))
         try:
-            if isinstance(tools, str):
-                tools = json.loads(tools)
-            tools = tools or None
-            text = cast(str, self.tokenizer.apply_chat_template(messages, tools=tools, tokenize=False))
-        except MemoryError:
-            raise
-        except Exception as error:  # A template may raise anything.
-            raise ValueError(f"the chat template rejects these messages: {first_line(error)}.") from error
-        check_unicode(text)
+            answers = template.answers(rendered)
+        except ValueError:
+            if not tags_suffice:
+                raise
+            answers = []
 
-        ids = array("I")
-        is_assistants = bytearray()  # One flag for each token, filled in only with assistant_only.
-        if not assistant_only:
-            for window in self._windows_of(text):
-                ids.fromlist(window.ids[window.kept])
-        elif len(text) < SHORTEST_LONG_TEXT:
-            marked = self._tokenized_with_marks(messages, tools)
-            ids.extend(marked["input_ids"])
-            is_assistants.extend(marked["assistant_masks"])
+        if not self.answers_only:
+            completion = self._completion(template, rendered, answers, first_trained_turn)
+            targets = _without(completion, _spans_of_turns(unweighted, rendered, answers))
+        elif answers or not tags_suffice:
+            trained = [each for each in answers if each.turn >= first_trained_turn and each.turn not in unweighted]
+            targets = self._spans_of_answers(template, rendered, trained)
         else:
-            turns = self._assistant_turns(messages, tools)
-            for window in self._windows_of(text):
-                ids.fromlist(window.ids[window.kept])
-                is_assistants += self._tokens_in_turns(text, window, turns).tobytes()
-        if not self._ends_with_end_of_text(text):
-            ids.append(self.end_of_text)
-            is_assistants.append(messages[-1]["role"] == "assistant")
+            targets = template.generation_spans(rendered.chat)
 
-        id_array = np.frombuffer(ids, np.int32)
-        if not assistant_only:
-            return Tokens(id_array, labels=None)
-        return Tokens(id_array, labels=np.where(np.frombuffer(is_assistants, bool), id_array, IGNORED))
+        last_turn = len(turns) - 1
+        if turns[last_turn]["role"] != "assistant":
+            return TargetText(text, targets)
+        is_last_trained = bool(targets) and (not answers or targets[-1].end >= answers[-1].end)
+        has_end_of_text = text.rstrip().endswith(self._end_of_text_word)
+        has_end_of_turn = bool(answers) and template.is_a_token(answers[-1].end_word)
+        # A model can stop only at a token, so an answer that the template leaves without one gets ours.
+        adds_end = not has_end_of_text and not has_end_of_turn and not self.like_trl
+        if is_last_trained and answers and (adds_end or text[answers[-1].end :].strip() == self._end_of_text_word):
+            end = len(text) if adds_end else len(text.rstrip())
+            targets[-1] = Span(targets[-1].start, max(targets[-1].end, end))
+        return TargetText(text, targets, adds_end_of_text=adds_end, end_is_target=is_last_trained)
 
-    def _ends_with_end_of_text(self, text: str) -> bool:
-        """Many templates put a line break after the end-of-text token, so we ignore white space."""
-        token = cast(str, self.tokenizer.convert_ids_to_tokens(self.end_of_text))
-        return text.rstrip().endswith(token)
+    def _spans_of_answers(self, template: ChatTemplate, rendered: Rendered, answers: list[Answer]) -> list[Span]:
+        if template.has_generation_tags:
+            tagged = template.generation_spans(rendered.chat)
+            return [span for answer in answers for span in within_generation_tags(answer, tagged, rendered.text)]
+        if self.like_trl:
+            return [Span(answer.start, end_of_line_breaks(rendered.text, answer.end)) for answer in answers]
+        return [Span(answer.start, answer.end) for answer in answers]
 
-    def _tokenized_with_marks(self, messages: list[JsonObject], tools: Json) -> BatchEncoding:
-        marked = self.tokenizer.apply_chat_template(
-            messages, tools=tools, return_dict=True, return_assistant_tokens_mask=True
-        )
-        return cast(BatchEncoding, marked)
+    def _completion(self, template: ChatTemplate, rendered: Rendered, answers: list[Answer], first_turn: int) -> Span:
+        """From the turn with this number to the last."""
+        text, chat = rendered.text, rendered.chat
+        if self.like_trl:
+            prompt = template.prompt(chat._replace(turns=chat.turns[:first_turn]))
+            return Span(shared_length(prompt, text), len(text))
+        spans = _spans_of_turns(set(range(first_turn, len(chat.turns))), rendered, answers)
+        if not spans:
+            return Span(len(text), len(text))
+        return Span(spans[0].start, spans[-1].end)
 
-    def _assistant_turns(self, messages: list[JsonObject], tools: Json) -> np.ndarray:
-        """Each turn's start and end, in characters. apply_chat_template would tokenize the whole text to mark them."""
-        conversation = [_without_nulls(message) for message in messages]
-        special_tokens: JsonObject = self.tokenizer.special_tokens_map
-        # The function is annotated as returning a string, but it returns the texts and their turns.
-        _, turns_by_conversation = render_jinja_template(  # type: ignore[str-unpack]
-            conversations=[conversation],
-            tools=tools,
-            chat_template=self.tokenizer.get_chat_template(tools=tools),
-            return_assistant_tokens_mask=True,
-            **special_tokens,
-        )
-        return np.array(turns_by_conversation[0], int).reshape(-1, 2)
-
-    def _tokens_in_turns(self, text: str, window: Window, turns: np.ndarray) -> np.ndarray:
-        """For each token that the window gives to the text, whether it overlaps one of the turns."""
-        tokenized = self.tokenizer(text[window.start : window.end], add_special_tokens=False, verbose=False)
-        offsets = np.array(tokenized.encodings[0].offsets[window.kept], int).reshape(-1, 2)
-        token_starts, token_ends = (window.start + offsets).T
-        turn_starts, turn_ends = turns.T
-        # Only the first turn that ends after a token's start can overlap it. Past the last turn, none does.
-        next_turn = np.searchsorted(turn_ends, token_starts, "right")
-        next_turn_start = np.append(turn_starts, len(text))[next_turn]
-        return token_ends > next_turn_start
+    @cached_property
+    def _end_of_text_word(self) -> str:
+        return cast(str, self.tokenizer.convert_ids_to_tokens(self.end_of_text))
 
 
-def _without_nulls(message: JsonObject) -> JsonObject:
-    return {key: value for key, value in message.items() if value is not None}
+def _without_weight(turn: JsonObject) -> JsonObject:
+    return {key: value for key, value in turn.items() if key != "weight"}
+
+
+def _spans_of_turns(numbers: set[int], rendered: Rendered, answers: list[Answer]) -> list[Span]:
+    """In order. An assistant's turn is all of its answer, and another role's turn is its text."""
+    spans = [Span(answer.start, answer.end) for answer in answers if answer.turn in numbers]
+    for piece, start, end in rendered.locations.found:
+        if piece.turn in numbers and rendered.chat.turns[piece.turn]["role"] != "assistant":
+            spans.append(Span(start, end))
+    return sorted(spans)
+
+
+def _without(whole: Span, left_out: list[Span]) -> list[Span]:
+    """`left_out` is in order."""
+    spans = []
+    start = whole.start
+    for gap in left_out:
+        spans.append(Span(start, min(gap.start, whole.end)))
+        start = max(start, gap.end)
+    spans.append(Span(start, whole.end))
+    return [span for span in spans if span.start < span.end]

@@ -1,24 +1,28 @@
 """Rows to documents: tokenize or validate them, and account for each one."""
 
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from hf_clm.data.reading.opening import SKIP_ADVICE, TOO_LONG
 from hf_clm.data.reading.row_size import is_too_long, out_of_memory_named, too_many_ids
-from hf_clm.data.reading.rows import IDS, IGNORED, MESSAGES, TEXT, Chunk, Fragment, IdRow, IdTable, Reading, Rows
+from hf_clm.data.reading.rows import IDS, IGNORED, TEXT, Chunk, Fragment, IdRow, IdTable, Reading, Rows
 from hf_clm.data.store import id_tables
+from hf_clm.data.store.chat_encoder import ChatEncoder
 from hf_clm.data.store.documents import Documents
+from hf_clm.data.store.former_chat_encoder import FormerChatEncoder
 from hf_clm.data.store.tally import BAD_ROWS_LISTED, Tally
+from hf_clm.data.store.target_text import TargetEncoder
 from hf_clm.data.store.text_encoder import TextEncoder
 from hf_clm.errors import UserError
 from hf_clm.system.types import JsonObject
 
 Tag = TypeVar("Tag")
+Converted = TypeVar("Converted")
 _BYTES_IN_FLIGHT = 64 << 20  # Rows longer than this are encoded one at a time, however many threads there are.
 _UINT16_VALUES = 2**16
 
@@ -52,7 +56,8 @@ class Encoder:
     vocab_size: int
     text: TextEncoder | None = None  # None for rows of input_ids.
     end_ids_with: int | None = None  # The end-of-text token, where rows of input_ids are packed.
-    assistant_only: bool = False
+    chats: ChatEncoder | None = None  # For the rows that are neither text nor ids.
+    assistant_only: bool = False  # Under the first chat rules, which `reading.raw_turns` asks for.
     skip_bad_rows: bool = False
     threads: int = 2
 
@@ -62,8 +67,11 @@ class Encoder:
         possible_ids = len(self.text.tokenizer) if self.text else self.vocab_size
         return np.uint16 if possible_ids <= _UINT16_VALUES else np.uint32
 
-    def token_rules(self) -> JsonObject:
-        """All that decides which tokens an input gives. Its digest names the token store, so its keys never change."""
+    def token_rules(self, as_first_chat_rules: bool = False) -> JsonObject:
+        """All that decides which tokens an input gives. Its digest names the token store, so its keys never change.
+
+        `as_first_chat_rules` is for chats that are known to get the same tokens under those.
+        """
         reading = self.reading
         rules: JsonObject = {"kind": reading.kind, "column": reading.text_column, "type": self.dtype.__name__}
         if self.text is None:
@@ -72,9 +80,12 @@ class Encoder:
             rules["tokenizer"] = self.text.fingerprint
             if reading.kind == TEXT:
                 rules["text_split"] = reading.text_split
-            else:
-                rules["template"] = self.text.chat.checked_template(self.assistant_only)
+            elif self.chats is None or as_first_chat_rules:
+                rules["template"] = FormerChatEncoder(self.text).checked_template(self.assistant_only)
                 rules["assistant"] = self.assistant_only
+            else:
+                rules["chats"] = self.chats.token_rules()
+        rules |= reading.shape_rules()
         if reading.restores_json:
             rules["nulls"] = "absent"
         return rules
@@ -154,23 +165,31 @@ class Encoder:
     def _ids_of(self, rows: Rows) -> IdTable:
         if self.text is None:
             return rows.table or _table_of(rows.values)
-        if self.reading.kind == MESSAGES:
-            return self._ids_of_conversations(rows, self.text)
-        ids, lengths = self.text.texts(rows.values)
-        return IdTable(ids, lengths)
+        if self.reading.kind == TEXT:
+            ids, lengths = self.text.texts(rows.values)
+            return IdTable(ids, lengths)
+        if self.chats is not None:
+            return _table_of(TargetEncoder(self.text).encode(_converted(rows, self.chats.target_text)))
 
-    def _ids_of_conversations(self, rows: Rows, text: TextEncoder) -> IdTable:
-        """A conversation that the chat template rejects moves to the bad rows."""
-        accepted_numbers = []
-        id_rows = []
-        for number, (messages, tools) in zip(rows.numbers, rows.values, strict=True):
-            try:
-                id_rows.append(text.conversation(messages, tools, self.assistant_only))
-                accepted_numbers.append(number)
-            except ValueError as error:
-                rows.add_bad(number, str(error))
-        rows.numbers = accepted_numbers
-        return _table_of(id_rows)
+        former = FormerChatEncoder(self.text)
+        chats = _converted(rows, lambda value: former.encode(*value, assistant_only=self.assistant_only))
+        return _table_of([(ids, labels, None) for ids, labels in chats])
+
+
+def _converted(rows: Rows, convert: Callable[[Any], Converted]) -> list[Converted]:
+    """Each of the rows' values. A row for which `convert` raises ValueError moves to the bad rows."""
+    accepted_numbers = []
+    results = []
+    for number, value in zip(rows.numbers, rows.values, strict=True):
+        try:
+            results.append(convert(value))
+            accepted_numbers.append(number)
+        except UserError:  # The settings are at fault, and not the row.
+            raise
+        except ValueError as error:
+            rows.add_bad(number, str(error))
+    rows.numbers = accepted_numbers
+    return results
 
 
 def _table_of(id_rows: Sequence[IdRow]) -> IdTable:

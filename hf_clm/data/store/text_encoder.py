@@ -2,17 +2,15 @@
 
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
 
 import numpy as np
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 from transformers import PreTrainedTokenizerBase
 
-from hf_clm.data.reading.rows import Fragment, IdRow
-from hf_clm.data.store.chat_encoder import ChatEncoder
+from hf_clm.data.reading.rows import Fragment
 from hf_clm.data.store.long_text import SHORTEST_LONG_TEXT, LongText, Window
 from hf_clm.system import disk
-from hf_clm.system.types import Json, JsonObject
+from hf_clm.system.types import Json
 
 _BATCH_BYTES = 1 << 18  # How much the tokenizer is given at once.
 _OVERHEAD_BYTES = 16  # Each text counts as this much longer, so that a batch of very short texts stays small too.
@@ -22,6 +20,7 @@ _PROBE_TEXT = "a b"
 class TextEncoder:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, end_of_text: int) -> None:
         self.tokenizer = tokenizer
+        self.end_of_text = end_of_text
         self._backend = _copy_of_backend(tokenizer)
         prefix, suffix = self._special_tokens_around_text()
         if suffix[-1:] != [end_of_text]:
@@ -29,10 +28,12 @@ class TextEncoder:
         # Each document starts with the prefix and ends with the suffix.
         self._prefix = array("I", prefix)
         self._suffix = array("I", suffix)
-        self.chat = ChatEncoder(tokenizer, end_of_text, self._windows_of)
+        self.fingerprint = self._fingerprint()
+        if self._backend is not None:
+            # We add the special tokens ourselves, so all it would do is to trim the spaces off the tokens' offsets.
+            self._backend.post_processor = None
 
-    @cached_property
-    def fingerprint(self) -> str:
+    def _fingerprint(self) -> str:
         """A digest of all that decides a text's tokens. It enters the token store's name and the run's identity."""
         if self._backend is not None:
             rules: Json = self._backend.to_str()
@@ -45,7 +46,7 @@ class TextEncoder:
         """All the documents' ids, and how many each has. An empty document has none."""
         texts = [_text_to_tokenize(value) for value in values]
         # All the documents share one series of batches, which keeps the tokenizer's threads busy.
-        tokenized_pieces = self._tokenize_each(_pieces_of(texts))
+        tokenized_pieces = self.tokenize_each(_pieces_of(texts))
         ids = array("I")
         lengths = []
         for value, text in zip(values, texts, strict=True):
@@ -64,10 +65,23 @@ class TextEncoder:
             lengths.append(len(ids) - start)
         return np.frombuffer(ids, np.int32), np.array(lengths, int)
 
-    def conversation(self, messages: list[JsonObject], tools: Json, assistant_only: bool) -> IdRow:
-        """The conversation as a row of ids, labels and no mask. Raises ValueError if the template rejects it."""
-        ids, labels = self.chat.encode(messages, tools, assistant_only)
-        return ids, labels, None
+    def frame(self, ids: array) -> int:
+        """Add the special tokens of a document to one text's ids. Returns how many were put before them."""
+        length = len(ids)
+        self._add_prefix(ids, 0)
+        added_before = len(ids) - length
+        self._add_suffix(ids, 0)
+        return added_before
+
+    @property
+    def gives_offsets(self) -> bool:
+        return self._backend is not None
+
+    def encodings_of(self, texts: Iterable[str]) -> Iterator[Encoding]:
+        """Each text's tokens, with their places in it."""
+        assert self._backend is not None
+        for batch in _batches(texts):
+            yield from self._backend.encode_batch(batch, add_special_tokens=False)
 
     # In the next three methods, `ids[start:]` are the tokens of the document at hand.
 
@@ -88,7 +102,7 @@ class TextEncoder:
         else:
             # A token spans the cut, so the fragment is tokenized again on its own.
             del ids[start:]
-            _append_windows(ids, self._windows_of(fragment.text))
+            _append_windows(ids, self.windows_of(fragment.text))
         is_first = not fragment.before
         is_last = not fragment.continues
         if is_first and is_last and len(ids) == start:
@@ -108,7 +122,7 @@ class TextEncoder:
                 return framed[:start], framed[end:]
         return [], []
 
-    def _tokenize_each(self, texts: Iterable[str]) -> Iterator[list[int]]:
+    def tokenize_each(self, texts: Iterable[str]) -> Iterator[list[int]]:
         """This is lazy, since making a million Python integers at once costs a tenth of the tokenizer's own time."""
         for batch in _batches(texts):
             if self._backend is None:
@@ -118,11 +132,11 @@ class TextEncoder:
                     yield encoding.ids
 
     def _tokenize(self, text: str) -> list[int]:
-        return next(self._tokenize_each([text]))
+        return next(self.tokenize_each([text]))
 
-    def _windows_of(self, text: str) -> Iterator[Window]:
+    def windows_of(self, text: str) -> Iterator[Window]:
         long_text = LongText(text)
-        return long_text.windows(self._tokenize_each(long_text.pieces()), self._tokenize)
+        return long_text.windows(self.tokenize_each(long_text.pieces()), self._tokenize)
 
 
 def _copy_of_backend(tokenizer: PreTrainedTokenizerBase) -> Tokenizer | None:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import filelock
 
 from hf_clm.data.reading.inputs import StoredInput
-from hf_clm.data.store import recount
+from hf_clm.data.store import former_chats, recount
 from hf_clm.data.store.encoder import Encoder
 from hf_clm.data.store.filling import Missing, fill
 from hf_clm.data.store.fingerprints import fingerprints_of
@@ -55,11 +55,21 @@ class _RowRange:
 
 
 class TokenStore:
-    def __init__(self, cache: Path, encoder: Encoder) -> None:
+    def __init__(self, cache: Path, encoder: Encoder, as_first_chat_rules: bool = False) -> None:
         self.encoder = encoder
-        self.token_rules = encoder.token_rules()
+        self.token_rules = encoder.token_rules(as_first_chat_rules)
         self.root = cache / f"tokens-v{FORMAT_VERSION}"
         self.folder = self.root / disk.digest_of(self.token_rules)
+
+    @classmethod
+    def for_inputs(cls, cache: Path, encoder: Encoder, inputs: Sequence[StoredInput]) -> "TokenStore":
+        store = cls(cache, encoder)
+        if not former_chats.may_keep_former_tokens(encoder):
+            return store
+        with writing_to(store.root):
+            fingerprints = store._fingerprints(inputs, use_memo=True)
+            are_kept = former_chats.keep_former_tokens(inputs, fingerprints, encoder, folder=store.root / "digests")
+        return cls(cache, encoder, as_first_chat_rules=are_kept)
 
     def has_all(self, inputs: Sequence[StoredInput]) -> bool:
         """Whether there is nothing to tokenize."""

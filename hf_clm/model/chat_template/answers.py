@@ -1,6 +1,6 @@
 """The assistant's turns in a rendered chat: each from the end of its header to the end of its end-of-turn token.
 
-Both are searched for only in what the template wrote between two turns' texts, so no text of a row is mistaken for them.
+We look for both only in what the template wrote between two turns' texts, so no text of a row can mislead us.
 """
 
 import itertools

@@ -34,6 +34,26 @@ def function_of(call: JsonObject) -> JsonObject:
     return call.get("function", call)
 
 
+def with_call_ids(turns: list[JsonObject]) -> list[JsonObject]:
+    """For templates that insist on them: each call has an id, and each result its call's id and name.
+
+    Results that do not say which call they answer are taken to come in the order of the calls.
+    """
+    completed = []
+    numbers = itertools.count(1)
+    unanswered: list[JsonObject] = []
+    for turn in turns:
+        if turn.get("tool_calls"):
+            unanswered = [{"id": f"call{next(numbers):05d}"} | call for call in turn["tool_calls"]]
+            turn = turn | {"tool_calls": list(unanswered)}
+        elif turn["role"] == "tool" and unanswered:
+            call = next((call for call in unanswered if call["id"] == turn.get("tool_call_id")), unanswered[0])
+            unanswered.remove(call)
+            turn = {"tool_call_id": call["id"], "name": function_of(call)["name"]} | turn
+        completed.append(turn)
+    return completed
+
+
 @dataclass
 class Forms:
     renderer: Renderer
@@ -70,8 +90,8 @@ class Forms:
     def _adapted_turn(self, turn: JsonObject) -> JsonObject:
         if turn.get("tool_calls"):
             readable = self._readable_call_forms
-            if readable and _form_of(turn) not in readable:
-                turn = _in_form(turn, readable[0])
+            if _form_of(turn) not in readable:
+                turn = _in_form(turn, (readable or _CALL_FORMS)[0])
         elif "content" not in turn:
             turn = turn | {"content": ""}
         return _with_parts(turn) if self._needs_parts else turn

@@ -16,6 +16,8 @@ Kind = Literal["content", "reasoning", "call"]
 REASONING = "reasoning_content"
 _THINK_TAG = re.compile("</?think>")
 _NON_SPACE = re.compile(r"\S")
+_FIRST_WORD = re.compile(r"(<[^<>]*>|\S+)\s*")
+_LAST_WORD_REVERSED = re.compile(r"(>[^<>]*<|\S+)\s*")
 _FIRST_SALT = 7_391_046_582
 
 
@@ -158,10 +160,12 @@ def _stripped(piece: Piece, text: str) -> Iterator[Piece]:
 
 
 def _without_outer_words(piece: Piece, turns: list[JsonObject]) -> Piece | None:
-    inner = re.fullmatch(r"(?:<[^<>]*>|\S+)\s*(\S.*?)\s*(?:<[^<>]*>|\s\S+)", text_of(piece, turns), re.DOTALL)
-    if inner is None:
+    text = text_of(piece, turns)
+    first_word = _FIRST_WORD.match(text)
+    last_word = _LAST_WORD_REVERSED.match(text[::-1])
+    if first_word is None or last_word is None or first_word.end() + last_word.end() >= len(text):
         return None
-    return piece._replace(start=piece.start + inner.start(1), end=piece.start + inner.end(1))
+    return piece._replace(start=piece.start + first_word.end(), end=piece.end - last_word.end())
 
 
 def _whole_text(turn: JsonObject, key: str | int) -> str:

@@ -7,12 +7,10 @@ from transformers import PreTrainedTokenizerBase
 from hf_clm.model.chat_template import locating, probes
 from hf_clm.model.chat_template.answers import Answer, find_answers
 from hf_clm.model.chat_template.boundaries import Boundaries
-from hf_clm.model.chat_template.forms import Forms
+from hf_clm.model.chat_template.forms import Forms, with_call_ids
 from hf_clm.model.chat_template.locating import Locations, Piece
 from hf_clm.model.chat_template.rendering import Chat, Renderer, Span, has_generation_tags
 from hf_clm.system.types import JsonObject
-
-_REMEDY = "Set chat_template to one that has a place for {it}, or take {it} out of the row."
 
 
 @dataclass(frozen=True)
@@ -42,16 +40,26 @@ class ChatTemplate:
     def is_a_token(self, word: str | None) -> bool:
         return word is not None and self._boundaries.is_a_token(word)
 
-    def render(self, chat: Chat) -> Rendered:
+    def render(self, chat: Chat, *, generation_prompt: bool = False) -> Rendered:
         """Refuses a chat of which the template would drop something."""
 
         def text_of(turns: list[JsonObject]) -> str:
-            return self._renderer.text(self._adapted(chat._replace(turns=turns)))
+            return self._renderer.text(self._adapted(chat._replace(turns=turns)), generation_prompt=generation_prompt)
 
-        text = text_of(chat.turns)
+        try:
+            text = text_of(chat.turns)
+        except ValueError:
+            if not any(turn.get("tool_calls") for turn in chat.turns):
+                raise
+            chat = chat._replace(turns=with_call_ids(chat.turns))
+            text = text_of(chat.turns)
         rendered = Rendered(chat, text, locating.locate(chat.turns, text, text_of))
         self._check_nothing_dropped(rendered)
         return rendered
+
+    def prompt(self, chat: Chat) -> str:
+        """The text after which the model writes its answer."""
+        return self.render(chat, generation_prompt=True).text
 
     def answers(self, rendered: Rendered) -> list[Answer]:
         return find_answers(rendered.chat, rendered.text, rendered.locations, self._boundaries)
@@ -70,16 +78,21 @@ class ChatTemplate:
         for piece in rendered.locations.dropped:
             is_earlier_reasoning = piece.kind == "reasoning" and piece.turn < len(turns) - 1
             if piece.start < piece.end and not (is_earlier_reasoning and self._knows_reasoning):
-                raise ValueError(f"the chat template drops {_named(piece, turns)}. {_REMEDY.format(it='it')}")
+                raise _dropped(_named(piece, turns))
         if rendered.chat.tools and not self._forms.prints_tools:
-            raise ValueError(f"the chat template drops the row's tools. {_REMEDY.format(it='them')}")
+            raise _dropped("the list of tools")
         for piece, start, end in rendered.locations.found:
             # A template may also cut reasoning out of the middle of a text, by tags of its own.
             is_last_answer = piece.turn == len(turns) - 1 and turns[piece.turn]["role"] == "assistant"
             if is_last_answer and end - start < piece.end - piece.start:
                 written, given = rendered.text[start:end], locating.text_of(piece, turns)
                 if _length_without_spaces(written) < _length_without_spaces(given):
-                    raise ValueError(f"the chat template drops part of {_named(piece, turns)}. {_REMEDY.format(it='it')}")
+                    raise _dropped(f"part of {_named(piece, turns)}")
+
+
+def template_of(tokenizer: PreTrainedTokenizerBase, variables: JsonObject, *, with_tools: bool = False) -> ChatTemplate:
+    """A tokenizer may have a second template, for chats with tools. Raises ValueError if it has none at all."""
+    return ChatTemplate(tokenizer.get_chat_template(tools=[] if with_tools else None), tokenizer, variables)
 
 
 def stop_token_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
@@ -96,6 +109,12 @@ def stop_token_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
             continue
         ids += [added_tokens[word] for word in words if word in added_tokens]
     return list(dict.fromkeys(ids))
+
+
+def _dropped(what: str) -> ValueError:
+    return ValueError(
+        f"the chat template drops {what}. Set chat_template to one that has a place for it, or take it out of the row."
+    )
 
 
 def _named(piece: Piece, turns: list[JsonObject]) -> str:
