@@ -31,6 +31,7 @@ from hf_clm.job.records import RunRecords
 from hf_clm.job.request import Objects
 from hf_clm.job.summary import summary_rows
 from hf_clm.job.trainers import make_trainer, trainer_of_finished_run
+from hf_clm.model import peft_configs
 from hf_clm.system import console, ranks
 from hf_clm.system.device import is_out_of_memory
 from hf_clm.system.types import Json
@@ -55,6 +56,7 @@ def run(job: Job, started: float) -> ClmTrainer | None:
             trainer = make_trainer(job, starting.facts_for(job, records, start, started))
             starting.begin(job, records, trainer, start)
             if not is_retry:
+                initial_weights.keep()
                 plan.show_when_training_begins(job, trainer, resumed_at=start.step)
             try:
                 output = trainer.train(str(start.checkpoint.path) if start.checkpoint else None)
@@ -99,6 +101,7 @@ def train(
 
     `config` is a settings file or a mapping, and keywords beat it. The model, the tokenizer and the data sets are each
     an object, or a name or path. `trainer_class` is a subclass of ClmTrainer, and the arguments after it are Trainer's.
+    `peft_config` may be one of peft's config objects.
     After a signal this saves and raises SystemExit, with a status such as 143.
     """
     started = time.time()
@@ -126,6 +129,10 @@ def train(
         optimizer_cls_and_kwargs=optimizer_cls_and_kwargs,
         preprocess_logits_for_metrics=preprocess_logits_for_metrics,
     )
+    if "peft_config" in settings:
+        settings["peft_config"] = peft_configs.as_setting(settings["peft_config"])
+    if isinstance(config, Mapping) and "peft_config" in config:
+        config = {**config, "peft_config": peft_configs.as_setting(config["peft_config"])}
     given = from_python(config, settings, objects.replaced_keys(), uses_trainers_loop=objects.use_trainers_loop())
     job = prepare_job(given, objects)
     trainer = run(job, started) or trainer_of_finished_run(job)

@@ -1,8 +1,8 @@
 """OneCycle-linear and its beta1 cycle, as a function of the step, and how any schedule goes on after a resume."""
 
 import inspect
-from collections.abc import Callable
-from typing import cast
+from collections.abc import Callable, Sequence
+from typing import TypeVar, cast
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -17,7 +17,11 @@ from hf_clm.config.training_options import OurChoice
 from hf_clm.errors import first_line
 from hf_clm.system.types import JsonObject
 
+Rate = TypeVar("Rate")
+
 FOLLOW_SCORES = (ReduceLROnPlateau, GreedyLR)  # These step after each evaluation, from the rate that they find.
+# The key that marks a parameter group whose top rate is embedding_learning_rate. Checkpoints store it.
+OWN_RATE = "embeddings"
 _PARAMETERS_FROM_THE_RUN = ("optimizer", "last_epoch", "num_warmup_steps", "num_training_steps")
 # For each schedule that cannot do without lr_scheduler_kwargs.
 _EXAMPLE_KWARGS = {
@@ -51,10 +55,9 @@ class OneCycleLinear(LRScheduler):
         self.optimizer = optimizer
         self.total_steps = total_steps
         self.cycle_beta1 = cycle_beta1
-        if max_lr is None:
-            self.base_lrs = [group.get("initial_lr", group["lr"]) for group in optimizer.param_groups]
-        else:
-            self.base_lrs = [max_lr for _ in optimizer.param_groups]
+        self.base_lrs = [group.get("initial_lr", group["lr"]) for group in optimizer.param_groups]
+        if max_lr is not None:
+            self.base_lrs = _with_main_rates_changed(self.base_lrs, optimizer, lambda _: max_lr)
         # These two are shares of the top rate.
         self._first_share = 1 / div_factor
         self._last_share = 1 / div_factor / final_div_factor
@@ -100,6 +103,12 @@ class OneCycleLinear(LRScheduler):
 
     def load_state_dict(self, state_dict: dict[str, int]) -> None:
         self.seek(state_dict["last_epoch"])
+
+
+def _with_main_rates_changed(rates: Sequence[Rate], optimizer: Optimizer, change: Callable[[Rate], Rate]) -> list[Rate]:
+    """`rates` has one for each group. Those of the embeddings, where they have their own, stay."""
+    groups = optimizer.param_groups
+    return [rate if group.get(OWN_RATE) else change(rate) for rate, group in zip(rates, groups, strict=False)]
 
 
 def _peak_step(total_steps: int, warmup_steps: int | None, pct_start: float) -> float:
@@ -224,9 +233,12 @@ def restart(scheduler: LRScheduler, learning_rate: float | None, stored_rate: fl
         return
     count = deepspeeds_count(scheduler)
     if isinstance(scheduler, LambdaLR):
-        groups_share_one_rate = len(set(scheduler.base_lrs)) == 1
-        if learning_rate is not None and groups_share_one_rate:
-            scheduler.base_lrs = [learning_rate for _ in scheduler.base_lrs]
+        rates_and_groups = zip(scheduler.base_lrs, scheduler.optimizer.param_groups, strict=False)
+        main_rates = {rate for rate, group in rates_and_groups if not group.get(OWN_RATE)}
+        if learning_rate is not None and len(main_rates) == 1:
+            scheduler.base_lrs = _with_main_rates_changed(
+                scheduler.base_lrs, scheduler.optimizer, lambda _: learning_rate
+            )
         move_to(scheduler, scheduler.last_epoch)
     elif count is not None:
         move_to(scheduler, count)
@@ -241,9 +253,10 @@ def _rescale(scheduler: LRScheduler, learning_rate: float, stored_rate: float) -
         return learning_rate * (rate / stored_rate) if stored_rate else learning_rate
 
     for group in scheduler.optimizer.param_groups:
-        group["lr"] = scaled(group["lr"])
+        if not group.get(OWN_RATE):
+            group["lr"] = scaled(group["lr"])
     state = scheduler.state_dict()
     for key in ("base_lrs", "_last_lr", "_init_lrs"):
         if key in state:
-            state[key] = [scaled(rate) for rate in state[key]]
+            state[key] = _with_main_rates_changed(state[key], scheduler.optimizer, scaled)
     scheduler.load_state_dict(state)

@@ -45,7 +45,7 @@ from hf_clm.evaluation.step_loss import TUNED, Count, StepLoss
 from hf_clm.model.anatomy import language_model
 from hf_clm.model.model_init import first_model
 from hf_clm.model.origin import ModelOrigin, remember_origin
-from hf_clm.optim import muon, stand_in
+from hf_clm.optim import embedding_rate, muon, stand_in
 from hf_clm.optim.wrappers import inner_optimizer
 from hf_clm.speed import tuning
 from hf_clm.speed.speed_ups import clipping
@@ -92,7 +92,7 @@ class ClmTrainer(Trainer):
         self.processing_class = processing_class
         self.step_loss = StepLoss()
         self._tune(model, Extensions.of(self, language_model(model), callbacks or [], options))
-        exporter = Exporter(self.origin, dtype=self.backend.export_dtype(model), ledger=facts.ledger)
+        exporter = Exporter.of(model, self.backend, self.facts)
         self.saver = Saver(self.backend, exporter, facts.identity, rolls_back=self.args.spike_guard == "rollback")
         options["callbacks"] = standard_callbacks(
             callbacks or [],
@@ -176,9 +176,13 @@ class ClmTrainer(Trainer):
 
     def create_optimizer(self, model: nn.Module | None = None) -> Optimizer:
         model = model or self.model
-        if self.optimizer is None and self.optimizer_cls_and_kwargs is None and self.args.optim == OurChoice.MUON:
+        is_new = self.optimizer is None
+        if is_new and self.optimizer_cls_and_kwargs is None and self.args.optim == OurChoice.MUON:
             self.optimizer = muon.from_arguments(model, self.args, decayed=self.get_decay_parameter_names(model))
-        return super().create_optimizer(model)
+        optimizer = super().create_optimizer(model)
+        if is_new:
+            embedding_rate.give_own_groups(optimizer, self.model, self.args)
+        return optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: Optimizer | None = None) -> LRScheduler:
         """This is also Trainer's last public step before it loads a checkpoint's optimizer state."""

@@ -7,6 +7,7 @@ from hf_clm.callbacks.events import Event, add_to_log
 from hf_clm.checkpoints.optimizer_record import announce_jump, record_step
 from hf_clm.checkpoints.state import run_state
 from hf_clm.config.args_file import to_json_value
+from hf_clm.optim import embedding_rate
 from hf_clm.optim.description import Forecast
 from hf_clm.optim.wrappers import inner_optimizer, inner_scheduler
 
@@ -28,9 +29,10 @@ class LearningRateCallback(TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
     ) -> None:
+        event = Event(kwargs)
+        embedding_rate.note_if_idle(inner_optimizer(event.optimizer), args)
         resumes_with_steps_left = 0 < state.global_step < state.max_steps
         if resumes_with_steps_left:
-            event = Event(kwargs)
             forecast = Forecast(inner_optimizer(event.optimizer), inner_scheduler(event.scheduler), state.global_step)
             if jump := announce_jump(forecast, state):
                 run_state(state).setdefault("rate_jumps", []).append(jump)

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 
 from hf_clm.config import args_file, deepspeed_file
 from hf_clm.config.recipe import Recipe
+from hf_clm.config.registry import all_options
 from hf_clm.config.settings import Settings
 from hf_clm.config.training import ClmTrainingArguments
+from hf_clm.model import peft_configs, saved_adapter
 from hf_clm.system import disk
 from hf_clm.system.types import Json, JsonObject
 
@@ -42,6 +44,26 @@ _TRAINING_KEYS = (
     "average_tokens_across_devices",
 )
 _LORA_KEYS = ("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules")
+# An identity has one of these only where the setting differs from its default, so a lacking one is a value too.
+_KEYS_WHERE_SET = (
+    "lora_target_parameters",
+    "use_dora",
+    "use_rslora",
+    "lora_modules_to_save",
+    "peft_config",
+    "adapter_name_or_path",
+    "load_in_4bit",
+    "load_in_8bit",
+    "bnb_4bit_quant_type",
+    "use_bnb_nested_quant",
+    "add_tokens",
+    "eos_token",
+    "freeze",
+    "embedding_learning_rate",
+)
+# The same holds for these, which are no plain settings. The data's is known only to a whole identity.
+_RECIPE = "recipe"
+_DATA_KEYS_WHERE_SET = ("too_long",)
 # The rate and the length have keys of their own, since a run may go on with another of each.
 _LEFT_OUT_OF_DEEPSPEED_BLOCKS = ("lr", "warmup_max_lr", "total_num_steps")
 _KEYS_OF_DIGESTS = ("base model", "tokenizer")  # Their values would tell a reader nothing.
@@ -62,7 +84,21 @@ def of_settings(settings: Settings, args: ClmTrainingArguments, recipe: Recipe) 
     identity["optim"] = args_file.to_json_value(args.optim).removesuffix("_fused")
     for name in ("optimizer", "scheduler"):
         identity[f"deepspeed {name}"] = _deepspeed_block(args, name)
+    for key in _KEYS_WHERE_SET:
+        if settings.get(key) not in (all_options()[key].default, []):
+            identity[key] = _by_content(key, settings.get(key))
+    if settings.get(_RECIPE) == "trl":  # Any other recipe only picks defaults, which have keys of their own.
+        identity[_RECIPE] = "trl"
     return identity
+
+
+def _by_content(key: str, value: Json) -> Json:
+    """A file or a folder may move without making another run, and may not change."""
+    if key == "peft_config":
+        return peft_configs.to_mapping(peft_configs.from_setting(value))
+    if key == "adapter_name_or_path":
+        return saved_adapter.digest(value)
+    return value
 
 
 def _deepspeed_block(args: ClmTrainingArguments, name: str) -> JsonObject | None:
@@ -85,10 +121,20 @@ def digest(identity: Mapping[str, Json]) -> str:
 
 
 def differences(before: Mapping[str, Json], now: Mapping[str, Json]) -> dict[str, str]:
-    """Each difference in words, by its key. A key that only one side has, as after an upgrade, makes none."""
+    """Each difference in words, by its key. A key that only one side has, as after an upgrade, makes none.
+
+    The exceptions are the keys that an identity has only where they are set.
+    """
+    are_whole_identities = STEPS in before and STEPS in now
+    keys_where_set: list[str] = []
+    if LEARNING_RATE in before and LEARNING_RATE in now:  # Both have at least the keys of the settings.
+        keys_where_set += [*_KEYS_WHERE_SET, _RECIPE]
+    if are_whole_identities:
+        keys_where_set += _DATA_KEYS_WHERE_SET
+
     changed = {}
     for key, new in now.items():
-        if key not in before or before[key] == new:
+        if key not in before or before[key] == new or key in keys_where_set:
             continue
         old = before[key]
         if isinstance(old, dict) and isinstance(new, dict):
@@ -99,11 +145,22 @@ def differences(before: Mapping[str, Json], now: Mapping[str, Json]) -> dict[str
         else:
             changed[key] = f"{key} was {json.dumps(old)} and is now {json.dumps(new)}"
 
+    for key in keys_where_set:
+        if before.get(key) != now.get(key):
+            changed[key] = _describe_change(key, before.get(key), now.get(key))
+
     # Extensions differ also where one side lacks the key, since a whole identity without it has none.
-    are_whole_identities = STEPS in before and STEPS in now
     if are_whole_identities and before.get(EXTENSIONS) != now.get(EXTENSIONS):
         changed[EXTENSIONS] = f"the extensions were {_extensions(before)} and are now {_extensions(now)}"
     return changed
+
+
+def _describe_change(key: str, old: Json, new: Json) -> str:
+    if key == "adapter_name_or_path" and old and new:
+        return f"{key} names another adapter"
+    old_text = "not set" if old is None else json.dumps(old)
+    new_text = "not set" if new is None else json.dumps(new)
+    return f"{key} was {old_text} and is now {new_text}"
 
 
 def _extensions(identity: Mapping[str, Json]) -> str:

@@ -26,6 +26,7 @@ class RunState(TypedDict, total=False):
     tokens: int  # Those trained on so far, over all ranks.
     loss_sum: float  # This and its count cover the steps since the last log.
     loss_count: int
+    samples_without_target: int  # Left out of the passes so far. A run that began without this key computes them.
     # The training stream
     stream: StreamPosition
     # SpikeGuardCallback

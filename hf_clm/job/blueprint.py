@@ -6,15 +6,19 @@ import dataclasses
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_clm.backends.backend import Backend
 from hf_clm.config.arguments import ModelArguments
-from hf_clm.model import downloads, loading, lora
-from hf_clm.model.anatomy import language_model, parameter_count
+from hf_clm.model import downloads, freezing, loading, lora, new_tokens, quantization
+from hf_clm.model.anatomy import is_quantized, language_model, parameter_count, vocabulary_layers, vocabulary_size
+from hf_clm.model.new_tokens import NewToken
 from hf_clm.model.origin import LoadedModel, ModelOrigin, remember_origin
+from hf_clm.model.saved_adapter import SavedAdapter
 from hf_clm.model.skeleton import empty_model
+from hf_clm.model.twin import weightless_twin_of
 from hf_clm.system import internals, ranks
 
 
@@ -28,21 +32,37 @@ class Blueprint:
     fitted_to: PreTrainedTokenizerBase | None
     adapter: str | None = None  # a folder with an adapter, to merge into the model before training
     given_model: nn.Module | None = None  # from Python, so there is nothing to load
+    continued: SavedAdapter | None = None  # an adapter to go on training
+    new_tokens: tuple[NewToken, ...] = ()  # the tokenizer has them, and the model's files do not
 
-    @property
+    @cached_property
     def vocabulary_size(self) -> int:
-        return max(self.config.get_text_config().vocab_size, len(self.fitted_to or ()))
+        size = max(self.config.get_text_config().vocab_size, len(self.fitted_to or ()))
+        if self.continued is None:
+            return size
+        layer_names = list(vocabulary_layers(self._empty_model(size)))
+        return max(size, self.continued.rows_needed(layer_names))
 
     @cached_property
     def skeleton(self) -> nn.Module:
-        """The model without weights."""
-        options = self.options
+        """The model without weights, with the adapters and the frozen parts that it will train with."""
+        model = self._empty_model(self.vocabulary_size)
+        with torch.random.fork_rng(devices=[]), internals.zero_init_off():
+            model = self._with_adapters(model, seed=None)
+        if self.options.freeze:
+            freezing.freeze(model, self.options.freeze)
+        return model
+
+    def _empty_model(self, rows: int) -> nn.Module:
+        options, given = self.options, self.given_model
+        # peft reads the weights of a quantized layer as it adapts it.
+        if given is not None and not (is_quantized(given) and options.trains_adapters):
+            return _without_weights(given)
         config = copy.deepcopy(self.config)
-        config.get_text_config().vocab_size = self.vocabulary_size
+        config.get_text_config().vocab_size = rows
         if options.attn_implementation:
             config = type(config).from_dict(config.to_dict(), attn_implementation=options.attn_implementation)
-        model = empty_model(config, loading.weight_dtype(options, config), trust_remote_code=options.trust_remote_code)
-        return lora.add_adapters(model, options, seed=0, empty=True) if options.lora_r else model
+        return empty_model(config, loading.weight_dtype(options, config), trust_remote_code=options.trust_remote_code)
 
     def load(self, backend: Backend, seed: int) -> LoadedModel:
         """Every rank must call this."""
@@ -51,7 +71,7 @@ class Blueprint:
             origin = ModelOrigin.of(model)
         else:
             with _sharded_only_if(self._is_sharded_as_it_loads(backend)):
-                model = ranks.run_and_share(lambda: self._load_weights(seed))
+                model = ranks.run_and_share(lambda: self._load_weights(backend, seed))
             name = self.options.model_name_or_path
             origin = dataclasses.replace(ModelOrigin.of(model), base_name=name, loaded_by_us=True)
         with _sharded_only_if(internals.is_partitioned(model)):
@@ -60,25 +80,64 @@ class Blueprint:
         return loaded
 
     def _is_sharded_as_it_loads(self, backend: Backend) -> bool:
-        if self.adapter or backend.largest_loaded_whole is None:  # An adapter can be merged only into whole weights.
+        needs_whole_weights = self.adapter or self.continued or self.new_tokens or self.options.peft_config
+        if needs_whole_weights or backend.largest_loaded_whole is None:
             return False
         return parameter_count(self.skeleton) >= backend.largest_loaded_whole
 
-    def _load_weights(self, seed: int) -> PreTrainedModel:
+    def _load_weights(self, backend: Backend, seed: int) -> PreTrainedModel:
+        skeleton = self.skeleton if quantization.bits_of(self.options, self.config) else None
         with downloads.naming_cache_errors(self.options.cache_dir):
-            return loading.load_model(self.options, copy.deepcopy(self.config), seed)
+            return loading.load_model(
+                self.options, copy.deepcopy(self.config), seed, skeleton=skeleton, args=backend.args
+            )
 
     def _made_ready_to_train(self, model: nn.Module, origin: ModelOrigin, seed: int) -> LoadedModel:
-        if loading.grow_embeddings(language_model(model), self.fitted_to, seed):
+        if self._grow_to_fit(language_model(model), seed):
             origin = dataclasses.replace(origin, embeddings_grown=True)
         if self.adapter:
             model, earlier_adapter = lora.with_adapter_merged(language_model(model), self.adapter)
             origin = dataclasses.replace(origin, earlier_adapter=earlier_adapter)
-        if self.options.lora_r:
-            model = lora.add_adapters(model, self.options, seed)  # type: ignore[arg-type]
-            if origin.earlier_adapter:
-                lora.note_large_adapters(origin.earlier_adapter)
+        # A model object may have been through a run already, and its rows must then stay as they were trained.
+        if unstarted := new_tokens.not_among(self.new_tokens, origin.added_tokens):
+            new_tokens.start_rows(language_model(model), unstarted)
+            texts = [token.text for token in unstarted]
+            origin = dataclasses.replace(origin, added_tokens=(*origin.added_tokens, *texts))
+        if self.options.trains_adapters:
+            model = self._with_adapters(model, seed)
+            origin = lora.origin_with_adapters(model, origin, self.continued, trained_tokens=len(self.new_tokens))
+        if self.options.freeze:
+            freezing.freeze(model, self.options.freeze)
         return LoadedModel(model, origin)
+
+    def _grow_to_fit(self, model: PreTrainedModel, seed: int) -> bool:
+        """Give the model a row for each token but the new ones. Returns whether any is left with random values."""
+        rows = min(token.id for token in self.new_tokens) if self.new_tokens else self.vocabulary_size
+        missing_ids = range(vocabulary_size(model), rows)
+        if not missing_ids:
+            return False
+        if self.continued and self.continued.holds_rows(model, missing_ids):
+            model.resize_token_embeddings(rows, mean_resizing=False)
+            return False
+        new_tokens.grow_at_random(model, rows, seed)
+        return True
+
+    def _with_adapters(self, model: nn.Module, seed: int | None) -> nn.Module:
+        """Without a `seed` the adapters get no weights, as suits a model that has none."""
+        if self.continued:
+            return lora.with_adapter_continued(language_model(model), self.continued, seed)
+        if self.options.trains_adapters:
+            new_token_ids = [token.id for token in self.new_tokens]
+            return lora.add_adapters(model, self.options, seed, new_token_ids=new_token_ids)  # type: ignore[arg-type]
+        return model
+
+
+def _without_weights(model: nn.Module) -> nn.Module:
+    twin = weightless_twin_of(model)
+    trained = {internals.stored_name(name) for name, value in model.named_parameters() if value.requires_grad}
+    for name, parameter in twin.named_parameters():
+        parameter.requires_grad_(name in trained)
+    return twin
 
 
 def _sharded_only_if(is_wanted: bool) -> contextlib.AbstractContextManager[object]:

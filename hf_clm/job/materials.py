@@ -1,5 +1,6 @@
 """Loading what a job is made from, at one choice of commits from the hub, and making a job of it."""
 
+import dataclasses
 from dataclasses import dataclass
 
 from transformers import PreTrainedConfig
@@ -10,13 +11,15 @@ from hf_clm.data.preparation.targets import TargetSettings
 from hf_clm.data.reading.discovery import Sources, as_inputs, discover
 from hf_clm.data.sampling.workload import describe_workload
 from hf_clm.errors import UserError
+from hf_clm.job import adapter_checks, quantized_base
 from hf_clm.job import tokenizer as job_tokenizer
 from hf_clm.job.blueprint import Blueprint
 from hf_clm.job.job import Job
 from hf_clm.job.request import Request
-from hf_clm.model import commits, downloads, loading
+from hf_clm.model import commits, downloads, loading, router_loss
 from hf_clm.model.anatomy import language_model
-from hf_clm.optim import rounding
+from hf_clm.model.saved_adapter import SavedAdapter
+from hf_clm.optim import embedding_rate, rounding
 from hf_clm.optim.rehearsal import Rehearsal
 from hf_clm.system import console, disk, ranks
 
@@ -85,7 +88,10 @@ class MaterialsLoader:
             lambda: (self._config(options), self._sources(options, wanted_commits))
         )
 
-        tokenizer = job_tokenizer.tokenizer_for(request, options, config, sources)
+        continued = self._continued_adapter(options)
+        if continued and continued.has_tokenizer and not request.settings.get("tokenizer_name"):
+            options = dataclasses.replace(options, tokenizer_name=str(continued.folder))
+        tokenizer, new_tokens = job_tokenizer.tokenizer_for(request, options, config, sources)
         is_wanted = job_tokenizer.is_needed(request, sources) or options.tokenizer_name or objects.tokenizer
         fitted_to = tokenizer if is_wanted else None
         if objects.model is None:
@@ -98,7 +104,11 @@ class MaterialsLoader:
             fitted_to=fitted_to,
             adapter=request.adapter,
             given_model=objects.model,
+            continued=continued,
+            new_tokens=new_tokens,
         )
+        quantized_base.check(request, model)
+        adapter_checks.check(request, model)
 
         rehearsal = rehearse_optimizer(request, model) if request.args.do_train else None
         preparation = Preparation(
@@ -114,12 +124,19 @@ class MaterialsLoader:
         preparation.read_objects(sources, trains=bool(request.args.do_train))
         return Materials(request, model=model, sources=sources, preparation=preparation, rehearsal=rehearsal)
 
+    def _continued_adapter(self, options: ModelArguments) -> SavedAdapter | None:
+        if not options.adapter_name_or_path:
+            return None
+        with downloads.naming_cache_errors(options.cache_dir):
+            return ranks.local_main_first(lambda: SavedAdapter.find(options))
+
     def _config(self, options: ModelArguments) -> PreTrainedConfig:
         if self.request.objects.model is not None:
             config = language_model(self.request.objects.model).config
         else:
             with downloads.naming_cache_errors(options.cache_dir):
                 config = loading.load_config(options)
+            router_loss.turn_on(config, options.router_aux_loss_coef)
         check_block_size(self.request.settings.get("block_size"), config)
         return config
 
@@ -163,11 +180,12 @@ def rehearse_optimizer(request: Request, model: Blueprint) -> Rehearsal:
         model=module if args.optim_target_modules else None,
     )
     rehearsal.check_settings()
-    if not model.options.trains_adapters:  # Adapters are float32, which does not round small updates away.
-        rounding.warn(
-            args,
-            model.given_model,
-            loaded_as=loading.weight_dtype(model.options, model.config),
-            has_float32_copies=backend.keeps_small_updates(request.recipe.compute_dtype),
-        )
+    if args.embedding_learning_rate is not None:
+        embedding_rate.check(args, model.skeleton)
+    rounding.warn(
+        args,
+        model.skeleton if model.options.trains_adapters else model.given_model,
+        loaded_as=loading.weight_dtype(model.options, model.config),
+        has_float32_copies=backend.keeps_small_updates(request.recipe.compute_dtype),
+    )
     return rehearsal

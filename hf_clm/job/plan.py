@@ -12,9 +12,8 @@ from hf_clm.config import deepspeed_file
 from hf_clm.config.args_file import to_json_value
 from hf_clm.data import ledger
 from hf_clm.data.sampling.samples import Mixture, Samples
+from hf_clm.job import model_plan, unlike_trl
 from hf_clm.job.job import Job
-from hf_clm.model.adapter_facts import adapter_methods, base_parameter_count, describe_adapters
-from hf_clm.model.anatomy import parameter_count
 from hf_clm.optim import description
 from hf_clm.optim.description import Forecast
 from hf_clm.optim.rehearsal import Rehearsal
@@ -88,7 +87,7 @@ def _rows(
     resumed_at: int,
     optimizer_rows: Sequence[tuple[str, str]],
 ) -> Iterator[tuple[str, str]]:
-    yield from _model_rows(job, model)
+    yield from model_plan.rows(job, model)
     if job.args.do_train:
         yield "Data", ledger.describe(job.data.ledger["train"])
     yield "Evaluation", ledger.describe(job.data.ledger["eval"]) or "none"
@@ -96,29 +95,15 @@ def _rows(
         yield "Global batch", _global_batch(job)
         yield "Steps", _steps(job, resumed_at)
         yield from optimizer_rows
-        if job.recipe.unlike_trainer:
+        yield from model_plan.embedding_rate_rows(job, model)
+        yield from unlike_trl.rows(job)
+        if job.recipe.unlike_trainer and not job.settings.written_for_trl:
             yield "Unlike Trainer", ", ".join(job.recipe.unlike_trainer) + " (recipe: trainer restores its defaults)"
         if extensions := job.objects.extension_names():
             yield "Your code", ", ".join(f"{key} {name}" for key, name in extensions.items())
     yield "Precision", _precision(job, weight_dtype)
     yield "Speed-ups", ", ".join(speed_ups) or "none"
     yield "Run folder", str(job.folder)
-
-
-def _model_rows(job: Job, model: nn.Module) -> Iterator[tuple[str, str]]:
-    origin = job.model.adapter or job.model.options.model_name_or_path
-    if not origin:
-        origin = "from scratch" if job.objects.model is None else "the given model"
-    parameters = base_parameter_count(model)
-    trained = parameter_count(model, trainable=True)
-    text = f"{job.model.config.model_type}, {origin}, {count(parameters)} parameters"
-    if adapter_methods(model):
-        yield "Model", text
-        yield "Adapters", f"{describe_adapters(model)}; {count(trained)} trained parameters"
-    elif trained != parameters and job.args.do_train:
-        yield "Model", f"{text}, {count(trained)} trained"
-    else:
-        yield "Model", text
 
 
 def _global_batch(job: Job) -> str:

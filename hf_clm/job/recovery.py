@@ -4,6 +4,8 @@ import dataclasses
 import gc
 from pathlib import Path
 
+from torch import Tensor
+
 from hf_clm.callbacks.spike_guard import Spike
 from hf_clm.checkpoints import catalog, retention
 from hf_clm.checkpoints.run_folder import RunFolder
@@ -137,6 +139,7 @@ class InitialWeights:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.model = job.objects.model
+        self.weights: dict[str, Tensor] = {}
         if self.model is None:
             return
         if job.args.spike_guard == "rollback" and (
@@ -145,7 +148,11 @@ class InitialWeights:
             raise UserError(
                 "spike_guard rollback loads the model again here, which an object does not allow. Pass its folder."
             )
-        self.weights = {name: value.to("cpu", copy=True) for name, value in self.model.state_dict().items()}
+
+    def keep(self) -> None:
+        """Call this once the model has any new rows, and before it trains."""
+        if self.model is not None and not self.job.model.options.trains_adapters:
+            self.weights = {name: value.to("cpu", copy=True) for name, value in self.model.state_dict().items()}
 
     def restore(self) -> None:
         """Call this once the failed trainer has been let go of, whose memory it frees."""

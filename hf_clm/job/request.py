@@ -15,17 +15,30 @@ from hf_clm.config import deepspeed_file
 from hf_clm.config.args_file import to_json_value
 from hf_clm.config.arguments import ModelArguments
 from hf_clm.config.recipe import Recipe, fp16_has_no_effect
+from hf_clm.config.registry import all_options
 from hf_clm.config.settings import Settings
 from hf_clm.config.training import ClmTrainingArguments
 from hf_clm.data.collator import Collate
 from hf_clm.errors import UserError
-from hf_clm.model import lora
+from hf_clm.model import lora, peft_configs
+from hf_clm.model.anatomy import has_adapters
+from hf_clm.model.saved_adapter import SavedAdapter
 from hf_clm.speed.speed_ups import fp8
 from hf_clm.system import console, ranks
 from hf_clm.system.types import JsonObject
 from hf_clm.trainer import ClmTrainer
 
-_LOADING_KEYS = ("config_overrides", "dtype", "attn_implementation", "from_flax", "train_tokenizer_vocab_size")
+_LOADING_KEYS = (
+    "config_overrides",
+    "dtype",
+    "attn_implementation",
+    "from_flax",
+    "train_tokenizer_vocab_size",
+    "load_in_4bit",
+    "load_in_8bit",
+    "bnb_4bit_quant_type",
+    "use_bnb_nested_quant",
+)
 
 
 @dataclass(frozen=True)
@@ -81,7 +94,7 @@ class Request:
     recipe: Recipe
     backend: Backend
     model_options: ModelArguments  # where the user named an adapter, these load its base model
-    adapter: str | None  # that adapter's folder
+    adapter: str | None  # the folder of an adapter that model_name_or_path named
 
 
 def read_request(settings: Settings, objects: Objects) -> Request:
@@ -93,6 +106,11 @@ def read_request(settings: Settings, objects: Objects) -> Request:
     _check_objects(settings, objects)
 
     options = settings.model
+    if options.peft_config is not None:  # A file is read once, and its mistakes are found at once.
+        checked = peft_configs.to_mapping(peft_configs.from_setting(options.peft_config))
+        options = dataclasses.replace(options, peft_config=checked)
+    if options.adapter_name_or_path and objects.model is None:
+        options = _with_base_of_continued_adapter(options)
     adapter = None
     if base_options := lora.base_model_options(options.model_name_or_path):
         adapter = str(options.model_name_or_path)
@@ -119,9 +137,21 @@ def read_request(settings: Settings, objects: Objects) -> Request:
     )
 
 
+def _with_base_of_continued_adapter(options: ModelArguments) -> ModelArguments:
+    """What the user has said of the base comes before what the adapter says."""
+    saved = SavedAdapter.find(dataclasses.replace(options, model_revision=None), config_only=True)
+    base_name = saved.stated.get("base_model_name_or_path")
+    if options.model_name_or_path not in (None, base_name):
+        return options
+    if not base_name:
+        raise UserError(f"adapter_name_or_path: {saved.name} does not name its base model. Set model_name_or_path.")
+    revision = options.model_revision or saved.stated.get("revision")
+    return dataclasses.replace(options, model_name_or_path=base_name, model_revision=revision)
+
+
 def training_arguments(settings: Settings, **changes: object) -> ClmTrainingArguments:
     """A trainer changes its arguments, so each one gets its own."""
-    given = settings.given
+    given = settings.in_effect
     trains = given.get("do_train", not given.get("do_eval"))
     if not trains and (given.get("deepspeed") or given.get("fsdp")):
         console.note("evaluation alone needs no optimizer state to shard, so it runs without deepspeed and fsdp.")
@@ -131,8 +161,13 @@ def training_arguments(settings: Settings, **changes: object) -> ClmTrainingArgu
 
 def _check_objects(settings: Settings, objects: Objects) -> None:
     for key in _LOADING_KEYS:
-        if objects.model is not None and key in settings.given:
+        # TRL's saved arguments spell out that a model is not quantized.
+        is_set = key in settings.in_effect and settings.get(key) != all_options()[key].default
+        if objects.model is not None and is_set:
             raise UserError(f"{key} applies when a model is loaded, and this one is an object. Remove it.")
+    for key in ("peft_config", "adapter_name_or_path"):
+        if objects.model is not None and has_adapters(objects.model) and key in settings.given:
+            raise UserError(f"{key} puts adapters on the model, and this one has some. Remove it, or pass their base.")
     if not isinstance(objects.trainer_class, type) or not issubclass(objects.trainer_class, ClmTrainer):
         raise UserError(f"trainer_class must be a subclass of hf_clm.ClmTrainer, not {objects.trainer_class!r}.")
     for key in ("data_collator", "compute_loss_func", "compute_metrics", "preprocess_logits_for_metrics"):

@@ -1,5 +1,6 @@
 """A job's tokenizer: the user's object, the model's own, or one trained on the corpus."""
 
+import copy
 import dataclasses
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -11,6 +12,8 @@ from hf_clm.data.reading.rows import IDS
 from hf_clm.data.store import tokenizer_cache
 from hf_clm.errors import UserError
 from hf_clm.job.request import Request
+from hf_clm.model import new_tokens, template_source
+from hf_clm.model.new_tokens import NewToken
 from hf_clm.model.tokenizer import from_bpe, load_tokenizer, set_chat_template, train_bpe
 from hf_clm.system import console, disk, ranks
 
@@ -19,23 +22,39 @@ _TRAINING_CHARACTERS = 500_000_000
 
 def is_needed(request: Request, sources: Sources) -> bool:
     """Rows of input_ids can do without one."""
-    return sources.kinds() != {IDS} or bool(request.args.sample_prompts) or bool(request.model_options.chat_template)
+    options = request.model_options
+    is_changed = bool(options.chat_template) or _changes_its_tokens(options)
+    return sources.kinds() != {IDS} or bool(request.args.sample_prompts) or is_changed
+
+
+def _changes_its_tokens(options: ModelArguments) -> bool:
+    return bool(options.add_tokens or options.eos_token or options.pad_token or options.chat_template_path)
 
 
 def tokenizer_for(
     request: Request, options: ModelArguments, config: PreTrainedConfig, sources: Sources
-) -> PreTrainedTokenizerBase | None:
-    """Every rank must call this."""
+) -> tuple[PreTrainedTokenizerBase | None, tuple[NewToken, ...]]:
+    """Also returns the tokens that add_tokens has added to it. Every rank must call this."""
     tokenizer = request.objects.tokenizer
+    if _changes_its_tokens(options):
+        tokenizer = copy.deepcopy(tokenizer)  # The user's object may serve other models, which lack the new rows.
     if options.train_tokenizer_vocab_size:
         tokenizer = from_bpe(ranks.run_and_share(lambda: _trained_bpe(request, sources), here=ranks.is_main()))
     elif tokenizer is None:
         if request.objects.model is not None:
             options = dataclasses.replace(options, model_name_or_path=config.name_or_path or None)
         tokenizer = ranks.local_main_first(lambda: load_tokenizer(options, needed=is_needed(request, sources)))
-    if options.chat_template and tokenizer is not None:
+    if tokenizer is None:
+        return None, ()
+    options = template_source.take_over(tokenizer, options)
+    added = new_tokens.add_to_tokenizer(tokenizer, options.add_tokens) if options.add_tokens else ()
+    if options.eos_token:
+        new_tokens.give_role(tokenizer, "eos_token", options.eos_token)
+    if options.pad_token:
+        new_tokens.give_role(tokenizer, "pad_token", options.pad_token)
+    if options.chat_template:
         set_chat_template(tokenizer, options.chat_template)
-    return tokenizer
+    return tokenizer, added
 
 
 def _trained_bpe(request: Request, sources: Sources) -> str:

@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback, TrainerState
 
 from hf_clm.checkpoints.facts import RunFacts
 from hf_clm.errors import UserError
+from hf_clm.job import chat_setup
 from hf_clm.job.job import Job
 from hf_clm.job.request import training_arguments
 from hf_clm.system.run_files import TRAINER_STATE
@@ -36,6 +37,7 @@ def make_trainer(
     facts = dataclasses.replace(facts, workload=job.workload)
     if model is None:
         model, origin = job.load_model()
+        chat_setup.prepare(job, model)
         facts = dataclasses.replace(facts, origin=origin)
     # Only what was given is passed on, since a subclass may set the rest in its own constructor.
     given = {name: getattr(objects, name) for name in _PASSED_ON if getattr(objects, name) is not None}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from hf_clm.model.anatomy import language_model
+from hf_clm.model.anatomy import language_model, plain_name, vocabulary_layers
 from hf_clm.model.origin import ModelOrigin
 from hf_clm.system import disk, internals
 
@@ -24,9 +24,9 @@ def is_part_of_an_adapter(model: "PeftModel", weight_name: str) -> bool:
 
 
 def changed_base_weights(model: "PeftModel", origin: ModelOrigin) -> set[str]:
-    """The names of the weights that are trained beside the adapters, and of those that an earlier adapter changed."""
+    """The names of the weights that are trained beside the adapters, and of frozen ones that are not the base's."""
     earlier = origin.earlier_adapter
-    changed_earlier = earlier.changed_weights if earlier else frozenset()
+    changed_earlier = origin.carried_weights | (earlier.changed_weights if earlier else frozenset())
     untied_weights = set()
     if earlier and earlier.untied_head:
         untied_weights = set(language_model(model).get_output_embeddings().parameters())
@@ -36,8 +36,7 @@ def changed_base_weights(model: "PeftModel", origin: ModelOrigin) -> set[str]:
         name = internals.stored_name(wrapped_name)
         if is_part_of_an_adapter(model, name):
             continue
-        name_without_peft = name.removeprefix("base_model.model.").replace(".base_layer", "")
-        if parameter.requires_grad or parameter in untied_weights or name_without_peft in changed_earlier:
+        if parameter.requires_grad or parameter in untied_weights or plain_name(name) in changed_earlier:
             names.add(name)
     return names
 
@@ -65,8 +64,9 @@ def _add_base_weights(file: Path, names: set[str], weights: Mapping[str, Tensor]
 
 def _keep_head_untied(config_file: Path, model: "PeftModel") -> None:
     """The base model ties its head to the embeddings. With modules_to_save, peft gives it a weight of its own again."""
-    base = language_model(model)
-    module_names = {module: name for name, module in base.named_modules()}
+    head_name = list(vocabulary_layers(model))[-1]
     config = disk.read_json(config_file)
-    config["modules_to_save"] = [module_names[base.get_output_embeddings()]]
+    saved = config.get("modules_to_save") or []
+    if not any(f".{head_name}".endswith(f".{name}") for name in saved):
+        config["modules_to_save"] = [*saved, head_name]
     disk.write_json(config_file, config)

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 _WINDOW_KEYS = ("sliding_window", "attention_chunk_size", "attention_window_size", "window_size", "local_attention")
 _ATTENTION_DROPOUT_KEYS = ("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob")
+# peft puts these into the name of a weight whose layer it has wrapped.
+_WRAPPERS = (".base_layer.", ".token_adapter.")
 
 
 def has_adapters(model: nn.Module) -> "TypeGuard[PeftModel]":
@@ -24,6 +26,22 @@ def has_adapters(model: nn.Module) -> "TypeGuard[PeftModel]":
 def language_model(model: nn.Module) -> PreTrainedModel:
     """The transformers model, under peft's wrapper if there is one."""
     return cast(PreTrainedModel, model.get_base_model() if has_adapters(model) else model)
+
+
+def plain_name(name: str) -> str:
+    """A weight's name without peft's wrappers around the model and around its layer."""
+    name = name.removeprefix("base_model.model.")
+    for wrapper in _WRAPPERS:
+        name = name.replace(wrapper, ".")
+    return name
+
+
+def vocabulary_layers(model: nn.Module) -> dict[str, nn.Module]:
+    """The embeddings and then the head, by their names, each with any adapter that is on it."""
+    base = language_model(model)
+    names = {module: name for name, module in base.named_modules()}
+    layers = (base.get_input_embeddings(), base.get_output_embeddings())
+    return {names[layer]: layer for layer in layers if layer is not None}
 
 
 def has_tied_head(model: nn.Module) -> bool:
@@ -44,8 +62,15 @@ def blocks(model: nn.Module) -> list[nn.Module]:
 def parameter_count(model: nn.Module, trainable: bool = False) -> int:
     """With `trainable`, frozen parameters do not count."""
     counted = [parameter for parameter in model.parameters() if parameter.requires_grad or not trainable]
-    # ZeRO-3 empties a parameter and keeps its size beside it.
-    return sum(getattr(parameter, "ds_numel", parameter.numel()) for parameter in counted)
+    return sum(size_of(parameter) for parameter in counted)
+
+
+def size_of(parameter: nn.Parameter) -> int:
+    """A 4-bit weight packs two values into a byte, and ZeRO-3 empties a parameter. Each keeps the size beside it."""
+    quantized = getattr(parameter, "quant_state", None)
+    if quantized is not None:
+        return quantized.shape.numel()
+    return getattr(parameter, "ds_numel", parameter.numel())
 
 
 def vocabulary_size(model: nn.Module) -> int:

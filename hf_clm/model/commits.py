@@ -38,6 +38,7 @@ class PinnedArguments(ModelArguments):
 def repositories(model: ModelArguments, data: DataArguments) -> list[Repository]:
     """All that the settings name on the hub. A name that exists on this machine is a path."""
     model_names = dict.fromkeys([model.model_name_or_path, model.config_name, model.tokenizer_name])
+    model_names |= dict.fromkeys([model.adapter_name_or_path, model.chat_template_path])
     named = [Repository("model", name, model.revision_of(name)) for name in model_names if name]
     if data.dataset_name:
         named.append(Repository("dataset", data.dataset_name.removeprefix("hf://datasets/"), data.dataset_revision))

@@ -1,5 +1,8 @@
-"""LoRA through peft: adding new adapters, and starting from a saved one."""
+"""Adapters through peft: adding new ones, going on with a saved one, and merging one in before training."""
 
+import dataclasses
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict
 
@@ -8,19 +11,19 @@ import xxhash
 from torch import nn
 from transformers import PreTrainedModel, set_seed
 
-from hf_clm.config.arguments import ModelArguments
+from hf_clm.config.arguments import PEFTS_OWN_TARGETS, ModelArguments
 from hf_clm.errors import UserError, first_line, missing_package, raise_all
+from hf_clm.model import adapter_config, peft_configs
 from hf_clm.model.adapter_files import ADAPTER_CONFIG
-from hf_clm.model.anatomy import has_tied_head
+from hf_clm.model.anatomy import has_tied_head, plain_name, vocabulary_layers
 from hf_clm.model.merging import merge_in_place
-from hf_clm.model.origin import EarlierAdapter
+from hf_clm.model.origin import EarlierAdapter, ModelOrigin
+from hf_clm.model.saved_adapter import SavedAdapter
 from hf_clm.system import console, disk
 from hf_clm.system.device import is_out_of_memory
 
 if TYPE_CHECKING:
-    from peft import PeftModel
-
-_ALL_LINEAR = "all-linear"  # peft's name for every linear layer but the head
+    from peft import PeftConfig, PeftModel
 
 
 class BaseModelOptions(TypedDict):
@@ -30,50 +33,119 @@ class BaseModelOptions(TypedDict):
     model_revision: str | None
 
 
-def add_adapters(model: PreTrainedModel, options: ModelArguments, seed: int, *, empty: bool = False) -> "PeftModel":
-    """With `empty`, the adapters get no weights, as suits a model that has none."""
-    from peft import LoraConfig, PeftModel, get_peft_model
-    from peft.tuners.lora import LoraLayer
-
-    assert options.lora_r is not None
-    config = LoraConfig(
-        task_type="CAUSAL_LM",
-        r=options.lora_r,
-        lora_alpha=options.lora_alpha or 2 * options.lora_r,  # type: ignore[arg-type]  # peft takes a float too
-        lora_dropout=options.lora_dropout,
-        target_modules=_checked_targets(model, options.lora_target_modules or [_ALL_LINEAR]),
-        revision=options.model_revision,
-    )
-    set_seed(seed)
+def add_adapters(
+    model: PreTrainedModel, options: ModelArguments, seed: int | None, *, new_token_ids: Sequence[int] = ()
+) -> "PeftModel":
+    """Without a `seed`, the adapters get no weights, as suits a model that has none."""
+    config = adapter_config.config_for(model, options, new_token_ids)
+    _note_what_to_expect(model, config)
     try:
+        return _with_adapters(model, config, seed)
+    except Exception as error:  # each method does arithmetic on whatever its config holds
+        if is_out_of_memory(error):
+            raise
+        if options.peft_config:
+            raise UserError(f"peft_config does not fit the model: {first_line(error)}. Correct it.") from error
+        raise UserError(_explain_lora_failure(options, error)) from error
+
+
+def _explain_lora_failure(options: ModelArguments, error: Exception) -> str:
+    cause = first_line(error)
+    if "modules_to_save" in cause:
+        return f"lora_modules_to_save: {cause}. Name modules that compute something, and not lists of them."
+    if "ParamWrapper" in cause:  # peft's class for an adapter on the stacked weights of experts
+        return (
+            f"peft cannot adapt the stacked weights of experts with these settings: {cause}. "
+            "Change that setting, or name only the attention's layers in lora_target_modules."
+        )
+    if options.lora_target_modules == [PEFTS_OWN_TARGETS]:
+        return "lora_target_modules: peft has no choice of its own for this model. Name its layers, or all-linear."
+    return f"lora_target_modules: {cause}. Name linear layers."
+
+
+def _with_adapters(model: PreTrainedModel, config: "PeftConfig", seed: int | None) -> "PeftModel":
+    from peft import PeftModel, get_peft_model
+
+    empty = seed is None
+    if seed is not None:
+        set_seed(seed)
+    elif peft_configs.changes_the_base(config):  # Such a start reads the weights.
+        config.init_lora_weights = True  # type: ignore[attr-defined]
+    with warnings.catch_warnings():
+        # peft warns that a merge may go wrong for a tied head, which ours does not.
+        warnings.filterwarnings("ignore", message=".*tie_word_embeddings=True")
+        if empty:  # The model itself will give the same warnings.
+            warnings.simplefilter("ignore")
         adapted = get_peft_model(model, config, low_cpu_mem_usage=empty)
-    except ValueError as error:
-        raise UserError(f"lora_target_modules: {first_line(error)}. Name linear layers.") from error
-    if isinstance(model.get_input_embeddings(), LoraLayer) or isinstance(model.get_output_embeddings(), LoraLayer):
-        raise UserError("lora_target_modules names the embeddings or the head. Name layers of the blocks only.")
     assert isinstance(adapted, PeftModel)
     return adapted
 
 
-def _checked_targets(model: nn.Module, entries: list[str]) -> list[str] | str:
-    """lora_target_modules as peft takes it. peft ignores a misspelt name as long as another one matches."""
-    targets = ",".join(entries).split(",")
-    module_names = [name for name, _ in model.named_modules()]
-    for target in targets:
-        exists = any(name == target or name.endswith(f".{target}") for name in module_names)
-        if not exists and target != _ALL_LINEAR:
-            choices = ", ".join(_names_of_layers_with_a_matrix(model))
-            raise UserError(f"lora_target_modules: the model has no layer {target!r}. It has {choices}.")
-    return _ALL_LINEAR if _ALL_LINEAR in targets else targets
+def _note_what_to_expect(model: PreTrainedModel, config: "PeftConfig") -> None:
+    stays_tied = config.peft_type == "TRAINABLE_TOKENS" or getattr(config, "ensure_weight_tying", False)
+    if has_tied_head(model) and not stays_tied and adapter_config.changed_vocabulary_layers(model, config):
+        console.note(
+            "the embeddings and the head share one weight, and peft trains them apart, so the final model has two. "
+            "To keep them one, use peft_config with ensure_weight_tying."
+        )
 
 
-def _names_of_layers_with_a_matrix(model: nn.Module) -> list[str]:
-    names = set()
-    for name, module in model.named_modules():
-        weight = getattr(module, "weight", None)
-        if isinstance(weight, torch.Tensor) and weight.ndim == 2:
-            names.add(name.rpartition(".")[2])
-    return sorted(names)
+def with_adapter_continued(model: PreTrainedModel, saved: SavedAdapter, seed: int | None) -> "PeftModel":
+    """The result computes what the saved adapter does, and trains the same weights. `seed` is as above."""
+    config = saved.config()
+    try:
+        adapted = _with_adapters(model, config, seed)
+        if seed is not None:
+            adapted.load_adapter(
+                saved.folder, "default", is_trainable=True, torch_device="cpu", strict_adapter_check="error"
+            )
+    except Exception as error:  # peft and safetensors raise errors of many classes
+        if is_out_of_memory(error):
+            raise
+        raise UserError(
+            f"adapter_name_or_path: {saved.name} does not fit the model: {first_line(error)}. "
+            "Give the model that it was trained on as model_name_or_path, with the same config_overrides."
+        ) from error
+    return adapted
+
+
+def origin_with_adapters(
+    model: nn.Module, origin: ModelOrigin, continued: SavedAdapter | None, *, trained_tokens: int
+) -> ModelOrigin:
+    """For a model that has just got its adapters, which train the rows of this many of the added tokens."""
+    carried = set(origin.carried_weights)
+    if origin.earlier_adapter:
+        _note_large_adapters(origin.earlier_adapter)
+        _check_head_can_stay_untied(model, origin.earlier_adapter)
+    if continued:
+        # A weight of the base has the same name in the file as in the model, and an adapter's has another.
+        carried |= {plain_name(name) for name in model.state_dict() if name in continued.shapes}
+        origin = dataclasses.replace(origin, continued_adapter=continued.name)
+    if origin.added_tokens:
+        for name, layer in vocabulary_layers(model).items():
+            carried.add(f"{name}.bias")
+            if not _has_trainable_tokens(layer) or trained_tokens < len(origin.added_tokens):
+                carried.add(f"{name}.weight")
+    return dataclasses.replace(origin, carried_weights=frozenset(carried))
+
+
+def _has_trainable_tokens(layer: nn.Module) -> bool:
+    from peft.tuners.trainable_tokens import TrainableTokensLayer
+
+    return any(isinstance(module, TrainableTokensLayer) for module in layer.modules())
+
+
+def _check_head_can_stay_untied(model: nn.Module, earlier: EarlierAdapter) -> None:
+    """The saved adapters will untie the base's head as a module to save, and peft allows it no other adapter."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    embeddings, *heads = vocabulary_layers(model).values()
+    head_is_adapted = any(isinstance(module, BaseTunerLayer) for head in heads for module in head.modules())
+    if earlier.untied_head and (head_is_adapted or _has_trainable_tokens(embeddings)):
+        raise UserError(
+            f"model_name_or_path: {earlier.folder} unties the head from the embeddings, so new adapters on those two "
+            "would not load onto its base. Start from a merged model."
+        )
 
 
 def base_model_options(name: str | None) -> BaseModelOptions | None:
@@ -85,6 +157,7 @@ def base_model_options(name: str | None) -> BaseModelOptions | None:
         return None
     raise_all(missing_package("peft", f"the adapter {name}"))
     config = disk.read_json(folder / ADAPTER_CONFIG)
+    peft_configs.refuse_imports(config, f"model_name_or_path {name}")
     return BaseModelOptions(model_name_or_path=config["base_model_name_or_path"], model_revision=config.get("revision"))
 
 
@@ -116,9 +189,9 @@ def _weight_digests(model: PreTrainedModel) -> dict[str, int]:
     }
 
 
-def note_large_adapters(earlier: EarlierAdapter) -> None:
+def _note_large_adapters(earlier: EarlierAdapter) -> None:
     changed = console.plural(len(earlier.changed_weights), "weight")
     console.note(
         f"each saved adapter also holds the {changed} that {earlier.folder} changed, so it is large. "
-        "For small ones, start from a merged model."
+        "For small ones, go on training that adapter with adapter_name_or_path, or start from a merged model."
     )

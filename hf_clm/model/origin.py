@@ -31,6 +31,10 @@ class ModelOrigin:
     use_cache: bool = True
     embeddings_grown: bool = False
     earlier_adapter: EarlierAdapter | None = None
+    continued_adapter: str | None = None  # the name of the saved adapter that the model's adapters began as
+    added_tokens: tuple[str, ...] = ()  # those whose rows have been started from their pieces'
+    # Frozen weights that differ from the base's for another reason than the above, and are saved with the adapters.
+    carried_weights: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, model: nn.Module) -> "ModelOrigin":

@@ -29,7 +29,8 @@ def warn(
     console.warn(
         f"the weights are bfloat16, which rounds an update of learning_rate {rate:g} away on any weight larger than "
         f"{frozen_above:.2g}. Those will never change, and in fine-tuning they are usually most of the model. "
-        "Set dtype: float32 with bf16: true, which computes in bfloat16 over float32 weights, or use lora_r."
+        "Set dtype: float32 with bf16: true, which computes in bfloat16 over float32 weights, or train "
+        "adapters alone, with lora_r."
     )
 
 
