@@ -90,8 +90,6 @@ class Layer:
             self._add_problem(f"unknown key {origin if _is_flag(origin) else repr(key)}.{hint}", origin)
             return
         option = all_options()[name]
-        if name == "prompt_format" and _is_flag(origin):
-            value = value.replace("\\n", "\n")  # A shell's quotes leave it as two characters.
         renamed = old_names.RENAMED.get(key)
         try:
             value = self._typed(key, value, option)

@@ -172,7 +172,7 @@ def _parsed_as_short_mapping(text: str, holds_names: bool) -> object:
     if not isinstance(mapping, dict):
         return text
     if holds_names:
-        return mapping
+        return {key: None if value in _NONE_WORDS else value for key, value in mapping.items()}
     return {key: literal(value) if isinstance(value, str) else value for key, value in mapping.items()}
 
 
