@@ -22,6 +22,11 @@ from benchmarks.forked import Ranks
 ROOT = Path(__file__).parent.parent
 VOCABULARY = 97
 WORDS = "the a cat dog bird sat ran flew on under over mat log tree and then café 東京 quietly".split()  # noqa: SIM905
+# As most models' own templates, it has no {% generation %} tags.
+UNTAGGED_TEMPLATE = (
+    "{% for turn in messages %}{{ turn.role }}: {{ turn.content }}{{ eos_token }}{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
 _COMMON = {
     "vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2,
     "num_attention_heads": 4,

@@ -35,12 +35,17 @@ def quoted(page, pattern):
 def example_files(text_base):
     for name in MODELS:
         shutil.copytree(text_base, name)
+    Path(MODELS[-1], "chat_template.jinja").write_text(support.UNTAGGED_TEMPLATE)
     for seed, name in enumerate(("notes.txt", "held.txt", "general.txt", "texts/a.txt", "web/a.txt", "code/a/b.py")):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text("\n".join(support.texts(80, seed)))
     for name in ("held/web.jsonl", "held/code.jsonl"):
         support.write_jsonl(name, [{"text": text} for text in support.texts(3, 9)])
     support.write_jsonl("chats.jsonl", CHATS)
+    pairs = [[turn["content"] for turn in chat["messages"]] for chat in CHATS]
+    support.write_jsonl("alpaca.jsonl", [{"instruction": asked, "input": "", "output": told} for asked, told in pairs])
+    turns = [[{"from": "human", "value": asked}, {"from": "gpt", "value": told}] for asked, told in pairs]
+    support.write_jsonl("sharegpt.jsonl", [{"conversations": chat} for chat in turns])
     support.write_jsonl("ids/a.jsonl", support.id_rows(16))
     common = {"model_name_or_path": MODELS[0], "train_file": "notes.txt", "per_device_train_batch_size": 4}
     Path("run.yaml").write_text(yaml.dump({**common, "run_name": "mine", "num_train_epochs": 1}))

@@ -25,6 +25,7 @@ from hf_clm.checkpoints.facts import RunFacts
 from hf_clm.checkpoints.saver import Saver
 from hf_clm.config.recipe import Recipe
 from hf_clm.config.training import ClmTrainingArguments
+from hf_clm.data.reading.rows import CHAT_KINDS
 from hf_clm.data.sampling.workload import Workload
 from hf_clm.evaluation.step_loss import StepLoss
 

@@ -4,7 +4,9 @@ A branch on the hub may have moved since, and a later release may read a file or
 of that may turn a stopped run into another one.
 """
 
+import contextlib
 import dataclasses
+import itertools
 from pathlib import Path
 
 from transformers import PreTrainedConfig
@@ -63,20 +65,37 @@ def _candidates(request: Request) -> list[EarlierRun]:
 def _job_for(materials: Materials, run: EarlierRun) -> Job | None:
     """None if the run turns out to be another command's. In a named folder, refusing that is left to the resume."""
     split_choice_errors = materials.split_choice_errors()
+    job = _job_on_the_runs_tokens(materials, run)
+    if _continues(job, run):
+        for advice in split_choice_errors:
+            console.note(f"the run goes on reading all that it began with. {advice}")
+        return job
+    is_in_named_folder = run.default_folder is None
+    return job if is_in_named_folder and not split_choice_errors else None
+
+
+def _job_on_the_runs_tokens(materials: Materials, run: EarlierRun) -> Job:
+    """If no way of reading the sources gives those, the job with today's."""
+    if _has_only_former_tokens(materials):
+        return _on_former_tokens(materials, run) or materials.make_job()
     try:
         job = materials.make_job()
     except UserError:  # It may be about rows that an earlier release took.
-        continuing = _on_former_tokens(materials, run)
-        if continuing is None:
-            raise
-    else:
-        continuing = job if _continues(job, run) else _on_former_tokens(materials, run)
-    if continuing is not None:
-        for advice in split_choice_errors:
-            console.note(f"the run goes on reading all that it began with. {advice}")
-        return continuing
-    is_in_named_folder = run.default_folder is None
-    return job if is_in_named_folder and not split_choice_errors else None
+        if former_job := _on_former_tokens(materials, run):
+            return former_job
+        raise
+    return job if _continues(job, run) else _on_former_tokens(materials, run) or job
+
+
+def _has_only_former_tokens(materials: Materials) -> bool:
+    sources = materials.sources
+    former = _as_last_released(sources)
+    if former.train == sources.train or materials.request.settings.get("streaming"):
+        return False
+    if _is_prepared(materials, sources):
+        return False
+    with _former_chatml(materials):
+        return _is_prepared(materials, former)
 
 
 def _continues(job: Job, run: EarlierRun) -> bool:
@@ -87,49 +106,67 @@ def _continues(job: Job, run: EarlierRun) -> bool:
 def _on_former_tokens(materials: Materials, run: EarlierRun) -> Job | None:
     """Some sources gave other tokens in an earlier release, and the run may have begun on those."""
     sources = materials.sources
-    as_last_released = dataclasses.replace(
+    as_last_released = _as_last_released(sources)
+    as_first_released = dataclasses.replace(
+        as_last_released, train=[source.as_first_released() for source in sources.train]
+    )
+    for later, former in itertools.pairwise([sources, as_last_released, as_first_released]):
+        if former == later:
+            continue
+        with _former_chatml(materials) as undoing:
+            job = _job_on(former, materials, run)
+            if job is None or not _continues(job, run):
+                continue
+            undoing.pop_all()  # The exports must carry the template that the model was trained with.
+        pairs = zip(sources.train + sources.evaluation, former.train + former.evaluation, strict=True)
+        labels = dict.fromkeys(source.label for source, former_source in pairs if source != former_source)
+        console.note(
+            "the run continues on the tokens that it began with. One under another run_name may get others from "
+            f"{', '.join(labels)}."
+        )
+        return job
+    return None
+
+
+def _as_last_released(sources: Sources) -> Sources:
+    return dataclasses.replace(
         sources,
         train=[source.as_last_released() for source in sources.train],
         evaluation=[source.as_last_released() for source in sources.evaluation],
     )
-    as_first_released = dataclasses.replace(
-        as_last_released, train=[source.as_first_released() for source in sources.train]
-    )
-    tried = sources
-    for former in (as_last_released, as_first_released):
-        if former != tried and (job := _on_sources(materials, former, run)):
-            changed = [source.label for source in sources.train + sources.evaluation]
-            console.note(
-                "the run continues on the tokens that it began with. One under another run_name may get others from "
-                f"{', '.join(dict.fromkeys(changed))}."
-            )
-            return job
-        tried = former
-    return None
 
 
-def _on_sources(materials: Materials, former: Sources, run: EarlierRun) -> Job | None:
+def _former_chatml(materials: Materials) -> contextlib.ExitStack:
+    """Earlier releases gave chatml no start token. Leaving the context brings today's template back."""
+    undoing = contextlib.ExitStack()
     tokenizer = materials.model.tokenizer
-    template = tokenizer.chat_template if tokenizer else None
-    if tokenizer and materials.model.options.chat_template == "chatml":
-        tokenizer.chat_template = CHATML  # Earlier releases gave it no start token.
+    if tokenizer is not None and materials.model.options.chat_template == "chatml":
+        undoing.callback(setattr, tokenizer, "chat_template", tokenizer.chat_template)
+        tokenizer.chat_template = CHATML
+    return undoing
+
+
+def _job_on(former: Sources, materials: Materials, run: EarlierRun) -> Job | None:
+    # Tokenizing it all again is worth it only for a run that the user has pointed at.
+    is_cheap = materials.request.settings.get("streaming") or _is_prepared(materials, former)
+    if run.default_folder is not None and not is_cheap:
+        return None
     try:
-        job = materials.make_job(former) if _is_worth_trying(materials, former, run) else None
+        return materials.make_job(former)
     except UserError:  # No run can have begun on rows that were refused.
-        job = None
-    if job is not None and _continues(job, run):
-        return job
-    if tokenizer:
-        tokenizer.chat_template = template
-    return None
+        return None
 
 
-def _is_worth_trying(materials: Materials, former: Sources, run: EarlierRun) -> bool:
-    """Tokenizing it all again is worth it only for a run that the user has pointed at."""
-    if run.default_folder is None or materials.request.settings.get("streaming"):
-        return True
-    is_prepared = ranks.run_and_share(lambda: all(map(materials.preparation.is_prepared, former.train)))
-    return all(ranks.gather(is_prepared))
+def _is_prepared(materials: Materials, sources: Sources) -> bool:
+    """Whether every node's token store has the training data."""
+
+    def is_prepared_here() -> bool:
+        try:
+            return all(materials.preparation.is_prepared(source) for source in sources.train)
+        except UserError:  # What is refused cannot have been stored.
+            return False
+
+    return all(ranks.gather(ranks.local_main_first(is_prepared_here)))
 
 
 def _with_former_config(materials: Materials, run: EarlierRun) -> Job | None:

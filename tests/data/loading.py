@@ -8,6 +8,7 @@ from hf_clm.data.reading.inputs import FileInput
 from hf_clm.data.reading.rows import Reading
 from hf_clm.data.reading.settling import settle_kind
 from hf_clm.data.sampling.corpus import Corpus
+from hf_clm.data.store.chat_encoder import ChatEncoder
 from hf_clm.data.store.encoder import Encoder
 from hf_clm.data.store.text_encoder import TextEncoder
 from hf_clm.data.store.token_store import TokenStore
@@ -21,7 +22,8 @@ def opened(path, tokenizer=None, skip_bad_rows=False, vocabulary=1000, end_ids_w
     inputs = [FileInput(file) for file in selection.files]
     reading = settle_kind(inputs, Reading(**reading_options, skip_bad_rows=skip_bad_rows))
     text = None if reading.kind == "input_ids" else TextEncoder(tokenizer, tokenizer.eos_token_id)
-    return inputs, Encoder(reading, vocabulary, text, end_ids_with, skip_bad_rows=skip_bad_rows)
+    chats = ChatEncoder(tokenizer, tokenizer.eos_token_id, variables={}) if reading.makes_chats else None
+    return inputs, Encoder(reading, vocabulary, text, end_ids_with, chats=chats, skip_bad_rows=skip_bad_rows)
 
 
 def load(path, overwrite=False, **options):
