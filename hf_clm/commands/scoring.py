@@ -6,6 +6,7 @@ from pathlib import Path
 from hf_clm.callbacks.eval_logging import describe
 from hf_clm.commands.stored_run import StoredRun, models_in
 from hf_clm.config.settings import from_command_line
+from hf_clm.data.sampling.packing import SPLIT
 from hf_clm.data.sampling.samples import Samples, Windows
 from hf_clm.data.sampling.workload import Rows
 from hf_clm.errors import UserError
@@ -44,8 +45,17 @@ def _lowest_loss(scores_by_model: Mapping[str, JsonObject]) -> str | None:
 
 def _score(model: str, flags: Sequence[str], *, run: StoredRun | None, stride: int | None) -> JsonObject:
     defaults = run.settings_for(Path(model).expanduser(), flags) if run else {}
-    defaults |= {"model_name_or_path": model, "do_eval": True, "do_train": False}
-    job = prepare_job(from_command_line(flags, defaults=defaults))
+    defaults |= {"do_eval": True, "do_train": False}
+    if "adapter_name_or_path" not in defaults:  # As for an adapter on a quantized base, which it cannot be merged into.
+        defaults["model_name_or_path"] = model
+    if stride:
+        defaults["too_long"] = SPLIT
+    settings = from_command_line(flags, defaults=defaults)
+    if stride and settings.data.too_long != SPLIT:
+        raise UserError(
+            f"--stride scores every row to its end, which too_long: {settings.data.too_long} would not. Keep one of them."
+        )
+    job = prepare_job(settings)
     if run:
         run.check_held_out(job.data.ledger, flags)
 

@@ -16,6 +16,12 @@ Collate: TypeAlias = Callable[[list[Row]], Batch]
 _TOKEN_COLUMNS = ("input_ids", "labels", "position_ids")
 
 
+class Collated(dict[str, Tensor]):
+    """A batch that knows its tokens. Beside isolated documents, padding can look like one more of them."""
+
+    tokens: int | None = None
+
+
 @dataclass
 class ClmCollator:
     """Sets `labels = input_ids`, and pads on the right only when rows differ in length.
@@ -52,7 +58,9 @@ class ClmCollator:
             batch["position_ids"] = positions
         elif is_real is not None:
             batch["attention_mask"] = is_real.astype(np.int64)
-        return {name: torch.from_numpy(array) for name, array in batch.items()}
+        collated = Collated({name: torch.from_numpy(array) for name, array in batch.items()})
+        collated.tokens = int(lengths.sum())
+        return collated
 
 
 @dataclass
@@ -81,6 +89,32 @@ class Filler(dict[str, Tensor]):
 
 def empty_batch() -> Filler:
     return Filler(input_ids=torch.zeros(1, 2, dtype=torch.long), labels=torch.full((1, 2), IGNORED))
+
+
+def labels_in_loss(row: Row) -> np.ndarray:
+    """For each token of a sample, the id that is to be predicted in its place, or IGNORED."""
+    labels = ClmCollator()([row])["labels"][0].numpy()
+    labels[0] = IGNORED
+    return labels
+
+
+def rows_with_target(batch: Batch) -> Tensor | None:
+    """Whether each row has one. None for a batch that a user's collator has given a form of its own."""
+    has_known_columns = {"input_ids", "labels"} <= batch.keys() <= {*_TOKEN_COLUMNS, "attention_mask"}
+    if not has_known_columns or not all(isinstance(value, Tensor) for value in batch.values()):
+        return None
+    if any(value.dim() != 2 or value.shape != batch["labels"].shape for value in batch.values()):
+        return None
+    return (batch["labels"][:, 1:] != IGNORED).any(1)
+
+
+def only_rows(batch: Batch, is_kept: Tensor) -> Batch:
+    """Without the padding that only the other rows called for."""
+    kept = {name: value[is_kept] for name, value in batch.items()}
+    if "attention_mask" not in kept:
+        return kept
+    width = int(kept["attention_mask"].any(0).nonzero().max()) + 1
+    return {name: value[:, :width] for name, value in kept.items()}
 
 
 def _unpadded(row: Row) -> Row:

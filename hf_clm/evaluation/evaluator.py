@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerBase
 from hf_clm.backends.backend import Backend
 from hf_clm.config.recipe import Recipe
 from hf_clm.config.training import ClmTrainingArguments
-from hf_clm.data.collator import Batch, ClmCollator, Collate, empty_batch
+from hf_clm.data.collator import Batch, ClmCollator, Collate, empty_batch, only_rows, rows_with_target
 from hf_clm.data.reading.rows import IGNORED
 from hf_clm.data.sampling.workload import EvaluationRows, IndexedRows, Rows
 from hf_clm.evaluation import metrics
@@ -104,7 +104,7 @@ class Evaluator:
         title = f"Evaluating {name}".strip()
         with console.progress(title, batches, disable=self.hides_progress, leave=False, unit="batch") as bar:
             for rows in self._own_rows(dataset):
-                batch = collate(rows) if rows else empty_batch()
+                batch = _with_targets_only(collate(rows)) if rows else empty_batch()
                 losses, likeliest, targets = self.objective.scores(layout.arrange(batch, self.device))
                 has_target = targets != IGNORED
                 loss_sum += torch.where(has_target, losses, 0).sum(dtype=sums.dtype)
@@ -143,6 +143,13 @@ class Evaluator:
         for name, module in self.modules.items():
             results |= ranks.run_and_share(partial(metrics.results_of, name, module), here=ranks.is_main())
         return results
+
+
+def _with_targets_only(batch: Batch) -> Batch:
+    has_target = rows_with_target(batch)
+    if has_target is None or has_target.all():
+        return batch
+    return only_rows(batch, has_target) if has_target.any() else empty_batch()
 
 
 def _scores(sums: Sums) -> dict[str, float]:

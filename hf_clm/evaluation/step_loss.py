@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 import torch
+from accelerate import DistributedType
 from torch import Tensor, nn
 from transformers import Trainer, TrainerState
 
 from hf_clm.checkpoints.state import run_state
 from hf_clm.config.extensions import Extensions
-from hf_clm.data.collator import Batch, Filler
+from hf_clm.data.collator import Batch, Collated, Filler, empty_batch, only_rows, rows_with_target
 from hf_clm.data.reading.rows import IGNORED
 from hf_clm.model.anatomy import flops_per_token, language_model
 from hf_clm.speed.layout import LaidOutBatch, count_tokens
@@ -39,6 +40,7 @@ class StepLoss:
     tuning: Tuning
     objective: Objective
     extensions: Extensions
+    _share_has_target = False  # Of the step that was counted last.
 
     def use(self, tuning: Tuning, extensions: Extensions, length: int) -> None:
         """Call this first, and again whenever the trainer tunes a model."""
@@ -55,15 +57,29 @@ class StepLoss:
         state.setdefault("tokens", 0)
         state.setdefault("loss_sum", 0)
         state.setdefault("loss_count", 0)
+        # A stored run without this key has computed such samples. Leaving them out would change its dropout's draws.
+        if trainer_state.global_step == 0:
+            state.setdefault("samples_without_target", 0)
         self.loss_on_device.zero_()
 
     def count(self, trainer: Trainer, micro_batches: Sequence[Batch]) -> Count:
         """Count a step's tokens. Returns the number to divide its loss by."""
-        counts = [count_tokens(batch) for batch in micro_batches if not isinstance(batch, Filler)]
-        predicted_here = sum(count.predicted for count in counts)
-        tokens, predicted = ranks.total(sum(count.tokens for count in counts), predicted_here)
+        tokens_here = predicted_here = left_out_here = 0
         state = run_state(trainer.state)
+        for batch in micro_batches:
+            if isinstance(batch, Filler):
+                continue
+            count = count_tokens(batch)
+            known_tokens = batch.tokens if isinstance(batch, Collated) and "samples_without_target" in state else None
+            tokens_here += known_tokens or count.tokens
+            predicted_here += count.predicted
+            if (is_computed := self._rows_to_compute(trainer, batch)) is not None:
+                left_out_here += int((~is_computed).sum())
+        self._share_has_target = predicted_here > 0
+        tokens, predicted, left_out = ranks.total(tokens_here, predicted_here, left_out_here)
         state["tokens"] = state.get("tokens", 0) + tokens
+        if left_out:
+            state["samples_without_target"] += left_out
         if trainer.args.include_num_input_tokens_seen != "no":
             trainer.state.num_input_tokens_seen = state["tokens"]
 
@@ -87,14 +103,42 @@ class StepLoss:
             with self.objective.active(maskless=False), replaced(trainer, **stand_ins):
                 yield dict(inputs)
             return
+        collated_length = inputs["input_ids"].shape[1]
         if isinstance(inputs, Filler):
             inputs = {**inputs, "labels": torch.full_like(inputs["input_ids"], IGNORED)}
+        elif (is_computed := self._rows_to_compute(trainer, inputs)) is not None:
+            if is_computed.any():
+                inputs = only_rows(inputs, is_computed)
+            elif self._needs_filler(trainer):
+                inputs = empty_batch()
+            else:
+                yield {TUNED: None}
+                return
         laid_out = self.objective.arrange(inputs)
         # Otherwise Trainer would divide by the accumulation too, for a model that takes no num_items_in_batch.
         with self.objective.active(laid_out.maskless), replaced(trainer, loss_is_scaled_for_ga=True):
-            yield {TUNED: TunedBatch(laid_out, collated_length=inputs["input_ids"].shape[1])}
+            yield {TUNED: TunedBatch(laid_out, collated_length)}
 
-    def tuned_loss(self, trainer: Trainer, wrapped: nn.Module, tuned: TunedBatch, divisor: int | Tensor) -> Tensor:
+    def _rows_to_compute(self, trainer: Trainer, batch: Batch) -> Tensor | None:
+        """Whether each row has a target, or None where all are computed."""
+        # A user's loss and an auxiliary loss may learn from a sample without a target.
+        if self.extensions.loss or self.objective.auxiliary or "samples_without_target" not in run_state(trainer.state):
+            return None
+        has_target = rows_with_target(batch)
+        return None if has_target is None or has_target.all() else has_target
+
+    def _needs_filler(self, trainer: Trainer) -> bool:
+        """Other ranks wait for this one's passes, and an optimizer steps only on weights that have a gradient."""
+        if trainer.accelerator.distributed_type != DistributedType.NO:
+            return True
+        return trainer.accelerator.sync_gradients and not self._share_has_target
+
+    def tuned_loss(
+        self, trainer: Trainer, wrapped: nn.Module, tuned: TunedBatch | None, divisor: int | Tensor
+    ) -> Tensor:
+        """`tuned` is None for a micro-batch that needs no pass."""
+        if tuned is None:
+            return torch.zeros((), device=self.objective.device.place, requires_grad=True)
         if trainer.neftune_noise_alpha:
             self._scale_noise(trainer.neftune_noise_alpha, tuned)
         loss = self.objective.loss(wrapped, tuned.laid_out)

@@ -34,6 +34,9 @@ def prepare_job(settings: Settings, objects: Objects | None = None) -> Job:
 
     for warning in ledger.warnings(job.data.ledger):
         console.warn(warning)
+    if job.settings.data.too_long is None:
+        for warning in ledger.split_chat_warnings(job.data.ledger):
+            console.warn(warning)
     _check_metrics(job)
     _note_keys_without_effect(job, materials.sources, loader.repositories)
     _note_unpinned(loader.repositories, job.model.commits)
@@ -75,6 +78,8 @@ def _note_keys_without_effect(job: Job, sources: Sources, repositories: list[Rep
     if not job.data.evaluation:
         reasons["max_eval_samples"] = "nothing is evaluated"
         reasons["dataset_test_split"] = "nothing is evaluated"
+    if job.settings.data.packing == "whole" and not job.settings.data.isolate_documents:
+        reasons["isolate_documents"] = "packing: whole always isolates them"
     if Path(model_name).expanduser().exists():
         reasons["model_revision"] = "the model is not from the hub"
     if all(repository.kind != "dataset" for repository in repositories):

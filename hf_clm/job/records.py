@@ -61,9 +61,11 @@ class RunRecords:
         data = self.job.data
         if isinstance(data.train, Stream):
             samples = trainer.state.global_step * self.job.recipe.global_batch
-            ledger.set_streamed(data.ledger, data.train.tallies(), samples)
+            ledger.set_streamed(data.ledger, data.train.tallies(), data.train.cuts(), samples)
         data.ledger["train"]["passed_over_steps"] = trainer.facts.omitted_steps
         data.ledger["train"]["skipped_steps"] = run_state(trainer.state).get("skipped_steps", [])
+        if not_computed := run_state(trainer.state).get("samples_without_target"):
+            data.ledger["train"]["samples_not_computed"] = not_computed
         self.folder.write_json("ledger.json", data.ledger)
 
     def write_results(self, *, training: Mapping[str, float], evaluation: Mapping[str, float]) -> None:

@@ -27,6 +27,8 @@ def summary_rows(trainer: ClmTrainer, seconds: float) -> Iterator[tuple[str, str
         yield "Training loss", training_loss
     if skipped_steps := run_state(state).get("skipped_steps"):
         yield "Skipped steps", f"{len(skipped_steps):,}, the first being step {skipped_steps[0]:,}"
+    if left_out := run_state(state).get("samples_without_target"):
+        yield "No target", f"{plural(left_out, 'sample')}, left out of the passes"
     if omitted_steps:
         yield "Omitted", f"the data of {plural(len(omitted_steps), 'step')}, listed in ledger.json"
     yield from _evaluation_loss_rows(state, final_step)

@@ -4,11 +4,23 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from hf_clm.data.ledger.schema import FORMAT_VERSION, Counts, Ledger, SourceEntry, SourceFigures, SplitEntry
+from hf_clm.data.collator import labels_in_loss
+from hf_clm.data.ledger.schema import (
+    FORMAT_VERSION,
+    Counts,
+    FirstSamples,
+    Ledger,
+    SourceEntry,
+    SourceFigures,
+    SplitEntry,
+)
+from hf_clm.data.reading.rows import IGNORED
 from hf_clm.data.sampling.corpus import Corpus
 from hf_clm.data.sampling.order import StepOrder
-from hf_clm.data.sampling.packing import Packing
+from hf_clm.data.sampling.packing import Packing, Sample
 from hf_clm.data.sampling.samples import Samples
+from hf_clm.data.sampling.streamed_source import SourcePosition
+from hf_clm.data.sampling.survey import Cuts, Survey, survey
 from hf_clm.data.store.tally import Tally
 
 # Drawing an epoch's order takes time at the start, so the left-over tokens are listed for the first epochs only.
@@ -33,10 +45,27 @@ class Account:
     also_in_train: int | None = None
     share: float | None = None
     repeats: float | None = None
+    trained_on: str | None = None
+    notes: list[str] = field(default_factory=list)
+    survey: Survey | None = None  # Of a stored source.
+    first_samples: FirstSamples | None = None  # Of a streamed one.
 
     def record_samples(self, samples: Samples) -> None:
         self.samples = len(samples)
-        self.tokens_past_max_samples = samples.corpus.tokens - samples.tokens
+        self.tokens_past_max_samples = samples.tokens_past_limit
+        self.survey = survey(samples)
+
+    def record_first_samples(self, samples: Sequence[Sample], position: SourcePosition) -> None:
+        """Of a stream. `position` is the one after them."""
+        tokens = sum(len(sample["input_ids"]) for sample in samples)
+        targets = sum(int((labels_in_loss(sample) != IGNORED).sum()) for sample in samples)
+        self.first_samples = {
+            **position["cuts"],
+            "samples": len(samples),
+            "rows": position.get("rows_counted", position["read"]["documents"]),
+            "target_share": targets / tokens,
+            "fill": tokens / (len(samples) * self.packing.block_size),
+        }
 
     def hold_out(self, name: str, kept: Corpus, held_out: Samples) -> "Account":
         """Move the held-out documents to an account of their own, and return it."""
@@ -48,7 +77,8 @@ class Account:
             path=f"held out from {self.path}",
             column=self.column,
             files=0,
-            packing=self.packing,
+            packing=held_out.packing,
+            trained_on=self.trained_on,
             tally=Tally(documents=held_out.corpus.documents, tokens=held_out.corpus.tokens),
             also_in_train=held_out.corpus.shared_with(kept),
         )
@@ -61,10 +91,11 @@ class Account:
             "path": self.path,
             "column": self.column,
             "files": self.files,
-            "packed": self.packing.packed,
+            "packed": self.packing.packed or self.packing.whole,
             "block_size": self.packing.block_size,
             "left_out": self.left_out,
             **self._figures(),
+            **self._figures_of_samples(),
             **_counts(self.tally),
         }
 
@@ -84,6 +115,24 @@ class Account:
             figures["repeats"] = self.repeats
         return figures
 
+    def _figures_of_samples(self) -> SourceFigures:
+        figures = SourceFigures(too_long=self.packing.too_long)
+        if self.packing.whole:
+            figures["whole"] = True
+        if self.trained_on:
+            figures["trained_on"] = self.trained_on
+        if self.notes:
+            figures["notes"] = self.notes
+        if self.first_samples:
+            figures["first_samples"] = self.first_samples
+        if self.survey:
+            figures = {**figures, **self.survey.cuts, "target_share": self.survey.target_share}
+            if self.packing.whole:
+                figures["fill"] = self.survey.fill
+            if self.survey.is_estimate:
+                figures["estimated"] = True
+        return figures
+
 
 def combine(train: Sequence[Account], evaluation: Sequence[Account]) -> Ledger:
     return Ledger(format_version=FORMAT_VERSION, train=_split_entry(train), eval=_split_entry(evaluation))
@@ -101,12 +150,13 @@ def add_epochs(ledger: Ledger, order: StepOrder, total_steps: int) -> None:
     train["left_over_tokens_by_epoch"] = [_left_over_tokens(order, epoch) for epoch in range(epochs_listed)]
 
 
-def set_streamed(ledger: Ledger, tallies: Sequence[Tally], samples: int) -> None:
-    """Record how far a stream has been read. `tallies` has one entry for each training source."""
+def set_streamed(ledger: Ledger, tallies: Sequence[Tally], cuts: Sequence[Cuts], samples: int) -> None:
+    """Record how far a stream has been read. `tallies` and `cuts` have one entry for each training source."""
     train = ledger["train"]
     ledger["train"] = {**train, **_counts(_total(tallies)), "streaming": True, "samples": samples}
     ledger["train"]["sources"] = [
-        {**source, **_counts(tally)} for source, tally in zip(train["sources"], tallies, strict=True)
+        {**source, **_counts(tally), **its_cuts}
+        for source, tally, its_cuts in zip(train["sources"], tallies, cuts, strict=True)
     ]
 
 

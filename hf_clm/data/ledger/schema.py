@@ -2,6 +2,8 @@
 
 from typing import NotRequired, TypedDict
 
+from hf_clm.data.sampling.survey import Cuts
+
 FORMAT_VERSION = 1
 
 
@@ -13,8 +15,17 @@ class Counts(TypedDict):
     first_bad_rows: list[str]
 
 
-class SourceFigures(TypedDict, total=False):
-    """The figures that only some sources have."""
+class FirstSamples(Cuts):
+    """What the start of a stream shows, before the run has read any of it."""
+
+    samples: int  # Those that the two shares are of.
+    rows: int  # Those that the counts of cuts are among.
+    target_share: float
+    fill: float
+
+
+class SourceFigures(Cuts, total=False):
+    """The figures that only some sources have. `tokens` includes those that were lost or are without a target."""
 
     samples: int  # A streamed source has no such count.
     tokens_past_max_samples: int
@@ -22,6 +33,14 @@ class SourceFigures(TypedDict, total=False):
     also_in_train: int  # The evaluation documents that the training data holds too.
     share: float  # The source's share of a mixture's tokens.
     repeats: float  # How often an epoch of a mixture reads the source.
+    too_long: str
+    whole: bool  # Whether it is packed in whole rows.
+    fill: float  # The share of those blocks' room that tokens take.
+    trained_on: str  # Such as "the answers".
+    target_share: float  # Of the samples' tokens.
+    estimated: bool  # Whether target_share, targets_lost and samples_without_target come from a part of the data.
+    first_samples: FirstSamples
+    notes: list[str]
 
 
 class SourceEntry(Counts, SourceFigures):
@@ -46,6 +65,7 @@ class SplitEntry(Counts):
     left_over_tokens_by_epoch: NotRequired[list[int]]
     passed_over_steps: NotRequired[list[int]]  # The omitted steps, whose samples a rollback left out.
     skipped_steps: NotRequired[list[int]]  # The steps whose gradient was not applied.
+    samples_not_computed: NotRequired[int]  # Those without a target that the run has met in its steps.
 
 
 class Ledger(TypedDict):

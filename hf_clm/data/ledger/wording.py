@@ -4,6 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from hf_clm.data.ledger.schema import Ledger, SourceEntry, SplitEntry
+from hf_clm.data.reading.rows import MESSAGES
+from hf_clm.data.sampling.packing import DROP, SPLIT
+from hf_clm.data.sampling.survey import Cuts
 from hf_clm.system.console import plural
 
 _FILES_NAMED = 3
@@ -40,6 +43,27 @@ def warnings(ledger: Ledger) -> Iterator[str]:
             yield f"skipped {plural(bad_rows, 'bad row')}. The first: {split['first_bad_rows'][0]}"
 
 
+def split_chat_warnings(ledger: Ledger) -> Iterator[str]:
+    """For a user who has not chosen too_long."""
+    for source in ledger["train"]["sources"] + ledger["eval"]["sources"]:
+        if source["column"] != MESSAGES or source["too_long"] != SPLIT:
+            continue
+        if source["packed"] and not source.get("whole"):
+            yield (
+                f"{source['path']}: packing: true cuts chats wherever a block ends, so blocks begin mid-turn. "
+                "Set packing: whole to keep them whole, or too_long: split to go on like this."
+            )
+        cuts = _cuts_of(source)
+        if cuts.get("rows_cut"):
+            pieces = cuts["rows_cut"] + cuts["later_pieces"]
+            yield (
+                f"{source['path']}: block_size {source['block_size']:,} cuts {_rows_cut(source, 'chat')} into "
+                f"{pieces:,} pieces. Of those, {cuts['later_pieces']:,} lack the chat's start and may begin mid-turn, "
+                f"and {_about(source)}{cuts.get('samples_without_target', 0):,} have no target. "
+                "Raise block_size, or set too_long to truncate or drop; too_long: split goes on like this."
+            )
+
+
 def _headline(source: SourceEntry) -> str:
     title = source["path"]
     if source["name"] and source["name"] != source["path"]:
@@ -47,11 +71,65 @@ def _headline(source: SourceEntry) -> str:
     amount = "streamed"
     if "samples" in source:
         amount = f"{source['tokens']:,} tokens in {plural(source['documents'], 'document')}"
-    packing = f"packed into blocks of {source['block_size']:,}" if source["packed"] else "one sample to a row"
-    return f"{title}: {amount} of {source['column']}, {packing}"
+    return f"{title}: {amount} of {source['column']}, {_packing(source)}"
+
+
+def _packing(source: SourceEntry) -> str:
+    if not source["packed"]:
+        return "one sample to a row"
+    if not source.get("whole"):
+        return f"packed into blocks of {source['block_size']:,}"
+    fill = f"about {source['first_samples']['fill']:.1%}" if "first_samples" in source else f"{source['fill']:.1%}"
+    return f"packed whole into blocks of {source['block_size']:,}, {fill} full"
+
+
+def _targets(source: SourceEntry) -> str:
+    if first := source.get("first_samples"):
+        share = f"about {first['target_share']:.1%}"
+        how_known = f" (an estimate from the first {plural(first['samples'], 'sample')})"
+    else:
+        share = f"{_about(source)}{source['target_share']:.1%}"
+        how_known = " (an estimate from a part of the data)" if source.get("estimated") else ""
+    which = f": {source['trained_on']}" if "trained_on" in source else ""
+    return f"{share} of the tokens are targets{which}{how_known}"
+
+
+def _long_rows(source: SourceEntry) -> Iterator[str]:
+    cuts = _cuts_of(source)
+    about = _about(source)
+    if cuts.get("rows_cut"):
+        rows = _rows_cut(source, "row")
+        size = f"{source['block_size']:,}"
+        lost = f"{plural(cuts.get('tokens_lost', 0), 'token')} lost, {about}{cuts.get('targets_lost', 0):,} of them targets"
+        if source["too_long"] == SPLIT:
+            yield f"{rows} split into {cuts['rows_cut'] + cuts['later_pieces']:,} pieces of up to {size} tokens"
+        elif source["too_long"] == DROP:
+            yield f"{rows} dropped as longer than {size}: {lost}"
+        else:
+            yield f"{rows} truncated to {size}: {lost}"
+    if cuts.get("samples_without_target"):
+        among = " among them" if "first_samples" in source else ""
+        yield f"{about}{plural(cuts['samples_without_target'], 'sample')}{among} skipped for having no target"
+
+
+def _cuts_of(source: SourceEntry) -> Cuts:
+    return source.get("first_samples") or source
+
+
+def _rows_cut(source: SourceEntry, noun: str) -> str:
+    if first := source.get("first_samples"):
+        return f"{first['rows_cut']:,} of the first {plural(first['rows'], noun)}"
+    return f"{source['rows_cut']:,} of {plural(source['documents'], noun)}"
+
+
+def _about(source: SourceEntry) -> str:
+    return "about " if source.get("estimated") else ""
 
 
 def _details(source: SourceEntry) -> Iterator[str]:
+    yield from source.get("notes", [])
+    yield _targets(source)
+    yield from _long_rows(source)
     if "share" in source:
         yield f"{source['share']:.1%} of the tokens; read {source['repeats']:.2f} times an epoch"
     if source["skipped"]:

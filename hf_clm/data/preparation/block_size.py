@@ -1,16 +1,15 @@
-"""Whether a source is packed, and how long its samples may be."""
+"""Whether a source is packed, how long its samples may be, and what becomes of longer rows."""
 
 from transformers import PreTrainedConfig
 
-from hf_clm.config.arguments import DataArguments
+from hf_clm.config.arguments import NO_LENGTH_LIMIT, DataArguments
 from hf_clm.data.reading.discovery import Source
-from hf_clm.data.reading.rows import IDS, TEXT
-from hf_clm.data.sampling.packing import Packing
+from hf_clm.data.reading.rows import IDS, INSTRUCTION, PROMPT, TEXT
+from hf_clm.data.sampling.packing import SPLIT, TRUNCATE, Packing
 from hf_clm.errors import UserError
 from hf_clm.model.anatomy import context_length
 
 _DEFAULT_BLOCK_SIZE = 1024
-_NO_LIMIT = 2**31
 
 
 def check_block_size(block_size: int | None, config: PreTrainedConfig) -> None:
@@ -22,21 +21,34 @@ def check_block_size(block_size: int | None, config: PreTrainedConfig) -> None:
         )
 
 
-def packing_of(source: Source, options: DataArguments, config: PreTrainedConfig) -> Packing:
-    packed = options.packing
-    if packed is None:
-        packed = source.reading.kind == TEXT
+def packing_of(source: Source, options: DataArguments, config: PreTrainedConfig, like_trl: bool = False) -> Packing:
+    whole = options.packing == "whole"
+    packed = source.reading.kind == TEXT if options.packing is None else options.packing is True
+    default_block_size = _default_block_size(
+        source, fills_blocks=packed or whole, max_length=options.max_length, context=context_length(config)
+    )
     return Packing(
-        block_size=options.block_size or _default_block_size(source, packed, context_length(config)),
+        block_size=options.block_size or default_block_size,
         packed=packed,
         isolate_documents=options.isolate_documents,
+        whole=whole,
+        too_long=options.too_long or _default_too_long(source, packed),
+        like_trl=like_trl,
     )
 
 
-def _default_block_size(source: Source, packed: bool, context: int | None) -> int:
-    if packed:
+def _default_too_long(source: Source, packed: bool) -> str:
+    if packed:  # Rows are cut wherever a block ends in any case, so there is no reason to lose any of them.
+        return SPLIT
+    return TRUNCATE if source.reading.kind in (PROMPT, INSTRUCTION) else SPLIT
+
+
+def _default_block_size(source: Source, *, fills_blocks: bool, max_length: int | None, context: int | None) -> int:
+    if max_length and not (fills_blocks and max_length == NO_LENGTH_LIMIT):
+        return min(max_length, context or NO_LENGTH_LIMIT)
+    if fills_blocks:
         return min(_DEFAULT_BLOCK_SIZE, context or _DEFAULT_BLOCK_SIZE)
     if context:
         return context
     # The model states no context. Whoever made rows of ids has chosen their lengths, so we do not cut them.
-    return _NO_LIMIT if source.reading.kind == IDS else _DEFAULT_BLOCK_SIZE
+    return NO_LENGTH_LIMIT if source.reading.kind == IDS else _DEFAULT_BLOCK_SIZE

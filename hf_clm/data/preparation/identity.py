@@ -11,6 +11,7 @@ from hf_clm.data.preparation.source_tokens import SourceTokens
 from hf_clm.data.reading.discovery import Source
 from hf_clm.data.reading.rows import IDS
 from hf_clm.data.sampling.corpus import Corpus
+from hf_clm.data.sampling.packing import SPLIT
 from hf_clm.system import disk
 from hf_clm.system.types import JsonObject
 
@@ -26,17 +27,20 @@ def identity_of(sources: Sequence[Source], corpora: Sequence[Corpus], tokens: So
         descriptions = [_describe_streamed(source, tokens) for source in sources]
     uses_tokenizer = any(source.reading.kind != IDS for source in sources)
     packings = [packing_of(source, options, tokens.config) for source in sources]
-    return {
+    identity: JsonObject = {
         "tokenizer": tokens.text_encoder.fingerprint if uses_tokenizer else None,
         "training data": "; ".join(descriptions),
         "block_size": _one_or_all([packing.block_size for packing in packings]),
-        "packing": _one_or_all([packing.packed for packing in packings]),
+        "packing": _one_or_all(["whole" if packing.whole else packing.packed for packing in packings]),
         "train_file weights": _one_or_all([source.weight for source in sources]),
         "shuffle_buffer": options.shuffle_buffer if options.streaming else None,
         "isolate_documents": options.isolate_documents,
         "streaming": options.streaming,
         "max_train_samples": options.max_train_samples,
     }
+    if any(packing.too_long != SPLIT for packing in packings):  # Runs that split have never had this key.
+        identity["too_long"] = _one_or_all([packing.too_long for packing in packings])
+    return identity
 
 
 def _describe_stored(corpus: Corpus) -> str:

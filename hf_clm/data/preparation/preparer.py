@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from hf_clm.config.arguments import DataArguments
 from hf_clm.data import ledger
+from hf_clm.data.collator import labels_in_loss
 from hf_clm.data.ledger import Account, Ledger
 from hf_clm.data.preparation.block_size import packing_of
 from hf_clm.data.preparation.holdout import holdout_percentage
@@ -16,16 +17,20 @@ from hf_clm.data.preparation.identity import identity_of
 from hf_clm.data.preparation.source_tokens import SourceTokens
 from hf_clm.data.preparation.targets import TargetSettings
 from hf_clm.data.reading.discovery import Source, Sources
+from hf_clm.data.reading.rows import IGNORED
 from hf_clm.data.sampling.corpus import Corpus
-from hf_clm.data.sampling.packing import Packing
+from hf_clm.data.sampling.packing import Packing, Sample
+from hf_clm.data.sampling.pooled_source import PooledSource
 from hf_clm.data.sampling.samples import Mixture, Samples
 from hf_clm.data.sampling.stream import Stream
 from hf_clm.data.sampling.streamed_source import StreamedSource
+from hf_clm.data.sampling.survey import nothing_to_predict
 from hf_clm.errors import UserError
 from hf_clm.system.types import JsonObject
 
 TrainingSet: TypeAlias = Samples | Mixture | Stream
 _UNNAMED = ""  # The name of an evaluation set that is the only one.
+_SAMPLES_MEASURED = 256  # Of each source of a stream.
 
 
 @dataclass
@@ -113,12 +118,12 @@ class Preparation:
         if trains and self.options.streaming:
             if percentage:
                 raise UserError("streaming cannot hold documents out. Give a validation_file, or do not evaluate.")
-            train = self._stream(sources.train, seed)
-            train_accounts = [self._new_account(source) for source in sources.train]
+            train_accounts = [self._new_account(source, self._packing(source)) for source in sources.train]
+            train = self._stream(sources.train, train_accounts, seed)
         elif reads_training_data:
             loaded_sources = []
             for source in sources.train:
-                loaded = self._load(source)
+                loaded = self._load(source, self._packing(source))
                 if percentage:
                     name = _metric_name(source.name) if len(sources.train) > 1 else _UNNAMED
                     evaluation.append(self._hold_out(loaded, percentage, name))
@@ -127,6 +132,8 @@ class Preparation:
             train_accounts = [loaded.account for loaded in loaded_sources]
             train_corpora = [loaded.corpus for loaded in loaded_sources]
         evaluation += [self._evaluation_set(source, train_corpora) for source in sources.evaluation]
+        for each in evaluation:
+            _require_targets([each.account])
 
         return Data(
             train=train,
@@ -136,33 +143,38 @@ class Preparation:
         )
 
     def _packing(self, source: Source) -> Packing:
-        return packing_of(source, self.options, self.config)
+        return packing_of(source, self.options, self.config, like_trl=self._tokens.targets.like_trl)
 
-    def _new_account(self, source: Source) -> Account:
+    def _evaluation_packing(self, source: Source) -> Packing:
+        return packing_of(source, self.options.for_evaluation(), self.config, like_trl=self._tokens.targets.like_trl)
+
+    def _new_account(self, source: Source, packing: Packing) -> Account:
         return Account(
             name=source.name,
             path=source.label,
             column=str(source.reading.kind),
             files=len(source.inputs),
-            packing=self._packing(source),
+            packing=packing,
             left_out=source.left_out,
+            trained_on=self._tokens.targets.describe(source.reading.kind),
+            notes=source.notes,
         )
 
-    def _load(self, source: Source) -> _LoadedSource:
+    def _load(self, source: Source, packing: Packing) -> _LoadedSource:
         corpus, tally = self._tokens.load(source)
-        account = self._new_account(source)
+        account = self._new_account(source, packing)
         account.tally = tally
         return _LoadedSource(source, corpus, account)
 
     def _hold_out(self, loaded: _LoadedSource, percentage: float, name: str) -> _EvaluationSet:
         """Take a share of the documents out of `loaded`."""
         loaded.corpus, held_out = loaded.corpus.hold_out(percentage)
-        samples = Samples(held_out, self._packing(loaded.source), limit=self.options.max_eval_samples)
+        samples = Samples(held_out, self._evaluation_packing(loaded.source), limit=self.options.max_eval_samples)
         return _EvaluationSet(samples, loaded.account.hold_out(name, kept=loaded.corpus, held_out=samples))
 
     def _evaluation_set(self, source: Source, train_corpora: list[Corpus]) -> _EvaluationSet:
-        loaded = self._load(source)
-        samples = Samples(loaded.corpus, self._packing(source), limit=self.options.max_eval_samples)
+        loaded = self._load(source, self._evaluation_packing(source))
+        samples = Samples(loaded.corpus, loaded.account.packing, limit=self.options.max_eval_samples)
         loaded.account.record_samples(samples)
         # A document that several training sources hold is counted for each, so the sum needs a cap.
         shared = sum(loaded.corpus.shared_with(corpus) for corpus in train_corpora)
@@ -170,10 +182,13 @@ class Preparation:
         return _EvaluationSet(samples, loaded.account)
 
     def _stored_training_set(self, loaded_sources: list[_LoadedSource]) -> Samples | Mixture:
-        datasets = [Samples(loaded.corpus, self._packing(loaded.source)) for loaded in loaded_sources]
+        datasets = [Samples(loaded.corpus, loaded.account.packing) for loaded in loaded_sources]
         datasets = _limited(datasets, self.options.max_train_samples)
         for loaded, samples in zip(loaded_sources, datasets, strict=True):
             loaded.account.record_samples(samples)
+            if not len(samples):
+                _require_targets([loaded.account])
+        _require_targets([loaded.account for loaded in loaded_sources])
         if len(datasets) == 1:
             return datasets[0]
         # Either all the sources have a weight, or none has.
@@ -184,21 +199,43 @@ class Preparation:
             loaded.account.repeats = mixture.draws[number] / len(datasets[number])
         return mixture
 
-    def _stream(self, sources: list[Source], seed: int | None) -> Stream:
-        streamed_sources = [
-            StreamedSource(
+    def _stream(self, sources: list[Source], accounts: list[Account], seed: int | None) -> Stream:
+        streamed_sources = []
+        lengths = []
+        for source, account in zip(sources, accounts, strict=True):
+            source_class = StreamedSource if account.packing.keeps_tokens_in_place else PooledSource
+            streamed = source_class(
                 inputs=source.inputs,
                 encoder=self._tokens.encoder(source),
-                packing=self._packing(source),
+                packing=account.packing,
                 limit=self.options.max_train_samples,
             )
-            for source in sources
-        ]
+            streamed_sources.append(streamed)
+            # This reads the first rows, so bad data is also met before the model loads.
+            samples, positions = zip(*streamed.first_samples(_SAMPLES_MEASURED), strict=True)
+            lengths += [len(sample["input_ids"]) for sample in samples]
+            account.record_first_samples(samples, positions[-1])
+            is_read_through = positions[-1]["round"] > 0
+            if len(sources) == 1 and is_read_through and not any(map(_has_target, samples)):
+                raise nothing_to_predict(source.label, account.packing, positions[-1]["cuts"])
         weights = [_streaming_weight(source) for source in sources]
         stream = Stream(streamed_sources, weights, window=self.options.shuffle_buffer, seed=seed)
-        # This reads the first rows, so bad data is also met before the model loads.
-        stream.measure_typical_length()
+        stream.typical_length = sum(lengths) / len(lengths)
         return stream
+
+
+def _has_target(sample: Sample) -> bool:
+    return bool((labels_in_loss(sample) != IGNORED).any())
+
+
+def _require_targets(accounts: list[Account]) -> None:
+    """Raise unless one of these stored sources has a target, or may have one where nobody has looked."""
+    for account in accounts:
+        assert account.survey is not None
+        if account.survey.target_share or (account.samples and account.survey.is_estimate):
+            return
+    assert account.survey is not None
+    raise nothing_to_predict(account.path, account.packing, account.survey.cuts)
 
 
 def _limited(datasets: list[Samples], limit: int | None) -> list[Samples]:
@@ -210,9 +247,7 @@ def _limited(datasets: list[Samples], limit: int | None) -> list[Samples]:
     # The largest source makes up for the rounding.
     largest = limits.index(max(limits))
     limits[largest] = max(1, limits[largest] + limit - sum(limits))
-    return [
-        Samples(samples.corpus, samples.packing, limit=kept) for samples, kept in zip(datasets, limits, strict=True)
-    ]
+    return [samples.first(kept) for samples, kept in zip(datasets, limits, strict=True)]
 
 
 def _streaming_weight(source: Source) -> float:

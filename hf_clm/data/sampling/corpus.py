@@ -1,12 +1,14 @@
 """Documents laid end to end, so that any stretch of tokens is index arithmetic."""
 
 import bisect
+import itertools
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 import xxhash
 
+from hf_clm.data.reading.rows import IGNORED
 from hf_clm.data.store.documents import Tokens
 from hf_clm.data.store.verifier import StoredDocuments, Verifier
 from hf_clm.errors import UserError
@@ -15,6 +17,8 @@ _HOLDOUT_SEED = 0  # This is not the run's seed, so that every run holds out the
 _SHORTEST_DOCUMENT = 2  # One token to predict, and one to predict it from.
 _CHECKSUM_BITS = 32
 _FILTER_SIZE = 1 << 22
+_TOKENS_READ_AT_ONCE = 1 << 20
+_WIDEST_GAP_READ = 1 << 14  # In tokens. It is a page of the store's labels.
 
 
 @dataclass
@@ -66,6 +70,29 @@ class Corpus:
         if len(views) == 1:
             return views[0]
         return Tokens.join(views)
+
+    @cached_property
+    def has_labels(self) -> bool:
+        """Without any, every token is its own label."""
+        return any(segment.labels is not None for segment in self.segments)
+
+    def count_labels(self, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        """How many tokens of each stretch have a label. The stretches do not overlap, and little else is read."""
+        counts = ends - starts
+        if not self.has_labels or not counts.any():
+            return counts
+        order = np.flatnonzero(counts)
+        order = order[np.argsort(starts[order], kind="stable")]
+        starts, ends = starts[order], ends[order]
+        needs_own_read = (starts[1:] - ends[:-1] > _WIDEST_GAP_READ) | (np.diff(starts // _TOKENS_READ_AT_ONCE) > 0)
+        for first, last in itertools.pairwise([0, *(np.flatnonzero(needs_own_read) + 1).tolist(), len(order)]):
+            labels = self.read(starts.item(first), ends.item(last - 1)).labels
+            if labels is not None:
+                places = np.flatnonzero(labels != IGNORED) + starts[first]
+                counts[order[first:last]] = places.searchsorted(ends[first:last]) - places.searchsorted(
+                    starts[first:last]
+                )
+        return counts
 
     def digest(self) -> str:
         """The same for the same documents, wherever and in whatever format they were stored."""

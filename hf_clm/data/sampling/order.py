@@ -4,6 +4,7 @@ import math
 from typing import Protocol
 
 import numpy as np
+import torch
 
 from hf_clm.system.types import Row
 
@@ -28,11 +29,18 @@ def permutation(size: int, seed: int | None, epoch: int, source: int = 0) -> np.
 
 class StepOrder:
     def __init__(
-        self, dataset: SizedDataset, global_batch: int, seed: int, strategy: str = "random", drop_last: bool = True
+        self,
+        dataset: SizedDataset,
+        global_batch: int,
+        seed: int,
+        strategy: str = "random",
+        drop_last: bool = True,
+        shuffles_as_trainer: bool = False,
     ) -> None:
         self.dataset = dataset
         self.global_batch = global_batch
         self.strategy = strategy
+        self.shuffles_as_trainer = shuffles_as_trainer
         self.seed = None if strategy == "sequential" else seed
         left_over = len(dataset) % global_batch if drop_last else 0
         self.samples = len(dataset) - left_over  # How many an epoch trains on.
@@ -62,6 +70,9 @@ class StepOrder:
     def _draw(self, epoch: int) -> np.ndarray:
         if hasattr(self.dataset, "epoch_order"):
             order = self.dataset.epoch_order(self.seed, epoch)
+        elif self.shuffles_as_trainer and self.seed is not None:
+            generator = torch.Generator().manual_seed(self.seed + epoch)
+            order = torch.randperm(len(self.dataset), generator=generator).numpy()
         else:
             order = permutation(len(self.dataset), self.seed, epoch)
         if self.strategy == "group_by_length":

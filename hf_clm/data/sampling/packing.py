@@ -6,6 +6,10 @@ import numpy as np
 
 # input_ids, and where they are needed, labels and position_ids.
 Sample = dict[str, np.ndarray]
+# The values of too_long.
+SPLIT = "split"
+TRUNCATE = "truncate"
+DROP = "drop"
 
 
 def sample(ids: np.ndarray, labels: np.ndarray | None, starts: np.ndarray | None = None) -> Sample:
@@ -29,17 +33,26 @@ def _positions_within_documents(length: int, starts: np.ndarray) -> np.ndarray:
 class Packing:
     """Packed documents are joined and cut every `block_size` tokens. Otherwise each is cut so on its own.
 
+    With `whole`, they are not joined, and those that fit into one block together then share it.
     Bounds, here and in the rest of this package, are where each item starts, and then where the last one ends.
     """
 
     block_size: int
     packed: bool
     isolate_documents: bool = False
+    whole: bool = False
+    too_long: str = SPLIT  # What becomes of a document longer than a block, before any packing.
+    like_trl: bool = False  # Whether whole documents share their blocks as they do in TRL.
 
     @property
     def isolates(self) -> bool:
         """Whether samples carry position_ids. A sample that is not packed has only one document."""
-        return self.packed and self.isolate_documents
+        return self.whole or (self.packed and self.isolate_documents)
+
+    @property
+    def keeps_tokens_in_place(self) -> bool:
+        """Whether the samples, laid end to end, are all the documents in their order."""
+        return self.too_long == SPLIT and not self.whole
 
     def sample_bounds(self, document_bounds: np.ndarray) -> np.ndarray:
         tokens = int(document_bounds[-1])

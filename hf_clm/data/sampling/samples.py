@@ -1,5 +1,6 @@
 """The data sets over stored tokens: a corpus cut into samples, a mixture of several, and overlapping windows."""
 
+import copy
 import itertools
 import math
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ from hf_clm.data.reading.rows import IGNORED
 from hf_clm.data.sampling.corpus import Corpus
 from hf_clm.data.sampling.order import permutation
 from hf_clm.data.sampling.packing import Packing, Sample, sample
+from hf_clm.data.sampling.pieces import cut
+from hf_clm.data.store.documents import Tokens
 
 
 class Samples(Dataset[Sample]):
@@ -24,9 +27,16 @@ class Samples(Dataset[Sample]):
         self.block_size = packing.block_size
         self.packed = packing.packed
         self.isolate = packing.isolates
-        self.bounds = packing.sample_bounds(corpus.bounds)
+        self.pieces = cut(corpus, packing)
+        self.bounds = self.pieces.sample_bounds
         if limit is not None:
             self.bounds = self.bounds[: limit + 1]
+
+    def first(self, limit: int) -> "Samples":
+        fewer = copy.copy(self)
+        fewer.bounds = self.bounds[: limit + 1]
+        fewer.lengths = np.diff(fewer.bounds)
+        return fewer
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
@@ -34,6 +44,10 @@ class Samples(Dataset[Sample]):
     @property
     def tokens(self) -> int:
         return int(self.bounds[-1])
+
+    @property
+    def tokens_past_limit(self) -> int:
+        return int(self.pieces.sample_bounds[-1]) - self.tokens
 
     @property
     def verified(self) -> bool:
@@ -55,12 +69,27 @@ class Samples(Dataset[Sample]):
         """One sample. The caller has let the verifier look for changes to the files."""
         if not 0 <= index < len(self.bounds) - 1:
             raise IndexError(index)
+        if not self.pieces.in_place:
+            return self._from_pieces(index)
         start = self.bounds.item(index)
         end = self.bounds.item(index + 1)
         ids, labels = self.corpus.read(start, end)
         if self.isolate:
             return sample(ids, labels, self.packing.document_starts(self.corpus.bounds, start, end))
         return sample(ids, labels)
+
+    def _from_pieces(self, index: int) -> Sample:
+        spans = self.pieces.spans(np.array([index]))
+        stretches = zip(spans.starts.tolist(), spans.ends.tolist(), strict=True)
+        tokens = Tokens.join([self.corpus.read(start, end) for start, end in stretches])
+        if not self.packed and not self.packing.whole:
+            return sample(tokens.ids, tokens.labels)
+        lengths = spans.ends - spans.starts
+        starts = np.cumsum(lengths) - lengths
+        # Our collator would see to this by the positions, but a user's may not.
+        labels = tokens.labels_or_ids.astype(np.int32)
+        labels[starts[spans.is_apart]] = IGNORED
+        return sample(tokens.ids, labels, starts if self.isolate else None)
 
 
 class Mixture(Dataset[Sample]):

@@ -15,9 +15,8 @@ from hf_clm.data.reading.objects import Exhausted
 from hf_clm.data.sampling.order import permutation
 from hf_clm.data.sampling.packing import Sample
 from hf_clm.data.sampling.streamed_source import SourcePosition, StreamedSource
+from hf_clm.data.sampling.survey import Cuts
 from hf_clm.data.store.tally import Tally
-
-_SAMPLES_MEASURED = 256  # Of each source, to learn the typical length.
 
 
 class StreamPosition(TypedDict):
@@ -48,12 +47,6 @@ class Stream(IterableDataset[Sample]):
         # While the stream is read, these are the start and the end of the window that samples are taken from.
         self._known_positions = [self._beginning()]
 
-    def measure_typical_length(self) -> None:
-        lengths = []
-        for source in self.sources:
-            lengths += source.first_lengths(_SAMPLES_MEASURED)
-        self.typical_length = sum(lengths) / len(lengths)
-
     def position(self, samples_done: int) -> StreamPosition:
         """What `restore` needs, to go on after so many samples without reading them again."""
         for position in reversed(self._known_positions):
@@ -68,6 +61,11 @@ class Stream(IterableDataset[Sample]):
         """For each source, the account of what has been read so far, with each row counted once."""
         source_positions = self._known_positions[-1]["places"]
         return [Tally.from_json(position["read"]) if position else Tally() for position in source_positions]
+
+    def cuts(self) -> list[Cuts]:
+        """For each source, what has become of the long rows among those."""
+        source_positions = self._known_positions[-1]["places"]
+        return [position.get("cuts", Cuts()) if position else Cuts() for position in source_positions]
 
     def __iter__(self) -> Iterator[Sample]:
         return self.starting_at(0)

@@ -3,16 +3,21 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 
 from hf_clm.data.reading.inputs import Input
 from hf_clm.data.reading.rows import Cursor
+from hf_clm.data.sampling import survey
+from hf_clm.data.sampling.corpus import Corpus
 from hf_clm.data.sampling.packing import Packing, Sample, sample
-from hf_clm.data.store.documents import Documents
+from hf_clm.data.sampling.samples import Samples
+from hf_clm.data.sampling.survey import Cuts
+from hf_clm.data.store.documents import Documents, Tokens
 from hf_clm.data.store.encoder import Encoder, TaggedChunk
 from hf_clm.data.store.tally import StoredTally, Tally
+from hf_clm.data.store.verifier import StoredDocuments
 from hf_clm.errors import UserError
 
 
@@ -26,11 +31,17 @@ class SourcePosition(TypedDict):
     count: int  # The samples that this scan has given.
     tally: StoredTally  # The account of the rows before that chunk.
     read: StoredTally  # The account with that chunk's rows.
+    cuts: NotRequired[Cuts]  # What became of the long rows among those that have been read.
+    open_row: NotRequired[int]  # The tokens read so far of a row that goes on after that chunk.
+    # Only a PooledSource has these. Its input, cursor and skip give the start of the sample's pool.
+    given_of_pool: NotRequired[int]
+    rows_counted: NotRequired[int]  # Those that `cuts` covers, which may be fewer than have been read.
+    mid_row: NotRequired[bool]  # Whether the pool begins within a row.
 
 
-def _start_of_scan(scan: int, tally: Tally) -> SourcePosition:
+def start_of_scan(scan: int, tally: Tally, cuts: Cuts) -> SourcePosition:
     return SourcePosition(
-        round=scan, input=0, cursor=None, skip=0, count=0, tally=tally.to_json(), read=tally.to_json()
+        round=scan, input=0, cursor=None, skip=0, count=0, tally=tally.to_json(), read=tally.to_json(), cuts=cuts
     )
 
 
@@ -39,14 +50,14 @@ class _ChunkStart(NamedTuple):
     cursor: Cursor
 
 
-class _TokenBuffer:
+class TokenBuffer:
     """The tokens that have been read, and that no sample has taken yet."""
 
     def __init__(self, packing: Packing) -> None:
         self.packing = packing
         self.ids: np.ndarray = np.empty(0, np.int32)
         self.labels: np.ndarray = np.empty(0, np.int32)
-        self._document_ends: np.ndarray = np.empty(0, int)
+        self.document_ends: np.ndarray = np.empty(0, int)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -54,7 +65,7 @@ class _TokenBuffer:
     def append(self, documents: Documents, skip: int) -> None:
         """Take all but the first `skip` tokens of the documents."""
         ends = np.cumsum(documents.lengths)[~documents.continues] - skip
-        self._document_ends = np.concatenate([self._document_ends, len(self) + ends[ends > 0]])
+        self.document_ends = np.concatenate([self.document_ends, len(self) + ends[ends > 0]])
         self.ids = np.concatenate([self.ids, documents.ids[skip:]])
         self.labels = np.concatenate([self.labels, documents.tokens.labels_or_ids[skip:]])
 
@@ -62,12 +73,17 @@ class _TokenBuffer:
         """Forget the first `count` tokens."""
         self.ids = self.ids[count:]
         self.labels = self.labels[count:]
-        self._document_ends = self._document_ends[self._document_ends > count] - count
+        self.document_ends = self.document_ends[self.document_ends > count] - count
+
+    def as_corpus(self, start: int, end: int) -> Corpus:
+        ends = self.document_ends
+        bounds = np.unique(np.concatenate([[start], ends[(start < ends) & (ends < end)], [end]])) - start
+        return _unstored_corpus([Tokens(self.ids[start:end], self.labels[start:end])], bounds)
 
     def finished_samples(self) -> Iterator[tuple[Sample, int]]:
         """The samples that later tokens cannot change, each with the place in the buffer where it ends."""
         # If the last document has ended, these bounds have an empty one after it, which gives no sample.
-        document_bounds = np.concatenate([[0], self._document_ends, [len(self)]])
+        document_bounds = np.concatenate([[0], self.document_ends, [len(self)]])
         spans = list(itertools.pairwise(self.packing.sample_bounds(document_bounds).tolist()))
         if spans and self._may_grow(*spans[-1]):
             spans.pop()
@@ -79,11 +95,39 @@ class _TokenBuffer:
     def _may_grow(self, start: int, end: int) -> bool:
         if end - start == self.packing.block_size:
             return False
-        return self.packing.packed or end not in self._document_ends
+        return self.packing.packed or end not in self.document_ends
+
+
+def _unstored_corpus(segments: list[Tokens], bounds: np.ndarray) -> Corpus:
+    return Corpus(segments, bounds, checksums=np.zeros(len(bounds) - 1, np.uint32))
+
+
+@dataclass
+class _CutCounter:
+    """Counts the rows that are split, each when its end is read."""
+
+    packing: Packing
+    cuts: Cuts
+    open_row: int
+
+    def add(self, documents: Documents) -> None:
+        if self.packing.packed or not len(documents.lengths):
+            return
+        if documents.continues[-1]:  # A fragment is alone in its chunk.
+            self.open_row += len(documents.ids)
+            return
+        if self.open_row:  # Fragments are of text, which has no labels, so their length tells all.
+            corpus = _unstored_corpus([], bounds=np.array([0, self.open_row + len(documents.ids)]))
+            self.open_row = 0
+        else:
+            corpus = Corpus.of(StoredDocuments([documents]))
+        self.cuts = survey.added(self.cuts, survey.survey(Samples(corpus, self.packing)).cuts)
 
 
 @dataclass
 class StreamedSource:
+    """It keeps every token in its place. For any other packing, there is PooledSource."""
+
     inputs: Sequence[Input]
     encoder: Encoder
     packing: Packing
@@ -103,33 +147,40 @@ class StreamedSource:
 
     def samples(self, position: SourcePosition | None) -> Iterator[tuple[Sample, SourcePosition]]:
         """The samples after `position`, each with the position after it. At the end of the data it starts again."""
-        position = position or _start_of_scan(0, Tally())
+        position = position or start_of_scan(0, Tally(), Cuts())
         tally = Tally.from_json(position["tally"])
+        counter = _CutCounter(self.packing, cuts=position.get("cuts", Cuts()), open_row=position.get("open_row", 0))
         # The buffer outlasts a scan, so the next scan's first tokens fill up a short last block.
-        buffer = _TokenBuffer(self.packing)
+        buffer = TokenBuffer(self.packing)
         while True:
-            yield from self._scan(position, buffer, tally)
-            position = _start_of_scan(position["round"] + 1, tally)
+            yield from self._scan(position, buffer, tally, counter)
+            position = start_of_scan(position["round"] + 1, tally, counter.cuts)
 
-    def first_lengths(self, count: int) -> list[int]:
-        """The lengths of the first samples. Looking at them uses up no rows."""
+    def first_samples(self, count: int) -> list[tuple[Sample, SourcePosition]]:
+        """Looking at them uses up no rows."""
         looking_ahead = replace(self.encoder.reading, looks_ahead=True)
         source = replace(self, encoder=replace(self.encoder, reading=looking_ahead))
-        first_samples = itertools.islice(source.samples(position=None), count)
-        return [len(first["input_ids"]) for first, _ in first_samples]
+        return list(itertools.islice(source.samples(position=None), count))
+
+    def empty_error(self) -> UserError:
+        return UserError(f"{self.inputs[0].label}: the data set is empty, or all its rows were skipped.")
 
     def _scan(
-        self, start: SourcePosition, buffer: _TokenBuffer, tally: Tally
+        self, start: SourcePosition, buffer: TokenBuffer, tally: Tally, counter: _CutCounter
     ) -> Iterator[tuple[Sample, SourcePosition]]:
         """The samples from `start` to the end of the data. The first scan adds the rows that it reads to `tally`."""
         scan = start["round"]
         skip = start["skip"]
         count = start["count"]
         has_tokens = False
-        for chunk_start, documents, chunk_tally in self.encoder.encode_all(self._chunks(start)):
+        is_counted = count > 0  # The position after a sample has counted the rows of that sample's chunk.
+        for chunk_start, documents, chunk_tally in self.encoder.encode_all(self.chunks(start)):
             tally_before = tally.to_json()
             if scan == 0:
                 tally.add(chunk_tally, self.inputs[chunk_start.input].label)
+                if not is_counted:
+                    counter.add(documents)
+            is_counted = False
             tally_after = tally.to_json()
             if not len(documents.ids):
                 continue
@@ -152,6 +203,8 @@ class StreamedSource:
                     "count": count,
                     "tally": tally_before,
                     "read": tally_after,
+                    "cuts": counter.cuts,
+                    "open_row": counter.open_row,
                 }
                 yield next_sample, position
             if self.limit is not None and count >= self.limit:
@@ -161,9 +214,9 @@ class StreamedSource:
 
         scanned_everything = start["input"] == 0 and start["cursor"] is None and start["skip"] == 0
         if scanned_everything and not has_tokens:
-            raise UserError(f"{self.inputs[0].label}: the data set is empty, or all its rows were skipped.")
+            raise self.empty_error()
 
-    def _chunks(self, start: SourcePosition) -> Iterator[TaggedChunk[_ChunkStart]]:
+    def chunks(self, start: SourcePosition) -> Iterator[TaggedChunk[_ChunkStart]]:
         cursor = start["cursor"]
         for number in range(start["input"], len(self.inputs)):
             current = self.inputs[number]

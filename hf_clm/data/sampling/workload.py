@@ -104,7 +104,7 @@ def _describe_stream(stream: Stream) -> Workload:
     longest = max(source.block_size for source in stream.sources)
     if longest >= _UNLIMITED_LENGTH:
         longest = round(4 * stream.typical_length)
-    isolated = any(source.isolate and source.packed for source in stream.sources)
+    isolated = any(source.isolate for source in stream.sources)
     return Workload(length=longest, typical_length=stream.typical_length, isolated=isolated, dataset=stream)
 
 
@@ -137,6 +137,7 @@ def _order_of(dataset: Any, recipe: Recipe) -> StepOrder:
         seed=recipe.data_seed,
         strategy=recipe.sampling_strategy,
         drop_last=recipe.drops_last_batch,
+        shuffles_as_trainer=recipe.shuffles_as_trainer,
     )
     if not order.steps_per_epoch:
         raise UserError(
