@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from hf_clm.config import launch
-from hf_clm.config.settings import from_command_line
+from hf_clm.config.settings import Settings, from_command_line
 from hf_clm.data import ledger
 from hf_clm.data.preparation import cache_folder
 from hf_clm.data.sampling.samples import Mixture, Samples
@@ -20,13 +20,11 @@ _KEYS_THAT_NEED_A_GPU = ("tf32", "fp8")
 
 def command(argv: Sequence[str]) -> int:
     with launch.planning_for(launch.world_size()):
-        settings = from_command_line(argv)
+        settings = settings_for_any_machine(argv)
         if settings.get("streaming"):
             raise UserError(
                 "streaming reads the data as it trains, so there is nothing to prepare. Pass --streaming false."
             )
-        for key in _KEYS_THAT_NEED_A_GPU:
-            settings.given.pop(key, None)
         job = prepare_job(settings)
 
     folder = footprint.run_folder(job)
@@ -46,6 +44,13 @@ def command(argv: Sequence[str]) -> int:
         rows.append(("Ledger", str(folder.path / "ledger.json")))
     console.table("Prepared", rows)
     return 0
+
+
+def settings_for_any_machine(argv: Sequence[str]) -> Settings:
+    settings = from_command_line(argv)
+    for key in _KEYS_THAT_NEED_A_GPU:
+        settings.given.pop(key, None)
+    return settings
 
 
 def _start_of_first_sample(job: Job) -> str:

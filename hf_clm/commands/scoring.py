@@ -52,9 +52,7 @@ def _score(model: str, flags: Sequence[str], *, run: StoredRun | None, stride: i
         defaults["too_long"] = SPLIT
     settings = from_command_line(flags, defaults=defaults)
     if stride and settings.data.too_long != SPLIT:
-        raise UserError(
-            f"--stride scores every row to its end, which too_long: {settings.data.too_long} would not. Keep one of them."
-        )
+        raise UserError(f"--stride scores every row to its end, so it takes no too_long: {settings.data.too_long}.")
     job = prepare_job(settings)
     if run:
         run.check_held_out(job.data.ledger, flags)

@@ -121,15 +121,17 @@ def generations(run: Run) -> list[Generation]:
 
 def ledger(run: Run) -> Table | None:
     rows = []
+    remarks: list[str] = []
     for use, split in (("training", "train"), ("evaluation", "eval")):
         for source in run.ledger.get(split, {}).get("sources", []):
             counts = [source.get(key) for key in ("documents", "tokens", "samples", "skipped")]
             files_left_out = len(source.get("left_out", {}))
             rows.append([use, source.get("path"), *counts, _reasons_for_skipping(source), files_left_out])
+            remarks += _remarks_on_samples(source)
     if not rows:
         return None
     header = ["use", "source", "documents", "tokens", "samples", "rows skipped", "why", "files left out"]
-    return Table(header, rows, remarks=list(_ledger_remarks(run.ledger.get("train", {}))))
+    return Table(header, rows, remarks=[*remarks, *_ledger_remarks(run.ledger.get("train", {}))])
 
 
 def _reasons_for_skipping(source: JsonObject) -> str | None:
@@ -137,6 +139,21 @@ def _reasons_for_skipping(source: JsonObject) -> str | None:
     if not counts:
         return None
     return ", ".join(f"{count:,} {reason.replace('_', ' ')}" for reason, count in counts.items())
+
+
+def _remarks_on_samples(source: JsonObject) -> Iterator[str]:
+    """The ledgers of earlier releases lack these figures."""
+    path = source.get("path")
+    about = "about " if source.get("estimated") else ""
+    if "target_share" in source:
+        yield f"Targets among the tokens of {path}: {about}{source['target_share']:.1%}."
+    if "fill" in source:
+        yield f"The blocks of {path} hold whole rows, and are {source['fill']:.1%} full."
+    if rows := source.get("rows_cut"):
+        lost = f"Tokens lost: {source.get('tokens_lost', 0):,}. Targets lost: {about}{source.get('targets_lost', 0):,}."
+        yield f"Rows of {path} longer than block_size (too_long: {source.get('too_long')}): {rows:,}. {lost}"
+    if samples := source.get("samples_without_target"):
+        yield f"Samples of {path} that are skipped for having no target: {about}{samples:,}."
 
 
 def _ledger_remarks(train: JsonObject) -> Iterator[str]:

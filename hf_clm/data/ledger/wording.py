@@ -100,7 +100,8 @@ def _long_rows(source: SourceEntry) -> Iterator[str]:
     if cuts.get("rows_cut"):
         rows = _rows_cut(source, "row")
         size = f"{source['block_size']:,}"
-        lost = f"{plural(cuts.get('tokens_lost', 0), 'token')} lost, {about}{cuts.get('targets_lost', 0):,} of them targets"
+        tokens = plural(cuts.get("tokens_lost", 0), "token")
+        lost = f"{tokens} lost, {about}{cuts.get('targets_lost', 0):,} of them targets"
         if source["too_long"] == SPLIT:
             yield f"{rows} split into {cuts['rows_cut'] + cuts['later_pieces']:,} pieces of up to {size} tokens"
         elif source["too_long"] == DROP:

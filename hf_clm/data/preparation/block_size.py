@@ -4,7 +4,7 @@ from transformers import PreTrainedConfig
 
 from hf_clm.config.arguments import NO_LENGTH_LIMIT, DataArguments
 from hf_clm.data.reading.discovery import Source
-from hf_clm.data.reading.rows import IDS, INSTRUCTION, PROMPT, TEXT
+from hf_clm.data.reading.rows import IDS, TEXT
 from hf_clm.data.sampling.packing import SPLIT, TRUNCATE, Packing
 from hf_clm.errors import UserError
 from hf_clm.model.anatomy import context_length
@@ -40,7 +40,7 @@ def packing_of(source: Source, options: DataArguments, config: PreTrainedConfig,
 def _default_too_long(source: Source, packed: bool) -> str:
     if packed:  # Rows are cut wherever a block ends in any case, so there is no reason to lose any of them.
         return SPLIT
-    return TRUNCATE if source.reading.kind in (PROMPT, INSTRUCTION) else SPLIT
+    return TRUNCATE if source.is_new_shape else SPLIT
 
 
 def _default_block_size(source: Source, *, fills_blocks: bool, max_length: int | None, context: int | None) -> int:

@@ -47,6 +47,12 @@ class Stream(IterableDataset[Sample]):
         # While the stream is read, these are the start and the end of the window that samples are taken from.
         self._known_positions = [self._beginning()]
 
+    def of_sources(self, sources: Sequence[StreamedSource]) -> "Stream":
+        """A stream that mixes and shuffles these sources as this one does its own."""
+        other = Stream(sources, self.shares.tolist(), window=self.window, seed=self.seed)
+        other.shares = self.shares  # Dividing them again could round them, and so change whose turn it is.
+        return other
+
     def position(self, samples_done: int) -> StreamPosition:
         """What `restore` needs, to go on after so many samples without reading them again."""
         for position in reversed(self._known_positions):

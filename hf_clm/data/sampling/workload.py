@@ -21,6 +21,10 @@ _SHOWN_SAMPLES = 64
 _UNLIMITED_LENGTH = 2**20  # a stream's block size from here on says nothing about its rows
 
 
+class TooFewSamples(UserError):
+    """The training data does not fill one global batch."""
+
+
 class IndexedRows(Protocol):
     def __len__(self) -> int: ...
 
@@ -140,7 +144,7 @@ def _order_of(dataset: Any, recipe: Recipe) -> StepOrder:
         shuffles_as_trainer=recipe.shuffles_as_trainer,
     )
     if not order.steps_per_epoch:
-        raise UserError(
+        raise TooFewSamples(
             f"the training data makes {plural(len(dataset), 'sample')}, fewer than one global batch of "
             f"{recipe.global_batch} ({recipe.micro_batch} per device × {recipe.accumulation} accumulated × "
             f"{plural(recipe.processes, 'process')}). Add data, or lower per_device_train_batch_size, "

@@ -1,0 +1,143 @@
+"""The samples that `hf-clm inspect` is asked for, just as a run would get them."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from hf_clm.commands.prepare import settings_for_any_machine
+from hf_clm.config import launch
+from hf_clm.data.sampling.packing import Sample
+from hf_clm.data.sampling.samples import Mixture, Samples
+from hf_clm.data.sampling.stream import Stream
+from hf_clm.data.sampling.workload import TooFewSamples
+from hf_clm.errors import UserError
+from hf_clm.job.job import Job
+from hf_clm.job.preparing import prepare_job
+from hf_clm.system import console
+from hf_clm.system.console import plural
+
+
+@dataclass(frozen=True)
+class Choice:
+    count: int | None  # None for all of a step.
+    step: int | None
+    indices: list[int] | None
+    evaluation: bool
+    eval_set: str | None
+
+
+@dataclass(frozen=True)
+class ChosenSample:
+    sample: Sample
+    row_starts: list[int]  # Where each of its rows, or parts of a row, begins.
+    index: int  # In the data's order, or for a stream in the order of training.
+    source: str | None  # None in a stream of several.
+    step: int | None = None
+    eval_set: str | None = None  # It is "" for the only one.
+
+
+def job_to_inspect(flags: Sequence[str]) -> Job:
+    """A few rows are worth a look, even if they are too few to train on."""
+    with launch.planning_for(launch.world_size()):
+        settings = settings_for_any_machine(flags)
+        try:
+            return prepare_job(settings)
+        except TooFewSamples as error:
+            console.warn(str(error))
+        settings.give("dataloader_drop_last", False, origin="hf-clm inspect")
+        settings.notices = []  # They have been shown.
+        return prepare_job(settings)
+
+
+def chosen_samples(job: Job, choice: Choice) -> list[ChosenSample]:
+    dataset = job.data.train
+    if choice.evaluation or not job.args.do_train:
+        if choice.step:
+            raise UserError("--step is a step of training, and this run only evaluates. Remove it.")
+        return list(_of_evaluation(job, choice))
+    if choice.step and choice.step > job.workload.steps:
+        raise UserError(f"--step {choice.step} is past the run's {plural(job.workload.steps, 'step')}.")
+    if isinstance(dataset, Stream):
+        return list(_of_stream(job, dataset, choice))
+    assert dataset is not None
+    return list(_of_stored_data(job, dataset, choice))
+
+
+def _of_evaluation(job: Job, choice: Choice) -> Iterator[ChosenSample]:
+    sets = job.data.evaluation
+    if not sets:
+        raise UserError("the run evaluates nothing. Give a validation_file, or --do_eval true to hold some data out.")
+    if choice.eval_set is not None and choice.eval_set not in sets:
+        advice = f"Choose from {', '.join(sets)}." if any(sets) else "The only one has no name, so pass --eval."
+        raise UserError(f"no evaluation set is named {choice.eval_set!r}. {advice}")
+    paths = {source["name"]: source["path"] for source in job.data.ledger["eval"]["sources"]}
+    for name, samples in sets.items():
+        if choice.eval_set in (None, name):
+            for index in choice.indices or range(len(samples))[: choice.count]:
+                _check_index(index, len(samples), paths[name])
+                yield ChosenSample(samples[index], _row_starts(samples, index), index, paths[name], eval_set=name)
+
+
+def _of_stored_data(job: Job, dataset: Samples | Mixture, choice: Choice) -> Iterator[ChosenSample]:
+    sources = dataset.sources if isinstance(dataset, Mixture) else [dataset]
+    source_bounds = np.cumsum([0, *map(len, sources)])
+    for index, step in itertools.islice(_indices_and_steps(job, choice), None if choice.indices else choice.count):
+        _check_index(index, int(source_bounds[-1]), "the training data")
+        number = int(source_bounds.searchsorted(index, "right")) - 1
+        row_starts = _row_starts(sources[number], index - int(source_bounds[number]))
+        path = job.data.ledger["train"]["sources"][number]["path"]
+        yield ChosenSample(dataset[index], row_starts, index, path, step=step)
+
+
+def _indices_and_steps(job: Job, choice: Choice) -> Iterator[tuple[int, int | None]]:
+    """Unless the user names a step or the samples, those of the first epoch in the order of training."""
+    if choice.indices:
+        yield from ((index, None) for index in choice.indices)
+        return
+    order = job.workload.order
+    assert order is not None
+    steps = [choice.step] if choice.step else range(1, min(order.steps_per_epoch, job.workload.steps) + 1)
+    for step in steps:
+        yield from ((index, step) for index in order.step(step - 1).tolist())
+
+
+def _of_stream(job: Job, stream: Stream, choice: Choice) -> Iterator[ChosenSample]:
+    global_batch = job.recipe.global_batch
+    in_the_run = range(job.workload.steps * global_batch)
+    if choice.step:
+        in_the_run = in_the_run[(choice.step - 1) * global_batch : choice.step * global_batch]
+    indices = choice.indices or in_the_run[: choice.count]
+    _check_index(max(indices), job.workload.steps * global_batch, "the run")
+
+    samples = _streamed(stream, indices)
+    with_positions = samples
+    if any(source.packed and not source.isolate for source in stream.sources):
+        # Only positions tell where a streamed block's rows begin. Isolating the rows changes no block's tokens.
+        sources = [replace(each, packing=replace(each.packing, isolate_documents=True)) for each in stream.sources]
+        with_positions = _streamed(stream.of_sources(sources), indices)
+    accounts = job.data.ledger["train"]["sources"]
+    path = accounts[0]["path"] if len(accounts) == 1 else None
+    for index in indices:
+        positions = with_positions[index].get("position_ids", np.zeros(1))
+        row_starts = np.flatnonzero(positions == 0).tolist()
+        yield ChosenSample(samples[index], row_starts, index, path, step=index // global_batch + 1)
+
+
+def _streamed(stream: Stream, indices: Sequence[int]) -> dict[int, Sample]:
+    wanted = set(indices)
+    first = min(wanted)
+    numbered = zip(range(first, max(wanted) + 1), stream.starting_at(first), strict=False)
+    return {index: sample for index, sample in numbered if index in wanted}
+
+
+def _row_starts(samples: Samples, index: int) -> list[int]:
+    spans = samples.pieces.spans(np.array([index]))
+    lengths = spans.ends - spans.starts
+    return (np.cumsum(lengths) - lengths).tolist()
+
+
+def _check_index(index: int, count: int, what: str) -> None:
+    if index >= count:
+        raise UserError(f"--index {index} is past the end: {what} has {plural(count, 'sample')}, counted from 0.")
