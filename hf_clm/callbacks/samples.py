@@ -6,7 +6,6 @@ from typing import cast
 import torch
 from torch import nn
 from transformers import (
-    BatchEncoding,
     GenerationMixin,
     PreTrainedTokenizerBase,
     TrainerCallback,
@@ -23,6 +22,7 @@ from hf_clm.config.recipe import compute_dtype_of
 from hf_clm.config.training import ClmTrainingArguments
 from hf_clm.errors import UserError
 from hf_clm.model.anatomy import context_length, language_model
+from hf_clm.model.chat_format import PLAIN_TEXT, ChatFormat, stop_ids_in
 from hf_clm.model.undisturbed import undisturbed
 from hf_clm.system import console, ranks
 from hf_clm.system.device import device_at
@@ -33,8 +33,8 @@ SAMPLES_FILE = "samples.jsonl"
 class SampleCallback(TrainerCallback):
     """Continues `prompts` at each evaluation and at the end, to the console, samples.jsonl and `state.samples`.
 
-    With `chat`, a prompt is a user's turn. Every rank generates, as sharded weights require, and always with the same
-    draws, so that samples differ only by what the model has learned.
+    With `chat`, a prompt is a user's turn, in the format that the model is trained in. Every rank generates, as sharded
+    weights require, and always with the same draws, so that samples differ only by what the model has learned.
     """
 
     def __init__(self, prompts: Sequence[str], max_new_tokens: int = 64, chat: bool = False) -> None:
@@ -82,7 +82,7 @@ class SampleCallback(TrainerCallback):
     def _continue(
         self, prompt: str, *, model: nn.Module, tokenizer: PreTrainedTokenizerBase, args: TrainingArguments
     ) -> str:
-        ids, new_tokens = self._fit_into_context(self._encode(prompt, tokenizer), model)
+        ids, new_tokens = self._fit_into_context(self._encode(prompt, model, tokenizer), model)
         inputs = torch.tensor([ids], device=args.device)
         device_at(args.device).seed(0)
         try:
@@ -103,17 +103,16 @@ class SampleCallback(TrainerCallback):
             return " [the model's output is not finite]"
         # The model's vocabulary may be larger than the tokenizer's.
         known_ids = [token for token in output[0].tolist() if token < len(tokenizer)]
+        if self.chat and known_ids[-1] in stop_ids_in(language_model(model).generation_config):
+            known_ids.pop()  # decoding would skip it only if it is a special token
         # Decoded alone, the new tokens would lose a leading space in some tokenizers.
         whole = tokenizer.decode(known_ids, skip_special_tokens=True)
         beginning = tokenizer.decode(ids, skip_special_tokens=True)
         return str(whole[len(beginning) :])
 
-    def _encode(self, prompt: str, tokenizer: PreTrainedTokenizerBase) -> list[int]:
-        if self.chat:
-            turn = [{"role": "user", "content": prompt}]
-            encoding = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=True)
-            return cast(BatchEncoding, encoding)["input_ids"]
-        if ids := tokenizer(prompt)["input_ids"]:
+    def _encode(self, prompt: str, model: nn.Module, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+        chat_format = (ChatFormat.of(model) or ChatFormat()) if self.chat else PLAIN_TEXT
+        if ids := chat_format.prompt_ids([{"role": "user", "content": prompt}], tokenizer):
             return ids
         return [tokenizer.bos_token_id or tokenizer.eos_token_id or 0]
 

@@ -19,7 +19,7 @@ from hf_clm.system.types import Json
 
 _WEIGHTS_ALONE = "To use its weights alone, give it as model_name_or_path."
 # Two optimizers of one kind may differ in having these keys in their groups.
-_OPTIONAL_GROUP_KEYS = {"initial_lr", "param_names", "decoupled_weight_decay"}
+_OPTIONAL_GROUP_KEYS = {"initial_lr", "param_names", "decoupled_weight_decay", "embeddings"}
 
 # An optimizer's settings for some of its parameters, as a state dict has them.
 _Group: TypeAlias = dict[str, Any]
@@ -101,8 +101,9 @@ def _regrouped(
             our_state[number] = saved["state"][saved_number]
 
     _note_changed_settings(before=saved_groups[0], now=our_groups[0])
-    # The schedule goes on from the saved rate.
-    return {"state": our_state, "param_groups": [{**group, "lr": saved_groups[0]["lr"]} for group in our_groups]}
+    # The schedule goes on from the saved rate. That is not the rate of a group under embedding_learning_rate.
+    groups = [group if group.get("embeddings") else {**group, "lr": saved_groups[0]["lr"]} for group in our_groups]
+    return {"state": our_state, "param_groups": groups}
 
 
 def _sizes(groups: list[_Group]) -> list[int]:

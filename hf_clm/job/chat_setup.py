@@ -1,9 +1,42 @@
-"""Making a run's model one that can be talked to."""
+"""Making a run's model one that can be talked to: in the format of its training, and up to the end of its turn."""
 
 from torch import nn
 
+from hf_clm.config.arguments import DataArguments
+from hf_clm.config.prompt_format import PromptFormat
+from hf_clm.config.row_shapes import INSTRUCTION, MESSAGES, PROMPT, SYSTEM
 from hf_clm.job.job import Job
+from hf_clm.model.anatomy import language_model
+from hf_clm.model.chat_format import PLAIN_TEXT, ChatFormat, add_stop_ids
+from hf_clm.model.chat_template import stop_token_ids
 
 
 def prepare(job: Job, model: nn.Module) -> None:
     """It changes the model's generation config, which every sample, checkpoint and export then has."""
+    base, tokenizer = language_model(model), job.model.tokenizer
+    chat_format = _format_of(job)
+    if chat_format is None or tokenizer is None or not base.can_generate():
+        return
+    chat_format.store_in(base.generation_config)
+    if chat_format.has_turns:
+        add_stop_ids(base.generation_config, stop_token_ids(tokenizer))
+
+
+def _format_of(job: Job) -> ChatFormat | None:
+    """None for a run on plain text, which leaves the model's as it is."""
+    options = job.settings.data
+    kinds = {source["column"] for source in job.data.ledger.get("train", {}).get("sources", [])}
+    if options.prompt_format and MESSAGES not in kinds:
+        return ChatFormat(prompt_format=options.prompt_format, message_field=_message_field(options))
+    if kinds & {MESSAGES, INSTRUCTION, PROMPT} or job.model.options.chat_template:
+        return ChatFormat(chat_template_kwargs=options.chat_template_kwargs or {})
+    return PLAIN_TEXT if PROMPT in kinds else None
+
+
+def _message_field(options: DataArguments) -> str:
+    """The field of the instruction or the prompt, under our name or the rows' own. Failing that, the first."""
+    fields = PromptFormat.parse(options.prompt_format or "").fields
+    renamed = options.columns or {}
+    candidates = [INSTRUCTION, PROMPT, renamed.get(INSTRUCTION), renamed.get(PROMPT)]
+    candidates += [field for field in fields if field != SYSTEM]
+    return next((field for field in candidates if field and field in fields), PROMPT)

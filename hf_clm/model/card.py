@@ -11,8 +11,11 @@ import torch
 from huggingface_hub import ModelCard, ModelCardData
 from torch import nn
 
+from hf_clm.model import quantization
 from hf_clm.model.adapter_facts import adapter_methods, base_parameter_count, describe_adapters
 from hf_clm.model.anatomy import language_model, parameter_count
+from hf_clm.model.chat_format import ChatFormat
+from hf_clm.model.chat_template.rendering import DATE_VARIABLE
 from hf_clm.model.origin import ModelOrigin
 from hf_clm.system.console import plural
 from hf_clm.system.metric_names import public_names
@@ -48,7 +51,7 @@ def model_card(model: nn.Module, origin: ModelOrigin, training: TrainingFacts, *
         base_model=_base_on_the_hub(origin),
         library_name="peft" if adapters_alone else "transformers",
         pipeline_tag="text-generation",
-        tags=["hf-clm", *(method.lower() for method in adapter_methods(model))],
+        tags=_tags(model),
     )
     summary = _model_rows(model, origin, adapters_alone=adapters_alone) | _progress_and_data_rows(training)
     recipe = {**training.optimizer_and_schedule, **_settings_rows(training)}
@@ -60,8 +63,31 @@ def model_card(model: nn.Module, origin: ModelOrigin, training: TrainingFacts, *
         summary=_escaped_rows(summary),
         recipe=_escaped_rows(recipe),
         scores=_escaped_rows(_score_rows(training)),
+        usage=_usage(model, adapters_alone=adapters_alone),
     )
     return card.content
+
+
+def _tags(model: nn.Module) -> list[str]:
+    tags = ["hf-clm", *(method.lower() for method in adapter_methods(model))]
+    if adapter_methods(model) and quantization.describe(model):
+        tags.append("qlora")
+    return tags
+
+
+def _usage(model: nn.Module, *, adapters_alone: bool) -> dict[str, str | bool] | None:
+    """For the card's example of a chat. Its texts are Python literals of one line, which cannot end a block of code."""
+    chat_format = ChatFormat.of(model)
+    if chat_format is None:
+        return None
+    usage: dict[str, str | bool] = {"adapters_alone": adapters_alone}
+    if not chat_format.has_turns:
+        usage["prompt"] = repr(chat_format.prompt_text("Hello!"))
+    elif chat_format.chat_template_kwargs:
+        variables = chat_format.chat_template_kwargs
+        # The fixed date is no variable, and as one it would hide the template's clock.
+        usage["variables"] = repr({name: value for name, value in variables.items() if name != DATE_VARIABLE})
+    return usage
 
 
 def _escaped(text: str) -> str:
@@ -94,6 +120,9 @@ def _model_rows(model: nn.Module, origin: ModelOrigin, *, adapters_alone: bool) 
         rows["Architecture"] += " without the adapters"
         where = "saved alone, to be loaded onto the base model" if adapters_alone else "merged into these weights"
         rows["Adapters"] = f"{describe_adapters(model)}; {trained:,} trained parameters, {where}"
+        if layers := quantization.describe(model):
+            kept = "" if adapters_alone else ", whose values these weights hold dequantized"
+            rows["Quantization"] = f"QLoRA: the adapters were trained on {layers}{kept}"
     elif trained != size:
         rows["Architecture"] += f", of which {trained:,} were trained"
     return rows

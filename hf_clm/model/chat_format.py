@@ -1,12 +1,15 @@
 """How a trained model is talked to, and where its turn ends. Its generation config holds both."""
 
-import re
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from typing import cast
 
 from torch import nn
-from transformers import GenerationConfig
+from transformers import BatchEncoding, GenerationConfig, PreTrainedTokenizerBase
 
-from hf_clm.errors import UserError
+from hf_clm.config.prompt_format import PromptFormat
+from hf_clm.config.row_shapes import SYSTEM
+from hf_clm.errors import UserError, first_line
 from hf_clm.model.anatomy import language_model
 from hf_clm.system import internals
 from hf_clm.system.types import JsonObject
@@ -16,11 +19,11 @@ _KEY = "hf_clm_chat_format"  # in generation_config.json, where transformers kee
 
 @dataclass(frozen=True)
 class ChatFormat:
-    """Its fields are a stored format."""
+    """The tokenizer's chat template, or a `prompt_format` in its place. The fields are a stored format."""
 
-    # In place of the tokenizer's chat template. Its fields are {message}, and perhaps {system}.
-    prompt_format: str | None = None
     chat_template_kwargs: JsonObject = field(default_factory=dict)
+    prompt_format: str | None = None
+    message_field: str | None = None  # the field of prompt_format that takes the user's message
 
     @classmethod
     def of(cls, model: nn.Module) -> "ChatFormat | None":
@@ -29,23 +32,49 @@ class ChatFormat:
 
     @classmethod
     def stored_in(cls, config: GenerationConfig | None) -> "ChatFormat | None":
-        stored = getattr(config, _KEY, None)
-        if stored is None:
-            return None
-        match stored:
-            case {"prompt_format": str() | None as prompt_format, "chat_template_kwargs": dict() as variables}:
-                return cls(prompt_format=prompt_format, chat_template_kwargs=variables)
+        match getattr(config, _KEY, None):
+            case None:
+                return None
+            case {"chat_template_kwargs": dict(variables), "prompt_format": None}:
+                return cls(chat_template_kwargs=variables)
+            case {"prompt_format": str(prompt_format), "message_field": str(message_field)}:
+                return cls(prompt_format=prompt_format, message_field=message_field)
         raise UserError(f"{_KEY} in the model's generation_config.json is damaged. Remove it.")
 
     def store_in(self, config: GenerationConfig) -> None:
         setattr(config, _KEY, asdict(self))
         internals.keep_custom_entries(config)
 
-    def prompt_for(self, message: str, system: str | None = None) -> str:
-        """For a format with a `prompt_format`. This does not use str.format, which would also read attributes."""
-        assert self.prompt_format is not None
-        values = {"{message}": message, "{system}": system or "", "{{": "{", "}}": "}"}
-        return re.sub(r"\{\{|\}\}|\{message\}|\{system\}", lambda match: values[match.group()], self.prompt_format)
+    @property
+    def has_turns(self) -> bool:
+        """A prompt_format has room for one message, and for no earlier ones."""
+        return self.prompt_format is None
+
+    @property
+    def takes_system_prompt(self) -> bool:
+        return self.prompt_format is None or SYSTEM in PromptFormat.parse(self.prompt_format).fields
+
+    def prompt_text(self, message: str, system: str = "") -> str:
+        """For a format without turns. Its other fields stay empty."""
+        assert self.prompt_format is not None and self.message_field is not None
+        parsed = PromptFormat.parse(self.prompt_format)
+        return parsed.filled(dict.fromkeys(parsed.fields, "") | {SYSTEM: system, self.message_field: message})
+
+    def prompt_ids(self, turns: Sequence[JsonObject], tokenizer: PreTrainedTokenizerBase) -> list[int]:
+        """What the model reads before it answers the last of `turns`."""
+        if not self.has_turns:
+            system = turns[0]["content"] if turns[0]["role"] == "system" else ""
+            return tokenizer(self.prompt_text(turns[-1]["content"], system))["input_ids"]
+        try:
+            encoding = tokenizer.apply_chat_template(
+                list(turns), add_generation_prompt=True, return_dict=True, **self.chat_template_kwargs
+            )
+        except Exception as error:  # a template may raise anything
+            raise UserError(f"the chat template rejects these messages: {first_line(error)}.") from error
+        return cast(BatchEncoding, encoding)["input_ids"]
+
+
+PLAIN_TEXT = ChatFormat(prompt_format="{prompt}", message_field="prompt")  # the model continues the message itself
 
 
 def stop_ids_in(config: GenerationConfig) -> list[int]:
@@ -55,7 +84,7 @@ def stop_ids_in(config: GenerationConfig) -> list[int]:
     return [ids] if isinstance(ids, int) else list(ids)
 
 
-def add_stop_ids(config: GenerationConfig, ids: list[int]) -> None:
+def add_stop_ids(config: GenerationConfig, ids: Sequence[int]) -> None:
     had = stop_ids_in(config)
     if new := [token for token in dict.fromkeys(ids) if token not in had]:
         config.eos_token_id = [*had, *new]
