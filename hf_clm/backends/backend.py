@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from transformers import TrainingArguments
 
 from hf_clm.config import accelerate_launch
+from hf_clm.errors import raise_all
+from hf_clm.model import quantization
 from hf_clm.system import internals
 
 
@@ -80,8 +82,16 @@ class Backend(ABC):
         """The names of classes that the model must have."""
         return []
 
-    def prepare_model(self, model: nn.Module) -> None:  # noqa: B027
+    def prepare_model(self, model: nn.Module) -> None:
         """Before anything has wrapped the model."""
+        if quantization.quantized_layers(model):
+            raise_all(self.problems_with_quantized_weights())
+            quantization.keep_weights_unchanged(model)
+
+    def problems_with_quantized_weights(self) -> list[str]:
+        if not self.sharding.weights:
+            return []
+        return [f"{self.name} cannot shard quantized weights. Use DDP or ZeRO-2, or an unquantized model."]
 
     def adjust_accelerator(self, accelerator: Accelerator) -> None:  # noqa: B027
         """Before it has prepared anything."""

@@ -57,6 +57,7 @@ class Fsdp(Backend):
 
     def prepare_model(self, model: nn.Module) -> None:
         """With modules_to_save on a tied head, accelerate sees no tie, and FSDP refuses the one hidden inside."""
+        super().prepare_model(model)
         base = language_model(model)
         if base is model or has_tied_head(model):
             return

@@ -109,10 +109,18 @@ def compute_in(model: nn.Module, dtype: torch.dtype) -> None:
 
 
 def keep_weights_unchanged(model: nn.Module) -> None:
-    """On a CPU with AVX512-BF16, evaluating would repack each 4-bit weight for good, and round its scales."""
+    """Guard the quantized weights against two things that the libraries do to them on a CPU."""
     for layer in quantized_layers(model).values():
-        if is_4bit(layer):
+        if is_4bit(layer):  # with AVX512-BF16, evaluating would repack the weight for good, and round its scales
             layer.support_avx512bf16_for_cpu = False
+        else:
+            layer.register_forward_pre_hook(_restore_scales)
+
+
+def _restore_scales(layer: "Linear8bitLt", inputs: object) -> None:
+    """DoRA replaces the weight by a copy without scales, which the layer's forward would then take for its own."""
+    if layer.weight.SCB is None and layer.weight.CB is not None:
+        layer.weight.SCB = layer.state.SCB
 
 
 def dequantized_weight(layer: QuantizedLayer) -> Tensor:
