@@ -81,15 +81,21 @@ def test_it_trains_as_peft_does_in_a_plain_loop_and_ends_with_a_plain_model(base
     model = quantized(base, theirs)
     set_seed(42)
     model = peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=8, target_modules="all-linear"))
-    support.plain_loop(model, rows, batch=2, accumulation=2, epochs=2, rate=1e-2)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, betas=(0.9, 0.98), eps=1e-6, weight_decay=0.01)
+    for ids in torch.tensor(rows * 2).split(4):
+        model.train()(ids, labels=ids).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
 
     hf_clm.train(
         model=base, train_file=support.write_jsonl("rows.jsonl", rows), output_dir="out", lora_r=4, use_cpu=True,
         per_device_train_batch_size=2, global_batch_size=4, num_train_epochs=2, learning_rate=1e-2, seed=42,
-        train_sampling_strategy="sequential", eval_strategy="no", **ours,
+        train_sampling_strategy="sequential", lr_scheduler_type="constant", adam_epsilon=1e-6, eval_strategy="no",
+        **ours,
     )  # fmt: skip
 
-    assert support.distance(adapter_weights("out/adapter"), peft.get_peft_model_state_dict(model)) < 1e-4
+    assert support.distance(adapter_weights("out/adapter"), peft.get_peft_model_state_dict(model)) < 1e-5
     assert_same("out", peft.PeftModel.from_pretrained(quantized(base, theirs), "out/epoch-2"))
     assert "quantization_config" not in support.read("out", "config.json")
     assert {name: (each.shape, each.dtype) for name, each in support.weights("out").items()} == {
