@@ -22,7 +22,7 @@ from hf_clm.config.recipe import compute_dtype_of
 from hf_clm.config.training import ClmTrainingArguments
 from hf_clm.errors import UserError
 from hf_clm.model.anatomy import context_length, language_model
-from hf_clm.model.chat_format import PLAIN_TEXT, ChatFormat, stop_ids_in
+from hf_clm.model.chat_format import ChatFormat, stop_ids_in
 from hf_clm.model.undisturbed import undisturbed
 from hf_clm.system import console, ranks
 from hf_clm.system.device import device_at
@@ -111,10 +111,12 @@ class SampleCallback(TrainerCallback):
         return str(whole[len(beginning) :])
 
     def _encode(self, prompt: str, model: nn.Module, tokenizer: PreTrainedTokenizerBase) -> list[int]:
-        chat_format = (ChatFormat.of(model) or ChatFormat()) if self.chat else PLAIN_TEXT
-        if ids := chat_format.prompt_ids([{"role": "user", "content": prompt}], tokenizer):
-            return ids
-        return [tokenizer.bos_token_id or tokenizer.eos_token_id or 0]
+        if self.chat:
+            chat_format = ChatFormat.of(model) or ChatFormat()
+            ids = chat_format.prompt_ids([{"role": "user", "content": prompt}], tokenizer)
+        else:
+            ids = tokenizer(prompt)["input_ids"]
+        return ids or [tokenizer.bos_token_id or tokenizer.eos_token_id or 0]
 
     def _fit_into_context(self, ids: list[int], model: nn.Module) -> tuple[list[int], int]:
         """The end of the prompt, and how many tokens may follow it. A long prompt yields up to half the context."""

@@ -31,6 +31,8 @@ class Session:
         self.context = context_length(language_model(chat.model).config) or sys.maxsize
         self.opening: list[JsonObject] = [{"role": "system", "content": system}] if system else []
         self.history: list[JsonObject] = []
+        # A template that refuses the system prompt says so now, and not after each message.
+        chat.format.prompt_ids([*self.opening, {"role": "user", "content": "Hello"}], chat.tokenizer)
 
     def run(self) -> None:
         _tolerate_any_character()
@@ -40,7 +42,12 @@ class Session:
             if message.strip() == _CLEAR:
                 self.history.clear()
             elif message.strip():
-                self._reply_to(message)
+                try:
+                    self._reply_to(message)
+                except UserError as error:
+                    if not sys.stdin.isatty():  # later answers could not be matched to their messages
+                        raise
+                    _tell(f"note: {error}")
             if closed_output.is_closed():
                 return
 
@@ -48,13 +55,9 @@ class Session:
         asking = {"role": "user", "content": message}
         ids = self._prompt_that_fits(asking)
         if len(ids) >= self.context:
-            problem = (
+            raise UserError(
                 f"this message makes {len(ids):,} tokens, and the model's context holds {self.context:,}. Shorten it."
             )
-            if not sys.stdin.isatty():  # later answers could not be matched to their messages
-                raise UserError(problem)
-            _tell(f"note: {problem}")
-            return
         answer = self._answer(ids)
         if self.chat.format.has_turns and answer:
             self.history += [asking, {"role": "assistant", "content": answer}]

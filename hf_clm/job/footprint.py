@@ -27,7 +27,10 @@ def _inputs(job: Job) -> dict[Path, str]:
         ("tokenizer_name", options.tokenizer_name),
         ("model_name_or_path", options.model_name_or_path),
         ("model_name_or_path", job.model.adapter),
+        ("adapter_name_or_path", str(job.model.continued.folder) if job.model.continued else None),
     ]
+    if isinstance(peft_config := job.settings.get("peft_config"), str):
+        locations.append(("peft_config", peft_config))
     if job.objects.model is not None:
         locations.append(("the model", job.model.config.name_or_path))
 

@@ -16,6 +16,7 @@ from hf_clm.model.adapter_facts import adapter_methods, base_parameter_count, de
 from hf_clm.model.anatomy import language_model, parameter_count
 from hf_clm.model.chat_format import ChatFormat
 from hf_clm.model.chat_template.rendering import DATE_VARIABLE
+from hf_clm.model.new_tokens import listed
 from hf_clm.model.origin import ModelOrigin
 from hf_clm.system.console import plural
 from hf_clm.system.metric_names import public_names
@@ -125,6 +126,8 @@ def _model_rows(model: nn.Module, origin: ModelOrigin, *, adapters_alone: bool) 
             rows["Quantization"] = f"QLoRA: the adapters were trained on {layers}{kept}"
     elif trained != size:
         rows["Architecture"] += f", of which {trained:,} were trained"
+    if origin.added_tokens:
+        rows["New tokens"] = listed(origin.added_tokens)
     return rows
 
 
@@ -134,6 +137,8 @@ def _describe_origin(origin: ModelOrigin) -> str:
     text = origin.base_name or "a model object without a name"
     if origin.earlier_adapter:
         text += f", with the adapter {origin.earlier_adapter.folder} merged in"
+    if origin.continued_adapter:
+        text += f", continuing the adapter {origin.continued_adapter}"
     return text
 
 

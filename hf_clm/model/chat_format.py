@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from typing import cast
 
 from torch import nn
-from transformers import BatchEncoding, GenerationConfig, PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from hf_clm.config.prompt_format import PromptFormat
 from hf_clm.config.row_shapes import SYSTEM
-from hf_clm.errors import UserError, first_line
+from hf_clm.errors import UserError
 from hf_clm.model.anatomy import language_model
+from hf_clm.model.chat_template import template_of
+from hf_clm.model.chat_template.rendering import Chat, check_variables
 from hf_clm.system import internals
 from hf_clm.system.types import JsonObject
 
@@ -58,20 +59,23 @@ class ChatFormat:
         """For a format without turns. Its other fields stay empty."""
         assert self.prompt_format is not None and self.message_field is not None
         parsed = PromptFormat.parse(self.prompt_format)
-        return parsed.filled(dict.fromkeys(parsed.fields, "") | {SYSTEM: system, self.message_field: message})
+        text = parsed.filled(dict.fromkeys(parsed.fields, "") | {SYSTEM: system, self.message_field: message})
+        return text.rstrip(" ")  # in training, a last space was part of the answer's first token
 
     def prompt_ids(self, turns: Sequence[JsonObject], tokenizer: PreTrainedTokenizerBase) -> list[int]:
         """What the model reads before it answers the last of `turns`."""
         if not self.has_turns:
             system = turns[0]["content"] if turns[0]["role"] == "system" else ""
-            return tokenizer(self.prompt_text(turns[-1]["content"], system))["input_ids"]
+            ids = tokenizer.encode(self.prompt_text(turns[-1]["content"], system))
+            # Some tokenizers end every text, and the model would then begin another.
+            return ids[:-1] if len(ids) > 1 and ids[-1] == tokenizer.eos_token_id else ids
+        variables = self.chat_template_kwargs
         try:
-            encoding = tokenizer.apply_chat_template(
-                list(turns), add_generation_prompt=True, return_dict=True, **self.chat_template_kwargs
-            )
-        except Exception as error:  # a template may raise anything
-            raise UserError(f"the chat template rejects these messages: {first_line(error)}.") from error
-        return cast(BatchEncoding, encoding)["input_ids"]
+            check_variables(variables)
+            text = template_of(tokenizer, variables).prompt(Chat(list(turns), tools=None, variables=variables))
+        except ValueError as error:
+            raise UserError(str(error)) from error
+        return tokenizer.encode(text, add_special_tokens=False)
 
 
 PLAIN_TEXT = ChatFormat(prompt_format="{prompt}", message_field="prompt")  # the model continues the message itself

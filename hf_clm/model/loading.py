@@ -1,6 +1,5 @@
 """A model's config and weights: from the hub, from a folder, or from scratch."""
 
-import copy
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TypeAlias, cast
@@ -25,7 +24,6 @@ from hf_clm.config.recipe import compute_dtype_of
 from hf_clm.errors import UserError, first_line, suggestion
 from hf_clm.model import flax, overrides, quantization
 from hf_clm.model.hub_options import HubOptions, expand_home, hub_options
-from hf_clm.model.skeleton import empty_model
 from hf_clm.system import console
 
 _LONGEST_QUOTED_ERROR = 120  # characters
@@ -159,14 +157,12 @@ def load_model(
     config: PreTrainedConfig,
     seed: int,
     *,
-    skeleton: nn.Module | None = None,
-    args: TrainingArguments | None = None,
+    skeleton: nn.Module | None,
+    args: TrainingArguments,
 ) -> PreTrainedModel:
-    """A quantized model needs the `skeleton` with its adapters, and the `args` for their device and precision."""
+    """Only a quantized model has a `skeleton`, with its adapters, and takes a device and a precision from `args`."""
     name = options.model_name_or_path
-    if quantization.bits_of(options, config) and (skeleton is None or args is None):  # until Blueprint passes them
-        skeleton, args = empty_model(copy.deepcopy(config), weight_dtype(options, config)), TrainingArguments()
-    quantizing = quantization.loading_keywords(options, config, skeleton, args)
+    quantizing = {} if skeleton is None else quantization.loading_keywords(options, config, skeleton, args)
     set_seed(seed)
     try:
         model = _build_and_fill(options, config, quantizing)
@@ -217,14 +213,3 @@ def _warn_of_unmatched_weights(model_name: str, loading_info: _LoadingInfo) -> N
         names = sorted(name for name in loading_info[key] if not name.endswith(_OLD_MASK_BUFFERS))
         if names:
             console.warn(f"{console.plural(len(names), 'weight')} of {model_name} {consequence}, such as {names[0]}.")
-
-
-def grow_embeddings(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, seed: int) -> bool:
-    """Give the model a row for each of the tokenizer's tokens. Returns whether it had to grow."""
-    size = model.config.get_text_config().vocab_size
-    if tokenizer is None or len(tokenizer) <= size:
-        return False
-    set_seed(seed)
-    model.resize_token_embeddings(len(tokenizer))
-    console.note(f"the embeddings grow from {size:,} to {len(tokenizer):,} rows, to fit the tokenizer.")
-    return True

@@ -45,8 +45,6 @@ def loading_keywords(
     options: ModelArguments, config: PreTrainedConfig, skeleton: nn.Module, args: TrainingArguments
 ) -> dict[str, object]:
     """For from_pretrained, which then quantizes each layer as it arrives on this rank's device."""
-    if bits_of(options, config) is None:
-        return {}
     keywords: dict[str, object] = {"device_map": {"": args.device}}
     if stored_bits(config) is None:
         keywords["quantization_config"] = BitsAndBytesConfig(
