@@ -17,6 +17,7 @@ LEARNING_RATE = "learning_rate"
 GLOBAL_BATCH = "global batch"
 DATA = "training data"
 COMMITS = "hub commits"
+CHAT_RULES = "chat rules"  # Of a stream of chats; see SourceTokens.streamed_chat_rules.
 # The names of a user's own trainer class, loss, collator and optimizer. A run without any has no such key.
 EXTENSIONS = "extensions"
 
@@ -117,7 +118,8 @@ def as_json(identity: JsonObject) -> JsonObject:
 
 def digest(identity: Mapping[str, Json]) -> str:
     """What names a default run folder. Commits stay out, so that a moved branch leads to the same run."""
-    return disk.digest_of({key: value for key, value in identity.items() if key != COMMITS})[:8]
+    left_out = (COMMITS, CHAT_RULES)  # Released runs lack the chat rules, and keep their folders.
+    return disk.digest_of({key: value for key, value in identity.items() if key not in left_out})[:8]
 
 
 def differences(before: Mapping[str, Json], now: Mapping[str, Json]) -> dict[str, str]:

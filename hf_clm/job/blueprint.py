@@ -72,8 +72,12 @@ class Blueprint:
         else:
             with _sharded_only_if(self._is_sharded_as_it_loads(backend)):
                 model = ranks.run_and_share(lambda: self._load_weights(backend, seed))
-            name = self.options.model_name_or_path
-            origin = dataclasses.replace(ModelOrigin.of(model), base_name=name, loaded_by_us=True)
+            origin = dataclasses.replace(
+                ModelOrigin.of(model),
+                base_name=self.options.model_name_or_path,
+                loaded_by_us=True,
+                router_logits_turned_on=self.options.router_aux_loss_coef is not None,
+            )
         with _sharded_only_if(internals.is_partitioned(model)):
             loaded = self._made_ready_to_train(model, origin, seed)
         remember_origin(loaded.model, loaded.origin)

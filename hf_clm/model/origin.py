@@ -29,6 +29,8 @@ class ModelOrigin:
     loaded_by_us: bool = False
     # Trainer turns the config's use_cache off, and exports must have the model's own setting.
     use_cache: bool = True
+    # The run has turned the config's output_router_logits on for its loss, and generating needs it off.
+    router_logits_turned_on: bool = False
     embeddings_grown: bool = False
     earlier_adapter: EarlierAdapter | None = None
     continued_adapter: str | None = None  # the name of the saved adapter that the model's adapters began as
