@@ -37,6 +37,7 @@ def identity_of(sources: Sequence[Source], corpora: Sequence[Corpus], tokens: So
         "isolate_documents": options.isolate_documents,
         "streaming": options.streaming,
         "max_train_samples": options.max_train_samples,
+        **tokens.streamed_chat_rules(sources),
     }
     if any(packing.too_long != SPLIT for packing in packings):  # Runs that split have never had this key.
         identity["too_long"] = _one_or_all([packing.too_long for packing in packings])
@@ -49,7 +50,7 @@ def _describe_stored(corpus: Corpus) -> str:
 
 def _describe_streamed(source: Source, tokens: SourceTokens) -> str:
     input_digests = [item.sampled_digest() for item in source.inputs]
-    return disk.digest_of([tokens.encoder(source).token_rules(), input_digests])
+    return disk.digest_of([tokens.streamed_token_rules(source), input_digests])
 
 
 def _one_or_all(values: list[Value]) -> Value | list[Value]:

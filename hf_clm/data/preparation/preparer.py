@@ -39,6 +39,7 @@ class Data:
     evaluation: dict[str, Samples]  # By name.
     ledger: Ledger
     identity: JsonObject  # All that decides the training samples. It is empty if the run does not train.
+    trains_on_chats: bool = False  # Whether any training rows go through the chat template.
 
     @property
     def eval_dataset(self) -> Samples | dict[str, Samples] | None:
@@ -140,6 +141,7 @@ class Preparation:
             evaluation={each.account.name: each.samples for each in evaluation},
             ledger=ledger.combine(train=train_accounts, evaluation=[each.account for each in evaluation]),
             identity=identity_of(sources.train, train_corpora, self._tokens) if trains else {},
+            trains_on_chats=trains and any(self._tokens.holds_chats(source) for source in sources.train),
         )
 
     def _packing(self, source: Source) -> Packing:
