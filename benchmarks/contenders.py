@@ -1,5 +1,6 @@
 """One training run of one contender. All get the same rows in the same order."""
 
+import dataclasses
 import json
 import tempfile
 import time
@@ -9,13 +10,20 @@ from pathlib import Path
 import numpy as np
 import psutil
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, Trainer, TrainingArguments
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    BitsAndBytesConfig,
+    PreTrainedModel,
+    Trainer,
+    TrainingArguments,
+)
 
 import hf_clm
 from benchmarks import real_data
 from benchmarks.harness import peak_resident_bytes
 from benchmarks.real_data import Row
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import WITH_MICRO_BATCH, WORKLOADS, Workload
 from hf_clm.callbacks.stopwatch import StopwatchCallback
 from hf_clm.model.anatomy import flops_per_token
 from hf_clm.speed import startup_check
@@ -48,6 +56,10 @@ def run(
         **shared,
     }
     global_batch = _global_batch(settings)
+    contender, _, micro_batch = contender.partition(WITH_MICRO_BATCH)
+    if micro_batch:
+        settings |= _in_micro_batches(int(micro_batch), global_batch)
+        workload = dataclasses.replace(workload, merged=int(micro_batch))
     rows = _rows(workload, (steps + 1) * global_batch, chats)
     check_seconds = _time_the_startup_check()
     with tempfile.TemporaryDirectory() as folder:
@@ -71,6 +83,12 @@ def run(
 
 def _global_batch(settings: JsonObject) -> int:
     return settings["per_device_train_batch_size"] * settings["gradient_accumulation_steps"]
+
+
+def _in_micro_batches(size: int, global_batch: int) -> JsonObject:
+    if global_batch % size:
+        raise ValueError(f"micro-batches of {size} do not make a global batch of {global_batch}")
+    return {"per_device_train_batch_size": size, "gradient_accumulation_steps": global_batch // size}
 
 
 def _time_the_startup_check() -> list[float]:
@@ -115,7 +133,7 @@ def _rows(workload: Workload, count: int, chats: str | None) -> list[Row]:
 def _model(workload: Workload) -> PreTrainedModel:
     if not workload.pretrained:
         return AutoModelForCausalLM.from_config(AutoConfig.for_model(workload.model_type, **workload.config))
-    model = AutoModelForCausalLM.from_pretrained(workload.pretrained, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(workload.pretrained, dtype=torch.float32, **_quantizing(workload))
     if not workload.lora_rank:
         return model
     from peft import LoraConfig, get_peft_model
@@ -123,6 +141,19 @@ def _model(workload: Workload) -> PreTrainedModel:
     rank = workload.lora_rank
     config = LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear")
     return get_peft_model(model, config)
+
+
+def _quantizing(workload: Workload) -> dict[str, object]:
+    """It computes in bfloat16 only where that is fast: on a CPU without it, a matmul takes ten times as long."""
+    if not workload.bits:
+        return {}
+    settings = BitsAndBytesConfig(
+        load_in_4bit=workload.bits == 4,
+        load_in_8bit=workload.bits == 8,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_compute_dtype=torch.bfloat16 if DEVICE.bf16 else torch.float32,
+    )
+    return {"quantization_config": settings, "device_map": {"": DEVICE.place}}
 
 
 def _train_ours(
@@ -135,6 +166,8 @@ def _train_ours(
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     if workload.pretrained:
         settings = {**settings, "model_name_or_path": workload.pretrained, "lora_r": workload.lora_rank}
+        if workload.bits:
+            settings[f"load_in_{workload.bits}bit"] = True
     else:
         settings = {
             **settings,
@@ -179,10 +212,11 @@ def _train_peer(
     if contender != "stock Trainer":
         settings["logging_nan_inf_filter"] = False  # It waits for the device after each micro-batch.
         if GPU:
-            settings["gradient_accumulation_steps"] = _global_batch(settings) // workload.merged
-            settings["per_device_train_batch_size"] = workload.merged
+            settings |= _in_micro_batches(workload.merged, _global_batch(settings))
     if contender.startswith("TRL"):
         settings["padding_free"] = contender == "TRL, padding_free"
+        if not GPU:  # By default TRL pads to a multiple of 128, which only cuDNN gains by.
+            settings["pad_to_multiple_of"] = None
         trainer = _trl_trainer(workload, rows, settings, stopwatch=stopwatch)
     else:
         args = TrainingArguments(

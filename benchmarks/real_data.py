@@ -31,7 +31,7 @@ def packed_text(model: str, count: int, block: int) -> list[Row]:
     return [{"input_ids": ids[start : start + block]} for start in range(0, count * block, block)]
 
 
-def _library_chats() -> list[Conversation]:
+def library_chats() -> list[Conversation]:
     """A user asks for a function by its docstring, and the assistant answers with its code."""
     chats = []
     for module, text in _modules():
@@ -52,7 +52,7 @@ def chats(model: str, count: int, longest: int, file: str | None) -> list[Row]:
     """In the model's own template, with labels on the last answer. `file` has JSON Lines with `messages`."""
     tokenizer = AutoTokenizer.from_pretrained(model)
     lines = Path(file).read_text(encoding="utf-8").splitlines() if file else []
-    conversations = [json.loads(line)["messages"] for line in lines] or _library_chats()
+    conversations = [json.loads(line)["messages"] for line in lines] or library_chats()
 
     def encoded(messages: Conversation) -> Row:
         ids = tokenizer.apply_chat_template(messages, return_dict=True)["input_ids"]

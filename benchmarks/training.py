@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 
 from benchmarks import harness
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WITH_MICRO_BATCH, WORKLOADS
 from hf_clm.system.types import JsonObject
 
 OURS = "hf-clm"
@@ -14,7 +14,9 @@ STOCK = "stock Trainer"
 LEGACY = "legacy loop"
 # Each with the module that it needs.
 PEERS = {"Trainer, compiled": "torch", "Trainer, Liger": "liger_kernel", "TRL": "trl", "TRL, padding_free": "trl"}
-GPU_WORKLOADS = ["gpt2", "gpt2-no-dropout", "gptj", "llama1b", "smol-lora", "smol-full"]
+GPU_WORKLOADS = ["gpt2", "gpt2-no-dropout", "gptj", "llama1b", "smol-lora", "smol-qlora", "smol-full"]
+# On a CPU, smaller micro-batches of chats have less padding and take less memory. TRL is fastest with one chat in each.
+SMALL_MICRO_BATCHES = [f"TRL{WITH_MICRO_BATCH}1", f"{OURS}{WITH_MICRO_BATCH}2"]
 GIB = 2**30
 # For each contender, what `contenders.run` has measured, or an "error".
 Results = dict[str, JsonObject]
@@ -25,12 +27,12 @@ def _parse_options() -> argparse.Namespace:
     add = parser.add_argument
     add("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
     add("--peers", action="store_true", help="add the compiled Trainer, and Liger and TRL where installed")
-    add("--only", nargs="+", metavar="CONTENDER")
+    add("--only", nargs="+", metavar="CONTENDER", help=f"a name may end in '{WITH_MICRO_BATCH}N'")
     add("--steps", type=int, default=20)
     add("--planned_steps", type=int, help="the run's stated length; default: 20,000 on a GPU, else --steps")
     add("--shared", type=json.loads, default={}, metavar="JSON", help="settings for every Trainer, such as deepspeed")
     add("--ours", type=json.loads, default={}, metavar="JSON", help="settings for hf-clm alone, such as fp8")
-    add("--chats", metavar="FILE.jsonl", help="rows of `messages` for smol-lora, in place of ours")
+    add("--chats", metavar="FILE.jsonl", help="rows of `messages` for LoRA's workloads, in place of ours")
     add("--rounds", type=int, default=1, help="run the contenders in turn so often; each one's best counts")
     add("--chart", type=Path, metavar="FILE.svg")
     return parser.parse_args()
@@ -56,6 +58,8 @@ def main() -> None:
         contenders = [STOCK, *peers, OURS]
         if not WORKLOADS[name].pretrained:  # The script that hf-clm replaces only trains new models.
             contenders.insert(0, LEGACY)
+        if WORKLOADS[name].lora_rank and "TRL" in peers and not has_gpu:
+            contenders += SMALL_MICRO_BATCHES
         results, matmul_flops = _best_of(options.rounds, options.only or contenders, {"name": name, **settings})
         _report(name, results, matmul_flops)
         by_workload[name] = results
@@ -107,15 +111,16 @@ def _report(name: str, results: Results, matmul_flops: float) -> None:
     ]
     harness.print_table(header, rows)
 
-    ours = finished.get(OURS)
     for contender, result in results.items():
         if contender not in finished:
             print(f"{contender} failed: {result['error']}")
-        elif ours and contender != OURS:
-            speed = ours["tokens_per_second"] / result["tokens_per_second"]
-            memory = ours["peak_bytes"] / result["peak_bytes"]
-            print(f"hf-clm ÷ {contender}: {speed:.2f} × the speed, {memory:.2f} × the memory")
-    if ours:
+    others = {contender: result for contender, result in finished.items() if not contender.startswith(OURS)}
+    for our_name in [contender for contender in finished if contender not in others]:
+        for contender, result in others.items():
+            speed = finished[our_name]["tokens_per_second"] / result["tokens_per_second"]
+            memory = finished[our_name]["peak_bytes"] / result["peak_bytes"]
+            print(f"{our_name} ÷ {contender}: {speed:.2f} × the speed, {memory:.2f} × the memory")
+    if ours := finished.get(OURS):
         added = ours["check"] / (ours["first_step"] - ours["check"])
         print(f"The start-up check took {ours['check']:.1f} s, which adds {added:.0%} to the first step")
     print(flush=True)
@@ -127,7 +132,7 @@ def _draw(by_workload: dict[str, Results], file: Path) -> None:
     from matplotlib.figure import Figure
 
     def draw_bars(axes: Axes, title: str, values: dict[str, float], label_format: str) -> None:
-        colours = ["#0072b2" if contender == OURS else "#b0b8c1" for contender in values]
+        colours = ["#0072b2" if contender.startswith(OURS) else "#b0b8c1" for contender in values]
         bars = axes.barh(list(values), list(values.values()), color=colours)
         axes.bar_label(bars, fmt=label_format, padding=3)
         axes.set(title=title, xticks=[], xmargin=0.18)

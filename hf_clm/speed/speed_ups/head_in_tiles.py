@@ -47,7 +47,12 @@ class TiledHead(Head):
         # The chunks are of equal size, since a short last one would read the whole weight for little work.
         chunk_count = math.ceil(len(hidden) / self.chunk_size(len(weight)))
         size = math.ceil(len(hidden) / chunk_count)
-        buffers = [weight.new_empty(size, len(piece)) for piece in weight.split(_TILE_COLUMNS)]
+        widths = [len(piece) for piece in weight.split(_TILE_COLUMNS)]
+        if sums.bias is not None or (sums.weight is not None and sums.ids is None):  # Their gradients need every tile.
+            buffers = [weight.new_empty(size, width) for width in widths]
+        else:
+            one_tile = weight.new_empty(size * widths[0])
+            buffers = [one_tile[: size * width].view(size, width) for width in widths]
         loss = weight.new_zeros(())
         for start in range(0, len(hidden), size):
             tokens = slice(start, start + size)
