@@ -99,7 +99,7 @@ def _trl_finds_answers(model: str) -> bool:
     from trl.chat_template_utils import get_training_chat_template
 
     try:
-        get_training_chat_template(AutoTokenizer.from_pretrained(model))
+        get_training_chat_template(AutoTokenizer.from_pretrained(model), require_prefix_preservation=False)
     except ValueError:
         return False
     return True

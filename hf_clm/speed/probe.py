@@ -88,6 +88,14 @@ class Probe:
         second_start = np.array([len(self.documents[0])])
         return ClmCollator()([sample(np.concatenate(self.documents), None, second_start)])
 
+    def batch_with_one_start(self) -> dict[str, Tensor]:
+        """Two documents in rows of their own that begin with the same two tokens, which have no targets."""
+        start = self.random_ids(2, seed=3)
+        rows = [np.concatenate([start, ids[: max(2, len(ids) - 2)]]) for ids in self.documents]
+        batch = ClmCollator()([{"input_ids": ids} for ids in rows])
+        batch["labels"][:, : len(start) + 1] = IGNORED
+        return batch
+
     def is_float32(self) -> bool:
         """Whether the run itself computes in plain float32."""
         has_wide_weights = all(parameter.element_size() >= 4 for parameter in self.weights.parameters.values())

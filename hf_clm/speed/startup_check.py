@@ -26,7 +26,7 @@ from hf_clm.speed.layout import Padding
 from hf_clm.speed.objective import Objective
 from hf_clm.speed.probe import Probe, Trial
 from hf_clm.speed.quantized_weight import served_layers
-from hf_clm.speed.speed_ups import flex_attention, one_by_one
+from hf_clm.speed.speed_ups import flex_attention, one_by_one, shared_start
 
 # Rounding alone gives errors of up to 1e-4 in a trained model's gradients.
 _FLOAT32 = Tolerance(loss=1e-4, hidden=1e-3, gradient=1e-3)
@@ -42,6 +42,11 @@ def check_eager(probe: Probe, objective: Objective) -> None:
     batch = probe.packed_batch() if isolates else probe.padded_batch()
     exact = _for_float32(objective)
     compare_each(probe.run(exact, batch, Trial()), probe.reference(Trial()), _float32_tolerance(probe))
+    if exact.layout.by_document is shared_start.arrange:  # The documents above share nothing.
+        unshared = dataclasses.replace(exact, layout=dataclasses.replace(exact.layout, by_document=one_by_one.arrange))
+        found = probe.run(exact, probe.batch_with_one_start(), Trial())
+        wanted = probe.run(unshared, probe.batch_with_one_start(), Trial())
+        compare_each(found, wanted, _float32_tolerance(probe))
     if exact.faster_layers and anatomy.has_dropout(probe.model):
         # Dropout draws alike only in the same layout, so both sides keep ours and differ in their layers alone.
         with_own_layers = dataclasses.replace(exact, faster_layers=())

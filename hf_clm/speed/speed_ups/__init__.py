@@ -19,6 +19,7 @@ from hf_clm.speed.speed_ups.no_mask import NoMask
 from hf_clm.speed.speed_ups.one_by_one import OneByOne
 from hf_clm.speed.speed_ups.onednn import OneDnn
 from hf_clm.speed.speed_ups.quantized_layers import QuantizedLayers
+from hf_clm.speed.speed_ups.shared_start import SharedStart
 from hf_clm.speed.speed_ups.unpadded_layers import UnpaddedLayers
 
 # These change how the process runs, and not what it computes.
@@ -32,6 +33,7 @@ EAGER: tuple[SpeedUp, ...] = (
     NoMask(),
     FlexAttention(),
     OneByOne(),
+    SharedStart(),
     UnpaddedLayers(),
     DocumentMask(),
     FewShapes(),
