@@ -11,6 +11,9 @@ from hf_clm.errors import suggestion
 MAX_LISTED_COLUMNS = 20  # in the message about a missing column
 _MAX_SHOWN_NAME_CHARACTERS = 60
 _PREFERENCE_COLUMNS = ("chosen", "rejected")
+# These only make the example in an error one that the user can copy.
+_USUAL_REQUESTS = ("instruction", "prompt", "question", "query", "problem", "input")
+_USUAL_ANSWERS = ("output", "completion", "response", "answer", "solution", "target")
 
 
 class Columns(NamedTuple):
@@ -104,7 +107,7 @@ class ColumnFinder:
         shapes = ", ".join(" with ".join(shape.required) for shape in self.shapes)
         return (
             f"the columns fit none of the row shapes: {shapes}. {found} "
-            "Set text_column for a text, or columns for other rows, as in {instruction: question, output: answer}."
+            f"Set text_column for a text, or columns for other rows, as in {_likely_columns(names)}."
         )
 
     def wanted_names(self, shape: Shape) -> dict[str, str]:
@@ -135,6 +138,17 @@ def find_column(names: Collection[object], wanted: str) -> str | None:
         return wanted
     matches = [name for name in names if isinstance(name, str) and name.strip().lower() == wanted.lower()]
     return matches[0] if len(matches) == 1 else None
+
+
+def present_columns(names: Collection[object], wanted: Iterable[str]) -> list[str]:
+    found = [find_column(names, name) for name in wanted]
+    return [name for name in found if name]
+
+
+def _likely_columns(names: Collection[object]) -> str:
+    requests = present_columns(names, _USUAL_REQUESTS) or ["question"]
+    answers = present_columns(names, _USUAL_ANSWERS) or ["answer"]
+    return f"{{instruction: {requests[0]}, output: {answers[0]}}}"
 
 
 def _holds_preferences(names: Collection[object]) -> bool:

@@ -18,7 +18,7 @@ from hf_clm.config.row_shapes import (
     SYSTEM,
 )
 from hf_clm.data.reading.chats import check_format
-from hf_clm.data.reading.columns import Columns, find_column
+from hf_clm.data.reading.columns import Columns, find_column, present_columns
 from hf_clm.data.reading.inputs import Input
 from hf_clm.data.reading.rows import IGNORED, Reading
 from hf_clm.data.reading.settling import Settled
@@ -127,15 +127,15 @@ class ShapeReview:
         required = ", ".join(f"{column}: {columns.names[column]}" for column in shape.required)
         for column, usual_names in _USUAL_NAMES.items():
             if column in shape.columns and column not in columns.names and column not in self.finder.renamed:
-                for name in _present(unread, usual_names):
+                for name in present_columns(unread, usual_names):
                     yield f"the column {name} is not read. To read it, set columns to {{{required}, {column}: {name}}}."
         if shape.kind == PROMPT:
-            for name in _present(unread, (INPUT, HISTORY)):
+            for name in present_columns(unread, (INPUT, HISTORY)):
                 yield f"the column {name} is not read. It would be in rows of {INSTRUCTION}, which columns can choose."
-            for name in _present(unread, ("label",)):
+            for name in present_columns(unread, ("label",)):
                 yield f"the column {name} is not read, so every completion is trained on, good or bad."
         if shape.kind == IDS and LABELS not in columns.names:
-            for name in _present(unread, _MASKS):
+            for name in present_columns(unread, _MASKS):
                 yield f"the column {name} is not read. To leave tokens out of the loss, give labels with {IGNORED}."
 
 
@@ -151,11 +151,6 @@ def idle_settings(uses_by_label: Sequence[tuple[str, Use]]) -> list[str]:
 
 def _name(columns: Columns) -> str:
     return " with ".join(columns.shape.required)
-
-
-def _present(names: list[str], wanted: Sequence[str]) -> list[str]:
-    found = [find_column(names, name) for name in wanted]
-    return [name for name in found if name]
 
 
 def _discard_those_in_later_rows(absent: set[str], inputs: Sequence[Input], reading: Reading) -> bool:

@@ -77,7 +77,9 @@ class _RowReader:
 
         names = self.header.names
         cell_count = len(cells) + dropped_cells
-        if cell_count == len(names):
+        # A spreadsheet writes an empty row as its delimiters.
+        is_empty_chat = rows.reading.makes_chats and not any(cells)
+        if cell_count == len(names) and not is_empty_chat:
             rows.add(first_line, _row_of(names, cells, self.json_columns))
         elif dropped_cells or any(cell.strip() for cell in cells):
             advice = f"Quote cells with {self.header.delimiter!r}."
