@@ -127,7 +127,7 @@ class Rows:
     # What was found among each set of column names. Most rows have the same names, and so need no search.
     found: dict[tuple[str, ...], list[Columns]] = field(default_factory=dict)
 
-    def add(self, number: int, row: Json) -> None:
+    def add(self, number: int, row: Json, may_be_plain: bool = True) -> None:
         """Keep the value that we train on, or note the row as bad. A bare string counts as a row of text."""
         if type(row) is str:
             row = {self.reading.finder.name_of(TEXT): row}
@@ -136,6 +136,8 @@ class Rows:
         except ValueError as error:
             self.add_bad(number, str(error))
             return
+        if not may_be_plain and isinstance(value, Conversation):
+            value = value._replace(is_plain=False)
         self.numbers.append(number)
         self.values.append(value)
 

@@ -80,11 +80,11 @@ def _texts_of(value: str | Fragment | Completion | Conversation) -> Iterator[str
         yield value.prompt + value.completion
     else:
         if value.tools:
-            yield json.dumps(value.tools, default=str)
+            yield json.dumps(value.tools, default=str, ensure_ascii=False)
         for turn in value.turns:
             yield from (turn[key] for key in ("reasoning_content", "content") if key in turn)
             for call in turn.get("tool_calls", ()):
-                yield json.dumps(call.get("function", call), default=str)
+                yield json.dumps(call.get("function", call), default=str, ensure_ascii=False)
 
 
 @dataclass

@@ -18,6 +18,7 @@ from transformers import PreTrainedTokenizerFast
 
 from hf_clm import UserError
 from hf_clm.data.reading import opening, row_size
+from hf_clm.data.reading.conversation import Conversation
 from hf_clm.data.reading.formats import (
     READERS,
     delimited,
@@ -33,6 +34,8 @@ from hf_clm.data.reading.rows import Chunk, Reading, Rows
 from hf_clm.data.reading.sources import Source
 from hf_clm.data.store import documents as documents_module
 from hf_clm.data.store import encoder, text_encoder
+from hf_clm.data.store.chat_encoder import ChatEncoder
+from hf_clm.data.store.target_text import TargetEncoder
 from hf_clm.data.store.text_encoder import TextEncoder
 from hf_clm.errors import RunError
 from hf_clm.model.tokenizer import CHATML
@@ -89,7 +92,8 @@ def test_a_long_chat_has_the_tokens_and_targets_of_the_whole(assistant_only):
     messages = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(contents)]
     tokenizer = trained("bytes")
     whole = tokenizer.apply_chat_template(messages, return_assistant_tokens_mask=True)
-    ids, labels, _ = TextEncoder(tokenizer, 1).conversation(messages, None, assistant_only)
+    target_text = ChatEncoder(tokenizer, 1, {}, answers_only=assistant_only).target_text(Conversation(messages))
+    ((ids, labels, _),) = TargetEncoder(TextEncoder(tokenizer, 1)).encode([target_text])
     assert ids.tolist() == whole["input_ids"]
     if assistant_only:
         assert labels.tolist() == np.where(whole["assistant_masks"], whole["input_ids"], -100).tolist()

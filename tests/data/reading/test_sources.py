@@ -26,7 +26,8 @@ ROWS = [[1 + number // 90, 3 + number % 90, 5] for number in range(2500)]
 
 def call(arguments, **more):
     calls = [{"function": {"name": "find", "arguments": arguments}}]
-    tools = [{"name": "find", "parameters": {key: {"type": "any"} for key in arguments}}]
+    function = {"name": "find", "parameters": {key: {"type": "any"} for key in arguments}}
+    tools = [{"type": "function", "function": function}]
     answer = {"role": "assistant", **more, "tool_calls": calls}
     return {"messages": [{"role": "user", "content": "the cat"}, answer], "tools": tools}
 

@@ -52,11 +52,12 @@ class _RowDecoder:
         self.checked_keys = {reading.text_column or TEXT, IDS, MESSAGES, LABELS, *reading.finder.required_names()}
         self.keeps_order = reading.makes_chats
         self.repeated_key_errors: list[str] = []
+        self.kept_in_order: list[JsonObject] = []  # the row's objects whose keys raw turns have in another order
         self.raw_decode = json.JSONDecoder(object_pairs_hook=self._make_object).raw_decode
 
     def _make_object(self, pairs: Pairs) -> JsonObject:
         result = dict(pairs)
-        if self.keeps_order and len(result) == len(pairs):
+        if self.keeps_order and self.checked_keys.isdisjoint(result):
             return result
         checked_pairs = [pair for pair in pairs if pair[0] in self.checked_keys]
         try:
@@ -65,7 +66,12 @@ class _RowDecoder:
             self.repeated_key_errors.append(str(error))
             return {}
         # Raw turns have the checked keys first. A template may print them in order, so stored tokens depend on it.
-        return result if self.keeps_order else checked | result
+        checked_first = checked | result
+        if not self.keeps_order:
+            return checked_first
+        if list(checked_first) != list(result):
+            self.kept_in_order.append(result)
+        return result
 
 
 class _Reader:
@@ -138,6 +144,7 @@ class _Reader:
         text = self.text
         repeated_key_errors = self.row_decoder.repeated_key_errors
         repeated_key_errors.clear()
+        self.row_decoder.kept_in_order.clear()
         try:
             row, end = self.row_decoder.raw_decode(text, start)
             check_depth(row)
@@ -154,7 +161,8 @@ class _Reader:
         if repeated_key_errors:
             rows.add_bad(self.line, repeated_key_errors[0])
         else:
-            rows.add(self.line, row)
+            has_raw_order = all(kept is row for kept in self.row_decoder.kept_in_order)
+            rows.add(self.line, row, may_be_plain=has_raw_order)
         return end
 
     def _is_within_long_row(self) -> bool:
