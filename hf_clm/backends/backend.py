@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import TrainingArguments
 
 from hf_clm.config import accelerate_launch
-from hf_clm.errors import raise_all
+from hf_clm.errors import UserError, raise_all
 from hf_clm.model import quantization
 from hf_clm.system import internals
 
@@ -84,9 +84,12 @@ class Backend(ABC):
 
     def prepare_model(self, model: nn.Module) -> None:
         """Before anything has wrapped the model."""
-        if quantization.quantized_layers(model):
-            raise_all(self.problems_with_quantized_weights())
-            quantization.keep_weights_unchanged(model)
+        if not quantization.quantized_layers(model):
+            return
+        if not quantization.carries_adapters(model):
+            raise UserError("a trainer takes a quantized model only with adapters. Add some, or use `hf-clm eval`.")
+        raise_all(self.problems_with_quantized_weights())
+        quantization.keep_weights_unchanged(model)
 
     def problems_with_quantized_weights(self) -> list[str]:
         if not self.sharding.weights:

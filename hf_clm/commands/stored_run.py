@@ -9,6 +9,7 @@ from hf_clm.checkpoints.run_folder import RunFolder
 from hf_clm.config import args_file, old_names
 from hf_clm.config.arguments import DataArguments
 from hf_clm.errors import UserError, first_line
+from hf_clm.model import quantization
 from hf_clm.system import disk
 from hf_clm.system.types import Json, JsonObject
 
@@ -40,7 +41,6 @@ _TRLS_WAY_OF_READING = (
     "packing_strategy",
     "eval_packing",
 )
-_QUANTIZATION = ("load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type", "use_bnb_nested_quant")
 _MODEL_FOLDER_PREFIXES = ("epoch-", "checkpoint-", "adapter")
 
 
@@ -78,11 +78,17 @@ class StoredRun:
         """An adapter's base must be built as the run built it. A whole model needs nothing."""
         if (model / "config.json").exists():
             return {}
-        keys = ("config_name", "config_overrides", *_QUANTIZATION)
-        settings = {key: self.given[key] for key in keys if key in self.given}
-        if settings.get("load_in_4bit") or settings.get("load_in_8bit"):  # nothing can be merged into such a base
-            settings["adapter_name_or_path"] = str(model)
+        settings = {key: self.given[key] for key in ("config_name", "config_overrides") if key in self.given}
+        if quantized_by := self._quantization():  # Nothing can be merged into such a base.
+            settings |= {**quantized_by, "adapter_name_or_path": str(model)}
         return settings
+
+    def _quantization(self) -> JsonObject:
+        """The options that quantize a base as the run's was, also where that came to it quantized already."""
+        identity = RunFolder(self.folder).read().get("identity", {})
+        stored = identity.get("model config", {}).get("quantization_config")
+        options = quantization.as_options(stored) if stored else identity
+        return {key: options[key] for key in quantization.OPTION_NAMES if options.get(key)}
 
     def check_held_out(self, ledger: Mapping[str, Json], flags: Sequence[str]) -> None:
         """Without evaluation data, a share of the training data is scored. That is fair only if the run left it out."""

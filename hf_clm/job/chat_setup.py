@@ -4,7 +4,7 @@ from torch import nn
 
 from hf_clm.config.arguments import DataArguments
 from hf_clm.config.prompt_format import PromptFormat
-from hf_clm.config.row_shapes import INSTRUCTION, MESSAGES, PROMPT, SYSTEM
+from hf_clm.config.row_shapes import INSTRUCTION, PROMPT, SYSTEM
 from hf_clm.job.job import Job
 from hf_clm.model.anatomy import language_model
 from hf_clm.model.chat_format import PLAIN_TEXT, ChatFormat, add_stop_ids
@@ -25,12 +25,12 @@ def prepare(job: Job, model: nn.Module) -> None:
 def _format_of(job: Job) -> ChatFormat | None:
     """None for a run on plain text, which leaves the model's as it is."""
     options = job.settings.data
-    kinds = {source["column"] for source in job.data.ledger.get("train", {}).get("sources", [])}
-    if options.prompt_format and MESSAGES not in kinds:
+    if options.prompt_format and not job.data.trains_on_chats:
         return ChatFormat(prompt_format=options.prompt_format, message_field=_message_field(options))
-    if kinds & {MESSAGES, INSTRUCTION, PROMPT} or job.model.options.chat_template:
+    if job.data.trains_on_chats or job.model.options.chat_template:
         return ChatFormat(chat_template_kwargs=options.chat_template_kwargs or {})
-    return PLAIN_TEXT if PROMPT in kinds else None
+    has_prompts = any(source["column"] == PROMPT for source in job.data.ledger["train"]["sources"])
+    return PLAIN_TEXT if has_prompts else None
 
 
 def _message_field(options: DataArguments) -> str:

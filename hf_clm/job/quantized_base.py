@@ -9,7 +9,7 @@ from hf_clm.errors import missing_package, raise_all
 from hf_clm.job.blueprint import Blueprint
 from hf_clm.job.request import Request
 from hf_clm.model import export_dtype, loading, quantization
-from hf_clm.model.anatomy import has_adapters, parameter_count
+from hf_clm.model.anatomy import parameter_count
 from hf_clm.system import console
 from hf_clm.system.device import device_at
 
@@ -31,19 +31,13 @@ def _problems_of_loading(request: Request, model: Blueprint) -> Iterator[str]:
     if not options.quantizes:
         return
     key = "load_in_4bit" if options.load_in_4bit else "load_in_8bit"
-    if model.given_model is not None:
-        yield f"{key} acts while a model loads, and this one is an object. Pass its name, or remove {key}."
-    elif stored and not stored.get(key):
+    if stored and not stored.get(key):
         how = quantization.describe_settings(stored) or stored.get("quant_method")
         yield f"{name} is quantized already ({how}). Remove {key}, or name the unquantized model."
-    elif stored:
-        stored_names = {
-            "bnb_4bit_quant_type": "bnb_4bit_quant_type",
-            "use_bnb_nested_quant": "bnb_4bit_use_double_quant",
-        }
-        for ours, theirs in stored_names.items():
-            if request.settings.get(ours) not in (None, stored.get(theirs)):
-                yield f"{name} is quantized already ({quantization.describe_settings(stored)}). Remove {ours}."
+        return
+    for option, value in quantization.as_options(stored).items():
+        if request.settings.get(option) not in (None, value):
+            yield f"{name} is quantized already ({quantization.describe_settings(stored)}). Remove {option}."
 
 
 def _problems_of_training(request: Request, model: Blueprint) -> Iterator[str]:
@@ -56,7 +50,7 @@ def _problems_of_training(request: Request, model: Blueprint) -> Iterator[str]:
         )
     if not request.args.do_train:
         return
-    came_with_adapters = model.given_model is not None and has_adapters(model.given_model)
+    came_with_adapters = model.given_model is not None and quantization.carries_adapters(model.given_model)
     if not model.options.trains_adapters and not came_with_adapters:
         yield "the model is quantized, so only adapters can train on it. Set lora_r, or name the unquantized model."
     yield from request.backend.problems_with_quantized_weights()

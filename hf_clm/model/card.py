@@ -160,7 +160,10 @@ def _describe_source(source: Mapping[str, Json]) -> str:
         return f"{source['path']} (streamed)"
     amount = f"{source['tokens']:,} tokens, {plural(source['documents'], 'document')}"
     if unused := source.get("tokens_past_max_samples"):
+        unused += source.get("tokens_lost", 0) + source.get("tokens_without_target", 0)
         amount = f"the first {source['tokens'] - unused:,} of {amount}"
+    if "trained_on" in source:
+        amount += f"; trained on {source['trained_on']}"
     if "share" in source:
         amount += f"; {source['share']:.1%} of the mixture"
     return f"{source['path']} ({amount})"

@@ -83,4 +83,6 @@ def write_whole_model(
     config.architectures = [name.removeprefix("FSDP") for name in config.architectures or []]
     if getattr(config, "use_cache", None) is False:
         config.use_cache = origin.use_cache
+    if origin.router_logits_turned_on and hasattr(config.get_text_config(), "output_router_logits"):
+        config.get_text_config().output_router_logits = False  # only the training loss needs them
     config.save_pretrained(folder)

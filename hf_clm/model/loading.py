@@ -25,6 +25,7 @@ from hf_clm.errors import UserError, first_line, suggestion
 from hf_clm.model import flax, overrides, quantization
 from hf_clm.model.hub_options import HubOptions, expand_home, hub_options
 from hf_clm.system import console
+from hf_clm.system.device import device_at
 
 _LONGEST_QUOTED_ERROR = 120  # characters
 _OLD_MASK_BUFFERS = (".attn.bias", ".masked_bias")  # older checkpoints store their causal masks, which nothing needs
@@ -179,6 +180,7 @@ def load_model(
     if quantizing:
         quantization.compute_in(model, compute_dtype_of(args) or model.dtype)  # its files may name another type
         quantization.keep_weights_unchanged(model)
+        device_at(args.device).release_memory()  # the allocator still holds room for the unquantized layers
     return model
 
 

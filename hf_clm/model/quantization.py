@@ -12,12 +12,31 @@ from transformers.quantizers.base import get_keys_to_not_convert
 from hf_clm.config.arguments import ModelArguments
 from hf_clm.config.recipe import compute_dtype_of
 from hf_clm.model.anatomy import has_adapters, language_model
+from hf_clm.system import internals
 from hf_clm.system.types import JsonObject
 
 if TYPE_CHECKING:
     from bitsandbytes.nn import Linear4bit, Linear8bitLt
 
 QuantizedLayer: TypeAlias = "Linear4bit | Linear8bitLt"
+# Each of our options, with its name in a BitsAndBytesConfig.
+OPTION_NAMES = {
+    "load_in_4bit": "load_in_4bit",
+    "load_in_8bit": "load_in_8bit",
+    "bnb_4bit_quant_type": "bnb_4bit_quant_type",
+    "use_bnb_nested_quant": "bnb_4bit_use_double_quant",
+}
+
+
+def as_options(settings: JsonObject) -> JsonObject:
+    """Our options for a quantization config. Empty for one of another method."""
+    if settings.get("load_in_4bit"):
+        return {ours: settings.get(theirs) for ours, theirs in OPTION_NAMES.items()}
+    return {"load_in_8bit": True} if settings.get("load_in_8bit") else {}
+
+
+def _as_settings(options: ModelArguments) -> JsonObject:
+    return {theirs: getattr(options, ours) for ours, theirs in OPTION_NAMES.items()}
 
 
 def stored_settings(config: PreTrainedConfig) -> JsonObject:
@@ -48,10 +67,7 @@ def loading_keywords(
     keywords: dict[str, object] = {"device_map": {"": args.device}}
     if stored_bits(config) is None:
         keywords["quantization_config"] = BitsAndBytesConfig(
-            load_in_4bit=options.load_in_4bit,
-            load_in_8bit=options.load_in_8bit,
-            bnb_4bit_quant_type=options.bnb_4bit_quant_type,
-            bnb_4bit_use_double_quant=options.use_bnb_nested_quant,
+            **_as_settings(options),
             bnb_4bit_compute_dtype=compute_dtype_of(args) or language_model(skeleton).dtype,
             llm_int8_skip_modules=[re.escape(name) for name in layers_kept_whole(skeleton)],
         )
@@ -78,6 +94,11 @@ def quantized_layers(model: nn.Module) -> dict[str, QuantizedLayer]:
     return {name: module for name, module in model.named_modules() if isinstance(module, classes)}
 
 
+def carries_adapters(model: nn.Module) -> bool:
+    """Through peft's wrapper, or through transformers' own add_adapter."""
+    return has_adapters(model) or internals.saves_its_own_adapter(language_model(model))
+
+
 def stored_names(model: nn.Module) -> set[str]:
     """The entries of the model's state dict that hold the quantized weights and their scales."""
     layers = quantized_layers(model)
@@ -86,13 +107,7 @@ def stored_names(model: nn.Module) -> set[str]:
 
 def describe_planned(options: ModelArguments, config: PreTrainedConfig) -> str | None:
     """As `describe`, before the model is loaded."""
-    asked_for = {
-        "load_in_4bit": options.load_in_4bit,
-        "load_in_8bit": options.load_in_8bit,
-        "bnb_4bit_quant_type": options.bnb_4bit_quant_type,
-        "bnb_4bit_use_double_quant": options.use_bnb_nested_quant,
-    }
-    return describe_settings(stored_settings(config) or asked_for)
+    return describe_settings(stored_settings(config) or _as_settings(options))
 
 
 def is_4bit(layer: QuantizedLayer) -> bool:

@@ -20,6 +20,7 @@ from hf_clm.system.device import Device, device_at, is_out_of_memory
 
 # The error of a position's logits, relative to their size.
 _FLOAT32_TOLERANCE = 1e-3
+_ROUNDED_MERGE_TOLERANCE = 0.05  # only the export's side has its weights rounded
 _HALF_TOLERANCE = 0.2
 _FREE_MEMORY_TO_LOAD = 1.5  # times the weights' size
 
@@ -135,8 +136,10 @@ def difference_when_loaded(
             if is_out_of_memory(error):
                 return None
             return f"it does not load and run ({first_line(error)})"
-    is_rounded_after_merging = anatomy.has_adapters(model) and cast_to in (torch.bfloat16, torch.float16)
-    return _describe_difference(expected, actual, _HALF_TOLERANCE if is_rounded_after_merging else _tolerance(model))
+    tolerance = _tolerance(model)
+    if anatomy.has_adapters(model) and cast_to in (torch.bfloat16, torch.float16):
+        tolerance = max(tolerance, _ROUNDED_MERGE_TOLERANCE)
+    return _describe_difference(expected, actual, tolerance)
 
 
 def _can_load_again(model: nn.Module, device: Device, *, in_float32: bool) -> bool:

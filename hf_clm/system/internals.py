@@ -150,7 +150,9 @@ def bare_copy(model: nn.Module) -> nn.Module:
         module._non_persistent_buffers_set.update(original._non_persistent_buffers_set)
         module._modules.update({name: copied(child) for name, child in original._modules.items()})
 
-    return copied(model)
+    result = copied(model)
+    copies.clear()  # the two functions above form a cycle, which would keep the copy's weights until it is collected
+    return result
 
 
 # Devices and process groups

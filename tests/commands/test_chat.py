@@ -87,7 +87,7 @@ def test_the_answer_is_printed_while_it_is_generated(chat_run, talk, monkeypatch
     printed = []
     before_each_token(monkeypatch, lambda: printed.append(sys.stdout.getvalue()))
     talk(chat_run, "dog")
-    assert "a dog " in printed
+    assert "a dog ran" in printed
 
 
 def test_the_model_cannot_steer_the_terminal(chat_run, talk):

@@ -68,6 +68,13 @@ def test_a_published_generation_config_keeps_its_tokens_and_its_quirks():
         assert ChatFormat.stored_in(config) == ChatFormat()
 
 
+def test_the_routers_logits_that_training_turned_on_are_off_in_the_export(settings):
+    support.tiny_model("mixtral").save_pretrained("experts")
+    trainer = hf_clm.train(settings, model_name_or_path="experts", router_aux_loss_coef=0.01, max_steps=1)
+    assert trainer.model.config.output_router_logits
+    assert not support.read("out", "config.json")["output_router_logits"]
+
+
 def test_eos_token_reaches_the_tokenizer_and_both_configs():
     rows = [{"text": text} for text in support.texts(8)]
     hf_clm.train(talkative.settings(rows), max_steps=1, eos_token=END_OF_TURN)

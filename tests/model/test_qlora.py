@@ -219,6 +219,9 @@ def test_a_model_that_is_quantized_already_trains_as_one_that_is_quantized_now(s
 
     assert support.distance("named", "out") == support.distance("object", "out") == 0
     assert "quantization_config" not in support.read("named", "config.json")
+    for run in ("named", "object"):
+        score = scoring.score_and_show(f"{run}/adapter", ["--use_cpu"], stride=None)["eval/loss"]
+        assert score == pytest.approx(support.logged(run, "eval/loss")[-1], abs=1e-6)
 
 
 def test_a_quantized_peft_model_from_python(settings):
@@ -271,9 +274,19 @@ def test_what_cannot_work_is_refused_before_any_weights_load(settings, changes, 
     assert not Path("out").exists()
 
 
-def test_a_model_object_cannot_be_quantized(settings):
-    with pytest.raises(hf_clm.UserError, match="acts while a model loads"):
-        hf_clm.train(support.without(settings, "model_name_or_path") | QLORA, model=support.tiny_model("llama"))
+def test_a_quantized_model_with_an_adapter_of_transformers_own_exports_that(settings, base):
+    model = quantized(base)
+    model.add_adapter(peft.LoraConfig(**SOME))
+    hf_clm.train(support.without(settings, "model_name_or_path"), model=model, max_steps=2)
+    assert_same(peft.PeftModel.from_pretrained(quantized(base), "out"), model)
+
+
+def test_without_adapters_a_quantized_model_is_scored_by_eval_and_not_by_a_trainer(settings, base):
+    flags = ["--use_cpu", "--load_in_4bit", "--validation_file", settings["validation_file"]]
+    wanted = support.mean_loss(quantized(base), support.id_rows(7, seed=1))
+    assert scoring.score_and_show(base, flags, stride=None)["eval/loss"] == pytest.approx(wanted, abs=1e-6)
+    with pytest.raises(hf_clm.UserError, match="use `hf-clm eval`"):
+        hf_clm.train(settings, load_in_4bit=True, do_eval=True, do_train=False)
 
 
 def test_a_merge_that_may_not_fit_in_memory_is_warned_of_at_the_start(settings, monkeypatch, capsys):

@@ -171,6 +171,15 @@ def test_what_saving_consults():
     assert internals.as_in_the_files(model, model.state_dict()).keys() == support.weights("saved").keys()
     assert "_hf_peft_config_loaded" in inspect.getsource(model.save_pretrained)
 
+    model.generation_config.ours = 1
+    for is_kept in (False, True):
+        internals.accept_as_published(model.generation_config)
+        model.generation_config.save_pretrained("saved")
+        assert hasattr(type(model.generation_config).from_pretrained("saved"), "ours") == is_kept
+        internals.keep_custom_entries(model.generation_config)
+    model._keep_in_fp32_modules = ["norm"]
+    assert internals.kept_in_float32(model, torch.float16) == ["norm"]
+
 
 def test_the_compilers():
     from torch._inductor import cudagraph_utils
