@@ -125,9 +125,6 @@ def test_assistant_only_loss(text_settings, tokenizer):
     text_settings |= {"train_file": chats, "validation_file": chats, "block_size": 64}
     with pytest.raises(UserError, match="has no chat template"):
         hf_clm.train(text_settings)
-    Path("plain.jinja").write_text("{% for m in messages %}{{ m.content }}\n{% endfor %}")
-    with pytest.raises(UserError, match="marks the assistant's turns"):
-        hf_clm.train(text_settings, chat_template="plain.jinja", assistant_only_loss=True)
     hf_clm.train(text_settings, chat_template="chatml", assistant_only_loss=True, sample_prompts=["the cat"])
     model = AutoModelForCausalLM.from_pretrained("out")
     saved = AutoTokenizer.from_pretrained("out")

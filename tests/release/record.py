@@ -8,6 +8,8 @@
 | inputs                                                   | any     | inputs/                        |
 | first-runs                                               | 2e4a44f | stopped-by-2e4a44f/            |
 | later-runs                                               | 5deee84 | stopped-by-5deee84/            |
+| chat-inputs                                              | any     | inputs/, for chat-runs         |
+| chat-runs                                                | 50cfd6e | stopped-by-50cfd6e/            |
 | names, arguments, rows, orders, folders, stores, records | 5deee84 | facts-of-5deee84/PART.json     |
 
 To pin a later release, add parts that write to folders of their own.
@@ -32,7 +34,7 @@ from pathlib import Path
 import observe
 import pyarrow as pa
 import pyarrow.parquet as pq
-from transformers import Trainer, TrainerCallback, TrainingArguments
+from transformers import AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
 
 import hf_clm
 
@@ -154,6 +156,25 @@ def inputs():
         write_tables("long", [{"text": sentence() if n % 400 == 0 or n >= 1024 else ""} for n in range(1054)])
 
 
+def chat_inputs():
+    """Chats, templates and a tokenizer that 50cfd6e got wrong."""
+    draw = random.Random(1)
+
+    def turn(role, **more):
+        return {"role": role, "content": " ".join(draw.choices(WORDS, k=draw.randint(3, 20))), **more}
+
+    call = {"type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
+    chats = [[turn("user"), turn("assistant", weight=0), turn("user"), turn("assistant")] for _ in range(8)]
+    chats += [[turn("user"), turn("assistant", tool_calls=[call])] for _ in range(2)]
+    tokenizer = AutoTokenizer.from_pretrained(observe.BASE_MODEL, add_bos_token=True)
+    with contextlib.chdir(observe.INPUTS):
+        Path("weighted.jsonl").write_text(as_lines({"messages": chat} for chat in chats), "utf-8")
+        Path("dated.jinja").write_text(
+            "{{ strftime_now('%d %b %Y') }}{% for m in messages %} {{ m.content }}{% endfor %}"
+        )
+        tokenizer.save_pretrained("with-start-token")
+
+
 # Stopped runs
 
 STOPPED_AFTER, LAST_STEP = 3, 8
@@ -189,6 +210,20 @@ RUNS = {
     "lora": {"train_file": "labelled.jsonl", "lora_r": 2, "lora_dropout": 0.1},
     "rolled-back": {"train_file": "ids.jsonl", "spike_guard": "rollback", "save_steps": 2, "save_total_limit": 1},
 }
+ANSWERS_ONLY = {"train_file": "weighted.jsonl", "chat_template": "chatml", "assistant_only_loss": True}
+CHAT_RUNS = {
+    # Its short blocks give samples without a target, and its dropout shows whether they still draw random numbers.
+    "weighted": {
+        **ANSWERS_ONLY,
+        "validation_file": "weighted.jsonl",
+        "block_size": 32,
+        "lora_r": 2,
+        "lora_dropout": 0.1,
+    },
+    "weighted-stream": {**ANSWERS_ONLY, "streaming": True, "shuffle_buffer": 4},
+    "start-token": {"train_file": "chats.jsonl", "chat_template": "chatml", "tokenizer_name": "with-start-token"},
+    "dated": {"train_file": "chats.jsonl", "chat_template": "dated.jinja"},
+}
 
 
 class StopBySignal(TrainerCallback):
@@ -204,12 +239,12 @@ class StopBySignal(TrainerCallback):
                 signal.raise_signal(signal.SIGTERM)
 
 
-def stopped_runs(target, names):
+def stopped_runs(target, names, runs=RUNS):
     """The runs lie in default folders and share one cache. `expected` holds the ends of uninterrupted ones."""
     target.mkdir()
     facts = {}
     for name in names:
-        settings, rolls_back = {**RUN_SETTINGS, **RUNS[name]}, name == "rolled-back"
+        settings, rolls_back = {**RUN_SETTINGS, **runs[name]}, name == "rolled-back"
         with scratch_folder():
             callbacks = [observe.SpoilGradient(step=STOPPED_AFTER + 1)] if rolls_back else []
             folder = Path(hf_clm.train(settings, callbacks=callbacks).args.output_dir)
@@ -238,6 +273,10 @@ def first_runs():
 
 def later_runs():
     stopped_runs(observe.HERE / "stopped-by-5deee84", ["streamed", "rolled-back"])
+
+
+def chat_runs():
+    stopped_runs(observe.HERE / "stopped-by-50cfd6e", list(CHAT_RUNS), CHAT_RUNS)
 
 
 # Facts
@@ -510,7 +549,20 @@ def records():
     write_facts(FACTS / "records.json", {"given": given, **in_scratch_folder(observe.records, given)})
 
 
-PARTS = [inputs, first_runs, later_runs, names, arguments, rows, orders, folders, stores, records]
+PARTS = [
+    inputs,
+    chat_inputs,
+    first_runs,
+    later_runs,
+    chat_runs,
+    names,
+    arguments,
+    rows,
+    orders,
+    folders,
+    stores,
+    records,
+]
 
 if __name__ == "__main__":
     if Path(hf_clm.__file__).parent.parent == observe.HERE.parent.parent:

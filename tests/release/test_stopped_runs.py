@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from transformers import AutoTokenizer
 
 import hf_clm
 from tests import support
@@ -43,8 +44,26 @@ def test_the_same_settings_continue_it(release, name, run, capsys):
     trainer = hf_clm.train(run["settings"])
 
     assert trainer.args.output_dir == run["folder"]
-    assert "resuming after step 3" in capsys.readouterr().out
+    output = capsys.readouterr().out
+    assert "resuming after step 3" in output
+    assert output.count("continues on the tokens that it began with") == (release.name == "stopped-by-50cfd6e")
     assert tokens_before and stored_tokens() == tokens_before
     assert support.distance(release / "expected" / name, run["folder"]) < 1e-5
     found = observe.outcome(run["folder"], last_step=run["settings"]["max_steps"])
     assert_keeps(found, expected_outcome(release, name))
+
+
+def test_a_continued_run_exports_the_template_that_it_began_with_and_a_new_run_gets_the_start_token():
+    release = observe.HERE / "stopped-by-50cfd6e"
+    run = observe.read_json(release / "facts.json")["start-token"]
+    observe.copy_inputs()
+    shutil.copytree(release / "cache", "cache")
+    shutil.copytree(release / run["folder"], run["folder"])
+    for trainer, has_start_token in (
+        (hf_clm.train(run["settings"]), False),
+        (hf_clm.train(run["settings"], run_name="new"), True),
+    ):
+        tokenizer = AutoTokenizer.from_pretrained(trainer.args.output_dir)
+        prompt = tokenizer.apply_chat_template([{"role": "user", "content": "the cat"}])["input_ids"]
+        assert (prompt[0] == tokenizer.bos_token_id) == has_start_token
+        assert (trainer.train_dataset[0]["input_ids"][0] == tokenizer.bos_token_id) == has_start_token
