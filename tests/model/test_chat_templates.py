@@ -145,7 +145,7 @@ def test_every_template_is_right_or_refuses():
     assert len(NAMES) == 108
     assert {case: len(accepted(case)) for case in CHATS} == TEMPLATES_THAT_TAKE
     compared = 0
-    for case, name in itertools.product(CHATS, NAMES):
+    for name, case in itertools.product(NAMES, CHATS):
         if isinstance(encoded(name, case), str):
             assert encoded(name, case).startswith("the chat template "), (name, case)
             continue

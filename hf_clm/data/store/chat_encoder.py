@@ -27,6 +27,7 @@ class ChatEncoder:
     answers_only: bool = False
     completions_only: bool = False
     like_trl: bool = False
+    template_name: str | None = None  # For messages, if it is not the tokenizer's own.
 
     def token_rules(self) -> JsonObject:
         return {
@@ -80,9 +81,9 @@ class ChatEncoder:
             if self.answers_only and not template.has_generation_tags:
                 template.check_answers_can_be_found()
         except ValueError as error:
+            named = self.template_name or f"of {name}"
             raise UserError(
-                f"the answers cannot be found in the chat template of {name}, which a plain chat of two rounds "
-                f"shows: {error}"
+                f"cannot find the answers in the chat template {named}. On a plain chat of two rounds, {error}"
             ) from error
         return template
 

@@ -23,9 +23,8 @@ from tests import support
 END = "<|endoftext|>"
 PROMPT = "{% if add_generation_prompt %}<assistant>{% endif %}"
 TEMPLATE = "{% for turn in messages %}<{{ turn.role }}>{{ turn.content }}<end>{{ '\\n' }}{% endfor %}" + PROMPT
-WITH_CALLS = TEMPLATE.replace(
-    "<end>", "{% for call in turn.tool_calls %}{{ call.function.name }}{{ call.function.arguments | tojson }}{% endfor %}<end>"
-)  # fmt: skip
+CALLS = "{% for call in turn.tool_calls %}{{ call.function.name }}{{ call.function.arguments | tojson }}{% endfor %}"
+WITH_CALLS = TEMPLATE.replace("<end>", CALLS + "<end>")
 CALL = {"type": "function", "function": {"name": "lamp", "arguments": {"on": True}}}
 
 
@@ -208,13 +207,14 @@ ALPACA = {"instruction": "a", "input": "b", "output": "c", "history": [["d", "e"
 AS_TURNS = {"prompt": chat("a", "b", "c"), "completion": chat("c", "d", "e", "f")[1:]}
 WEIGHTED = {"messages": [*chat("a"), {"role": "assistant", "content": "b", "weight": 0}, *chat("c", "d")]}
 ROUND = "<user>{}<end>\n<assistant>{}<end>"
+INPUT_ROUND = ROUND.format("a\nb", "c")
 
 
 @pytest.mark.parametrize(
     ("row", "given", "expected"),
     [
         (ALPACA, {}, "<user>d<end>\n<assistant>⟦e<end>⟧\n<user>a\nb<end>\n<assistant>⟦c<end>⟧\n"),
-        (ALPACA, {"assistant_only_loss": False}, f"⟦{ROUND.format('d', 'e')}\n<user>a\nb<end>\n<assistant>c<end>\n{END}⟧"),
+        (ALPACA, {"assistant_only_loss": False}, f"⟦{ROUND.format('d', 'e')}\n{INPUT_ROUND}\n{END}⟧"),
         ({"instruction": "a", "output": "cat"}, {"prompt_format": "Q: {instruction}\nA: "}, f"Q: a\nA:⟦ cat{END}⟧"),
         ({"prompt": "the", "completion": " cat"}, {}, f"the⟦ cat{END}⟧"),
         ({"prompt": "the", "completion": f" cat{END}"}, {}, f"the⟦ cat{END}⟧"),
@@ -247,7 +247,7 @@ def test_a_rows_variables_come_on_top_of_the_configs(first_sample, capsys):
     [
         (ALPACA, {"tokenizer_name": None}, "has no chat template. Set chat_template to chatml .* a prompt_format"),
         (AS_TURNS, {"tokenizer_name": None}, "has no chat template"),
-        (ALPACA, {"chat_template": "last.jinja"}, "answers cannot be found in the chat template .* drops the text"),
+        (ALPACA, {"chat_template": "last.jinja"}, "cannot find the answers in the chat template last.jinja"),
         (ALPACA, {"chat_template_kwargs": {"strftime_now": "today"}}, "strftime_now must be a date such as"),
         (ALPACA, {"chat_template_kwargs": {"add_generation_prompt": True}}, "cannot set add_generation_prompt"),
         (
