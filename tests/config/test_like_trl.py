@@ -19,7 +19,7 @@ TOLERANCE = 1e-5  # float32 sums in another order
 SHARED = {
     "dataset_name": "data", "use_cpu": True, "bf16": False, "learning_rate": 3e-3, "adam_epsilon": 1e-6,
     "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "num_train_epochs": 2, "logging_steps": 1,
-    "eval_strategy": "epoch", "disable_tqdm": True,
+    "eval_strategy": "steps", "eval_steps": 3, "disable_tqdm": True,
 }  # fmt: skip
 LORA = {"use_peft": True, "lora_dropout": 0}  # Dropout draws other numbers where a batch has another shape.
 
@@ -122,8 +122,8 @@ def test_each_step_has_trls_loss(shape, keys, chat_model):
     write_data(shape)
     # TRL's evaluation loss is a mean of its batches' means, which is ours only where there is one batch.
     theirs = assert_same_steps({**SHARED, "model_name_or_path": chat_model, "per_device_eval_batch_size": 64, **keys})
-    last_evaluation = [entry["eval_loss"] for entry in theirs if "eval_loss" in entry][-1]
-    assert support.logged("ours", "eval/loss")[-1] == pytest.approx(last_evaluation, rel=TOLERANCE)
+    first_evaluation = next(entry["eval_loss"] for entry in theirs if "eval_loss" in entry)
+    assert support.logged("ours", "eval/loss")[0] == pytest.approx(first_evaluation, rel=TOLERANCE)
 
 
 def test_a_list_of_data_sets(chat_model):
