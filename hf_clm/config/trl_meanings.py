@@ -4,22 +4,13 @@ import os
 from collections.abc import Set
 
 from hf_clm.config import overrides, trl_options, values
+from hf_clm.config.adapter_rules import LORA_KEYS
 from hf_clm.config.arguments import NO_LENGTH_LIMIT, PEFTS_OWN_TARGETS
 from hf_clm.config.registry import all_options
 from hf_clm.config.trl_options import COUNTERPARTS, ONLY_IN_TRL, TrlArguments
 from hf_clm.errors import UserError
 from hf_clm.system.types import Json, JsonObject
 
-_LORA_KEYS = (
-    "lora_r",
-    "lora_alpha",
-    "lora_dropout",
-    "lora_target_modules",
-    "lora_target_parameters",
-    "lora_modules_to_save",
-    "use_dora",
-    "use_rslora",
-)
 # The keywords of from_pretrained that an option of ours stands for.
 _LOADING_KEYWORDS = {
     "dtype": "dtype",
@@ -61,6 +52,7 @@ class Translation:
         self._loading()
         self._router_loss()
         self._adapters()
+        self._quantization()
         self._data_sets()
         self._samples()
         self._order()
@@ -168,18 +160,24 @@ class Translation:
                     self._drop(name, because="neither use_peft nor lora_r turns LoRA on")
 
     def _leave_lora_off(self) -> None:
-        stated = [name for name in _LORA_KEYS if self.given.get(name) not in (None, False)]
+        stated = [name for name in LORA_KEYS if self.given.get(name) not in (None, False)]
         if stated:
             verb = "has" if len(stated) == 1 else "have"
             self.notices.append(
                 f"{', '.join(stated)} {verb} no effect without use_peft: true. All weights are trained."
             )
-        for name in _LORA_KEYS:
+        for name in LORA_KEYS:
             self._drop(name)
         for name in ("load_in_4bit", "load_in_8bit"):
             if self.given.get(name):
                 self.problems.append(f"{name} freezes the model, so only adapters can train. Set use_peft: true.")
                 self._drop(name)
+
+    def _quantization(self) -> None:
+        if self.follows_trl and not self.given.get("load_in_4bit"):
+            for name in ("bnb_4bit_quant_type", "use_bnb_nested_quant"):
+                if self.given.get(name) not in (None, all_options()[name].default):
+                    self._drop(name, because="it needs load_in_4bit")
 
     # The data
 

@@ -117,6 +117,7 @@ def test_a_refused_key(key):
         {"truncation_mode": "keep_end", "max_length": None},
         {"truncation_mode": "keep_end", "packing": True},
         {"lora_task_type": "SEQ_CLS"},
+        {"use_bnb_nested_quant": True},
         {"model_init_kwargs": {"use_kernels": False, "quantization_config": None}},
         {"num_processes": 1, "num_machines": 1},
         {"max_length": 1024, "block_size": 32, "dataset_text_field": "text", "text_column": "body"},

@@ -1,5 +1,6 @@
 """The data sets that `datasets` lists, laid end to end as one."""
 
+import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -85,9 +86,7 @@ def _cut_to_shares(parts: list[datasets.Dataset], fractions: list[float]) -> lis
 
 
 def _with_test_split(dataset: datasets.Dataset, size: float) -> datasets.DatasetDict:
-    try:
-        return dataset.train_test_split(
-            test_size=size if size < 1 else int(size), seed=_SEED_OF_THE_SPLIT, keep_in_memory=True
-        )
-    except ValueError as error:
-        raise UserError(f"test_split_size {size:g} leaves none of the {len(dataset)} rows to train on.") from error
+    test_rows = math.ceil(size * len(dataset)) if size < 1 else int(size)
+    if test_rows >= len(dataset):
+        raise UserError(f"test_split_size {size:g} leaves none of the {len(dataset)} rows to train on. Lower it.")
+    return dataset.train_test_split(test_size=test_rows, seed=_SEED_OF_THE_SPLIT)
