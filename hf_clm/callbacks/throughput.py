@@ -45,7 +45,7 @@ class ThroughputCallback(TrainerCallback):
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object) -> None:
         event = Event(kwargs)
-        if "loss" not in event.logs:
+        if "loss" not in event.logs and "grad_norm" not in event.logs:  # Steps without a target log no loss.
             return
         device = device_at(args.device)
         if not device.is_cpu and not finished_epoch(state):  # The device may only just have finished the steps.

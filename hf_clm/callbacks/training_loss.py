@@ -6,6 +6,7 @@ from collections.abc import Collection
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from hf_clm.callbacks.events import Event, add_to_log
+from hf_clm.checkpoints.state import run_state
 from hf_clm.evaluation.step_loss import StepLoss
 
 
@@ -36,6 +37,8 @@ class TrainingLossCallback(TrainerCallback):
         if "loss" in logs and state.global_step > self.last_logged:
             if self.step_loss.extensions.training_loss:
                 corrected["loss"] = self._over_steps_with_data(logs["loss"], self.last_logged, state.global_step)
+            elif self._had_data_without_target(state):  # Their mean is not defined, and NaN would look like divergence.
+                del logs["loss"], state.log_history[-1]["loss"]
             else:
                 corrected["loss"] = self.step_loss.take_mean(state)
             self.last_logged = state.global_step
@@ -44,6 +47,10 @@ class TrainingLossCallback(TrainerCallback):
                 logs["train_loss"], self.began_after, state.global_step
             )
         add_to_log(logs, state.log_history, corrected)
+
+    def _had_data_without_target(self, state: TrainerState) -> bool:
+        steps = range(self.last_logged + 1, state.global_step + 1)
+        return not run_state(state)["loss_count"] and any(step not in self.omitted_steps for step in steps)
 
     def _over_steps_with_data(self, mean: float, after: int, until: int) -> float:
         steps = until - after

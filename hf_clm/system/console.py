@@ -20,8 +20,17 @@ _TERMINAL_INTERVAL = 0.1
 _LOG_FILE_INTERVAL = 60
 _TQDM_MAX_INTERVAL = 10
 
-_LIBRARY_LOGGERS = ("transformers", "datasets", "accelerate", "huggingface_hub", "evaluate", "DeepSpeed", "torchao")
-_LIBRARY_MODULES = r"(torch|transformers|accelerate|deepspeed|datasets|pydantic|peft)(\.|$)"
+_LIBRARY_LOGGERS = (
+    "transformers",
+    "datasets",
+    "accelerate",
+    "huggingface_hub",
+    "evaluate",
+    "DeepSpeed",
+    "torchao",
+    "bitsandbytes",
+)
+_LIBRARY_MODULES = r"(torch|transformers|accelerate|deepspeed|datasets|pydantic|peft|bitsandbytes)(\.|$)"
 
 _MIB = 2**20
 _GIB = 2**30

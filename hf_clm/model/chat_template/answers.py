@@ -5,7 +5,6 @@ We look for both only in what the template wrote between two turns' texts, so no
 
 import itertools
 import json
-import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -108,8 +107,7 @@ class _Finder:
         """The answer's end, and the word that ends it. `last` is the answer's last piece."""
         gap_end = following.start if following else len(self.text)
         is_a_call = last.piece.kind == "call"
-        if self.boundaries.end_words:
-            end_word = re.compile("|".join(map(re.escape, self.boundaries.end_words)))
+        if end_word := self.boundaries.any_end_word:
             # A call's arguments follow its name, and may quote an end word.
             quoted = len(end_word.findall(self._arguments(last))) if is_a_call else 0
             for match in itertools.islice(end_word.finditer(self.text, last.end, gap_end), quoted, None):

@@ -37,7 +37,8 @@ class Boundaries:
 
     def opening(self, after_role: str, chat: Chat) -> Opening:
         """Raises ValueError for a template that cannot render the probe."""
-        return self._opening(after_role == "tool", bool(chat.tools), json.dumps(chat.variables, default=str))
+        variables = json.dumps(chat.variables, default=str) if chat.variables else "{}"
+        return self._opening(after_role == "tool", bool(chat.tools), variables)
 
     @cached_property
     def end_words(self) -> list[str]:
@@ -48,6 +49,10 @@ class Boundaries:
         words = self._end_words_of_an_answer(within, at_the_end)
         closes_turns = bool(_without_spaces(at_the_end))
         return list(dict.fromkeys(words + self._end_words_of_a_call(words, closes_turns)))
+
+    @cached_property
+    def any_end_word(self) -> re.Pattern[str] | None:
+        return re.compile("|".join(map(re.escape, self.end_words))) if self.end_words else None
 
     def _end_words_of_an_answer(self, within: list[str], at_the_end: list[str]) -> list[str]:
         """The arguments are what follows an answer within a chat, and at its end."""

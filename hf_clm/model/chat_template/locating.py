@@ -13,6 +13,7 @@ from hf_clm.model.chat_template.forms import function_of
 from hf_clm.system.types import JsonObject
 
 Kind = Literal["content", "reasoning", "call"]
+Render = Callable[[list[JsonObject]], str]
 REASONING = "reasoning_content"
 _THINK_TAG = re.compile("</?think>")
 _NON_SPACE = re.compile(r"\S")
@@ -43,10 +44,13 @@ class Locations(NamedTuple):
     unknown: list[Piece]  # The template reads these, and acts otherwise when they have marks.
 
 
-def locate(turns: list[JsonObject], text: str, render: Callable[[list[JsonObject]], str]) -> Locations:
+def pieces_of(turns: list[JsonObject]) -> list[Piece]:
+    return [piece for number, turn in enumerate(turns) for piece in _pieces_of_turn(number, turn)]
+
+
+def locate(pieces: list[Piece], turns: list[JsonObject], text: str, render: Render) -> Locations:
     """`text` is what `render` makes of the turns."""
     locator = _Locator(turns, text, render)
-    pieces = [piece for number, turn in enumerate(turns) for piece in _pieces_of(number, turn)]
     if locations := locator.with_marks_on(pieces):
         return locations
 
@@ -70,7 +74,7 @@ def text_of(piece: Piece, turns: list[JsonObject]) -> str:
 
 
 class _Locator:
-    def __init__(self, turns: list[JsonObject], text: str, render: Callable[[list[JsonObject]], str]) -> None:
+    def __init__(self, turns: list[JsonObject], text: str, render: Render) -> None:
         self.turns = turns
         self.text = text
         self.render = render
@@ -126,7 +130,7 @@ class _Locator:
         return places if marked_text[end_of_mark:] == self.text[place:] else None
 
 
-def _pieces_of(number: int, turn: JsonObject) -> Iterator[Piece]:
+def _pieces_of_turn(number: int, turn: JsonObject) -> Iterator[Piece]:
     reasoning = turn.get(REASONING) or ""
     yield from _stripped(Piece(number, "reasoning", REASONING, start=0, end=len(reasoning)), reasoning)
 

@@ -9,6 +9,7 @@ from hf_clm.model.chat_template.answers import Answer, find_answers
 from hf_clm.model.chat_template.boundaries import Boundaries
 from hf_clm.model.chat_template.forms import Forms, with_call_ids
 from hf_clm.model.chat_template.locating import Locations, Piece
+from hf_clm.model.chat_template.outlines import Outlines
 from hf_clm.model.chat_template.rendering import Chat, Renderer, Span, has_generation_tags
 from hf_clm.system.types import JsonObject
 
@@ -30,6 +31,7 @@ class ChatTemplate:
         self._renderer = Renderer(source, tokenizer)
         self._forms = Forms(self._renderer, variables)
         self._boundaries = Boundaries(self._renderer, self._forms, tokenizer.get_added_vocab())
+        self._outlines = Outlines()
         self._knows_reasoning = "think" in source or "reasoning" in source
 
     @property
@@ -53,7 +55,7 @@ class ChatTemplate:
                 raise
             chat = chat._replace(turns=with_call_ids(chat.turns))
             text = text_of(chat.turns)
-        rendered = Rendered(chat, text, locating.locate(chat.turns, text, text_of))
+        rendered = Rendered(chat, text, self._outlines.locate(chat.turns, text, text_of))
         self._check_nothing_dropped(rendered)
         return rendered
 

@@ -4,7 +4,9 @@ import copy
 import itertools
 from pathlib import Path
 
+import hypothesis
 import pytest
+from hypothesis import strategies as st
 from tokenizers import AddedToken, processors
 from transformers import ByT5Tokenizer
 
@@ -193,9 +195,9 @@ def test_calls_get_ids_where_the_template_insists():
 def test_the_date_is_fixed_unless_it_is_given():
     template = "  {% if true %}{{ strftime_now('%d %b %Y, %A') }}{% endif %}" + TEMPLATE
     assert marked(chat("a", "b"), template).startswith("01 Jan 2026, Thursday<user>")
-    given = {"strftime_now": "2024-07-26"}
-    assert marked(chat("a", "b"), template, variables=given).startswith("26 Jul 2024, Friday<user>")
-    assert marked(Conversation(chat("a", "b"), template_variables=given), template).startswith("26 Jul 2024")
+    date = {"strftime_now": "2024-07-26"}
+    assert marked(chat("a", "b"), template, variables=date).startswith("26 Jul 2024, Friday<user>")
+    assert marked(Conversation(chat("a", "b"), template_variables=date), template).startswith("26 Jul 2024")
 
 
 def test_a_long_prompt_and_completion():
@@ -275,3 +277,15 @@ def test_chats_share_the_first_rules_store_only_while_all_keep_their_tokens(firs
         first_sample(plain)
     first_sample(*[plain] * 3000, WEIGHTED)
     assert sorted("template" in store for store in stores()) == [False, True]
+
+
+@hypothesis.given(st.lists(st.lists(st.text("ab <end>\n", max_size=6), min_size=2, max_size=4), min_size=2, max_size=6))
+@hypothesis.settings(max_examples=60, derandomize=True, deadline=None)
+def test_a_chat_gets_the_same_targets_whichever_came_before_it(chats):
+    template = TEMPLATE.replace("turn.content", "(turn.content | trim) ~ ('!' if 'b' in turn.content else '')")
+    tokenizer = tokenizer_with(template)
+    encoder = ChatEncoder(tokenizer, 0, variables={}, answers_only=True)
+    for texts in chats:
+        text, targets, *_ = encoder.target_text(Conversation(chat(*texts)))
+        answers = [answer.strip() + "!" * ("b" in answer) + "<end>" for answer in texts[1::2]]
+        assert [text[start:end] for start, end in targets] == answers
