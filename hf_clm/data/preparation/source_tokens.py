@@ -159,7 +159,7 @@ class SourceTokens:
                 answers_only=self.targets.answers_only(kind),
                 completions_only=self.targets.completions_only(kind),
                 like_trl=self.targets.like_trl,
-                template_name=self.options.chat_template,
+                template_name=self.targets.template_name,
             )
         return self._chat_encoders[kind]
 

@@ -15,6 +15,7 @@ class TargetSettings:
     assistant_only: bool | None = None  # None where the user has not said.
     completion_only: bool | None = None
     like_trl: bool = False
+    template_name: str | None = None  # The option chat_template, for messages.
 
     @classmethod
     def of(cls, settings: Settings) -> "TargetSettings":
@@ -22,6 +23,7 @@ class TargetSettings:
             assistant_only=settings.given.get("assistant_only_loss"),
             completion_only=settings.given.get("completion_only_loss"),
             like_trl=settings.get("recipe") == "trl",
+            template_name=settings.get("chat_template"),
         )
 
     @classmethod
