@@ -97,7 +97,7 @@ class ChatEncoder:
     def _of_whole_chat(self, template: ChatTemplate, rendered: Rendered, unweighted: set[int]) -> TargetText:
         """As any document, it ends with the end-of-text token."""
         text = rendered.text
-        adds_end = not self.like_trl and not text.rstrip().endswith(self._end_of_text_word)
+        adds_end = self._lacks_end_of_text(text)
         if not unweighted:
             return TargetText(text, targets=None, adds_end_of_text=adds_end)
         left_out = _spans_of_turns(unweighted, rendered, template.answers(rendered))
@@ -111,39 +111,42 @@ class ChatEncoder:
     def _of_part_of_a_chat(
         self, template: ChatTemplate, rendered: Rendered, unweighted: set[int], first_trained_turn: int
     ) -> TargetText:
-        text, turns = rendered.text, rendered.chat.turns
-        needs_turns = bool(unweighted or first_trained_turn)
-        tags_suffice = self.answers_only and template.has_generation_tags and not needs_turns
+        tags_suffice = template.has_generation_tags and not unweighted and not first_trained_turn
         if tags_suffice and self.like_trl:
-            return TargetText(text, template.generation_spans(rendered.chat))
+            return self._by_tags_alone(template, rendered)
         try:
             answers = template.answers(rendered)
         except ValueError:
-            if not tags_suffice:
-                raise
-            answers = []
+            if tags_suffice:
+                return self._by_tags_alone(template, rendered)
+            raise
 
-        if not self.answers_only:
-            completion = self._completion(template, rendered, answers, first_trained_turn)
-            targets = _without(completion, _spans_of_turns(unweighted, rendered, answers))
-        elif answers or not tags_suffice:
+        if self.answers_only:
             trained = [each for each in answers if each.turn >= first_trained_turn and each.turn not in unweighted]
             targets = self._spans_of_answers(template, rendered, trained)
         else:
-            targets = template.generation_spans(rendered.chat)
+            completion = self._completion(template, rendered, answers, first_trained_turn)
+            targets = _without(completion, _spans_of_turns(unweighted, rendered, answers))
+        if not _ends_with_an_answer(rendered) or not targets or targets[-1].end < answers[-1].end:
+            return TargetText(rendered.text, targets)
+        return self._with_a_stop(rendered.text, targets, has_end_of_turn=template.is_a_token(answers[-1].end_word))
 
-        last_turn = len(turns) - 1
-        if turns[last_turn]["role"] != "assistant":
-            return TargetText(text, targets)
-        is_last_trained = bool(targets) and (not answers or targets[-1].end >= answers[-1].end)
-        has_end_of_text = text.rstrip().endswith(self._end_of_text_word)
-        has_end_of_turn = bool(answers) and template.is_a_token(answers[-1].end_word)
-        # A model can stop only at a token, so an answer that the template leaves without one gets ours.
-        adds_end = not has_end_of_text and not has_end_of_turn and not self.like_trl
-        if is_last_trained and answers and (adds_end or text[answers[-1].end :].strip() == self._end_of_text_word):
-            end = len(text) if adds_end else len(text.rstrip())
-            targets[-1] = Span(targets[-1].start, max(targets[-1].end, end))
-        return TargetText(text, targets, adds_end_of_text=adds_end, end_is_target=is_last_trained)
+    def _by_tags_alone(self, template: ChatTemplate, rendered: Rendered) -> TargetText:
+        adds_end = _ends_with_an_answer(rendered) and self._lacks_end_of_text(rendered.text)
+        return TargetText(rendered.text, template.generation_spans(rendered.chat), adds_end_of_text=adds_end)
+
+    def _with_a_stop(self, text: str, targets: list[Span], has_end_of_turn: bool) -> TargetText:
+        """For a chat whose last target is its last answer. A model can stop only at a token, so it must learn one."""
+        last = targets[-1]
+        if text[last.end :].strip() == self._end_of_text_word:  # The template writes it after the end of the turn.
+            return TargetText(text, [*targets[:-1], Span(last.start, len(text.rstrip()))])
+        if not has_end_of_turn and self._lacks_end_of_text(text):
+            return TargetText(text, [*targets[:-1], Span(last.start, len(text))], adds_end_of_text=True)
+        return TargetText(text, targets)
+
+    def _lacks_end_of_text(self, text: str) -> bool:
+        """TRL never adds one to a chat. Many templates put a line break after it."""
+        return not self.like_trl and not text.rstrip().endswith(self._end_of_text_word)
 
     def _spans_of_answers(self, template: ChatTemplate, rendered: Rendered, answers: list[Answer]) -> list[Span]:
         if template.has_generation_tags:
@@ -167,6 +170,10 @@ class ChatEncoder:
     @cached_property
     def _end_of_text_word(self) -> str:
         return cast(str, self.tokenizer.convert_ids_to_tokens(self.end_of_text))
+
+
+def _ends_with_an_answer(rendered: Rendered) -> bool:
+    return rendered.chat.turns[-1]["role"] == "assistant"
 
 
 def _without_weight(turn: JsonObject) -> JsonObject:
