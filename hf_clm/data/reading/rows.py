@@ -136,6 +136,9 @@ class Rows:
         except ValueError as error:
             self.add_bad(number, str(error))
             return
+        except RecursionError:  # JSON text within a row has not had its depth checked.
+            self.add_bad(number, TOO_DEEP)
+            return
         if not may_be_plain and isinstance(value, Conversation):
             value = value._replace(is_plain=False)
         self.numbers.append(number)

@@ -29,7 +29,7 @@ def _nested(call: JsonObject) -> JsonObject:
 def _tool_of(value: Json) -> JsonObject:
     if callable(value):
         return _tool_of_python_function(value)
-    tool = decoded(value, "a tool")
+    tool = _without_null_function(decoded(value, "a tool"))
     if isinstance(tool, dict) and "function" not in tool:
         tool = {"type": "function", "function": {key: item for key, item in tool.items() if key != "type"}}
     function = _named_function(tool)
@@ -51,7 +51,7 @@ def _tool_of_python_function(function: Json) -> JsonObject:
 
 
 def _call_of(value: Json) -> JsonObject:
-    call = decoded(value, "a tool call")
+    call = _without_null_function(decoded(value, "a tool call"))
     function = _named_function(call)
     if function is None:
         raise ValueError(f'each tool call must be {{"name": …, "arguments": …}}, not {describe(value)}.')
@@ -61,11 +61,18 @@ def _call_of(value: Json) -> JsonObject:
     return with_arguments if function is call else {**call, "function": with_arguments}
 
 
+def _without_null_function(holder: Json) -> Json:
+    """A table of flat and nested ones gives the flat ones that key too."""
+    if isinstance(holder, dict) and "function" in holder and holder["function"] is None:
+        return {key: item for key, item in holder.items() if key != "function"}
+    return holder
+
+
 def _named_function(holder: Json) -> JsonObject | None:
     """The object under "function", or else the holder itself. None if that has no name."""
     if not isinstance(holder, dict):
         return None
-    function = decoded(holder.get("function"), "a function") or holder
+    function = decoded(holder["function"], "a function") if "function" in holder else holder
     if isinstance(function, dict) and isinstance(function.get("name"), str) and function["name"]:
         return function
     return None

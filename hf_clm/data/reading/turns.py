@@ -50,7 +50,7 @@ def turns_of(values: list[Json]) -> Turns:
             raise ValueError(f"in turn {number}, {error}") from None
         if turn.keys() == given.keys():
             turn = {key: turn[key] for key in given}  # A template may print the keys in their order.
-        are_plain = are_plain and turn == given and "weight" not in turn and ("content" in turn or "tool_calls" in turn)
+        are_plain = are_plain and _is_plain(turn, given)
         if role == _CALL and turns and _can_join(turns[-1], turn):
             turns[-1]["tool_calls"] = turns[-1].get("tool_calls", []) + turn["tool_calls"]
         else:
@@ -77,6 +77,12 @@ def is_turn(value: Json) -> bool:
     if not isinstance(value, dict):
         return False
     return ("role" in value or "from" in value) and any(key in value for key in ("content", "value", "tool_calls"))
+
+
+def _is_plain(turn: JsonObject, given: JsonObject) -> bool:
+    is_valid_raw_turn = "content" in turn or "tool_calls" in turn
+    is_unchanged = turn == {key: as_json_type(item) for key, item in given.items()}  # `==` cannot compare arrays.
+    return is_valid_raw_turn and is_unchanged and "weight" not in turn
 
 
 def _take_role(given: JsonObject) -> str:

@@ -107,6 +107,20 @@ def test_a_null_within_json_stays(text_base):
         assert documents(text_base, dataset, chat_template="calls.jinja") == wanted
 
 
+@pytest.mark.parametrize("streaming", [False, True])
+def test_formatted_rows_reach_training_and_evaluation_and_the_runs_identity(streaming, text_base):
+    name = write_jsonl("a.jsonl", [{"question": "the cat", "answer": " sat"}])
+    columns = {"instruction": "question", "output": "answer"}
+    given = {"train_file": name, "validation_file": name, "columns": columns, "streaming": streaming, "max_steps": 1}
+    first, second = (job(text_base, **given, prompt_format=text) for text in ("a {question}", "the {question}"))
+    tokenizer = AutoTokenizer.from_pretrained(text_base)
+    expected = [*tokenizer("a the cat sat")["input_ids"], tokenizer.eos_token_id]
+    trained = streamed(first.data.train, 0, 1) if streaming else documents_of(first.data.train.corpus)
+    assert trained == [expected]
+    assert [documents_of(samples.corpus) for samples in first.data.evaluation.values()] == [[expected]]
+    assert first.folder != second.folder
+
+
 def test_a_column_of_nulls_is_no_column(text_base):
     table = pa.table({"input_ids": pa.nulls(2, pa.list_(pa.int32())), "text": ["the cat", "a dog"]})
     wanted = documents(text_base, [{"text": "the cat"}, {"text": "a dog"}], packing=False)

@@ -63,6 +63,8 @@ def part(kind, **keys):
         (ANSWER | {"reasoning": "", "tool_calls": []}, ANSWER),
         *[(ANSWER | {"weight": weight}, ANSWER | {"weight": 0}) for weight in (0, 0.0, "0", False, np.float32(0))],
         *[(ANSWER | {"weight": weight}, ANSWER) for weight in (1, 1.0, "1", True, None, float("nan"))],
+        (answer(tool_calls=np.array([LAMP, LAMP])), answer(tool_calls=[LAMP, LAMP])),
+        (answer(tool_calls=[LAMP | {"function": None}]), answer(tool_calls=[LAMP])),
         (answer(content=None, tool_calls=[LAMP]), answer(tool_calls=[LAMP])),
         (answer(content="", tool_calls=json.dumps([NESTED_LAMP])), answer(content="", tool_calls=[NESTED_LAMP])),
         (answer(tool_calls=[{"name": "lamp", "args": {"on": True}}]), answer(tool_calls=[LAMP])),
@@ -132,6 +134,11 @@ def test_sharegpts_words_and_calls_are_one_turn():
 )
 def test_a_row_with_its_other_columns(row, expected):
     assert value_of(row) == expected
+
+
+def test_parts_that_are_nested_too_deeply_in_json_text_are_a_bad_row():
+    parts = '[{"text": ' * 600 + '"a"' + "}]" * 600
+    assert rows_of({"conversations": f'[{{"role": "user", "content": {parts}}}]'}).bad
 
 
 def test_a_python_function_is_a_tool():
