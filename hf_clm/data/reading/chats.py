@@ -107,7 +107,8 @@ def _of_prompt(cells: _Cells) -> Conversation | Completion:
     # After a prompt of text, JSON is what the model should write.
     completion = _turns_in(cells, COMPLETION, may_be_json_text=prompt is not None)
     if prompt is None and completion is None:
-        for column in cells.filled:
+        if cells.filled:
+            column = cells.filled[0]
             raise ValueError(
                 f"a prompt and a completion as text are joined as they are, so {cells.name(column)} would be lost. "
                 f"To make a chat of them, set columns to {{instruction: {cells.name(PROMPT)}, "

@@ -22,7 +22,7 @@ from hf_clm.data.reading.columns import Columns, find_column, present_columns
 from hf_clm.data.reading.inputs import Input
 from hf_clm.data.reading.rows import IGNORED, Reading
 from hf_clm.data.reading.settling import Settled
-from hf_clm.data.reading.values import list_of
+from hf_clm.data.reading.values import decoded, list_of
 from hf_clm.errors import UserError, suggestion
 
 _MAX_SEARCHED_ROWS = 20_000  # for a column that the settings name, and that the first row lacks
@@ -64,7 +64,9 @@ class ShapeReview:
         reading = self.reading
         if reading.kind not in FORMATTED_KINDS:
             reading = dataclasses.replace(reading, prompt_format=None)
-        return reading if self.columns else dataclasses.replace(reading, columns=())
+        own_columns = self.columns.shape.columns if self.columns else ()
+        entries = tuple((column, name) for column, name in reading.columns if column in own_columns)
+        return dataclasses.replace(reading, columns=entries)
 
     def is_new_shape(self) -> bool:
         """Whether the first row is a chat, and not `messages` with roles."""
@@ -75,7 +77,8 @@ class ShapeReview:
         if CONVERSATIONS in self.columns.names:
             return True
         try:
-            first_turn = list_of(list_of(self.row[self.columns.names[MESSAGES]], MESSAGES)[0], MESSAGES)[0]
+            turns = list_of(self.row[self.columns.names[MESSAGES]], MESSAGES)
+            first_turn = decoded(turns[0], MESSAGES)  # A table may hold each turn as JSON text.
         except (ValueError, IndexError):
             return False
         return isinstance(first_turn, dict) and first_turn.get("role") is None and first_turn.get("from") is not None

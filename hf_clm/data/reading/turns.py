@@ -103,7 +103,9 @@ def _take_role(given: JsonObject) -> str:
 
 def _turn_of(role: str, given: JsonObject) -> JsonObject:
     """The keys that we know are taken out of `given`, and those that are left go to the template unchanged."""
-    value = given.pop("content" if "content" in given else "value", None)
+    value = given.pop("content", None)
+    if value is None or (is_blank(value) and isinstance(given.get("value"), str)):
+        value = given.pop("value", None)
     if not given and type(value) is str and role != _CALL:  # Most turns of ShareGPT need no more than this.
         check_unicode(value)
         return {"role": role, "content": value}

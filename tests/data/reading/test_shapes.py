@@ -258,6 +258,10 @@ def test_a_setting_may_serve_only_some_sources():
     assert len(sources.evaluation[0].notes) == 2
 
 
+def test_leaving_out_a_column_of_chats_keeps_the_token_store_of_text():
+    assert source_of([{"text": "a", "images": ["a.png"]}], columns={"images": None}).reading == Reading("text")
+
+
 def test_each_source_of_a_mixture_may_name_its_own_columns():
     entries = [
         {"path": as_file([{"question": "the cat", "answer": "sat"}], "a.jsonl")},

@@ -48,6 +48,7 @@ def part(kind, **keys):
     [
         ({"from": "human", "value": "a"}, {"role": "user", "content": "a"}),
         ({"from": " GPT", "value": "Geese.", "role": None, "content": None}, ANSWER),
+        (answer(content="", value="Geese."), ANSWER),
         ({"role": "model", "value": "Geese."}, ANSWER),
         ({"from": "observation", "value": "12"}, {"role": "tool", "content": "12"}),
         ({"role": "function", "name": "f", "content": "12"}, {"role": "tool", "name": "f", "content": "12"}),

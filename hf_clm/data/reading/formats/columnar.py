@@ -72,7 +72,7 @@ def schema_of(path: Path, file_format: str) -> pa.Schema:
 
 
 def needs_restoring(schema: pa.Schema, reading: Reading) -> bool:
-    columns_by_name = {}
+    columns_by_name: dict[str, str] = {}
     for columns in reading.finder.find_all(schema.names):
         columns_by_name |= {name: column for column, name in columns.names.items()}
     fields = [field for field in schema if field.name in columns_by_name]
