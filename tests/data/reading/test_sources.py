@@ -107,6 +107,7 @@ def test_a_null_within_json_stays(text_base):
         assert documents(text_base, dataset, chat_template="calls.jinja") == wanted
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("streaming", [False, True])
 def test_formatted_rows_reach_training_and_evaluation_and_the_runs_identity(streaming, text_base):
     name = write_jsonl("a.jsonl", [{"question": "the cat", "answer": " sat"}])
