@@ -16,7 +16,7 @@ from hf_clm.data.reading.conversation import Conversation
 from hf_clm.data.reading.discovery import Source, Sources
 from hf_clm.data.reading.inputs import StoredInput
 from hf_clm.data.reading.objects import ObjectInput, RecordedInput
-from hf_clm.data.reading.rows import CHAT_KINDS, IDS, PROMPT, Reading
+from hf_clm.data.reading.rows import CHAT_KINDS, IDS, MESSAGES, PROMPT, Reading
 from hf_clm.data.sampling.corpus import Corpus
 from hf_clm.data.store.chat_encoder import RULES_VERSION, ChatEncoder
 from hf_clm.data.store.encoder import Encoder
@@ -73,7 +73,9 @@ class SourceTokens:
     def holds_chats(self, source: Source) -> bool:
         """Whether its rows go through the chat template. Prompts may be texts or turns, and the first row tells."""
         reading = source.reading
-        if reading.kind not in CHAT_KINDS or self.options.prompt_format:
+        if reading.kind == MESSAGES:
+            return True
+        if reading.kind not in CHAT_KINDS or reading.prompt_format:
             return False
         if reading.kind != PROMPT:
             return True
@@ -126,7 +128,8 @@ class SourceTokens:
             why = "it has no rows"
             if tally.skipped:
                 why = f"all its rows were skipped ({ledger.describe_skipped(tally.skipped)})"
-            raise UserError(f"{source.label}: the data set is empty: {why}. Check the files.")
+            advice = f"The first: {tally.first_bad[0]}" if tally.first_bad else "Check the files."
+            raise UserError(f"{source.label}: the data set is empty: {why}. {advice}")
         return Corpus.of(documents), tally
 
     def learn_object_digests(self, sources: list[Source]) -> None:
