@@ -7,7 +7,7 @@ from hf_clm.errors import missing_package
 from hf_clm.system.types import JsonObject
 
 # Each of these turns adapters on.
-_ADAPTER_KEYS = ("lora_r", "peft_config", "adapter_name_or_path")
+ADAPTER_KEYS = ("lora_r", "peft_config", "adapter_name_or_path")
 # Each with its key in peft's LoraConfig.
 LORA_KEYS = {
     "lora_r": "r",
@@ -31,7 +31,7 @@ def problems(given: JsonObject, covered: Set[str]) -> Iterator[str]:
 
 def _adapters(given: JsonObject, covered: Set[str]) -> Iterator[str]:
     present = {*given, *covered}
-    chosen = [key for key in _ADAPTER_KEYS if key in given]
+    chosen = [key for key in ADAPTER_KEYS if key in given]
     if chosen and present.isdisjoint({"model_name_or_path", "adapter_name_or_path"}):
         yield f"{chosen[0]} adapts a trained model, and none is given. Set model_name_or_path, or remove {chosen[0]}."
 
@@ -40,7 +40,7 @@ def _adapters(given: JsonObject, covered: Set[str]) -> Iterator[str]:
         for key in dict.fromkeys([*chosen, *details]):
             if key != "peft_config":
                 yield f"peft_config describes the whole adapter, and {key} is given too. Keep one of them."
-    elif present.isdisjoint(_ADAPTER_KEYS):
+    elif present.isdisjoint(ADAPTER_KEYS):
         for key in details:
             yield f"{key} needs lora_r, which turns LoRA on. Set it, or remove {key}."
 

@@ -19,7 +19,7 @@ from hf_clm.model.origin import LoadedModel, ModelOrigin, remember_origin
 from hf_clm.model.saved_adapter import SavedAdapter
 from hf_clm.model.skeleton import empty_model
 from hf_clm.model.twin import weightless_twin_of
-from hf_clm.system import internals, ranks
+from hf_clm.system import console, internals, ranks
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,12 @@ class Blueprint:
     def skeleton(self) -> nn.Module:
         """The model without weights, with the adapters and the frozen parts that it will train with."""
         model = self._empty_model(self.vocabulary_size)
-        with torch.random.fork_rng(devices=[]), internals.zero_init_off():
-            model = self._with_adapters(model, seed=None)
+        try:
+            with torch.random.fork_rng(devices=[]), internals.zero_init_off():
+                model = self._with_adapters(model, seed=None)
+        except lora.NeedsWeights:
+            console.note("these adapters are made from the weights, so `hf-clm check` plans as if the model trained.")
+            return self._empty_model(self.vocabulary_size)
         if self.options.freeze:
             freezing.freeze(model, self.options.freeze)
         return model
@@ -129,7 +133,7 @@ class Blueprint:
     def _with_adapters(self, model: nn.Module, seed: int | None) -> nn.Module:
         """Without a `seed` the adapters get no weights, as suits a model that has none."""
         if self.continued:
-            return lora.with_adapter_continued(language_model(model), self.continued, seed)
+            return lora.with_adapter_continued(language_model(model), self.continued, self.options, seed)
         if self.options.trains_adapters:
             new_token_ids = [token.id for token in self.new_tokens]
             return lora.add_adapters(model, self.options, seed, new_token_ids=new_token_ids)  # type: ignore[arg-type]

@@ -12,6 +12,7 @@ from transformers import EvalPrediction, PreTrainedTokenizerBase, TrainerCallbac
 from hf_clm.backends.backend import Backend
 from hf_clm.backends.launching import launch
 from hf_clm.config import deepspeed_file
+from hf_clm.config.adapter_rules import ADAPTER_KEYS
 from hf_clm.config.args_file import to_json_value
 from hf_clm.config.arguments import ModelArguments
 from hf_clm.config.recipe import Recipe, fp16_has_no_effect
@@ -143,7 +144,7 @@ def _with_base_of_continued_adapter(options: ModelArguments) -> ModelArguments:
     base_name = saved.stated.get("base_model_name_or_path")
     if options.model_name_or_path not in (None, base_name):
         return options
-    if not base_name:
+    if not base_name or not isinstance(base_name, str):
         raise UserError(f"adapter_name_or_path: {saved.name} does not name its base model. Set model_name_or_path.")
     revision = options.model_revision or saved.stated.get("revision")
     return dataclasses.replace(options, model_name_or_path=base_name, model_revision=revision)
@@ -165,8 +166,8 @@ def _check_objects(settings: Settings, objects: Objects) -> None:
         is_set = key in settings.in_effect and settings.get(key) != all_options()[key].default
         if objects.model is not None and is_set:
             raise UserError(f"{key} applies when a model is loaded, and this one is an object. Remove it.")
-    for key in ("peft_config", "adapter_name_or_path"):
-        if objects.model is not None and has_adapters(objects.model) and key in settings.given:
+    for key in ADAPTER_KEYS:
+        if objects.model is not None and has_adapters(objects.model) and settings.get(key):
             raise UserError(f"{key} puts adapters on the model, and this one has some. Remove it, or pass their base.")
     if not isinstance(objects.trainer_class, type) or not issubclass(objects.trainer_class, ClmTrainer):
         raise UserError(f"trainer_class must be a subclass of hf_clm.ClmTrainer, not {objects.trainer_class!r}.")

@@ -39,6 +39,8 @@ def config_for(model: PreTrainedModel, options: ModelArguments, new_token_ids: S
         )
     if new_token_ids:
         _train_new_tokens(model, config, list(new_token_ids))
+    elif config.peft_type == "TRAINABLE_TOKENS" and not getattr(config, "token_indices", None):
+        raise UserError("peft_config: TRAINABLE_TOKENS has no token to train. Give token_indices, or add_tokens.")
     return config
 
 

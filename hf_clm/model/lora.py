@@ -2,7 +2,8 @@
 
 import dataclasses
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict
 
@@ -33,6 +34,10 @@ class BaseModelOptions(TypedDict):
     model_revision: str | None
 
 
+class NeedsWeights(Exception):
+    """These adapters start from the model's values, so a skeleton cannot have them."""
+
+
 def add_adapters(
     model: PreTrainedModel, options: ModelArguments, seed: int | None, *, new_token_ids: Sequence[int] = ()
 ) -> "PeftModel":
@@ -42,7 +47,7 @@ def add_adapters(
     try:
         return _with_adapters(model, config, seed)
     except Exception as error:  # each method does arithmetic on whatever its config holds
-        if is_out_of_memory(error):
+        if isinstance(error, NeedsWeights) or is_out_of_memory(error):
             raise
         if options.peft_config:
             raise UserError(f"peft_config does not fit the model: {first_line(error)}. Correct it.") from error
@@ -52,7 +57,7 @@ def add_adapters(
 def _explain_lora_failure(options: ModelArguments, error: Exception) -> str:
     cause = first_line(error)
     if "modules_to_save" in cause:
-        return f"lora_modules_to_save: {cause}. Name modules that compute something, and not lists of them."
+        return f"lora_modules_to_save: {cause}. Name modules that have no adapter, and not lists of them."
     if "ParamWrapper" in cause:  # peft's class for an adapter on the stacked weights of experts
         return (
             f"peft cannot adapt the stacked weights of experts with these settings: {cause}. "
@@ -71,14 +76,25 @@ def _with_adapters(model: PreTrainedModel, config: "PeftConfig", seed: int | Non
         set_seed(seed)
     elif peft_configs.changes_the_base(config):  # Such a start reads the weights.
         config.init_lora_weights = True  # type: ignore[attr-defined]
-    with warnings.catch_warnings():
-        # peft warns that a merge may go wrong for a tied head, which ours does not.
-        warnings.filterwarnings("ignore", message=".*tie_word_embeddings=True")
+    with _without_warning_of_ties():
         if empty:  # The model itself will give the same warnings.
             warnings.simplefilter("ignore")
-        adapted = get_peft_model(model, config, low_cpu_mem_usage=empty)
+        try:
+            adapted = get_peft_model(model, config, low_cpu_mem_usage=empty)
+        except (NotImplementedError, RuntimeError, TypeError) as error:
+            if empty and "meta" in str(error).lower():
+                raise NeedsWeights from error
+            raise
     assert isinstance(adapted, PeftModel)
     return adapted
+
+
+@contextmanager
+def _without_warning_of_ties() -> Iterator[None]:
+    """peft warns that a merge may go wrong for a tied head, which ours does not."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*tie_word_embeddings=True")
+        yield
 
 
 def _note_what_to_expect(model: PreTrainedModel, config: "PeftConfig") -> None:
@@ -88,25 +104,37 @@ def _note_what_to_expect(model: PreTrainedModel, config: "PeftConfig") -> None:
             "the embeddings and the head share one weight, and peft trains them apart, so the final model has two. "
             "To keep them one, use peft_config with ensure_weight_tying."
         )
+    if config.peft_type == "ADALORA":
+        console.note(
+            "AdaLoRA keeps init_r on every layer and leaves orth_reg_weight out of the loss, since a run does not "
+            "reallocate ranks."
+        )
 
 
-def with_adapter_continued(model: PreTrainedModel, saved: SavedAdapter, seed: int | None) -> "PeftModel":
+def with_adapter_continued(
+    model: PreTrainedModel, saved: SavedAdapter, options: ModelArguments, seed: int | None
+) -> "PeftModel":
     """The result computes what the saved adapter does, and trains the same weights. `seed` is as above."""
+    from peft import PeftModel
+
     config = saved.config()
+    config.base_model_name_or_path = model.name_or_path or None
+    config.revision = options.model_revision
     try:
-        adapted = _with_adapters(model, config, seed)
-        if seed is not None:
-            adapted.load_adapter(
-                saved.folder, "default", is_trainable=True, torch_device="cpu", strict_adapter_check="error"
+        if seed is None:
+            return _with_adapters(model, config, seed)
+        set_seed(seed)
+        with _without_warning_of_ties():
+            return PeftModel.from_pretrained(
+                model, saved.folder, config=config, is_trainable=True, torch_device="cpu", strict_adapter_check="error"
             )
     except Exception as error:  # peft and safetensors raise errors of many classes
-        if is_out_of_memory(error):
+        if isinstance(error, NeedsWeights) or is_out_of_memory(error):
             raise
         raise UserError(
             f"adapter_name_or_path: {saved.name} does not fit the model: {first_line(error)}. "
             "Give the model that it was trained on as model_name_or_path, with the same config_overrides."
         ) from error
-    return adapted
 
 
 def origin_with_adapters(

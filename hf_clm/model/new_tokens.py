@@ -26,7 +26,7 @@ def add_to_tokenizer(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -
     pieces = {text: _pieces_of(tokenizer, text) for text in texts}
     known = [text for text in texts if _is_one_token(tokenizer, text, pieces[text], vocabulary)]
     if known:
-        console.note(f"add_tokens: the tokenizer has {listed(known)} already, which stay as they are.")
+        console.note(f"add_tokens leaves as it is what the tokenizer has already: {listed(known)}.")
     new_texts = [text for text in texts if text not in known]
     tokenizer.add_tokens([AddedToken(text, special=False, normalized=False) for text in new_texts])
 

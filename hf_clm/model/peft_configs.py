@@ -26,7 +26,8 @@ _PASS_THE_MODEL = "apply it with peft's get_peft_model, and pass the result to h
 def from_setting(value: dict | str) -> "PeftConfig":
     """`value` is the option peft_config: a mapping, or the file that holds one."""
     mapping = files.mapping_of({"peft_config": value}, "peft_config")
-    config = from_mapping({key: item for key, item in mapping.items() if key not in _BOOKKEEPING_KEYS}, "peft_config")
+    kept = {key: item for key, item in mapping.items() if key not in _BOOKKEEPING_KEYS}
+    config = _from_mapping(kept, "peft_config")
     start = getattr(config, "init_lora_weights", None)
     if start in _STARTS_THAT_READ_DATA:
         raise UserError(
@@ -36,10 +37,21 @@ def from_setting(value: dict | str) -> "PeftConfig":
     return config
 
 
-def from_mapping(mapping: Mapping[str, Json], label: str) -> "PeftConfig":
+def from_saved(mapping: Mapping[str, Json], label: str) -> "PeftConfig":
+    """Another version of peft may have written keys that this one lacks. Those that ask for nothing do no harm."""
+    known_keys = _keys_of(_class_of(mapping.get("peft_type"), label))
+    kept = {key: value for key, value in mapping.items() if key in known_keys or value}
+    return _from_mapping(kept, label)
+
+
+def _keys_of(config_class: "type[PeftConfig]") -> list[str]:
+    return [field.name for field in dataclasses.fields(config_class) if field.init]
+
+
+def _from_mapping(mapping: Mapping[str, Json], label: str) -> "PeftConfig":
     """The config of adapters that are to be trained. Errors start with `label`."""
     config_class = _class_of(mapping.get("peft_type"), label)
-    known_keys = [field.name for field in dataclasses.fields(config_class) if field.init]
+    known_keys = _keys_of(config_class)
     for key in mapping:
         if key not in known_keys:
             hint = suggestion(str(key), known_keys) or " Remove it, or upgrade peft."
@@ -55,6 +67,12 @@ def from_mapping(mapping: Mapping[str, Json], label: str) -> "PeftConfig":
     except Exception as error:  # a config does arithmetic on whatever it is given
         raise UserError(f"{label}: {first_line(error)}. Correct that.") from error
     _require_a_merge(config, label)
+    start = str(getattr(config, "init_lora_weights", ""))
+    if start.startswith("pissa_niter"):
+        raise UserError(
+            f"{label}: init_lora_weights {start} changes the base model at random, so a saved adapter does not give "
+            "the trained model again. Use pissa."
+        )
     return config
 
 

@@ -64,7 +64,7 @@ class SavedAdapter:
 
     def config(self) -> "PeftConfig":
         """A new object each time, since peft changes the one that it is given."""
-        return peft_configs.from_mapping(self.stated | {"base_model_name_or_path": None}, f"{KEY} {self.name}")
+        return peft_configs.from_saved(self.stated, f"{KEY} {self.name}")
 
     @property
     def has_tokenizer(self) -> bool:

@@ -7,6 +7,7 @@ import json
 import os
 import re
 import resource
+import shutil
 import signal
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -133,6 +134,17 @@ del record["identity"]["hub commits"]  # as an earlier release wrote it
 Path("undisturbed/run.json").write_text(json.dumps(record))
 MAIN.update(first)
 assert "has not recorded which commit of the model team/model@main" in train(output_dir="undisturbed")[1]
+
+for seed, commit in enumerate(["a" * 40, "b" * 40]):
+    train(output_dir=f"adapter-{seed}", lora_r=2, seed=seed)
+    shutil.copytree(f"adapter-{seed}/adapter", f"hub/{commit}")
+MAIN["team/adapter"] = "a" * 40
+continuing = {"adapter_name_or_path": "team/adapter", "model_name_or_path": None, "tokenizer_name": None}
+train(**continuing, output_dir="continued")
+train(**continuing, output_dir="stopped", callbacks=[Stop()])
+MAIN["team/adapter"] = "b" * 40
+assert f"keeps to {'a' * 40}" in train(**continuing, output_dir="stopped")[1]
+assert support.distance("stopped", "continued") == 0
 
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
 resource.setrlimit(resource.RLIMIT_FSIZE, (100, -1))

@@ -97,6 +97,19 @@ def test_a_lora_config_that_keeps_the_head_tied(keys):
     assert support.read("out", "config.json")["tie_word_embeddings"]
 
 
+@pytest.mark.slow
+def test_a_method_that_starts_from_the_weights_values():
+    trainer = hf_clm.train(short_run(saved_base("llama")), peft_config=peft.ShiraConfig(r=2))
+    assert_exports_agree(trainer.model)
+
+
+@pytest.mark.parametrize(("saved", "warns"), [(None, False), (["norm"], True)])
+def test_saved_modules_in_bfloat16_get_the_warning_about_rounding(saved, warns, settings, capsys):
+    given = {"lora_r": 2, "lora_modules_to_save": saved, "dtype": "bfloat16", "learning_rate": 1e-4}
+    prepare_job(from_python(settings, given, ()))
+    assert ("rounds an update" in capsys.readouterr().err) == warns
+
+
 def test_a_saved_adapters_config_serves_as_peft_config(settings):
     get_peft_model(load(settings["model_name_or_path"]), LoraConfig(**LORA)).save_pretrained("saved")
     skeleton = prepare_job(from_python(settings, {"peft_config": "saved/adapter_config.json"}, ())).model.skeleton
@@ -122,6 +135,8 @@ def test_a_saved_adapters_config_serves_as_peft_config(settings):
         ({"peft_config": {"peft_type": "lora", "target_modules": ["q_proj", "vproj"]}}, "no layer 'vproj'"),
         ({"peft_config": {"peft_type": "lora", "task_type": "SEQ_CLS"}}, "task_type is SEQ_CLS"),
         ({"peft_config": {"peft_type": "lora", "init_lora_weights": "eva"}}, "needs a pass over data"),
+        ({"peft_config": {"peft_type": "lora", "init_lora_weights": "pissa_niter_2"}}, "Use pissa"),
+        ({"peft_config": {"peft_type": "trainable_tokens"}}, "no token to train"),
         ({"peft_config": {"peft_type": "prompt_tuning", "num_virtual_tokens": 2}}, "cannot merge PROMPT_TUNING"),
         ({"peft_config": {"peft_type": "xlora", "adapters": {"0": "elsewhere"}}}, "cannot merge XLORA"),
     ],
@@ -150,6 +165,12 @@ def test_a_config_object_with_code_of_the_users_is_refused(settings):
     config.mask_fn = lambda layer, r, **_: torch.ones_like(layer.weight)
     with pytest.raises(hf_clm.UserError, match="get_peft_model"):
         hf_clm.train(settings, peft_config=config)
+
+
+def test_a_model_that_has_adapters_gets_no_more(settings):
+    model = get_peft_model(support.tiny_model("llama"), LoraConfig())
+    with pytest.raises(hf_clm.UserError, match="lora_r puts adapters on the model, and this one has some"):
+        hf_clm.train(support.without(settings, "model_name_or_path"), model=model, lora_r=2)
 
 
 def test_a_refused_model_object_stays_as_it_was(settings):

@@ -111,7 +111,7 @@ def test_an_adapter_with_new_tokens_is_continued_and_stays_small(name, capsys):
     assert_same(trainer.model, logits(plain_steps(start, ROWS), IDS), IDS)
     assert_exports_agree(trainer.model, ids=IDS)
     assert peft.load_peft_weights("out/adapter").keys() == peft.load_peft_weights("first/adapter").keys()
-    assert "has '<call>', 'birdlog' already" in capsys.readouterr().out
+    assert "has already: '<call>', 'birdlog'." in capsys.readouterr().out
     with pytest.raises(hf_clm.UserError, match="no rows for '<more>'"):
         hf_clm.train(run, adapter_name_or_path="first", add_tokens=["<more>"], output_dir="third")
 
@@ -129,7 +129,7 @@ def test_the_saved_tokenizer_keeps_them_whole_and_decodes_them(capsys):
     assert ids == [*saved.encode("the"), SIZE, *saved.encode("log"), SIZE + 1] == saved.encode("the<call>log<end>")
     assert saved.decode(ids, skip_special_tokens=True) == "the<call>log"
     assert saved.eos_token_id == SIZE + 1 == load("out").config.eos_token_id
-    assert "has ' cat' already" in capsys.readouterr().out
+    assert "has already: ' cat'." in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
