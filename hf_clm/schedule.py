@@ -107,8 +107,12 @@ class OneCycleLinear(LRScheduler):
 
 def _with_main_rates_changed(rates: Sequence[Rate], optimizer: Optimizer, change: Callable[[Rate], Rate]) -> list[Rate]:
     """`rates` has one for each group. Those of the embeddings, where they have their own, stay."""
-    groups = optimizer.param_groups
-    return [rate if group.get(OWN_RATE) else change(rate) for rate, group in zip(rates, groups, strict=False)]
+    with_own_rate = _groups_with_own_rate(optimizer)
+    return [rate if number in with_own_rate else change(rate) for number, rate in enumerate(rates)]
+
+
+def _groups_with_own_rate(optimizer: Optimizer) -> set[int]:
+    return {number for number, group in enumerate(optimizer.param_groups) if group.get(OWN_RATE)}
 
 
 def _peak_step(total_steps: int, warmup_steps: int | None, pct_start: float) -> float:
@@ -233,8 +237,8 @@ def restart(scheduler: LRScheduler, learning_rate: float | None, stored_rate: fl
         return
     count = deepspeeds_count(scheduler)
     if isinstance(scheduler, LambdaLR):
-        rates_and_groups = zip(scheduler.base_lrs, scheduler.optimizer.param_groups, strict=False)
-        main_rates = {rate for rate, group in rates_and_groups if not group.get(OWN_RATE)}
+        with_own_rate = _groups_with_own_rate(scheduler.optimizer)
+        main_rates = {rate for number, rate in enumerate(scheduler.base_lrs) if number not in with_own_rate}
         if learning_rate is not None and len(main_rates) == 1:
             scheduler.base_lrs = _with_main_rates_changed(
                 scheduler.base_lrs, scheduler.optimizer, lambda _: learning_rate

@@ -11,7 +11,7 @@ from tests.model.test_new_tokens import IDS, TIED, run_on
 pytestmark = pytest.mark.slow
 BACKENDS = {"ddp": {}, "zero3": {"deepspeed": support.zero(3)}, "fsdp": {"fsdp": True}}
 WHAT_TRAINS = {
-    "whole": {"freeze": ["layers.0"], "activation_checkpointing": True},
+    "whole": {"freeze": ["layers.0"], "activation_checkpointing": True, "lr_scheduler_type": "onecycle"},
     "lora": {"lora_r": 2, "freeze": ["layers.0"], "lora_modules_to_save": ["norm"]},
 }
 RUN_AND_RESUME = """
