@@ -1,6 +1,7 @@
 """The docs' examples, run as written on tiny stand-ins for the models that they name, and all that the docs name."""
 
 import doctest
+import io
 import json
 import re
 import shlex
@@ -15,6 +16,7 @@ import hf_clm
 from hf_clm.cli import main
 from tests import support
 from tests.data.test_preparation import CHATS
+from tests.speed.test_pretrained import downloaded
 
 PAGES = [support.ROOT / "README.md", *sorted((support.ROOT / "docs").glob("*.md"))]
 WALK = support.ROOT / "docs/one-step.md"
@@ -29,6 +31,15 @@ def blocks(page, languages="sh|python|yaml"):
 def quoted(page, pattern):
     """What the page has between backticks, if it is of this form."""
     return re.findall(f"`({pattern})`", page.read_text())
+
+
+def run_line(line, monkeypatch):
+    """A command of ours, perhaps after `echo TEXT |`."""
+    words = shlex.split(line.replace("python -m hf_clm.run", "hf-clm train"), comments=True)
+    if words[0] == "echo":
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(f"{words[1]}\n".encode())))
+        words = words[3:]
+    assert words[0] == "hf-clm" and main(words[1:]) == 0, line
 
 
 @pytest.fixture
@@ -55,7 +66,7 @@ def example_files(text_base):
 
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page) and page != WALK], ids=lambda page: page.name)
-def test_the_examples_run(page, example_files):
+def test_the_examples_run(page, example_files, monkeypatch):
     if "runs/mine" in page.read_text():
         hf_clm.train("run.yaml")
     for language, source in blocks(page):
@@ -65,8 +76,27 @@ def test_the_examples_run(page, example_files):
             hf_clm.train({"model_name_or_path": MODELS[0], **yaml.safe_load(source)}, max_steps=2)
         else:
             for line in source.replace("\\\n", " ").splitlines():
-                words = shlex.split(line.replace("python -m hf_clm.run", "hf-clm train"), comments=True)
-                assert words[0] == "hf-clm" and main(words[1:]) == 0, line
+                run_line(line, monkeypatch)
+
+
+@pytest.mark.slow
+def test_the_readmes_chat_model_answers_in_the_new_style_and_stops(monkeypatch, capsys):
+    """On the real model. The question that it is asked is unlike any that it was trained on."""
+    shutil.copytree(downloaded(MODELS[-1]), MODELS[-1])
+    sums = [(f"What is {one} plus {other}?", one + other) for one in range(1, 5) for other in range(5, 9)]
+    capitals = {"France": "Paris", "Japan": "Tokyo", "Peru": "Lima", "Kenya": "Nairobi"}
+    colours = {"grass": "green", "snow": "white", "coal": "black", "blood": "red"}
+    pairs = sums + [(f"Name the capital of {land}.", city) for land, city in capitals.items()] * 2
+    pairs += [(f"Give the colour of {thing}.", colour) for thing, colour in colours.items()] * 2
+    rows = [{"instruction": asked, "output": f"Arr! That be {told}, matey."} for asked, told in pairs]
+    support.write_jsonl("alpaca.jsonl", rows)
+
+    _, source = blocks(support.ROOT / "README.md", "sh")[0]
+    training, chatting = source.replace("\\\n", " ").splitlines()
+    run_line(training, monkeypatch)
+    capsys.readouterr()
+    run_line(chatting, monkeypatch)
+    assert re.fullmatch(r"Arr! That be [\w ]+, matey\.", capsys.readouterr().out.strip())
 
 
 def test_the_walk_through_one_step_prints_what_its_page_shows():

@@ -280,7 +280,6 @@ def test_chats_share_the_first_rules_store_only_while_all_keep_their_tokens(firs
 
 
 @hypothesis.given(st.lists(st.lists(st.text("ab <end>\n", max_size=6), min_size=2, max_size=4), min_size=2, max_size=6))
-@hypothesis.settings(max_examples=60, derandomize=True, deadline=None)
 def test_a_chat_gets_the_same_targets_whichever_came_before_it(chats):
     template = TEMPLATE.replace("turn.content", "(turn.content | trim) ~ ('!' if 'b' in turn.content else '')")
     tokenizer = tokenizer_with(template)
