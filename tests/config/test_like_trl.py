@@ -170,7 +170,7 @@ def test_saved_arguments_train(chat_model):
     for recipe in ("trl", "onecycle"):
         flags = ["--model_name_or_path", chat_model, "--dataset_name", "data", "--output_dir", recipe]
         assert cli.main(["train", "saved.json", *flags, "--recipe", recipe]) == 0
-        assert support.logged(recipe, "train/global_step")[-1] == 2
+        assert support.read(f"{recipe}/checkpoint-2", "trainer_state.json")["global_step"] == 2
 
 
 def test_a_run_resumes_from_its_args_json_and_is_scored_as_it_was_read(chat_model, capsys):
