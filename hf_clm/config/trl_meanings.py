@@ -283,6 +283,10 @@ class Translation:
         if self.follows_trl or (given.get("do_train") is False and not given.get("do_eval")):
             self.implied["do_train"] = True
         if not self.follows_trl:
+            if given.get("do_eval") and not given.get("do_train"):
+                self.notices.append(
+                    "do_eval without do_train only evaluates. To train, as `trl sft` would, set recipe: trl."
+                )
             return
         if given.get("do_eval") and not given.get("do_train") and "eval_strategy" not in given:
             self.notices.append("recipe trl always trains, as `trl sft` does. To only evaluate, use `hf-clm eval`.")

@@ -8,7 +8,6 @@ from transformers.trainer_utils import SaveStrategy
 from hf_clm.config import trl_options
 from hf_clm.config.arguments import NO_LENGTH_LIMIT
 from hf_clm.config.trl_meanings import Translation
-from hf_clm.data.reading.rows import IDS, MESSAGES, PROMPT, TEXT
 from hf_clm.job.job import Job
 from hf_clm.system.types import JsonObject
 
@@ -37,7 +36,7 @@ def _cut_by_the_context(job: Job) -> Iterator[str]:
 
 def _kept_under_the_recipe(job: Job) -> Iterator[str]:
     if "activation_checkpointing" not in job.settings.given:
-        yield "no activation_checkpointing, which is faster and gives the same result in more memory"
+        yield "activation_checkpointing is off: the same result, faster and in more memory"
     if job.model.options.quantizes and job.recipe.compute_dtype == torch.bfloat16:
         yield "the adapters stay in float32, where TRL rounds them to bfloat16"
 
@@ -72,7 +71,6 @@ def _samples(job: Job, in_trl: JsonObject) -> Iterator[str]:
     """`in_trl` has the values that the recipe would make of the given ones."""
     given, data = job.settings.given, job.settings.data
     sources = job.data.ledger["train"]["sources"]
-    kinds = {source["column"] for source in sources}
 
     if data.packing is None and any(source["packed"] for source in sources):
         yield "text rows are packed, where TRL needs packing"
@@ -81,11 +79,15 @@ def _samples(job: Job, in_trl: JsonObject) -> Iterator[str]:
     longest = max(source["block_size"] for source in sources)
     if "max_length" not in given and "block_size" not in given and longest > trl_options.MAX_LENGTH:
         yield f"samples have up to {longest:,} tokens, not {trl_options.MAX_LENGTH:,}"
-    if not data.too_long and in_trl.get("too_long") == "truncate" and not kinds.isdisjoint({TEXT, IDS, MESSAGES}):
+    may_have_long_rows = [source for source in sources if data.streaming or source.get("rows_cut")]
+    splits = any(source.get("too_long") == "split" for source in may_have_long_rows)
+    if splits and in_trl.get("too_long") == "truncate":
         yield "long rows are split, not truncated"
 
-    if MESSAGES in kinds or PROMPT in kinds:
-        yield "a chat may get an end-of-text token, and the separator after an answer is no target"
+    if job.data.trains_on_chats:
+        yield "a chat gets an end-of-text token if its template gives none"
+        if any(source.get("trained_on") for source in sources):
+            yield "the separator after an answer is no target"
     if job.recipe.sampling_strategy == "random":
         if in_trl.get("train_sampling_strategy") == "sequential":
             yield "the stream is shuffled, where TRL needs shuffle_dataset"

@@ -180,11 +180,27 @@ def test_a_run_resumes_from_its_args_json_and_is_scored_as_it_was_read(chat_mode
     resumed = ["whole/args.json", "--output_dir", "resumed", "--resume_from_checkpoint", "whole/checkpoint-2"]
     assert cli.main(["train", *resumed]) == 0
     assert support.distance("whole", "resumed") == 0
+    with pytest.raises(hf_clm.UserError, match="recipe"):
+        hf_clm.train(keys, output_dir="whole", recipe="trainer")
 
     capsys.readouterr()
     assert cli.main(["eval", "whole", "--json", "--bf16", "false"]) == 0
     scored = json.loads(capsys.readouterr().out)["eval/loss"]
     assert scored == pytest.approx(support.logged("whole", "eval/loss")[-1], rel=TOLERANCE)
+
+
+def test_two_processes_resume_a_list_of_data_sets_to_the_weights_of_one(chat_model):
+    write_data("messages")
+    keys = support.without(SHARED, "dataset_name", "gradient_accumulation_steps") | {
+        "model_name_or_path": chat_model, "recipe": "trl", "global_batch_size": 4, "save_steps": 2,
+        "datasets": [{"path": "data"}, {"path": "data", "split": "test"}], "test_split_size": 0.25,
+    }  # fmt: skip
+    hf_clm.train(keys, output_dir="one")
+    support.forked(keys | {"output_dir": "two", "resume_from_checkpoint": "one/checkpoint-2"}, processes=2)
+    assert support.logged("two", "eval/loss")[-1] == pytest.approx(
+        support.logged("one", "eval/loss")[-1], rel=TOLERANCE
+    )
+    assert support.distance("one", "two") < TOLERANCE
 
 
 def test_the_plan_names_the_differences_that_apply(chat_model, capsys):

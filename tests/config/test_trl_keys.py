@@ -211,6 +211,12 @@ def test_the_recipe_always_trains_and_evaluates_only_when_asked(keys, is_evaluat
     assert Recipe.of(args).evaluation_declined != is_evaluated
 
 
+def test_without_the_recipe_saved_arguments_with_do_eval_say_that_they_do_not_train():
+    settings = read({"max_length": 1024, "do_train": False, "do_eval": True})
+    assert not settings.training_arguments().do_train
+    assert "only evaluates" in settings.notices[0]
+
+
 def test_the_eval_command_does_not_train_under_the_recipe():
     settings = from_command_line([], defaults={**NEEDED, **TRL, "do_train": False, "do_eval": True})
     assert not settings.training_arguments().do_train

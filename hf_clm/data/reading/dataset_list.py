@@ -2,9 +2,9 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import datasets
 
@@ -45,7 +45,8 @@ def load(options: DataArguments, hub: Mapping[str, Any]) -> NamedDataset:
         ) from error
 
     if options.streaming:
-        return NamedDataset(datasets.IterableDatasetDict({"train": joined}), local_files)
+        stream = cast(datasets.IterableDataset, joined)
+        return NamedDataset(datasets.IterableDatasetDict(train=stream), local_files)
     if options.test_split_size:
         return NamedDataset(_with_test_split(joined, options.test_split_size), local_files)
     return NamedDataset(datasets.DatasetDict({"train": joined}), local_files)
@@ -62,12 +63,15 @@ def _keywords(entry: Entry, hub: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _load_entry(entry: Entry, hub: Mapping[str, Any], *, streaming: bool) -> datasets.Dataset:
-    dataset = datasets.load_dataset(**_keywords(entry, hub), split=entry.split, streaming=streaming)
+    """With `streaming` it is an IterableDataset, which has the methods that a stream needs here."""
+    keywords = _keywords(entry, hub) | {"streaming": streaming}
+    dataset = cast(datasets.Dataset, datasets.load_dataset(split=entry.split, **keywords))
     return dataset.select_columns(entry.columns) if entry.columns else dataset
 
 
 def _local_files(entry: Entry, hub: Mapping[str, Any]) -> list[Path]:
-    files_by_split = datasets.load_dataset_builder(**_keywords(entry, hub)).config.data_files or {}
+    builder = datasets.load_dataset_builder(**_keywords(entry, hub))
+    files_by_split: Mapping[str, Sequence[str]] = builder.config.data_files or {}
     files = [Path(file) for of_split in files_by_split.values() for file in of_split if os.path.isfile(file)]
     folder = Path(entry.path).expanduser()
     if not folder.is_dir():
