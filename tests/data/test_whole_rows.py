@@ -219,7 +219,14 @@ def test_messages_are_split_with_a_warning_that_counts_the_damage(chat_settings,
     assert "cuts 2 of 12 chats into 4 pieces. Of those, 2 lack the chat's start" in warning
     assert "2 have no target" in warning and "set too_long to truncate or drop" in warning
     assert "warning" not in prepared(chat_settings | {"too_long": "split"}, capsys).err
-    assert "Set packing: whole" in prepared(chat_settings | {"packing": True}, capsys).err
+
+    write_jsonl("chats.jsonl", chats([1] * 12))
+    prepared(chat_settings, capsys)
+    length = read("out", "ledger.json")["train"]["tokens"] // 12
+    # Each block's end falls one token later into a chat than the one before.
+    warning = prepared(chat_settings | {"packing": True, "block_size": length + 1}, capsys).err
+    assert "cuts 11 of 12 chats. Of the blocks, 11 may begin mid-turn" in warning
+    assert "Set packing: whole" in warning
 
 
 @pytest.mark.parametrize(

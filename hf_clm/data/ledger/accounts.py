@@ -14,13 +14,13 @@ from hf_clm.data.ledger.schema import (
     SourceFigures,
     SplitEntry,
 )
-from hf_clm.data.reading.rows import IGNORED
+from hf_clm.data.reading.rows import IGNORED, MESSAGES
 from hf_clm.data.sampling.corpus import Corpus
 from hf_clm.data.sampling.order import StepOrder
 from hf_clm.data.sampling.packing import Packing, Sample
 from hf_clm.data.sampling.samples import Samples
 from hf_clm.data.sampling.streamed_source import SourcePosition
-from hf_clm.data.sampling.survey import Cuts, Survey, survey
+from hf_clm.data.sampling.survey import Cuts, Survey, rows_across_blocks, survey
 from hf_clm.data.store.tally import Tally
 
 # Drawing an epoch's order takes time at the start, so the left-over tokens are listed for the first epochs only.
@@ -49,11 +49,14 @@ class Account:
     notes: list[str] = field(default_factory=list)
     survey: Survey | None = None  # Of a stored source.
     first_samples: FirstSamples | None = None  # Of a streamed one.
+    across_blocks: tuple[int, int] | None = None
 
     def record_samples(self, samples: Samples) -> None:
         self.samples = len(samples)
         self.tokens_past_max_samples = samples.tokens_past_limit
         self.survey = survey(samples)
+        if self.column == MESSAGES and self.packing.packed and self.packing.keeps_tokens_in_place:
+            self.across_blocks = rows_across_blocks(samples)
 
     def record_first_samples(self, samples: Sequence[Sample], position: SourcePosition) -> None:
         """Of a stream. `position` is the one after them."""
@@ -123,6 +126,8 @@ class Account:
             figures["trained_on"] = self.trained_on
         if self.notes:
             figures["notes"] = self.notes
+        if self.across_blocks:
+            figures["rows_across_blocks"], figures["blocks_begun_mid_row"] = self.across_blocks
         if self.first_samples:
             figures["first_samples"] = self.first_samples
         if self.survey:

@@ -36,6 +36,8 @@ class SourceFigures(Cuts, total=False):
     too_long: str
     whole: bool  # Whether it is packed in whole rows.
     fill: float  # The share of those blocks' room that tokens take.
+    rows_across_blocks: int  # This and the next are counted for chats that are joined.
+    blocks_begun_mid_row: int
     trained_on: str  # Such as "the answers".
     target_share: float  # Of the samples' tokens.
     estimated: bool  # Whether target_share, targets_lost and samples_without_target come from a part of the data.

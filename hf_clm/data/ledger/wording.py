@@ -49,19 +49,42 @@ def split_chat_warnings(ledger: Ledger) -> Iterator[str]:
         if source["column"] != MESSAGES or source["too_long"] != SPLIT:
             continue
         if source["packed"] and not source.get("whole"):
-            yield (
-                f"{source['path']}: packing: true cuts chats wherever a block ends, so blocks begin mid-turn. "
-                "Set packing: whole to keep them whole, or too_long: split to go on like this."
-            )
-        cuts = _cuts_of(source)
-        if cuts.get("rows_cut"):
-            pieces = cuts["rows_cut"] + cuts["later_pieces"]
-            yield (
-                f"{source['path']}: block_size {source['block_size']:,} cuts {_rows_cut(source, 'chat')} into "
-                f"{pieces:,} pieces. Of those, {cuts['later_pieces']:,} lack the chat's start and may begin mid-turn, "
-                f"and {_about(source)}{cuts.get('samples_without_target', 0):,} have no target. "
-                "Raise block_size, or set too_long to truncate or drop; too_long: split goes on like this."
-            )
+            damage = _damage_of_joining(source)
+            fix = "Set packing: whole to keep them whole"
+        else:
+            damage = _damage_of_splitting(source)
+            fix = "Raise block_size, or set too_long to truncate or drop"
+        if damage:
+            yield f"{source['path']}: {damage}. {fix}. With too_long: split, it stays so without this warning."
+
+
+def _damage_of_joining(source: SourceEntry) -> str | None:
+    if "first_samples" in source:
+        return "packing: true cuts chats wherever a block ends, so blocks may begin mid-turn"
+    if not source["rows_across_blocks"]:
+        return None
+    return (
+        f"packing: true cuts {source['rows_across_blocks']:,} of {plural(source['documents'], 'chat')}. Of the "
+        f"blocks, {source['blocks_begun_mid_row']:,} may begin mid-turn, and {_without_target(source)}"
+    )
+
+
+def _damage_of_splitting(source: SourceEntry) -> str | None:
+    cuts = _cuts_of(source)
+    if not cuts.get("rows_cut"):
+        return None
+    return (
+        f"block_size {source['block_size']:,} cuts {_rows_cut(source, 'chat')} into {_pieces(cuts)}. Of those, "
+        f"{cuts['later_pieces']:,} lack the chat's start and may begin mid-turn, and {_without_target(source)}"
+    )
+
+
+def _without_target(source: SourceEntry) -> str:
+    return f"{_about(source)}{_cuts_of(source).get('samples_without_target', 0):,} have no target"
+
+
+def _pieces(cuts: Cuts) -> str:
+    return plural(cuts["rows_cut"] + cuts["later_pieces"], "piece")
 
 
 def _headline(source: SourceEntry) -> str:
@@ -103,7 +126,7 @@ def _long_rows(source: SourceEntry) -> Iterator[str]:
         tokens = plural(cuts.get("tokens_lost", 0), "token")
         lost = f"{tokens} lost, {about}{cuts.get('targets_lost', 0):,} of them targets"
         if source["too_long"] == SPLIT:
-            yield f"{rows} split into {cuts['rows_cut'] + cuts['later_pieces']:,} pieces of up to {size} tokens"
+            yield f"{rows} split into {_pieces(cuts)} of up to {size} tokens"
         elif source["too_long"] == DROP:
             yield f"{rows} dropped as longer than {size}: {lost}"
         else:

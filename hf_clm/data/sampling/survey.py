@@ -59,6 +59,14 @@ def survey(samples: Samples) -> Survey:
     )
 
 
+def rows_across_blocks(samples: Samples) -> tuple[int, int]:
+    """Of joined rows that lie in place: how many a block's end cuts, and how many blocks begin within one."""
+    block_starts = samples.bounds[:-1]
+    rows = samples.corpus.bounds.searchsorted(block_starts, "right") - 1
+    rows_cut = rows[samples.corpus.bounds[rows] != block_starts]
+    return len(np.unique(rows_cut)), len(rows_cut)
+
+
 def nothing_to_predict(label: str, packing: Packing, cuts: Cuts) -> UserError:
     """The error for data of which no sample has a target."""
     size = f"block_size {packing.block_size:,}"
