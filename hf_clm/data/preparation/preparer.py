@@ -19,7 +19,7 @@ from hf_clm.data.preparation.targets import TargetSettings
 from hf_clm.data.reading.discovery import Source, Sources
 from hf_clm.data.reading.rows import IGNORED
 from hf_clm.data.sampling.corpus import Corpus
-from hf_clm.data.sampling.packing import Packing, Sample
+from hf_clm.data.sampling.packing import SPLIT, Packing, Sample
 from hf_clm.data.sampling.pooled_source import PooledSource
 from hf_clm.data.sampling.samples import Mixture, Samples
 from hf_clm.data.sampling.stream import Stream
@@ -231,13 +231,15 @@ def _has_target(sample: Sample) -> bool:
 
 
 def _require_targets(accounts: list[Account]) -> None:
-    """Raise unless one of these stored sources has a target, or may have one where nobody has looked."""
+    """Raise unless one of these stored sources has a target."""
+    errors = []
     for account in accounts:
         assert account.survey is not None
-        if account.survey.target_share or (account.samples and account.survey.is_estimate):
+        # Splitting keeps nearly all targets, so they lie where an estimate has not looked.
+        if account.survey.target_share or (account.survey.is_estimate and account.packing.too_long == SPLIT):
             return
-    assert account.survey is not None
-    raise nothing_to_predict(account.path, account.packing, account.survey.cuts)
+        errors.append(nothing_to_predict(account.path, account.packing, account.survey.cuts))
+    raise errors[0]
 
 
 def _limited(datasets: list[Samples], limit: int | None) -> list[Samples]:

@@ -9,6 +9,10 @@ from hf_clm.data.sampling import whole_blocks
 from hf_clm.data.sampling.corpus import Corpus
 from hf_clm.data.sampling.packing import DROP, SPLIT, Packing
 
+# In a corpus of more tokens, finding the pieces without a target would delay every start. They keep their places, and
+# are only left out of the computation. This decides the samples of stored runs, so it never changes.
+_LARGEST_CORPUS_SEARCHED = 1 << 27
+
 
 class Spans(NamedTuple):
     """What some samples are made of. Each array has an entry for each row, or part of a row, in one of them."""
@@ -60,7 +64,8 @@ def cut(corpus: Corpus, packing: Packing) -> Pieces:
     origins, lengths, is_cut = _fitted_to_block(corpus, packing)
     # The token store holds no row without a target, so only those that were cut need a look.
     has_target = np.ones(len(origins), bool)
-    has_target[is_cut] = corpus.count_labels(origins[is_cut] + 1, origins[is_cut] + lengths[is_cut]) > 0
+    if corpus.tokens <= _LARGEST_CORPUS_SEARCHED or not corpus.has_labels:
+        has_target[is_cut] = corpus.count_labels(origins[is_cut] + 1, origins[is_cut] + lengths[is_cut]) > 0
     skipped = lengths[~has_target]
     origins, lengths, is_cut = origins[has_target], lengths[has_target], is_cut[has_target]
 

@@ -17,7 +17,7 @@ from hf_clm.data.sampling.streamed_source import SourcePosition, StreamedSource,
 from hf_clm.data.sampling.survey import Cuts
 from hf_clm.data.store.tally import Tally
 
-_BLOCKS_IN_POOL = 500  # Its last block is short, which costs a 500th of the room at most.
+_BLOCKS_IN_POOL = 500  # So many that its last block, which is short, hardly counts.
 _MOST_TOKENS_IN_POOL = 1 << 23
 _TOKENS_IN_UNPACKED_POOL = 1 << 16
 

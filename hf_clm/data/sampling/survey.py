@@ -47,7 +47,8 @@ def survey(samples: Samples) -> Survey:
     chosen = _some_of(len(samples), corpus)
     spans = samples.pieces.spans(chosen)
     targets = corpus.count_labels(spans.starts + spans.is_apart, spans.ends)
-    targets_by_sample = np.bincount(spans.sample, weights=targets)
+    # Whole rows are counted as the samples that they would be alone.
+    targets_by_sample = targets if samples.packing.whole else np.bincount(spans.sample, weights=targets)
     in_the_order = round(np.count_nonzero(targets_by_sample == 0) * len(samples) / max(1, len(chosen)))
     skipped = samples.pieces.skipped
     without_target = Cuts(samples_without_target=in_the_order + len(skipped), tokens_without_target=int(skipped.sum()))

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from hf_clm import UserError
 from hf_clm.data.collator import labels_in_loss
 from hf_clm.data.sampling import corpus as corpus_module
+from hf_clm.data.sampling import pieces as pieces_module
 from hf_clm.data.sampling import pooled_source
 from hf_clm.data.sampling import survey as survey_module
 from hf_clm.data.sampling.corpus import Corpus
@@ -172,6 +173,19 @@ def test_a_large_corpus_is_estimated_from_a_part(has_labels, monkeypatch):
     assert sum(lengths_read) <= (len(ids) / 50 if has_labels else 0)
     if has_labels:
         assert estimate.cuts == pytest.approx(exact.cuts, rel=0.2)
+
+
+@given(rows=labelled_rows(), whole=st.booleans())
+def test_a_huge_corpus_is_not_searched_for_rows_without_a_target(rows, whole):
+    packing = Packing(12, packed=False, whole=whole, too_long="truncate")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pieces_module, "_LARGEST_CORPUS_SEARCHED", 0)
+        patch.setattr(Corpus, "read", None)
+        samples = Samples(corpus_with_labels(rows), packing)
+    pieces, cuts = by_hand(rows, packing)
+    assert len(pieces_of(samples)) == len(rows)
+    assert sorted(piece for piece in pieces_of(samples) if piece[1]) == pieces
+    assert survey(samples).cuts == support.without(cuts, "tokens_without_target")
 
 
 def stream_of(path, packing, seed, window=7, chunk_bytes=200, limit=None, **reading):
