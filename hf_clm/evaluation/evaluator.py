@@ -16,6 +16,7 @@ from hf_clm.config.recipe import Recipe
 from hf_clm.config.training import ClmTrainingArguments
 from hf_clm.data.collator import Batch, ClmCollator, Collate, empty_batch, only_rows, rows_with_target
 from hf_clm.data.reading.rows import IGNORED
+from hf_clm.data.sampling.samples import Samples
 from hf_clm.data.sampling.workload import EvaluationRows, IndexedRows, Rows
 from hf_clm.evaluation import metrics
 from hf_clm.model.anatomy import vocabulary_size
@@ -101,6 +102,7 @@ class Evaluator:
         batches = (
             math.ceil(len(dataset) / (self.batch_size * ranks.world_size())) if isinstance(dataset, Sized) else None
         )
+        is_packed_whole = isinstance(dataset, Samples) and dataset.packing.whole
         title = f"Evaluating {name}".strip()
         with console.progress(title, batches, disable=self.hides_progress, leave=False, unit="batch") as bar:
             for rows in self._own_rows(dataset):
@@ -114,7 +116,8 @@ class Evaluator:
                     text_bytes += (self._bytes_per_token[targets.clamp(min=0)] * has_target).sum()
                 samples += len(rows)
                 if self.modules:
-                    self._feed_modules(batch, likeliest[has_target], targets[has_target])
+                    targets_per_row = _targets_per_row(batch, is_packed_whole)
+                    self._feed_modules(targets_per_row, likeliest[has_target], targets[has_target])
                 bar.update()
                 if after_batch is not None:
                     after_batch()
@@ -129,8 +132,7 @@ class Evaluator:
             own = group[first : first + self.batch_size]
             yield [cast(IndexedRows, dataset)[index] for index in own] if is_indexed else cast(list[Row], own)
 
-    def _feed_modules(self, batch: Batch, likeliest: Tensor, targets: Tensor) -> None:
-        targets_per_row = (batch["labels"][:, 1:] != IGNORED).sum(1).tolist()
+    def _feed_modules(self, targets_per_row: list[int], likeliest: Tensor, targets: Tensor) -> None:
         pairs = zip(likeliest.cpu().split(targets_per_row), targets.cpu().split(targets_per_row), strict=True)
         own_rows = [(predicted.numpy(), true.numpy()) for predicted, true in pairs if len(true)]
         rows = [row for rows_of_a_rank in ranks.gather(own_rows) for row in rows_of_a_rank]
@@ -150,6 +152,16 @@ def _with_targets_only(batch: Batch) -> Batch:
     if has_target is None or has_target.all():
         return batch
     return only_rows(batch, has_target) if has_target.any() else empty_batch()
+
+
+def _targets_per_row(batch: Batch, is_packed_whole: bool) -> list[int]:
+    """A metric that compares whole answers must get each row of a block on its own."""
+    is_target = batch["labels"][:, 1:] != IGNORED
+    if not is_packed_whole or "position_ids" not in batch:
+        return is_target.sum(1).tolist()
+    positions = batch["position_ids"]
+    row_of_token = (positions == 0).flatten().cumsum(0).view_as(positions)
+    return row_of_token[:, 1:][is_target].bincount(minlength=1).tolist()
 
 
 def _scores(sums: Sums) -> dict[str, float]:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 import torch
-from accelerate import DistributedType
 from torch import Tensor, nn
 from transformers import Trainer, TrainerState
 
+from hf_clm.backends import backend_for
 from hf_clm.checkpoints.state import run_state
 from hf_clm.config.extensions import Extensions
 from hf_clm.data.collator import Batch, Collated, Filler, empty_batch, only_rows, rows_with_target
@@ -128,9 +128,10 @@ class StepLoss:
         return None if has_target is None or has_target.all() else has_target
 
     def _needs_filler(self, trainer: Trainer) -> bool:
-        """Other ranks wait for this one's passes, and an optimizer steps only on weights that have a gradient."""
-        if trainer.accelerator.distributed_type != DistributedType.NO:
-            return True
+        """In place of a micro-batch without any target."""
+        if trainer.args.world_size > 1 or not backend_for(trainer.args).keeps_plain_state:
+            return True  # Other ranks wait for each pass, or the backend counts them.
+        # An optimizer leaves out the weights that have no gradient, which is not the same as one of zero.
         return trainer.accelerator.sync_gradients and not self._share_has_target
 
     def tuned_loss(

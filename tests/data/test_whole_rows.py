@@ -1,7 +1,9 @@
 """too_long, packing: whole and samples without a target, in whole runs."""
 
+import itertools
 import json
 import math
+import shutil
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,8 @@ import hf_clm
 from hf_clm import UserError
 from hf_clm.checkpoints.state import run_state
 from hf_clm.cli import main
+from hf_clm.data.sampling import pooled_source
+from hf_clm.evaluation import metrics
 from tests import support
 from tests.support import distance, logged, read, without, write_jsonl
 
@@ -283,6 +287,40 @@ def test_data_without_any_target_is_refused(too_long, message, streaming, settin
     for key in ("train_file", "validation_file"):
         with pytest.raises(UserError, match=f"long.jsonl: .*{message}"):
             hf_clm.train(settings | {key: file})
+
+
+@pytest.mark.slow
+def test_generators_that_give_their_rows_once_or_without_end(settings, monkeypatch):
+    rows = answered(60)
+    settings = without(settings, "train_file", "validation_file") | {"streaming": True, "max_steps": 2}
+    settings |= {"packing": "whole", "too_long": "drop", "block_size": BLOCK_SIZE}
+    hf_clm.train(settings, train_dataset=(row for row in rows))
+    hf_clm.train(settings, train_file=write_jsonl("rows.jsonl", rows), output_dir="file")
+    assert distance("out", "file") == 0
+
+    monkeypatch.setattr(pooled_source, "_MOST_ROWS_BEFORE_A_SAMPLE", 10)
+    with pytest.raises(UserError, match="no row is left"):
+        hf_clm.train(settings, train_dataset=itertools.cycle(answered(2, 20, 20)), output_dir="endless")
+
+
+def test_a_metric_gets_each_row_of_a_block_on_its_own(settings, monkeypatch):
+    fed = []
+    monkeypatch.setattr(metrics, "load_modules", lambda names: dict.fromkeys(names))
+    monkeypatch.setattr(metrics, "feed", lambda module, rows, tokenizer: fed.extend(true.tolist() for _, true in rows))
+    monkeypatch.setattr(metrics, "results_of", lambda name, module: {})
+    rows = answered(9, longest=12)
+    settings |= {"validation_file": write_jsonl("held.jsonl", rows), "packing": "whole", "block_size": 24}
+    hf_clm.train(settings, eval_metrics=["exact"], max_steps=1)
+    assert sorted(fed) == sorted(row["input_ids"][-3:] for row in rows)
+
+
+def test_the_report_tells_of_long_rows_and_opens_a_ledger_that_does_not(settings):
+    hf_clm.train(settings, too_long="drop", block_size=12, max_steps=1)
+    dropped = sum(len(row) > 12 for row in support.id_rows(50))
+    assert f"(too_long: drop): {dropped}." in Path("out/report.html").read_text()
+    shutil.copytree(next(support.ROOT.glob("tests/release/stopped-by-5deee84/runs/*")), "old")
+    assert main(["report", "old"]) == 0
+    assert "files left out" in Path("old/report.html").read_text()
 
 
 @pytest.mark.slow

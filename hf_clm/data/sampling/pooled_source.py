@@ -20,6 +20,7 @@ from hf_clm.data.store.tally import Tally
 _BLOCKS_IN_POOL = 500  # So many that its last block, which is short, hardly counts.
 _MOST_TOKENS_IN_POOL = 1 << 23
 _TOKENS_IN_UNPACKED_POOL = 1 << 16
+_MOST_ROWS_BEFORE_A_SAMPLE = 100_000  # A stream may have no end at which to notice that no row is left.
 
 
 class _Pool(NamedTuple):
@@ -48,7 +49,7 @@ class PooledSource(StreamedSource):
                     count += 1
                     after = pool.start | {"count": count, "given_of_pool": index + 1, "read": tally.to_json()}
                     yield pool.samples.read(index), after | {"cuts": cuts, "rows_counted": rows}
-                if count == self.limit:
+                if count == self.limit or (not count and rows > _MOST_ROWS_BEFORE_A_SAMPLE):
                     break
                 given = 0
             if not count:
