@@ -51,7 +51,7 @@ class Blueprint:
             with torch.random.fork_rng(devices=[]), internals.zero_init_off():
                 model = self._with_adapters(model, seed=None)
         except lora.NeedsWeights:
-            console.note("these adapters are made from the weights, so `hf-clm check` plans as if the model trained.")
+            console.note("these adapters are made from the weights, so `hf-clm check` estimates full training.")
             return self._empty_model(self.vocabulary_size)
         if self.options.freeze:
             freezing.freeze(model, self.options.freeze)

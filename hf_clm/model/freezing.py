@@ -62,7 +62,7 @@ def _matches(name: str, pattern: str) -> bool:
 def _hint(pattern: str, names: list[str]) -> str:
     """The nearest name of as many parts as the pattern has."""
     length = pattern.count(".") + 1
-    candidates = set()
+    candidates: set[str] = set()
     for name in names:
         parts = name.split(".")
         candidates.update(".".join(parts[start : start + length]) for start in range(len(parts)))

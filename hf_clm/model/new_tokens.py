@@ -33,7 +33,7 @@ def add_to_tokenizer(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -
     added = tokenizer.get_added_vocab()
     for text in new_texts:
         # A byte-level decoder reads the letters of some alphabets as the bytes that they stand for in its vocabulary.
-        decoded = tokenizer.decode([added[text]])
+        decoded = str(tokenizer.decode([added[text]]))
         if decoded.strip() != text.strip():
             raise UserError(
                 f"add_tokens: this tokenizer would decode {text!r} as {decoded!r}, so the model could never write it. "

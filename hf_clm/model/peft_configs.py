@@ -61,9 +61,10 @@ def _from_mapping(mapping: Mapping[str, Json], label: str) -> "PeftConfig":
     if task.upper() != TASK:
         raise UserError(f"{label}: task_type is {task}, and this run trains a causal language model. Use {TASK}.")
 
-    values = {key: value for key, value in mapping.items() if key != "peft_type"}
+    values: JsonObject = {key: value for key, value in mapping.items() if key != "peft_type"}
+    values.update(task_type=TASK, inference_mode=False)
     try:
-        config = config_class(**values | {"task_type": TASK, "inference_mode": False})
+        config = config_class(**values)
     except Exception as error:  # a config does arithmetic on whatever it is given
         raise UserError(f"{label}: {first_line(error)}. Correct that.") from error
     _require_a_merge(config, label)

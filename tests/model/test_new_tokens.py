@@ -73,7 +73,7 @@ def test_lora_trains_their_rows_alone_and_saves_no_others(name, capsys):
         moved = (getattr(merged, layer)().weight - getattr(start, layer)().weight).abs().amax(dim=1) > 1e-6
         assert moved.nonzero().flatten().tolist() == [SIZE, SIZE + 1]
     assert merged.config.tie_word_embeddings == start.config.tie_word_embeddings
-    assert all(value.ndim == 1 or SIZE > max(value.shape) for value in peft.load_peft_weights("out/adapter").values())
+    assert all(value.ndim == 1 or max(value.shape) < SIZE for value in peft.load_peft_weights("out/adapter").values())
     said = capsys.readouterr().out
     assert "'<call>', 'birdlog'" in said and "in the rows of single tokens" in said
 

@@ -69,15 +69,9 @@ def test_a_resume_at_another_learning_rate_leaves_it_as_it_was(more):
     assert resumed.seen == [pytest.approx((2 * main, own)) for main, own in first.seen[2:]]
 
 
-@pytest.mark.parametrize(
-    ("given", "error"),
-    [
-        ({"lora_r": 2}, "neither the embeddings nor the head train"),
-        ({"freeze": ["embed_tokens", "lm_head"]}, "neither the embeddings nor the head train"),
-    ],
-)
-def test_it_is_refused_where_nothing_would_have_it(given, error, settings):
-    with pytest.raises(hf_clm.UserError, match=error):
+@pytest.mark.parametrize("given", [{"lora_r": 2}, {"freeze": ["embed_tokens", "lm_head"]}])
+def test_it_is_refused_where_nothing_would_have_it(given, settings):
+    with pytest.raises(hf_clm.UserError, match="neither the embeddings nor the head train"):
         prepare_job(from_python(settings, given | {"embedding_learning_rate": OWN}, ()))
 
 
