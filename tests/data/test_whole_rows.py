@@ -1,6 +1,5 @@
 """too_long, packing: whole and samples without a target, in whole runs."""
 
-import itertools
 import json
 import math
 import shutil
@@ -289,18 +288,28 @@ def test_data_without_any_target_is_refused(too_long, message, streaming, settin
             hf_clm.train(settings | {key: file})
 
 
+class GivenOnce(torch.utils.data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = iter(rows)
+
+    def __iter__(self):
+        return self.rows
+
+
 @pytest.mark.slow
-def test_generators_that_give_their_rows_once_or_without_end(settings, monkeypatch):
+def test_an_iterable_is_packed_as_its_file_and_not_searched_to_its_end_for_a_sample(settings, monkeypatch):
     rows = answered(60)
     settings = without(settings, "train_file", "validation_file") | {"streaming": True, "max_steps": 2}
     settings |= {"packing": "whole", "too_long": "drop", "block_size": BLOCK_SIZE}
-    hf_clm.train(settings, train_dataset=(row for row in rows))
+    hf_clm.train(settings, train_dataset=GivenOnce(rows))
     hf_clm.train(settings, train_file=write_jsonl("rows.jsonl", rows), output_dir="file")
     assert distance("out", "file") == 0
 
     monkeypatch.setattr(pooled_source, "_MOST_ROWS_BEFORE_A_SAMPLE", 10)
+    all_too_long = GivenOnce(answered(1, 20, 20) * 100_000)
     with pytest.raises(UserError, match="no row is left"):
-        hf_clm.train(settings, train_dataset=itertools.cycle(answered(2, 20, 20)), output_dir="endless")
+        hf_clm.train(settings, train_dataset=all_too_long, output_dir="endless")
+    assert next(all_too_long.rows, None)
 
 
 def test_a_metric_gets_each_row_of_a_block_on_its_own(settings, monkeypatch):
