@@ -80,12 +80,9 @@ def _blueprint(name: str, options: ModelArguments) -> Blueprint:
         folder = Path(name).expanduser()
         adapter = SavedAdapter(name, folder)
         run = StoredRun.around(folder)
-        options = dataclasses.replace(
-            options,
-            tokenizer_name=name if adapter.has_tokenizer else None,
-            **base_options,
-            **(run.base_settings_for(folder) if run else {}) | {"adapter_name_or_path": name},
-        )
+        changes = run.base_settings_for(folder) if run else {}
+        changes.update(base_options, adapter_name_or_path=name, tokenizer_name=name if adapter.has_tokenizer else None)
+        options = dataclasses.replace(options, **changes)
     with downloads.naming_cache_errors(options.cache_dir):
         config = loading.load_config(options)
     if quantization.bits_of(options, config):

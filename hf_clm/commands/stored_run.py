@@ -78,7 +78,7 @@ class StoredRun:
         """An adapter's base must be built as the run built it. A whole model needs nothing."""
         if (model / "config.json").exists():
             return {}
-        settings = {key: self.given[key] for key in ("config_name", "config_overrides") if key in self.given}
+        settings: JsonObject = {key: self.given[key] for key in ("config_name", "config_overrides") if key in self.given}
         if quantized_by := self._quantization():  # Nothing can be merged into such a base.
             settings |= {**quantized_by, "adapter_name_or_path": str(model)}
         return settings
@@ -151,7 +151,7 @@ def _names_data(flags: Sequence[str]) -> bool:
         key = flag.removeprefix("--").partition("=")[0].replace("-", "_")
         if key in old_names.RENAMED:
             key = old_names.RENAMED[key].new
-        if key in ("validation_file", "train_file", "dataset_name"):
+        if key in ("validation_file", "train_file", "dataset_name", "datasets"):
             return True
     return False
 

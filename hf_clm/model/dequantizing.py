@@ -19,6 +19,7 @@ from hf_clm.model.twin import Model, twin_of
 
 if TYPE_CHECKING:
     from peft import PeftModel
+    from peft.tuners.tuners_utils import BaseTuner
 
 
 def plain_twin_of(model: Model, weights: Mapping[str, Tensor]) -> Model:
@@ -48,7 +49,7 @@ def _with_adapters_of(model: "PeftModel", skeleton: PreTrainedModel) -> "PeftMod
         adapted = type(model)(skeleton, first_config, first_name, low_cpu_mem_usage=True)
         for name, config in others:
             adapted.add_adapter(name, config, low_cpu_mem_usage=True)
-    adapted.base_model.set_adapter(model.active_adapters)
+    cast("BaseTuner", adapted.base_model).set_adapter(model.active_adapters)
     return adapted
 
 

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from hf_clm.system import internals
 from hf_clm.system.types import JsonObject
 
 if TYPE_CHECKING:
-    from bitsandbytes.nn import Linear4bit, Linear8bitLt
+    from bitsandbytes.nn import Int8Params, Linear4bit, Linear8bitLt
 
 QuantizedLayer: TypeAlias = "Linear4bit | Linear8bitLt"
 # Each of our options, with its name in a BitsAndBytesConfig.
@@ -132,15 +132,16 @@ def keep_weights_unchanged(model: nn.Module) -> None:
 
 def _restore_scales(layer: "Linear8bitLt", inputs: object) -> None:
     """DoRA replaces the weight by a copy without scales, which the layer's forward would then take for its own."""
-    if layer.weight.SCB is None and layer.weight.CB is not None:
-        layer.weight.SCB = layer.state.SCB
+    weight = cast("Int8Params", layer.weight)
+    if weight.SCB is None and weight.CB is not None:
+        weight.SCB = layer.state.SCB
 
 
 def dequantized_weight(layer: QuantizedLayer) -> Tensor:
     """The values that the layer computes with, in the shape of a linear layer's weight and on the layer's device."""
     from peft.utils.integrations import dequantize_bnb_weight
 
-    return dequantize_bnb_weight(layer.weight, state=getattr(layer, "state", None))
+    return dequantize_bnb_weight(cast(nn.Parameter, layer.weight), state=getattr(layer, "state", None))
 
 
 def describe(model: nn.Module) -> str | None:
