@@ -177,7 +177,8 @@ def load_model(
         raise UserError(
             f"cannot load {name or config.model_type}: {first_line(error)}. Check its files and the model options."
         ) from error
-    if quantizing:
+    if skeleton is not None:
+        quantization.check_can_train(model, skeleton)
         quantization.compute_in(model, compute_dtype_of(args) or model.dtype)  # its files may name another type
         quantization.keep_weights_unchanged(model)
         device_at(args.device).release_memory()  # the allocator still holds room for the unquantized layers

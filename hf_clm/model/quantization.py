@@ -11,6 +11,7 @@ from transformers.quantizers.base import get_keys_to_not_convert
 
 from hf_clm.config.arguments import ModelArguments
 from hf_clm.config.recipe import compute_dtype_of
+from hf_clm.errors import UserError
 from hf_clm.model.anatomy import has_adapters, language_model
 from hf_clm.system import internals
 from hf_clm.system.types import JsonObject
@@ -76,13 +77,26 @@ def loading_keywords(
 
 def layers_kept_whole(skeleton: nn.Module) -> list[str]:
     """The names of the modules that are not quantized: the head, and those that train in full beside the adapters."""
-    base = language_model(skeleton)
-    names = set(get_keys_to_not_convert(base))
-    if has_adapters(skeleton):
-        from peft.utils import ModulesToSaveWrapper
+    return sorted({*get_keys_to_not_convert(language_model(skeleton)), *_trained_in_full(skeleton)})
 
-        names |= {name for name, module in base.named_modules() if isinstance(module, ModulesToSaveWrapper)}
-    return sorted(names)
+
+def _trained_in_full(skeleton: nn.Module) -> list[str]:
+    if not has_adapters(skeleton):
+        return []
+    from peft.utils import ModulesToSaveWrapper
+
+    modules = language_model(skeleton).named_modules()
+    return [name for name, module in modules if isinstance(module, ModulesToSaveWrapper)]
+
+
+def check_can_train(model: nn.Module, skeleton: nn.Module) -> None:
+    """In a model that came quantized, we could not choose the layers to leave whole."""
+    for name in _trained_in_full(skeleton):
+        if quantized_layers(model.get_submodule(name)):
+            raise UserError(
+                f"{name} is to train in full, and the model's files hold it quantized. "
+                "Remove it from the modules to save, or start from the unquantized model."
+            )
 
 
 def quantized_layers(model: nn.Module) -> dict[str, QuantizedLayer]:

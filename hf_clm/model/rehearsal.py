@@ -14,7 +14,8 @@ from transformers.trainer_utils import align_special_tokens
 
 from hf_clm.errors import RunError, UserError, first_line
 from hf_clm.model import dequantizing, quantization
-from hf_clm.model.adapter_files import write_adapters
+from hf_clm.model.adapter_facts import adapter_methods
+from hf_clm.model.adapter_files import is_part_of_an_adapter, write_adapters
 from hf_clm.model.anatomy import has_adapters, is_quantized, language_model
 from hf_clm.model.export import write_generation_config, write_whole_model
 from hf_clm.model.merging import merge_in_place, require_a_merge
@@ -44,8 +45,10 @@ def rehearse_export(
             "Pass the model itself, and set torch_compile: true."
         )
     origin = origin or ModelOrigin.of(model)
-    is_qlora = has_adapters(model) and bool(quantization.quantized_layers(model))
-    twin = _plain_weightless_twin_of(model) if is_qlora else weightless_twin_of(model)
+    if has_adapters(model) and quantization.quantized_layers(model):
+        twin = _plain_weightless_twin_of(model)
+    else:
+        twin = weightless_twin_of(model)
     with tempfile.TemporaryDirectory(prefix="hf-clm-rehearsal-") as temporary, torch.random.fork_rng(devices=[]):
         folder = Path(temporary)
         if isinstance(tokenizer, PreTrainedTokenizerBase | ProcessorMixin):
@@ -64,16 +67,24 @@ def rehearse_export(
         return {path.name for path in folder.iterdir()} | {"README.md", "manifest.json"}
 
 
-def _plain_weightless_twin_of(model: nn.Module) -> nn.Module:
+def _plain_weightless_twin_of(model: "PeftModel") -> nn.Module:
     """The merged export of a quantized model is built anew from the config, which must so describe every weight."""
     with _failure_means(f"{_CANNOT_MERGE} into a quantized model of this class", "Load it without quantization"):
         twin = weightless_twin_of(dequantizing.plain_skeleton_of(model))
-    built, actual = ({name for name, _ in each.named_parameters(remove_duplicate=False)} for each in (twin, model))
-    if differing := built ^ actual:
+    built = dict(twin.named_parameters(remove_duplicate=False))
+    actual = dict(model.named_parameters(remove_duplicate=False))
+    if differing := built.keys() ^ actual.keys():
         raise UserError(
             f"{_CANNOT_MERGE}: the quantized model and its config disagree about {min(differing)}. "
             "Change the config along with the layers."
         )
+    for name, parameter in actual.items():
+        # Such a method has taken the shape of the packed bytes for that of the weight.
+        if is_part_of_an_adapter(model, name) and parameter.shape != built[name].shape:
+            raise UserError(
+                f"peft cannot put {' and '.join(adapter_methods(model))} on quantized layers. "
+                "Use another method, such as LoRA, or do not quantize."
+            )
     return twin
 
 

@@ -237,6 +237,17 @@ def test_a_quantized_model_whose_config_lacks_a_layer_is_refused_before_step_1()
         rehearse_export(model, None)
 
 
+def test_a_method_that_knows_no_quantized_layers_is_refused_before_step_1(settings):
+    with pytest.raises(hf_clm.UserError, match="peft cannot put LOHA on quantized layers"):
+        hf_clm.train(settings, load_in_4bit=True, peft_config={"peft_type": "LOHA", **SOME})
+
+
+def test_a_layer_that_came_quantized_cannot_train_in_full(settings, base):
+    quantized(base).save_pretrained("stored")
+    with pytest.raises(hf_clm.UserError, match="o_proj is to train in full"):
+        hf_clm.train(settings | QLORA, model_name_or_path="stored", lora_modules_to_save=["o_proj"])
+
+
 def test_evaluating_leaves_the_weights_as_they_are_where_bitsandbytes_would_repack_them(settings, monkeypatch):
     monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
     model = hf_clm.train(settings | QLORA, max_steps=1, fast=False).model
