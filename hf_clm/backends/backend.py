@@ -142,7 +142,7 @@ class Backend(ABC):
 
     # Gathering weights, and checkpoints
 
-    def export_dtype(self, model: nn.Module) -> torch.dtype | None:
+    def saved_dtype(self, model: nn.Module) -> torch.dtype | None:
         """The type to save weights in, if training will change theirs. Ask before it has begun."""
         return None
 

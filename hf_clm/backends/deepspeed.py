@@ -94,7 +94,7 @@ class DeepSpeed(Backend):
             state = dataclasses.replace(state, optimizer=0)
         return state
 
-    def export_dtype(self, model: nn.Module) -> torch.dtype | None:
+    def saved_dtype(self, model: nn.Module) -> torch.dtype | None:
         return next(model.parameters()).dtype
 
     @staticmethod

@@ -45,7 +45,7 @@ class Exporter:
         wanted = export_dtype.asked_for(backend.args)
         export_dtype.check_range(model, wanted)
         sample = export_dtype.sample_of_start(model) if wanted and not has_adapters(model) else {}
-        return cls(facts.origin, dtype=backend.export_dtype(model), ledger=facts.ledger, sample_of_start=sample)
+        return cls(facts.origin, dtype=backend.saved_dtype(model), ledger=facts.ledger, sample_of_start=sample)
 
     def export_epoch(
         self,

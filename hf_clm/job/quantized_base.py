@@ -62,7 +62,9 @@ def _warn_if_the_merge_may_not_fit(request: Request, model: Blueprint) -> None:
     size = dtype.itemsize * parameter_count(model.skeleton if model.given_model is None else model.given_model)
     memory = device_at(torch.device("cpu")).capacity() or math.inf
     if size > _SHARE_OF_MEMORY_FOR_MERGING * memory:
-        fix = "Set export_dtype: bfloat16, which halves it." if dtype.itemsize > 2 else "Its checkpoints will not."
+        fix = "Set export_dtype: bfloat16, which halves it."
+        if dtype.itemsize == 2:
+            fix = "The adapters in its checkpoints can be merged elsewhere."
         console.warn(
             f"the merged model takes {console.size(size)} of the host's {console.size(memory)}, "
             f"so the run's last export may run out of memory. {fix}"

@@ -119,11 +119,6 @@ def stored_names(model: nn.Module) -> set[str]:
     return {f"{name}.{key}" for name, layer in layers.items() for key in layer.state_dict() if key != "bias"}
 
 
-def describe_planned(options: ModelArguments, config: PreTrainedConfig) -> str | None:
-    """As `describe`, before the model is loaded."""
-    return describe_settings(stored_settings(config) or _as_settings(options))
-
-
 def is_4bit(layer: QuantizedLayer) -> bool:
     return hasattr(layer.weight, "quant_state")
 
@@ -161,6 +156,11 @@ def dequantized_weight(layer: QuantizedLayer) -> Tensor:
 def describe(model: nn.Module) -> str | None:
     """For the plan and the model card, as in "4-bit nf4 linear layers". None for a model that is not quantized."""
     return describe_settings(stored_settings(language_model(model).config))
+
+
+def describe_planned(options: ModelArguments, config: PreTrainedConfig) -> str | None:
+    """As `describe`, before the model is loaded."""
+    return describe_settings(stored_settings(config) or _as_settings(options))
 
 
 def describe_settings(settings: JsonObject) -> str | None:
