@@ -64,7 +64,8 @@ def _keywords(entry: Entry, hub: Mapping[str, Any]) -> dict[str, Any]:
 
 def _load_entry(entry: Entry, hub: Mapping[str, Any], *, streaming: bool) -> datasets.Dataset:
     """With `streaming` it is an IterableDataset, which has the methods that a stream needs here."""
-    keywords = _keywords(entry, hub) | {"streaming": streaming}
+    keywords = _keywords(entry, hub)
+    keywords["streaming"] = streaming
     dataset = cast(datasets.Dataset, datasets.load_dataset(split=entry.split, **keywords))
     return dataset.select_columns(entry.columns) if entry.columns else dataset
 
