@@ -152,10 +152,8 @@ class Translation:
         elif use_peft is False or self.follows_trl:
             self._leave_lora_off()
         elif "lora_r" not in self.given:
-            for name, trls_default in (
-                ("lora_alpha", trl_options.LORA_ALPHA),
-                ("lora_dropout", trl_options.LORA_DROPOUT),
-            ):
+            trls_defaults = {"lora_alpha": trl_options.LORA_ALPHA, "lora_dropout": trl_options.LORA_DROPOUT}
+            for name, trls_default in trls_defaults.items():
                 if self.given.get(name) == trls_default:
                     self._drop(name, because="neither use_peft nor lora_r turns LoRA on")
 

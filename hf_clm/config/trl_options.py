@@ -66,13 +66,13 @@ LORA_RANK = 16
 LORA_ALPHA = 32
 LORA_DROPOUT = 0.05
 
-_ONE_RUN_A_PROCESS = "Start the processes with `torchrun --nproc_per_node N -m hf_clm.run`"
+_START_PROCESSES = "Start the processes with `torchrun --nproc_per_node N -m hf_clm.run`"
 _THROUGH_ACCELERATE = "Give it to `accelerate launch`, ahead of `-m hf_clm.run`"
 _THROUGH_TORCHRUN = "Give it to `torchrun`, ahead of `-m hf_clm.run`"
 # `trl sft` starts a launcher, and hands it the keys that it does not know. These are the usual ones, with what to do.
 LAUNCHER_KEYS = {
-    "nproc_per_node": _ONE_RUN_A_PROCESS,
-    "num_processes": _ONE_RUN_A_PROCESS,
+    "nproc_per_node": _START_PROCESSES,
+    "num_processes": _START_PROCESSES,
     "accelerate_config": "Use `accelerate launch --config_file FILE -m hf_clm.run`, or set deepspeed or fsdp",
     "mixed_precision": "Set bf16 or fp16",
     **dict.fromkeys(("nnodes", "node_rank", "master_addr", "master_port", "standalone"), _THROUGH_TORCHRUN),

@@ -218,6 +218,17 @@ def test_each_shipped_config_loads(file):
     assert from_command_line([str(file), *data]).training_arguments().do_train
 
 
+@pytest.mark.slow
+def test_the_shipped_config_for_answers_trains_adapters_on_them(text_base):
+    rows = [{"instruction": text[:20], "output": text[:30]} for text in support.texts(40)]
+    support.write_jsonl("data/chats.jsonl", rows)
+    stand_in = {"model_name_or_path": text_base, "chat_template": "chatml", "block_size": 64, "max_steps": 1}
+    hf_clm.train(support.ROOT / "run_configs/smollm2-answers-lora.yaml", **stand_in)
+    folder = Path("runs/smollm2-answers-lora")
+    assert support.read(folder, "ledger.json")["train"]["sources"][0]["trained_on"] == "the answers"
+    assert support.read(folder, "adapter/adapter_config.json")["r"] == 16
+
+
 @pytest.mark.parametrize("file", sorted((support.ROOT / "run_configs/deepspeed").glob("*")), ids=lambda path: path.name)
 def test_each_shipped_deepspeed_file_loads(file):
     assert given("--deepspeed", str(file))["deepspeed"] == str(file)
