@@ -144,7 +144,7 @@ def test_no_key_is_refused_at_trls_default(recipe, trls_defaults):
 def test_the_recipe_has_the_installed_trls_defaults(trls_defaults):
     from trl import SFTConfig
 
-    theirs = SFTConfig(use_cpu=True).to_dict()
+    theirs = SFTConfig(use_cpu=True, disable_tqdm=False).to_dict()  # Its default follows the log level.
     settings = read(TRL, LORA)
     ours = settings.training_arguments().to_dict()
     differing = {key for key in ours.keys() & theirs.keys() if ours[key] != theirs[key]}
