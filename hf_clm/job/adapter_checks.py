@@ -1,11 +1,10 @@
 """Checks of adapters, new tokens and frozen parts that need the model's layers, but not its weights."""
 
-import copy
 import dataclasses
 
 from hf_clm.config.adapter_rules import LORA_KEYS
 from hf_clm.errors import UserError
-from hf_clm.job.blueprint import Blueprint
+from hf_clm.job.blueprint import Blueprint, copy_without_weights
 from hf_clm.job.request import Request
 from hf_clm.model import adapter_config, new_tokens
 from hf_clm.model.adapter_facts import adapted_layers
@@ -28,7 +27,7 @@ def check(request: Request, model: Blueprint) -> None:
         _check_tokenizer_fits(model, model.continued)
         _check_settings_agree(request, model, model.continued)
     if model.new_tokens and request.args.do_train:
-        request.backend.prepare_model(copy.deepcopy(skeleton))  # It may refuse trainable tokens.
+        request.backend.prepare_model(copy_without_weights(skeleton))  # It may refuse trainable tokens.
 
 
 def _check_given_model(model: Blueprint) -> None:

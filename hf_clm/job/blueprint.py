@@ -61,7 +61,7 @@ class Blueprint:
         options, given = self.options, self.given_model
         # peft reads the weights of a quantized layer as it adapts it.
         if given is not None and not (is_quantized(given) and options.trains_adapters):
-            return _without_weights(given)
+            return copy_without_weights(given)
         config = copy.deepcopy(self.config)
         config.get_text_config().vocab_size = rows
         if options.attn_implementation:
@@ -140,7 +140,8 @@ class Blueprint:
         return model
 
 
-def _without_weights(model: nn.Module) -> nn.Module:
+def copy_without_weights(model: nn.Module) -> nn.Module:
+    """The same parameters train in it."""
     twin = weightless_twin_of(model)
     trained = {internals.stored_name(name) for name, value in model.named_parameters() if value.requires_grad}
     for name, parameter in twin.named_parameters():

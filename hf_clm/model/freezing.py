@@ -35,10 +35,15 @@ def frozen_count(model: nn.Module, entries: list[str]) -> int:
     """How many parameters the patterns have kept from training. Under adapters, the base model was frozen anyway."""
     frozen = set()
     for name, parameter in _by_plain_name(model).items():
-        would_train = not has_adapters(model) or is_part_of_an_adapter(model, name)
-        if would_train and any(_matches(name, pattern) for pattern in patterns_in(entries)):
+        if _would_train(model, name) and any(_matches(name, pattern) for pattern in patterns_in(entries)):
             frozen.add(parameter)
     return sum(size_of(parameter) for parameter in frozen)
+
+
+def _would_train(model: nn.Module, name: str) -> bool:
+    if not has_adapters(model) or is_part_of_an_adapter(model, name):
+        return True
+    return name.endswith(".bias") and getattr(model.active_peft_config, "bias", None) == "all"
 
 
 def patterns_in(entries: list[str]) -> list[str]:

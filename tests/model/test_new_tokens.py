@@ -88,6 +88,7 @@ def test_lora_trains_their_rows_alone_and_saves_no_others(name, capsys):
         ({}, {"lora_r": 2, "lora_modules_to_save": ["lm_head"]}),
         (TIED, {"lora_r": 2, "lora_target_modules": ["embed_tokens"]}),
         ({}, {"lora_r": 2, "lora_target_modules": ["lm_head"]}),
+        (TIED, {"peft_config": {"peft_type": "lora", "target_modules": ["lm_head"], "ensure_weight_tying": True}}),
         ({}, {"peft_config": {"peft_type": "trainable_tokens"}}),
         (TIED, {"peft_config": {"peft_type": "lora", "trainable_token_indices": [7]}}),
     ],
