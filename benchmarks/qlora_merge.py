@@ -1,4 +1,4 @@
-"""python -m benchmarks.qlora_merge: the held-out loss of each way to merge QLoRA's adapters, after a short fine-tune."""
+"""python -m benchmarks.qlora_merge: the held-out loss of each way to merge QLoRA's adapters, after a short run."""
 
 import json
 import tempfile

@@ -78,7 +78,8 @@ class StoredRun:
         """An adapter's base must be built as the run built it. A whole model needs nothing."""
         if (model / "config.json").exists():
             return {}
-        settings: JsonObject = {key: self.given[key] for key in ("config_name", "config_overrides") if key in self.given}
+        keys = ("config_name", "config_overrides")
+        settings: JsonObject = {key: self.given[key] for key in keys if key in self.given}
         if quantized_by := self._quantization():  # Nothing can be merged into such a base.
             settings |= {**quantized_by, "adapter_name_or_path": str(model)}
         return settings

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import TrainingArguments
 
+from hf_clm.config.training_options import TrainingOptions
 from hf_clm.errors import UserError
 from hf_clm.model.anatomy import language_model
 from hf_clm.system import console, internals
@@ -22,7 +23,7 @@ class Overflow(Exception):
 
 def asked_for(args: TrainingArguments) -> torch.dtype | None:
     """A stock Trainer's arguments have no such option."""
-    name = getattr(args, "export_dtype", None)
+    name = args.export_dtype if isinstance(args, TrainingOptions) else None
     return getattr(torch, name) if name else None
 
 

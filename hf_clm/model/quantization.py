@@ -37,7 +37,12 @@ def as_options(settings: JsonObject) -> JsonObject:
 
 
 def _as_settings(options: ModelArguments) -> JsonObject:
-    return {theirs: getattr(options, ours) for ours, theirs in OPTION_NAMES.items()}
+    return {
+        "load_in_4bit": options.load_in_4bit,
+        "load_in_8bit": options.load_in_8bit,
+        "bnb_4bit_quant_type": options.bnb_4bit_quant_type,
+        "bnb_4bit_use_double_quant": options.use_bnb_nested_quant,
+    }
 
 
 def stored_settings(config: PreTrainedConfig) -> JsonObject:
