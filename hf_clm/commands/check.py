@@ -20,15 +20,18 @@ from hf_clm.errors import UserError
 from hf_clm.job import disk_needs, footprint, measurement, plan, starting
 from hf_clm.job.job import Job
 from hf_clm.job.preparing import prepare_job
+from hf_clm.model import export_dtype
 from hf_clm.model.anatomy import has_dropout, language_model, parameter_count
 from hf_clm.model.causality import require_causal
 from hf_clm.model.rehearsal import rehearse_export
 from hf_clm.model.skeleton import with_few_layers
 from hf_clm.speed import memory
+from hf_clm.speed.merge_memory import bytes_to_merge
+from hf_clm.speed.quantized_size import planned_bits
 from hf_clm.speed.speed_up import Setup
 from hf_clm.speed.tuning import Tuning, expected_tuning
 from hf_clm.system import console, ranks
-from hf_clm.system.device import cpu
+from hf_clm.system.device import cpu, host_memory
 
 _GIB = 2**30
 _PARAMETERS_QUICK_TO_MAKE = 150e6
@@ -117,7 +120,7 @@ def show_plan(job: Job, device_gib: float | None = None) -> memory.Memory | None
 
     _show_disk(disk_needs.estimate(job, model))
     estimate = memory.estimate(tuning.objective, setup, tuning.micro_batch_plan)
-    _show_memory(job, estimate, setup=setup, tuning=tuning)
+    _show_memory(job, estimate, setup=setup, tuning=tuning, is_this_machine=not device_gib)
     return estimate
 
 
@@ -131,7 +134,14 @@ def _setup(job: Job, device_gib: float | None) -> Setup:
         capacity = job.recipe.device.capacity(processes_on_node)
     device = dataclasses.replace(job.recipe.device, memory=capacity)
     recipe = dataclasses.replace(job.recipe, device=device)
-    return Setup(model=job.model.skeleton, args=job.args, recipe=recipe, backend=job.backend, workload=job.workload)
+    return Setup(
+        model=job.model.skeleton,
+        args=job.args,
+        recipe=recipe,
+        backend=job.backend,
+        workload=job.workload,
+        planned_bits=planned_bits(job.model.options, job.model.config),
+    )
 
 
 def _check_causality(skeleton: nn.Module) -> None:
@@ -170,20 +180,34 @@ def _show_disk(needs: disk_needs.DiskNeeds) -> None:
     console.table("Disk, at most", rows)
 
 
-def _show_memory(job: Job, estimate: memory.Memory, *, setup: Setup, tuning: Tuning) -> None:
+def _show_memory(job: Job, estimate: memory.Memory, *, setup: Setup, tuning: Tuning, is_this_machine: bool) -> None:
     capacity = setup.recipe.device.memory
     rows = [(name, console.size(size)) for name, size in dataclasses.asdict(estimate).items()]
     total = console.size(estimate.total)
     if capacity:
         total += f" of {console.size(capacity)}"
-    console.table(f"Memory per device ({job.recipe.device.kind}), estimated", [*rows, ("total", total)])
+    rows.append(("total", total))
+    merging = bytes_to_merge(setup, estimate, export_dtype.asked_for(job.args))
+    if merging > estimate.total or (merging and not setup.device.is_cpu):
+        rows.append(("while merging", f"{console.size(merging)} on the host, for the final model"))
+    console.table(f"Memory per device ({job.recipe.device.kind}), estimated", rows)
 
+    if is_this_machine and merging > host_memory():
+        console.warn(_merge_will_not_fit(setup, estimate))
     if not capacity or estimate.total <= capacity:
         console.say("The run is ready to start.")
         return
-    is_pretrained = bool(job.model.options.model_name_or_path)
-    remedies = Remedies(setup, tuning, capacity=capacity).find(is_pretrained=is_pretrained)
+    remedies = Remedies(setup, tuning, capacity=capacity).find(job.model.options)
     if remedies:
         console.say("\n  ".join(["It will not fit. Each of these would make it fit:", *remedies]))
+    elif setup.is_quantized:
+        console.say("It will not fit. Use a larger device, or a smaller model.")
     else:
         console.say("It will not fit. Use more devices with --fsdp, or a smaller model.")
+
+
+def _merge_will_not_fit(setup: Setup, estimate: memory.Memory) -> str:
+    problem = f"merging the adapters into the final model needs more than the host's {console.size(host_memory())}."
+    if bytes_to_merge(setup, estimate, torch.bfloat16) <= host_memory():
+        return f"{problem} Set export_dtype: bfloat16."
+    return f"{problem} Use a host with more memory, or take the adapters from the last epoch's export."

@@ -3,14 +3,18 @@
 import dataclasses
 
 from hf_clm.backends.fsdp import Fsdp
-from hf_clm.model.anatomy import parameter_count
+from hf_clm.config.arguments import ModelArguments
+from hf_clm.model import quantization
+from hf_clm.model.anatomy import has_adapters
 from hf_clm.speed import memory, micro_batches
 from hf_clm.speed.memory import Memory
+from hf_clm.speed.quantized_size import BITS_IN_4BIT
 from hf_clm.speed.speed_up import Setup
 from hf_clm.speed.tuning import Tuning
 
 _PROCESS_COUNTS = [2**power for power in range(1, 11)]
-_PARAMETERS_PER_LORA_PARAMETER = 50  # roughly, at rank 16
+_LORA = "--lora_r 16"
+_PARAMETERS_PER_LORA_PARAMETER = 50  # roughly, at that rank
 
 
 class Remedies:
@@ -21,18 +25,18 @@ class Remedies:
         self.tuning = tuning
         self.capacity = capacity
 
-    def find(self, *, is_pretrained: bool) -> list[str]:
+    def find(self, options: ModelArguments) -> list[str]:
         """Each is a line of flags that is enough on its own."""
         state = memory.state_memory(self.setup)
         remedies = [self._with_fsdp(), self._batch_flags(state)]
-        if is_pretrained:
-            remedies.append(self._with_lora(state))
+        if options.model_name_or_path:
+            remedies += [self._with_lora(state), self._in_4_bits(state, options)]
         return [" ".join(flags) for flags in remedies if flags]
 
     def _with_fsdp(self) -> list[str] | None:
         """On the fewest processes that are enough."""
         setup, recipe = self.setup, self.setup.recipe
-        if not setup.backend.keeps_plain_state:  # The state is sharded already.
+        if not setup.backend.keeps_plain_state or setup.is_quantized:  # It is sharded already, or cannot be.
             return None
         for processes in _PROCESS_COUNTS:
             if processes < recipe.processes or recipe.global_batch % processes:
@@ -48,16 +52,24 @@ class Remedies:
         return None
 
     def _with_lora(self, state: Memory) -> list[str] | None:
-        model = self.tuning.objective.model
-        if parameter_count(model, trainable=True) < parameter_count(model):  # It may have adapters already.
+        if has_adapters(self.setup.model):
             return None
-        lora_state = dataclasses.replace(
-            state,
-            gradients=state.gradients / _PARAMETERS_PER_LORA_PARAMETER,
-            optimizer=state.optimizer / _PARAMETERS_PER_LORA_PARAMETER,
-        )
-        batch_flags = self._batch_flags(lora_state)
-        return None if batch_flags is None else ["--lora_r 16", *batch_flags]
+        batch_flags = self._batch_flags(_under_lora(state))
+        return None if batch_flags is None else [_LORA, *batch_flags]
+
+    def _in_4_bits(self, state: Memory, options: ModelArguments) -> list[str] | None:
+        setup = self.setup
+        is_settled = options.load_in_4bit or quantization.stored_settings(setup.config)
+        if is_settled or setup.backend.sharding.weights or setup.args.fp8:
+            return None
+        flags = ["--load_in_8bit false", "--load_in_4bit"] if options.load_in_8bit else ["--load_in_4bit"]
+        if not has_adapters(setup.model):
+            flags.insert(0, _LORA)
+            state = _under_lora(state)
+        quantized = dataclasses.replace(setup, planned_bits=BITS_IN_4BIT)
+        state = dataclasses.replace(state, weights=memory.state_memory(quantized).weights)
+        batch_flags = Remedies(quantized, self.tuning, capacity=self.capacity)._batch_flags(state)
+        return None if batch_flags is None else [*flags, *batch_flags]
 
     def _batch_flags(self, state: Memory) -> list[str] | None:
         """The least change with which the activations fit beside `state`. It may be no flags; None if nothing helps."""
@@ -79,6 +91,14 @@ class Remedies:
     def _fits(self, state: Memory, *, micro_batch: int, recompute: bool) -> bool:
         activations = memory.activation_memory(self.tuning.objective, self.setup, micro_batch, recompute=recompute)
         return state.total + (1 + memory.SLACK) * activations <= self.capacity
+
+
+def _under_lora(state: Memory) -> Memory:
+    return dataclasses.replace(
+        state,
+        gradients=state.gradients / _PARAMETERS_PER_LORA_PARAMETER,
+        optimizer=state.optimizer / _PARAMETERS_PER_LORA_PARAMETER,
+    )
 
 
 def _micro_batch_flags(size: int, *, share: int) -> str:

@@ -5,18 +5,32 @@ import dataclasses
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from hf_clm.backends.backend import ModelSize
-from hf_clm.model.anatomy import blocks, has_attention_dropout, language_model, parameter_count, vocabulary_size
+from hf_clm.backends.backend import ModelSize, StateBytes
+from hf_clm.model.anatomy import (
+    blocks,
+    has_adapters,
+    has_attention_dropout,
+    has_dropout,
+    language_model,
+    parameter_count,
+    size_of,
+    vocabulary_size,
+)
+from hf_clm.model.dequantizing import plain_skeleton_of
+from hf_clm.model.quantization import quantized_layers
 from hf_clm.model.skeleton import empty_model
+from hf_clm.model.twin import weightless_twin_of
 from hf_clm.speed.head_loss import Head
 from hf_clm.speed.layout import LaidOutBatch
 from hf_clm.speed.micro_batches import MicroBatchPlan
 from hf_clm.speed.objective import Objective
 from hf_clm.speed.precision import precision_of
+from hf_clm.speed.quantized_size import bits_by_weight
 from hf_clm.speed.speed_up import Setup
 from hf_clm.system import internals
 
@@ -49,25 +63,58 @@ def estimate(objective: Objective, setup: Setup, plan: MicroBatchPlan) -> Memory
 def state_memory(setup: Setup, *, whole_gradients: bool = False) -> Memory:
     """What does not depend on the batch. With `whole_gradients`, they are summed over a step and only then sharded."""
     model = setup.model
-    total = parameter_count(model)
-    first_weight = next(model.parameters())
-    bytes_per_weight = first_weight.element_size()
+    quantized = quantized_weights(setup)
+    plain = [parameter for name, parameter in model.named_parameters() if name not in quantized.names]
+    trained = [parameter for parameter in plain if parameter.requires_grad]
+    plain_count = sum(map(size_of, plain))
     block_sizes = [parameter_count(block) for block in blocks(model)]
-    outside_blocks = total - sum(block_sizes)
-    size = ModelSize(
-        parameters=total,
-        trained=parameter_count(model, trainable=True),
-        # A sharding backend holds the embeddings whole, with the block that runs and the next one.
-        gathered=min(total, outside_blocks + 2 * max(block_sizes, default=0)),
-        bytes_per_weight=bytes_per_weight,
-        optimizer_bytes_per_weight=_optimizer_bytes(str(setup.args.optim), bytes_per_weight),
+    outside_blocks = parameter_count(model) - sum(block_sizes)
+
+    def state_bytes(bytes_per_weight: float) -> StateBytes:
+        size = ModelSize(
+            parameters=plain_count,
+            trained=sum(map(size_of, trained)),
+            # A sharding backend holds the embeddings whole, with the block that runs and the next one.
+            gathered=min(plain_count, outside_blocks + 2 * max(block_sizes, default=0)),
+            bytes_per_weight=bytes_per_weight,
+            optimizer_bytes_per_weight=_optimizer_bytes(str(setup.args.optim), bytes_per_weight),
+        )
+        return setup.backend.state_bytes(size, setup.recipe.processes, whole_gradients=whole_gradients)
+
+    # Adapters are float32 whatever their base is.
+    of_all = state_bytes(_mean_bytes(plain))
+    of_trained = state_bytes(_mean_bytes(trained))
+    loaded_bytes = 0 if plain[0].is_meta else plain_count * _mean_bytes(plain) + quantized.bytes
+    return Memory(
+        weights=of_all.weights + quantized.bytes,
+        gradients=of_trained.gradients,
+        optimizer=of_trained.optimizer,
+        runtime=setup.device.runtime_memory(loaded_bytes),
     )
-    state = setup.backend.state_bytes(size, setup.recipe.processes, whole_gradients=whole_gradients)
-    loaded_bytes = 0 if first_weight.is_meta else total * bytes_per_weight
-    return Memory(state.weights, state.gradients, state.optimizer, runtime=setup.device.runtime_memory(loaded_bytes))
 
 
-def _optimizer_bytes(name: str, bytes_per_weight: int) -> float:
+def _mean_bytes(parameters: list[nn.Parameter]) -> float:
+    total = sum(size_of(parameter) * parameter.element_size() for parameter in parameters)
+    return total / max(1, sum(map(size_of, parameters)))
+
+
+class QuantizedWeights(NamedTuple):
+    names: set[str]
+    bytes: float
+    largest: int  # the number of values in the largest one
+
+
+def quantized_weights(setup: Setup) -> QuantizedWeights:
+    bits = bits_by_weight(setup.model, setup.planned_bits)
+    sizes = {name: size_of(parameter) for name, parameter in setup.model.named_parameters() if name in bits}
+    return QuantizedWeights(
+        names=set(sizes),
+        bytes=sum(size * bits[name] / 8 for name, size in sizes.items()),
+        largest=max(sizes.values(), default=0),
+    )
+
+
+def _optimizer_bytes(name: str, bytes_per_weight: float) -> float:
     for fragment, state_bytes in _OPTIMIZER_BYTES.items():
         if fragment in name.lower():
             return state_bytes
@@ -95,6 +142,7 @@ def rough_activation_memory(objective: Objective, setup: Setup, rows: int, *, re
 
     # These count the numbers that backward needs for each token.
     per_block = 14 * width + 5 * inner_width * active_experts
+    per_block += _copies_that_adapters_keep(objective.model) * (7 * width + 2 * inner_width)
     # On a CPU, only attention without dropout has a kernel that never holds all the scores.
     if not objective.layout.maskless or (objective.device.is_cpu and has_attention_dropout(config)):
         per_block += 3 * setup.workload.length * getattr(config, "num_attention_heads", 0)
@@ -111,21 +159,30 @@ def rough_activation_memory(objective: Objective, setup: Setup, rows: int, *, re
     return body_bytes + logit_bytes + head_weight_bytes
 
 
+def _copies_that_adapters_keep(model: nn.Module) -> int:
+    """Of their layers' inputs or outputs. Dropout keeps its result and its mask, and DoRA the layer's output."""
+    if not has_adapters(model):
+        return 0
+    copies = 2 if has_dropout(model) else 0
+    has_dora = any("lora_magnitude_vector" in name for name, _ in model.named_parameters())
+    return copies + 2 if has_dora else copies
+
+
 def _traced_activation_memory(objective: Objective, setup: Setup, rows: int, *, recompute: bool) -> float:
     device = objective.device
     precision = precision_of(setup.recipe, setup.backend)
-    mostly_frozen = parameter_count(objective.model, trainable=True) < parameter_count(objective.model) / 2
     accumulates = setup.share > rows
-    real_model = language_model(objective.model)
-    dtype = precision.weights or next(real_model.parameters()).dtype
-    model = empty_model(copy.deepcopy(real_model.config), dtype, type(real_model))
+    model = _weightless_copy(setup.model, precision.weights)
     head = _traceable_head(objective.head, vocabulary_size(model)) if objective.head else None
+    quantized = quantized_weights(setup)
+    own_weights = {internals.stored_name(name): weight for name, weight in setup.model.named_parameters()}
+    trained = {name for name, weight in own_weights.items() if weight.requires_grad} - quantized.names
+    # A quantized weight is in the matmul's type only while it is used, so no cast of it may count as an activation.
+    matmul_dtype = precision.autocast or precision.weights or setup.weights_dtype
     with internals.fake_tensors():
-        _give_fake_tensors(model, device.place, trainable=not mostly_frozen)
-        if mostly_frozen:
-            model.enable_input_require_grads()
+        _give_fake_tensors(model, device.place, trained=trained, dtypes=dict.fromkeys(quantized.names, matmul_dtype))
         if recompute:
-            model.activation_checkpointing_enable()
+            language_model(model).activation_checkpointing_enable()
         for parameter in model.parameters():
             if parameter.requires_grad and accumulates:
                 parameter.grad = torch.empty_like(parameter)
@@ -137,16 +194,29 @@ def _traced_activation_memory(objective: Objective, setup: Setup, rows: int, *, 
             maskless=objective.layout.maskless,
             predicted=0,
         )
-        traced = Objective(model, device, head)
+        traced = Objective(model, device, head, faster_layers=objective.faster_layers)
         with _StorageCounter() as counter, traced.active(batch.maskless):
             with device.autocast(precision.autocast):
                 loss = traced.loss(model.train(), batch)
             loss.backward()
-    if accumulates or mostly_frozen:
-        return counter.peak_bytes
+    peak_bytes = counter.peak_bytes + quantized.largest * matmul_dtype.itemsize
+    if accumulates:
+        return peak_bytes
     # The pass has created the gradients, which `state_memory` counts.
-    gradient_bytes = sum(parameter.numel() * parameter.element_size() for parameter in model.parameters())
-    return max(0, counter.peak_bytes - gradient_bytes)
+    gradient_bytes = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
+    return max(0, peak_bytes - gradient_bytes)
+
+
+def _weightless_copy(model: nn.Module, dtype: torch.dtype | None) -> nn.Module:
+    """With its adapters, and with plain layers for quantized ones. Without a `dtype`, the weights keep theirs."""
+    if quantized_layers(model):
+        twin = plain_skeleton_of(model)
+    elif has_adapters(model):
+        twin = weightless_twin_of(model)
+    else:
+        base = language_model(model)
+        twin = empty_model(copy.deepcopy(base.config), next(base.parameters()).dtype, type(base))
+    return nn.Module.to(twin, dtype) if dtype else twin
 
 
 def _traceable_head(head: Head, vocabulary: int) -> Head:
@@ -157,14 +227,16 @@ def _traceable_head(head: Head, vocabulary: int) -> Head:
     return Head(head.device, dtype=head.dtype, chunk=chunk)
 
 
-def _give_fake_tensors(model: nn.Module, place: torch.device, *, trainable: bool) -> None:
-    """Swap meta tensors for fake ones on the device, keeping tied weights tied."""
-    fakes: dict[Tensor, Tensor] = {}
+def _give_fake_tensors(
+    model: nn.Module, place: torch.device, *, trained: set[str], dtypes: dict[str, torch.dtype]
+) -> None:
+    """Swap meta tensors for fake ones on the device, keeping tied weights tied. `dtypes` has some new types."""
+    fakes = {buffer: torch.empty(buffer.shape, dtype=buffer.dtype, device=place) for buffer in model.buffers()}
+    for name, weight in model.named_parameters():
+        fake = torch.empty(weight.shape, dtype=dtypes.get(name, weight.dtype), device=place)
+        fakes[weight] = nn.Parameter(fake, requires_grad=name in trained)
     for module in model.modules():
         for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
-            if tensor not in fakes:
-                fake = torch.empty(tensor.shape, dtype=tensor.dtype, device=place)
-                fakes[tensor] = nn.Parameter(fake, trainable) if isinstance(tensor, nn.Parameter) else fake
             setattr(module, name, fakes[tensor])
 
 

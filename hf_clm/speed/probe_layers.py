@@ -17,7 +17,9 @@ from hf_clm.model import quantization
 from hf_clm.model.quantization import QuantizedLayer
 from hf_clm.speed.quantized_weight import served_layers, settle_scales
 from hf_clm.system.attributes import replaced
+from hf_clm.system.device import device_at
 
+_LARGE_LAYER = 2**19  # weights
 _FRESH_SCALE = 0.05  # The largest weight of a block. The weights are then about as large as a new model's.
 
 
@@ -28,6 +30,7 @@ def plain_quantized_layers(model: nn.Module, *, fresh: bool) -> Iterator[None]:
     with ExitStack() as stack:
         for layer in layers:
             settle_scales(layer)
+            stack.callback(settle_scales, layer)
             stack.enter_context(replaced(layer, forward=partial(checkpoint, _plain, layer, use_reentrant=False)))
             if quantization.is_4bit(layer):
                 stack.enter_context(replaced(layer.weight.quant_state, dtype=torch.float32))
@@ -40,6 +43,9 @@ def plain_quantized_layers(model: nn.Module, *, fresh: bool) -> Iterator[None]:
 
 
 def _plain(layer: QuantizedLayer, inputs: Tensor) -> Tensor:
+    device = device_at(inputs.device)
+    if device.is_cpu and layer.in_features * layer.out_features >= _LARGE_LAYER:
+        device.release_memory()  # Otherwise the earlier layers' copies add up, as scratch.py explains.
     weight = quantization.dequantized_weight(layer).to(inputs.dtype)
     return F.linear(inputs, weight, None if layer.bias is None else layer.bias.to(inputs.dtype))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from hf_clm.model import quantization
 from hf_clm.model.quantization import QuantizedLayer
+from hf_clm.speed import scratch
 
 _INT8 = "int8"
 _LARGEST_INT8 = 127
@@ -34,9 +36,13 @@ def _is_quantized(layer: QuantizedLayer) -> bool:
 
 
 def settle_scales(layer: QuantizedLayer) -> None:
-    """An 8-bit layer's first call moves its scales from its weight to its state, where they are then looked for."""
-    if not quantization.is_4bit(layer) and layer.state.SCB is None:
-        layer.init_8bit_state()
+    """Leave an 8-bit layer's scales in its state and nowhere else, as its own first call does."""
+    if quantization.is_4bit(layer):
+        return
+    if layer.state.SCB is not None:  # DoRA may have put them there, and other values may have come into the weight.
+        layer.weight.SCB = layer.state.SCB
+    layer.weight.CB = layer.weight.data
+    layer.init_8bit_state()
 
 
 @dataclass(frozen=True)
@@ -60,19 +66,37 @@ class QuantizedWeight:
         return cls(tensors, state.quant_type, state.blocksize, shape)
 
     def dequantized(self, dtype: torch.dtype) -> Tensor:
-        """A new tensor each time."""
+        """It may be written to, and must be used before the next weight is dequantized."""
         codes, scales, *of_scales = self.tensors
         if self.kind == _INT8:
-            return codes.to(dtype).mul_(scales[:, None] / _LARGEST_INT8)
+            return scratch.copy_of(codes, dtype).mul_(scales[:, None] / _LARGEST_INT8)
         operators = torch.ops.bitsandbytes
         if of_scales:
             their_scales, table, offset = of_scales
             scales = operators.dequantize_blockwise(scales, their_scales, table, _NESTED_BLOCK, torch.float32) + offset
+        if dtype == torch.float32 and scratch.serves(codes) and 2 * codes.nbytes == len(scales) * self.block:
+            return self._dequantized_in_scratch(codes.view(torch.uint8).flatten(), scales)
         return operators.dequantize_4bit(codes, scales, self.block, self.kind, self.shape, dtype)
+
+    def _dequantized_in_scratch(self, codes: Tensor, scales: Tensor) -> Tensor:
+        """For whole blocks. bitsandbytes' kernel for a CPU is no faster, and always makes a new tensor."""
+        weight = scratch.empty(self.shape, torch.float32)
+        indices = scratch.empty(codes.shape, torch.int32).copy_(codes)
+        torch.index_select(_pairs_by_byte(self.kind), 0, indices, out=weight.flatten().view(torch.int64))
+        weight.view(-1, self.block).mul_(scales[:, None])
+        return weight
 
     def linear(self, inputs: Tensor) -> Tensor:
         """inputs @ weightᵀ, in the inputs' type."""
         return _product(inputs, self.tensors, self.kind, self.block, self.shape, backward=False)
+
+
+@cache
+def _pairs_by_byte(kind: str) -> Tensor:
+    """For each byte, the two float32 values that it stands for, as one number of 64 bits."""
+    all_bytes = torch.arange(256, dtype=torch.uint8)
+    values = torch.ops.bitsandbytes.dequantize_4bit(all_bytes, torch.ones(1), 512, kind, [1, 512], torch.float32)
+    return values.flatten().view(torch.int64)
 
 
 # As an operator it is opaque to the compiler, which would otherwise keep every dequantized weight for backward.

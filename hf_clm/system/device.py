@@ -148,7 +148,7 @@ class Device:
             return torch.mps.recommended_max_memory()
         if self.place.type != "cpu":
             return None
-        return _host_memory() / processes_here
+        return host_memory() / processes_here
 
     def memory_in_use(self) -> int:
         """The bytes that this process holds now, with its allocator's spare blocks."""
@@ -172,7 +172,7 @@ class Device:
             ctypes.CDLL(None).malloc_trim(0)
 
 
-def _host_memory() -> int:
+def host_memory() -> int:
     """The machine's memory in bytes, or the container's limit if that is lower."""
     physical = psutil.virtual_memory().total
     limit_file = Path("/sys/fs/cgroup/memory.max")

@@ -56,6 +56,15 @@ def test_the_table(settings, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("given", [{"load_in_4bit": True}, {"load_in_8bit": True, "use_dora": True}], ids=str)
+def test_a_quantized_model_has_the_same_losses_on_both_paths(given, settings, capsys):
+    assert measure({**settings, "lora_r": 2, **given}, "--json", "--measure_steps", "3") == 0
+    found = json.loads(capsys.readouterr().out)
+    assert found["largest_loss_difference"] < 1e-5 and found["tuned"]["parts_that_did_not_run"] == []
+    assert "weights dequantized for each matmul" in found["tuned"]["parts_that_ran"]
+
+
+@pytest.mark.slow
 def test_a_plain_path_that_does_not_fit(settings, monkeypatch, capsys):
     loss = Objective.loss
 

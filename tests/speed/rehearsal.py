@@ -145,7 +145,7 @@ def inductor(name, mode, dynamic, cuda_graphs):
         def run(*inputs):
             outputs = graph(*inputs)
             if cuda_graphs:
-                given = {tensor.untyped_storage().data_ptr() for tensor in tensors_in(inputs)}
+                given = {tensor.untyped_storage().data_ptr() for tensor in inputs if isinstance(tensor, torch.Tensor)}
                 storages = [tensor.untyped_storage() for tensor in tensors_in(outputs)]
                 graph_outputs.extend(storage for storage in storages if storage.data_ptr() not in given)
             return outputs

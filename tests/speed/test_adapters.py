@@ -10,8 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import hf_clm
+from hf_clm.model import quantization
 from hf_clm.speed import quantized_weight
 from hf_clm.speed.comparison import Disagreement
+from hf_clm.speed.speed_ups import quantized_layers
 from hf_clm.speed.tuning import expected_tuning, tune
 from tests import support
 from tests.speed import faults
@@ -38,7 +40,9 @@ def _with_float16(monkeypatch):
 def quantized(model, quantizer):
     model.save_pretrained("base")
     settings = BitsAndBytesConfig(**QUANTIZERS[quantizer])
-    return AutoModelForCausalLM.from_pretrained("base", quantization_config=settings, device_map={"": "cpu"})
+    loaded = AutoModelForCausalLM.from_pretrained("base", quantization_config=settings, device_map={"": "cpu"})
+    quantization.keep_weights_unchanged(loaded)  # A run does so too.
+    return loaded
 
 
 def adapted(model, config):
@@ -81,7 +85,13 @@ def assert_trains_as_the_model_does(objective):
 
 @pytest.mark.parametrize(
     ("kind", "quantizer", "use_dora"),
-    [("llama", "nf4", False), ("gpt2", "nested fp4", False), ("phi", "int8", False), ("gpt2", "nf4", True)],
+    [
+        ("llama", "nf4", False),
+        ("gpt2", "nested fp4", False),
+        ("phi", "int8", False),
+        ("gpt2", "nf4", True),
+        ("phi", "int8", True),
+    ],
 )
 def test_a_quantized_model_gets_the_gradients_that_bitsandbytes_gives(kind, quantizer, use_dora, capsys):
     some_layers = {"llama": ["q_proj", "down_proj"], "gpt2": ["c_attn"], "phi": ["v_proj", "fc1"]}[kind]
@@ -125,9 +135,17 @@ def test_wrongly_dequantized_weights_leave_the_layers_to_bitsandbytes(in_half_pr
     assert capsys.readouterr().out.count(" is off") == 1
 
 
+@pytest.mark.parametrize("quantizer", ["nested fp4", "int8"])
+def test_the_check_leaves_the_scales_as_they_were(quantizer):
+    model = adapted(quantized(ill_conditioned("llama"), quantizer), lora(target_modules=["up_proj"], use_dora=True))
+    before = support.summed_loss(model, ROWS).item()
+    assert "fused DoRA" in tune(model, arguments("bf16"), RAGGED).labels
+    assert support.summed_loss(model, ROWS).item() == before
+
+
 def test_layers_that_compute_in_a_narrower_type_than_the_model_keep_it(capsys):
     model = peft.get_peft_model(quantized(support.tiny_model("llama"), "nf4"), lora())
-    hf_clm.model.quantization.compute_in(model, torch.bfloat16)
+    quantization.compute_in(model, torch.bfloat16)
     labels = tune(model, arguments("fp32"), RAGGED).labels
     assert HEAD in labels and DEQUANTIZED not in labels
     assert "the quantized layers compute in torch.bfloat16" in capsys.readouterr().out
@@ -193,6 +211,7 @@ METHODS = {
     "rsLoRA": (lora(use_rslora=True), "fused LoRA"),
     "LoRA with biases": (lora(lora_bias=True), "no padding"),
     "ranks by layer": (lora(rank_pattern={"q_proj": 2}, alpha_pattern={"v_proj": 1}), "fused LoRA"),
+    "aLoRA": (lora(alora_invocation_tokens=ROWS[1][1:3]), "no attention mask"),
     "IA3": (peft.IA3Config(task_type="CAUSAL_LM"), "no padding"),
     "LoHa": (peft.LoHaConfig(**PROJECTIONS), "no padding"),
     "LoKr": (peft.LoKrConfig(**PROJECTIONS), "no padding"),
@@ -234,3 +253,16 @@ def test_frozen_parts(trained, capsys):
     tuning = tune(model, arguments("fp32"), RAGGED)
     assert HEAD in tuning.labels and " is off" not in capsys.readouterr().out
     assert_trains_as_the_model_does(tuning.objective)
+
+
+@pytest.mark.parametrize("quantizer", QUANTIZERS)
+def test_weights_are_dequantized_as_bitsandbytes_does_it_and_into_the_same_memory(quantizer):
+    model = quantized(support.tiny_model("llama", hidden_size=40, intermediate_size=50), quantizer)
+    layers = quantized_layers.forwards(model)
+    for layer in layers:  # The MLP's weights end in the middle of a block.
+        found = quantized_weight.QuantizedWeight.of(layer).dequantized(torch.float32)
+        assert torch.allclose(found, quantization.dequantized_weight(layer), rtol=1e-6, atol=0)
+    attention = model.model.layers[0].self_attn
+    first, second = (quantized_weight.QuantizedWeight.of(layer) for layer in (attention.q_proj, attention.k_proj))
+    held = first.dequantized(torch.float32)
+    assert second.dequantized(torch.float32).data_ptr() == held.data_ptr()

@@ -8,7 +8,8 @@ import sys
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from hf_clm.speed import comparison, startup_check
 from hf_clm.speed.tuning import tune
@@ -19,7 +20,8 @@ from tests.speed import faults
 pytestmark = pytest.mark.slow
 DOWNLOAD = """
 import sys, huggingface_hub
-print(huggingface_hub.snapshot_download(sys.argv[1], allow_patterns=["config.json", "model.safetensors"]))
+wanted = ["*.json", "*.jinja", "merges.txt", "model.safetensors"]
+print(huggingface_hub.snapshot_download(sys.argv[1], allow_patterns=wanted, ignore_patterns=["*/*"]))
 """
 
 
@@ -37,13 +39,7 @@ def downloaded(name):
 def test_right_speed_ups_stay_on_and_no_tensor_could_hide_a_fault(name, monkeypatch, capsys):
     model = AutoModelForCausalLM.from_pretrained(downloaded(name), dtype=torch.float32)  # The GPT-2s have dropout.
     support.give_the_cpu(monkeypatch, fp16=True)
-    comparisons = []
-
-    def compare_each(*given):
-        comparisons.append(given)
-        comparison.compare_each(*given)
-
-    monkeypatch.setattr(startup_check, "compare_each", compare_each)
+    comparisons = recorded_comparisons(monkeypatch)
     for precision in faults.PRECISIONS:
         # Checkpointing makes it compile one block in place of all. Each model is compiled in one precision.
         compiled = precision == ("fp16" if "distil" in name else "bf16")
@@ -59,6 +55,33 @@ def test_right_speed_ups_stay_on_and_no_tensor_could_hide_a_fault(name, monkeypa
     for found, wanted, *limits in comparisons:
         assert len(found.tensors) == len(list(model.parameters())) + 1
         assert_any_fault_would_show(found, wanted, limits)
+
+
+def test_a_quantized_model_is_checked_as_closely(monkeypatch, capsys):
+    settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    folder = downloaded("HuggingFaceTB/SmolLM2-135M")
+    base = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, quantization_config=settings)
+    model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", target_modules=["v_proj", "down_proj"]))
+    support.give_the_cpu(monkeypatch, fp16=True)
+    comparisons = recorded_comparisons(monkeypatch)
+    with faults.QuickHalfMatmuls():
+        tuning = tune(model, faults.arguments("bf16"), dataclasses.replace(faults.RAGGED, length=18))
+    assert " is off" not in capsys.readouterr().out
+    assert {"weights dequantized for each matmul", "fused LoRA", "no padding"} <= set(tuning.labels)
+    assert len(comparisons) == 2
+    for found, wanted, *limits in comparisons:
+        assert_any_fault_would_show(found, wanted, limits)
+
+
+def recorded_comparisons(monkeypatch):
+    comparisons = []
+
+    def compare_each(*given):
+        comparisons.append(given)
+        comparison.compare_each(*given)
+
+    monkeypatch.setattr(startup_check, "compare_each", compare_each)
+    return comparisons
 
 
 def assert_any_fault_would_show(found, wanted, limits):

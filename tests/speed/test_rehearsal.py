@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from bitsandbytes import functional
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, set_seed
 
@@ -21,6 +22,8 @@ END_OF_TEXT = 2
 OPTIMIZER = {"learning_rate": 0.05, "adam_epsilon": 0.1, "max_grad_norm": 0.3}
 BACKENDS = {"one": {}, "DDP": {}, "ZeRO-2": {"deepspeed": support.zero(2)}, "FSDP2": {"fsdp": True}}
 
+NESTED_4BIT = {"load_in_4bit": True, "use_bnb_nested_quant": True}
+IN_8BIT = {"load_in_8bit": True}
 UNMERGED = {"merge_micro_batches": 1}
 FP16 = {"fp16": True}
 
@@ -29,6 +32,7 @@ MASK = "isolated by one mask"
 OUTSIDE = "no padding outside attention"
 PER_BLOCK = "compiled per block"
 GRAPHS = "compiled whole, CUDA graphs"
+DEQUANTIZED = "weights dequantized for each matmul"
 
 GUARD = ("spike_guard.py",)  # It must read the gradient's norm where the optimizer cannot skip a step by itself.
 
@@ -80,7 +84,30 @@ CASES = [
         device_changes={"memory": 2**30},
     ),
 ]
+QUANTIZED_CASES = [
+    Case(
+        "one",
+        "A100",
+        "ragged",
+        [FLEX, GRAPHS, DEQUANTIZED, "merged"],
+        lora=True,
+        settings=NESTED_4BIT,
+        compilations=2,
+        blocks=1,
+    ),
+    Case(
+        "one",
+        "T4",
+        "dense",
+        [PER_BLOCK, DEQUANTIZED, "fused DoRA"],
+        lora=True,
+        checkpointing=True,
+        settings=IN_8BIT | FP16 | {"use_dora": True},
+        reads=GUARD,
+    ),
+]
 LAUNCHES = {
+    "one-quantized": QUANTIZED_CASES,
     "one-compiled": CASES[:4],
     "one-uncompiled": CASES[4:8],
     **{backend: [case for case in CASES if case.backend == backend] for backend in ("DDP", "ZeRO-2", "FSDP2")},
@@ -150,12 +177,29 @@ def run_of(case, folder):
     }
 
 
-def plain_weights(case, folder):
+def starting_model(case, folder):
+    """Plain, with the values that any quantization leaves."""
     model = AutoModelForCausalLM.from_pretrained(folder / "base")
+    for layer in model.get_decoder().modules():
+        if not isinstance(layer, torch.nn.Linear):
+            continue
+        if case.settings.get("load_in_4bit"):
+            packed = functional.quantize_4bit(layer.weight.data, quant_type="nf4", compress_statistics=True)
+            layer.weight.data = functional.dequantize_4bit(*packed)
+        elif case.settings.get("load_in_8bit"):
+            codes, scales, _ = functional.int8_vectorwise_quant(layer.weight.data.half())
+            layer.weight.data = functional.int8_vectorwise_dequant(codes, scales)
+    return model
+
+
+def plain_weights(case, folder):
+    model = starting_model(case, folder)
     if case.lora:
         set_seed(42)
         targets = case.settings.get("lora_target_modules", "all-linear")
-        model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=4, lora_alpha=8, target_modules=targets))
+        use_dora = case.settings.get("use_dora", False)
+        config = LoraConfig(task_type="CAUSAL_LM", r=4, lora_alpha=8, target_modules=targets, use_dora=use_dora)
+        model = get_peft_model(model, config)
     optimizer = torch.optim.AdamW(
         model.parameters(),
         lr=OPTIMIZER["learning_rate"],
@@ -180,7 +224,7 @@ def plain_weights(case, folder):
 
 def check_weights(case, folder):
     """Each tensor must have moved as the plain loop's did."""
-    initial = support.weights(folder / "base")
+    initial = starting_model(case, folder).state_dict()
     found = support.weights(folder / "out")
     wanted = plain_weights(case, folder)
     in_half_precision = case.device in ("A100", "H100") or case.settings.get("fp16")

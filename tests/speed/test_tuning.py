@@ -183,3 +183,22 @@ def test_300_steps_of_real_text_on_a_gpu_end_where_the_plain_path_does(given):
     output = support.launch({**shared, "run_name": "tuned"})
     assert " is off" not in output and "warning:" not in output and "merged" in output
     assert logged("runs/tuned", "eval/loss")[-1] == pytest.approx(logged("runs/plain", "eval/loss")[-1], rel=0.01)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"load_in_4bit": True},
+        {"load_in_4bit": True, "use_bnb_nested_quant": True, "torch_compile": True},
+        {"load_in_4bit": True, "use_dora": True, "activation_checkpointing": True},
+        {"load_in_8bit": True},
+    ],
+    ids=str,
+)
+def test_qlora_on_a_gpu_ends_where_bitsandbytes_own_layers_do(given, settings):
+    shared = {**support.without(settings, "use_cpu"), "lora_r": 4, "max_steps": 30, **given}
+    support.launch({**shared, "output_dir": "plain", "fast": False, "torch_compile": False})
+    output = support.launch(shared)
+    assert " is off" not in output and "warning:" not in output and "dequantized for each matmul" in output
+    assert logged("out", "eval/loss")[-1] == pytest.approx(logged("plain", "eval/loss")[-1], rel=0.01)

@@ -11,7 +11,7 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from hf_clm.speed import usage
+from hf_clm.speed import scratch, usage
 from hf_clm.speed.objective import Forwards
 from hf_clm.speed.quantized_weight import QuantizedWeight
 from hf_clm.speed.speed_up import Setup, SpeedUp, Tuning
@@ -69,7 +69,7 @@ def _row_norms(layer: _DoraLayer, adapter: str) -> Tensor:
     if isinstance(frozen, QuantizedWeight):
         weight = frozen.dequantized(torch.float32)
     else:
-        weight = frozen.to(torch.float32, copy=True)
+        weight = scratch.copy_of(frozen, torch.float32)
     up = layer.lora_B[adapter].weight.float()
     down = layer.lora_A[adapter].weight.float()
     return torch.linalg.vector_norm(weight.addmm_(up, down, alpha=layer.scaling[adapter]), dim=1)

@@ -2,8 +2,10 @@
 
 import dataclasses
 
+from torch import nn
+
 from hf_clm.config.extensions import Extensions
-from hf_clm.model.anatomy import attention_window
+from hf_clm.model.anatomy import attention_window, has_adapters
 from hf_clm.speed.attention import NO_MASK
 from hf_clm.speed.speed_up import Setup, SpeedUp, Tuning
 from hf_clm.system import internals
@@ -41,4 +43,10 @@ class NoMask(SpeedUp):
 
 def may_arrange_documents(tuning: Tuning) -> bool:
     """Whether our attention is on, and no way of keeping documents apart has been chosen yet."""
-    return tuning.layout.maskless and tuning.layout.by_document is None
+    return tuning.layout.maskless and tuning.layout.by_document is None and not _searches_rows(tuning.objective.model)
+
+
+def _searches_rows(model: nn.Module) -> bool:
+    """aLoRA acts from certain tokens of each row on. The start-up check's random tokens would not show that."""
+    configs = model.peft_config.values() if has_adapters(model) else ()
+    return any(getattr(config, "alora_invocation_tokens", None) for config in configs)
