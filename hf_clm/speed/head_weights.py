@@ -1,6 +1,6 @@
 """A model's head as the head loss needs it, from under the wrappers that peft puts around it."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -53,7 +53,7 @@ def _has_trainable_tokens(head: nn.Module) -> bool:
 
 
 def _with_trainable_tokens(head: "TrainableTokensLayer", device: Device) -> HeadWeights:
-    base = head.base_layer
+    base = cast(nn.Linear, head.base_layer)
     adapters = [name for name in head.active_adapters if name in head.trainable_tokens_delta]
     if not adapters or head.disable_adapters or head.merged:
         return HeadWeights(base.weight, base.bias)

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hf_clm.model import quantization
 from hf_clm.model.quantization import QuantizedLayer
-from hf_clm.speed.quantized_weight import served_layers, settle_scales
+from hf_clm.speed.quantized_weight import scales_of_8bit, served_layers, settle_scales, state_of_4bit
 from hf_clm.system.attributes import replaced
 from hf_clm.system.device import device_at
 
@@ -33,7 +33,7 @@ def plain_quantized_layers(model: nn.Module, *, fresh: bool) -> Iterator[None]:
             stack.callback(settle_scales, layer)
             stack.enter_context(replaced(layer, forward=partial(checkpoint, _plain, layer, use_reentrant=False)))
             if quantization.is_4bit(layer):
-                stack.enter_context(replaced(layer.weight.quant_state, dtype=torch.float32))
+                stack.enter_context(replaced(state_of_4bit(layer), dtype=torch.float32))
             if fresh:
                 stack.enter_context(_with_fresh_scales(layer))
         for module in model.modules() if layers else ():
@@ -54,8 +54,8 @@ def _plain(layer: QuantizedLayer, inputs: Tensor) -> Tensor:
 def _with_fresh_scales(layer: QuantizedLayer) -> Iterator[None]:
     with ExitStack() as stack:
         if not quantization.is_4bit(layer):
-            stack.enter_context(replaced(layer.state, SCB=torch.full_like(layer.state.SCB, _FRESH_SCALE)))
-        elif (state := layer.weight.quant_state).nested:
+            stack.enter_context(replaced(layer.state, SCB=torch.full_like(scales_of_8bit(layer), _FRESH_SCALE)))
+        elif (state := state_of_4bit(layer)).nested:
             stack.enter_context(replaced(state, offset=torch.full_like(state.offset, _FRESH_SCALE)))
             stack.enter_context(replaced(state.state2, absmax=torch.full_like(state.state2.absmax, _FRESH_SCALE / 2)))
         else:

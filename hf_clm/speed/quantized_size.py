@@ -8,6 +8,7 @@ from hf_clm.config.arguments import ModelArguments
 from hf_clm.model import quantization
 from hf_clm.model.adapter_files import is_part_of_an_adapter
 from hf_clm.model.anatomy import has_adapters, language_model
+from hf_clm.speed.quantized_weight import state_of_4bit
 
 # With their scales. 64 weights share one of 32 bits, or one of 8 bits, of which 256 again share one of 32.
 BITS_IN_4BIT = 4 + 32 / 64
@@ -57,4 +58,4 @@ def _with_row_scales(bits: float, layer: nn.Linear | Conv1D) -> float:
 
 def _bits_in(layer: quantization.QuantizedLayer) -> float:
     is_4bit = quantization.is_4bit(layer)
-    return _with_scales(is_4bit=is_4bit, is_nested=is_4bit and layer.weight.compress_statistics)
+    return _with_scales(is_4bit=is_4bit, is_nested=is_4bit and state_of_4bit(layer).nested)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import TYPE_CHECKING, cast
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,10 @@ from torch import Tensor, nn
 from hf_clm.model import quantization
 from hf_clm.model.quantization import QuantizedLayer
 from hf_clm.speed import scratch
+
+if TYPE_CHECKING:
+    from bitsandbytes.functional import QuantState
+    from bitsandbytes.nn import Int8Params, Linear8bitLt, Params4bit
 
 _INT8 = "int8"
 _LARGEST_INT8 = 127
@@ -30,18 +35,29 @@ def served_layers(model: nn.Module) -> list[QuantizedLayer]:
 
 def _is_quantized(layer: QuantizedLayer) -> bool:
     if quantization.is_4bit(layer):
-        state = layer.weight.quant_state
+        state = state_of_4bit(layer)
         return state is not None and not getattr(state, "packing_format_for_cpu", False)
     return layer.weight.dtype == torch.int8
+
+
+def state_of_4bit(layer: QuantizedLayer) -> "QuantState":
+    return cast("QuantState", cast("Params4bit", layer.weight).quant_state)
+
+
+def scales_of_8bit(layer: QuantizedLayer) -> Tensor:
+    """Once they are settled."""
+    return cast(Tensor, cast("Linear8bitLt", layer).state.SCB)
 
 
 def settle_scales(layer: QuantizedLayer) -> None:
     """Leave an 8-bit layer's scales in its state and nowhere else, as its own first call does."""
     if quantization.is_4bit(layer):
         return
+    layer = cast("Linear8bitLt", layer)
+    weight = cast("Int8Params", layer.weight)
     if layer.state.SCB is not None:  # DoRA may have put them there, and other values may have come into the weight.
-        layer.weight.SCB = layer.state.SCB
-    layer.weight.CB = layer.weight.data
+        weight.SCB = layer.state.SCB
+    weight.CB = weight.data
     layer.init_8bit_state()
 
 
@@ -58,8 +74,8 @@ class QuantizedWeight:
     def of(cls, layer: QuantizedLayer) -> "QuantizedWeight":
         shape = [layer.out_features, layer.in_features]
         if not quantization.is_4bit(layer):
-            return cls([layer.weight.data, layer.state.SCB], _INT8, layer.in_features, shape)
-        state = layer.weight.quant_state
+            return cls([layer.weight.data, scales_of_8bit(layer)], _INT8, layer.in_features, shape)
+        state = state_of_4bit(layer)
         tensors = [layer.weight.data, state.absmax]
         if state.nested:
             tensors += [state.state2.absmax, state.state2.code, state.offset]

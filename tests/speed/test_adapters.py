@@ -266,3 +266,23 @@ def test_weights_are_dequantized_as_bitsandbytes_does_it_and_into_the_same_memor
     first, second = (quantized_weight.QuantizedWeight.of(layer) for layer in (attention.q_proj, attention.k_proj))
     held = first.dequantized(torch.float32)
     assert second.dequantized(torch.float32).data_ptr() == held.data_ptr()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backend", "head"),
+    [
+        ({"fsdp": True}, {"modules_to_save": ["lm_head"]}),
+        ({"deepspeed": support.zero(3)}, {"trainable_token_indices": NEW_TOKENS}),
+    ],
+    ids=["FSDP2", "ZeRO-3"],
+)
+def test_dora_with_a_wrapped_head_trains_in_shards_as_on_the_models_own_path(backend, head, settings):
+    config = {"peft_type": "LORA", "r": 4, "use_dora": True, **head}
+    support.tiny_model("llama", tie_word_embeddings=True).save_pretrained("tied")
+    settings |= {"model_name_or_path": "tied", "peft_config": config, "max_steps": 3}
+    hf_clm.train(settings, fast=False, output_dir="plain")
+    output = support.forked(settings | backend, processes=2)
+    assert HEAD in output and " is off" not in output and "did not run" not in output
+    assert support.logged("out", "train/loss") == pytest.approx(support.logged("plain", "train/loss"), abs=1e-5)
+    assert support.distance("out", "plain") < 1e-4

@@ -13,10 +13,11 @@ from tests.speed.faults import RAGGED, arguments, ill_conditioned
 
 LABEL = "a shared start computed once"
 START = [5, 9, 4, 8, 11, 6]
+PROMPT_LENGTH = len(START) + 1
 IGNORED = -100
 
 
-def chats(masked=len(START) + 1, starts=(START,) * 4):
+def chats(masked=PROMPT_LENGTH, starts=(START,) * 4):
     """The first `masked` tokens of each are no targets."""
     endings = support.id_rows(len(starts), shortest=4, longest=15)
     rows = [[*start, 20 + index, *ending] for index, (start, ending) in enumerate(zip(starts, endings, strict=True))]

@@ -6,7 +6,7 @@ the adapter's narrow middle, and its second matmul adds straight into the layer'
 
 from collections.abc import Mapping
 from types import MethodType
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, cast
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +23,8 @@ from hf_clm.system.device import autocast_dtype_at
 
 if TYPE_CHECKING:
     from peft.tuners.lora import Linear
+
+    from hf_clm.model.quantization import QuantizedLayer
 
 _PLAIN_LAYERS = (nn.Linear, Conv1D)
 
@@ -64,7 +66,8 @@ def suited_layers(model: nn.Module) -> list["Linear"]:
 
     quantized = set(served_layers(model))
     classes = (lora.Linear, lora.Linear4bit, lora.Linear8bitLt) if quantized else (lora.Linear,)
-    layers = [layer for layer in model.modules() if type(layer) in classes and _has_one_adapter(layer)]
+    adapted = [cast("Linear", layer) for layer in model.modules() if type(layer) in classes]
+    layers = filter(_has_one_adapter, adapted)
     return [layer for layer in layers if type(layer.base_layer) in _PLAIN_LAYERS or layer.base_layer in quantized]
 
 
@@ -127,7 +130,7 @@ def adapted_output(layer: SuitedLayer, inputs: Tensor, dropped: Tensor) -> Tenso
 def frozen_weight(base: nn.Linear | Conv1D) -> Tensor | QuantizedWeight:
     """With a row for each output."""
     if type(base) not in _PLAIN_LAYERS:
-        return QuantizedWeight.of(base)
+        return QuantizedWeight.of(cast("QuantizedLayer", base))
     return base.weight.t() if isinstance(base, Conv1D) else base.weight
 
 
