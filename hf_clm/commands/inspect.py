@@ -1,6 +1,7 @@
 """hf-clm inspect: print the samples that a run trains on, with their targets marked. No weights are loaded."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 
 from hf_clm.commands.flags import Parser, output_kept_for_json, positive_int
@@ -28,7 +29,9 @@ def command(argv: Sequence[str]) -> int:
     if flags.json:
         console.say(disk.to_json({"samples": views}))
     else:
-        console.say("\n\n".join([*map(sample_view.as_text, views), sample_view.LEGEND]))
+        text = "\n\n".join([*map(sample_view.as_text, views), sample_view.LEGEND])
+        encoding = sys.stdout.encoding or "utf-8"  # That of a pipe may lack some of the data's characters.
+        console.say(text.encode(encoding, "backslashreplace").decode(encoding))
     return 0
 
 

@@ -70,6 +70,7 @@ class StepLoss:
             if isinstance(batch, Filler):
                 continue
             count = count_tokens(batch)
+            # A stored run also keeps the count that it began with, which can mistake a document for padding.
             known_tokens = batch.tokens if isinstance(batch, Collated) and "samples_without_target" in state else None
             tokens_here += known_tokens or count.tokens
             predicted_here += count.predicted

@@ -1,5 +1,7 @@
 """hf-clm inspect."""
 
+import contextlib
+import io
 import json
 from pathlib import Path
 
@@ -43,6 +45,10 @@ def test_a_chat_with_its_answer_marked(text_settings, inspect, monkeypatch):
         "   TARGET | 東京 😀<|endoftext|>"
     ]
     assert not Path("out").exists() and not Path("runs").exists()
+
+    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), encoding="ascii")) as pipe:
+        assert main(["inspect", "run.json"]) == 0
+    assert b"TARGET | \\u6771\\u4eac" in pipe.buffer.getvalue()
 
 
 @pytest.mark.slow_after_first

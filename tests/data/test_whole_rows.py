@@ -256,6 +256,7 @@ def test_the_plan_shows_the_targets_the_fill_and_the_losses(settings, capsys):
     assert "packed whole into blocks of 16, 100.0% full" in plan and "25.0% of the tokens are targets" in plan
     assert "3 of 9 rows truncated to 16: 22 tokens lost, 13 of them targets" in plan
     assert "1 sample skipped for having no target" in plan
+    assert "no row is longer than 30 (too_long: truncate)" in prepared(settings | {"block_size": 30}, capsys).out
 
     plan = prepared(settings | {"streaming": True, "max_steps": 2}, capsys, "check").out
     assert "about 25.0% of the tokens are targets (an estimate from the first" in plan

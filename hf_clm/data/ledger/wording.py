@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
+from hf_clm.config.arguments import NO_LENGTH_LIMIT
 from hf_clm.data.ledger.schema import Ledger, SourceEntry, SplitEntry
 from hf_clm.data.reading.rows import MESSAGES
 from hf_clm.data.sampling.packing import DROP, SPLIT
@@ -131,6 +132,9 @@ def _long_rows(source: SourceEntry) -> Iterator[str]:
             yield f"{rows} dropped as longer than {size}: {lost}"
         else:
             yield f"{rows} truncated to {size}: {lost}"
+    elif source["too_long"] != SPLIT and source["block_size"] < NO_LENGTH_LIMIT:
+        rows = "none of the first rows" if "first_samples" in source else "no row"
+        yield f"{rows} is longer than {source['block_size']:,} (too_long: {source['too_long']})"
     if cuts.get("samples_without_target"):
         among = " among them" if "first_samples" in source else ""
         yield f"{about}{plural(cuts['samples_without_target'], 'sample')}{among} skipped for having no target"

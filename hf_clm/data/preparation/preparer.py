@@ -204,6 +204,7 @@ class Preparation:
     def _stream(self, sources: list[Source], accounts: list[Account], seed: int | None) -> Stream:
         streamed_sources = []
         lengths = []
+        without_target = []
         for source, account in zip(sources, accounts, strict=True):
             source_class = StreamedSource if account.packing.keeps_tokens_in_place else PooledSource
             streamed = source_class(
@@ -218,8 +219,10 @@ class Preparation:
             lengths += [len(sample["input_ids"]) for sample in samples]
             account.record_first_samples(samples, positions[-1])
             is_read_through = positions[-1]["round"] > 0
-            if len(sources) == 1 and is_read_through and not any(map(_has_target, samples)):
-                raise nothing_to_predict(source.label, account.packing, positions[-1]["cuts"])
+            if is_read_through and not any(map(_has_target, samples)):
+                without_target.append(nothing_to_predict(source.label, account.packing, positions[-1]["cuts"]))
+        if len(without_target) == len(sources):
+            raise without_target[0]
         weights = [_streaming_weight(source) for source in sources]
         stream = Stream(streamed_sources, weights, window=self.options.shuffle_buffer, seed=seed)
         stream.typical_length = sum(lengths) / len(lengths)
