@@ -227,6 +227,7 @@ def test_a_stream_has_the_same_pieces_and_counts(rows, size, whole, too_long):
     assert position["cuts"] == cuts and position["read"]["documents"] == len(rows)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_small_pools")
 @IN_ONE_FOLDER
 @given(rows=labelled_rows(), packing=PACKINGS, done=st.integers(0, 20), limit=st.sampled_from([None, None, 9]))

@@ -27,7 +27,7 @@ def test_every_row_fits_and_no_more_blocks_are_needed_than_by_the_textbook(lengt
     block_size = max(lengths) + spare
     numbers = block_numbers(np.array(lengths), block_size)
     used = np.bincount(numbers, weights=lengths)
-    assert 0 < used.min() and used.max() <= block_size
+    assert used.min() > 0 and used.max() <= block_size
     assert len(used) <= first_fit_decreasing(lengths, block_size)
     assert list(dict.fromkeys(numbers.tolist())) == list(range(len(used)))
 
