@@ -23,8 +23,6 @@ from hf_clm.model import commits, fingerprint, loading
 from hf_clm.model.tokenizer import CHATML
 from hf_clm.system import console, ranks
 
-_CHAT_RULES = "chat rules"
-
 
 def continued_job(loader: MaterialsLoader, newest_commits: dict[str, str]) -> tuple[Materials, Job] | None:
     """None if the command continues no run. Every rank must call this."""
@@ -99,7 +97,9 @@ def _has_only_former_tokens(materials: Materials) -> bool:
 
 
 def _continues(job: Job, run: EarlierRun) -> bool:
-    has_same_data = all(job.data.identity.get(key) == run.identity.get(key) for key in (identity.DATA, _CHAT_RULES))
+    has_same_data = all(
+        job.data.identity.get(key) == run.identity.get(key) for key in (identity.DATA, identity.CHAT_RULES)
+    )
     return has_same_data and (run.default_folder is None or job.folder == run.default_folder)
 
 

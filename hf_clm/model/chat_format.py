@@ -16,6 +16,7 @@ from hf_clm.system import internals
 from hf_clm.system.types import JsonObject
 
 _KEY = "hf_clm_chat_format"  # in generation_config.json, where transformers keeps any key and acts on none of ours
+_FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class ChatFormat:
         match getattr(config, _KEY, None):
             case None:
                 return None
+            case {"format_version": int(version)} if version > _FORMAT_VERSION:
+                raise UserError(f"{_KEY} in the model's generation_config.json is from a later hf-clm. Upgrade it.")
             case {"chat_template_kwargs": dict(variables), "prompt_format": None}:
                 return cls(chat_template_kwargs=variables)
             case {"prompt_format": str(prompt_format), "message_field": str(message_field)}:
@@ -43,7 +46,7 @@ class ChatFormat:
         raise UserError(f"{_KEY} in the model's generation_config.json is damaged. Remove it.")
 
     def store_in(self, config: GenerationConfig) -> None:
-        setattr(config, _KEY, asdict(self))
+        setattr(config, _KEY, {"format_version": _FORMAT_VERSION, **asdict(self)})
         internals.keep_custom_entries(config)
 
     @property

@@ -111,3 +111,11 @@ def test_the_model_is_prompted_as_its_rows_were(row, options, wanted, monkeypatc
     tokenizer = AutoTokenizer.from_pretrained("out")
     assert tokenizer.decode(chat_format.prompt_ids([{"role": "user", "content": "Hello!"}], tokenizer)) == wanted
     assert run_the_cards_example("out", monkeypatch, capsys)[0] == wanted
+
+
+def test_a_trained_format_from_a_later_release_is_refused():
+    config = GenerationConfig()
+    ChatFormat().store_in(config)
+    config.hf_clm_chat_format["format_version"] += 1
+    with pytest.raises(hf_clm.UserError, match="from a later hf-clm"):
+        ChatFormat.stored_in(config)

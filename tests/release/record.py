@@ -222,6 +222,7 @@ CHAT_RUNS = {
     },
     "weighted-stream": {**ANSWERS_ONLY, "streaming": True, "shuffle_buffer": 4},
     "start-token": {"train_file": "chats.jsonl", "chat_template": "chatml", "tokenizer_name": "with-start-token"},
+    "plain-chats": {**ANSWERS_ONLY, "train_file": "chats.jsonl", "lora_r": 2, "lora_dropout": 0.1},
     "dated": {"train_file": "chats.jsonl", "chat_template": "dated.jinja"},
 }
 

@@ -46,7 +46,8 @@ def test_the_same_settings_continue_it(release, name, run, capsys):
     assert trainer.args.output_dir == run["folder"]
     output = capsys.readouterr().out
     assert "resuming after step 3" in output
-    assert output.count("continues on the tokens that it began with") == (release.name == "stopped-by-50cfd6e")
+    has_former_tokens = release.name == "stopped-by-50cfd6e" and name != "plain-chats"
+    assert output.count("continues on the tokens that it began with") == has_former_tokens
     assert tokens_before and stored_tokens() == tokens_before
     assert support.distance(release / "expected" / name, run["folder"]) < 1e-5
     found = observe.outcome(run["folder"], last_step=run["settings"]["max_steps"])
