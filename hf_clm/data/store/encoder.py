@@ -172,7 +172,9 @@ class Encoder:
             return _table_of(TargetEncoder(self.text).encode(_converted(rows, self.chats.target_text)))
 
         former = FormerChatEncoder(self.text)
-        chats = _converted(rows, lambda value: former.encode(*value, assistant_only=self.assistant_only))
+        chats = _converted(
+            rows, lambda value: former.encode(messages=value[0], tools=value[1], assistant_only=self.assistant_only)
+        )
         return _table_of([(ids, labels, None) for ids, labels in chats])
 
 

@@ -4,7 +4,7 @@ import bisect
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from tokenizers import Encoding
@@ -35,6 +35,7 @@ class TargetEncoder:
         plain_ids = self.encoder.tokenize_each(each.text for each in texts if self._needs_only_ids(each))
         rows = []
         for each in texts:
+            is_target: bytearray | None
             if self._needs_offsets(each):
                 encoding = next(encodings)
                 ids = array("I", encoding.ids)
@@ -103,7 +104,8 @@ def _target_flags(encoding: Encoding, text: str, targets: list[Span]) -> bytearr
     """We search the offsets, since listing them all would take longer than tokenizing did."""
 
     def span_of(token: int) -> Span:
-        return Span(*encoding.token_to_chars(token))
+        start, end = cast(tuple[int, int], encoding.token_to_chars(token))  # Only added special tokens have none.
+        return Span(start, end)
 
     def only_swallows_space(token: int, target: Span) -> bool:
         """Some special tokens take in the white space beside them, which does not make a header a target."""

@@ -101,7 +101,10 @@ class _Finder:
 
     def start_after_an_answer(self, first: Located, previous: Answer) -> tuple[int, int]:
         """Some templates join two such turns, with no header between them."""
-        return self._header_in(Span(previous.end, first.start), after_role="user") or (previous.end, previous.end)
+        if found := self._header_in(Span(previous.end, first.start), after_role="user"):
+            return found
+        start = previous.end if first.piece.kind == "call" else first.start
+        return start, start
 
     def end(self, last: Located, following: Located | None) -> tuple[int, str | None]:
         """The answer's end, and the word that ends it. `last` is the answer's last piece."""
@@ -121,11 +124,11 @@ class _Finder:
         raise UnclearBoundary(last.piece.turn, "ends")
 
     def _header_in(self, gap: Span, after_role: str) -> tuple[int, int] | None:
-        """The header begins by closing the turn before, which it need not do in the probe's words."""
+        """The header need not begin as the probe's did, so its end alone will do, if that stands in only one place."""
         header, prefill = self.boundaries.opening(after_role, self.chat)
         for first_word in range(len(header)):
             rest = "".join(header[first_word:])
-            if first_word and not rest.strip():
+            if first_word and (not rest.strip() or self.text.count(rest, gap.start, gap.end) > 1):
                 break
             place = self.text.find(rest, gap.start, gap.end)
             if place >= 0:

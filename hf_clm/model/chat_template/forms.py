@@ -4,7 +4,7 @@ import itertools
 import json
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from hf_clm.model.chat_template import probes
 from hf_clm.model.chat_template.rendering import Chat, Renderer
@@ -23,7 +23,7 @@ class _CallForm(NamedTuple):
 # The most common come first.
 _CALL_FORMS = [
     _CallForm(nested=nested, no_text=no_text, arguments_as_text=as_text)
-    for nested, as_text, no_text in itertools.product((True, False), (False, True), ("empty", "absent", "null"))
+    for nested, as_text, no_text in itertools.product((True, False), (False, True), get_args(_NoText))
 ]
 # Python's spelling of a mapping, and JSON that was encoded twice.
 _MISPRINTED_ARGUMENTS = (str({"key": probes.ARGUMENT}), f'\\"{probes.ARGUMENT}\\"')

@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from hf_clm.errors import first_line
-from hf_clm.system.types import JsonObject
+from hf_clm.system.types import Json, JsonObject
 
 DATE_VARIABLE = "strftime_now"
 FIXED_DATE = "2026-01-01"
@@ -72,12 +72,13 @@ class Renderer:
 
     def _render(self, chat: Chat, **options: bool) -> tuple[list[str], list[list[tuple[int, int]]]]:
         source = self._source_for(chat.variables)
-        variables = self._special_tokens | chat.variables | options
+        variables: JsonObject = self._special_tokens | chat.variables | options
         variables.pop(DATE_VARIABLE, None)
+        tools: Json = chat.tools  # transformers also takes functions here, and a list's type must match exactly.
         try:
             # It is annotated as returning a string, but it returns the texts and their generation spans.
             return render_jinja_template(  # type: ignore[return-value]
-                conversations=[chat.turns], tools=chat.tools, chat_template=source, **variables
+                conversations=[chat.turns], tools=tools, chat_template=source, **variables
             )
         except MemoryError:
             raise

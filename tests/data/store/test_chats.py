@@ -103,6 +103,16 @@ def test_a_header_is_no_target_without_a_generation_prompt_to_show_it(prompt):
     )
 
 
+def test_a_header_that_differs_from_turn_to_turn_is_no_target():
+    template = (
+        "{% for turn in messages %}<{{ turn.role }} {{ loop.index }}>{{ turn.content }}<end>{% endfor %}"
+        "{% if add_generation_prompt %}<assistant {{ messages | length + 1 }}>{% endif %}"
+    )
+    assert marked([*chat("a", "b", "c", "d"), *chat("e", "f")[1:]], template).endswith(
+        "<assistant 2>⟦b<end>⟧<user 3>c<end><assistant 4>⟦d<end>⟧<assistant 5>⟦f<end>⟧"
+    )
+
+
 def test_an_end_of_turn_that_is_no_token_is_followed_by_one():
     tokenizer = tokenizer_with(TEMPLATE.replace("<end>", "<stop>"))
     assert marked(chat("a", "b"), tokenizer=tokenizer).endswith(f"<assistant>⟦b<stop>\n{END}⟧")
