@@ -72,6 +72,14 @@ def test_data_without_a_shared_start_does_not_plan_on_one():
     assert LABEL not in tuned(support.tiny_model("llama"), chats(masked=0)).labels
 
 
+def test_random_draws_keep_each_start_apart():
+    assert LABEL not in tuned(support.tiny_model("gpt2", attn_pdrop=0.1), chats()).labels
+    with_noise = arguments("fp32", neftune_noise_alpha=5)
+    assert (
+        LABEL not in tune(support.tiny_model("llama"), with_noise, dataclasses.replace(RAGGED, dataset=chats())).labels
+    )
+
+
 def test_a_start_that_gives_no_gradient_back_is_noticed(monkeypatch, capsys):
     in_slots = shared_start.Expanded._in_slots
 

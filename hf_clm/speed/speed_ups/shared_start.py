@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from hf_clm.data.collator import ClmCollator
 from hf_clm.data.reading.rows import IGNORED
+from hf_clm.model.anatomy import has_dropout
 from hf_clm.speed import usage
 from hf_clm.speed.attention import Options, Segments
 from hf_clm.speed.layout import HostBatch, Inputs, Padding, targets_of
@@ -26,6 +27,8 @@ class SharedStart(SpeedUp):
     name = "sharing the documents' start"
 
     def applies(self, tuning: Tuning, setup: Setup) -> bool:
+        if has_dropout(setup.model) or setup.args.neftune_noise_alpha:  # Each document's start gets its own draws.
+            return False
         has_several_documents = setup.recipe.micro_batch > 1 or setup.workload.isolated
         is_one_by_one = tuning.layout.by_document is one_by_one.arrange
         return is_one_by_one and has_several_documents and _first_samples_share_a_start(setup)
