@@ -47,7 +47,7 @@ def run(
 ) -> dict[str, float]:
     """Time `steps` steps of a run that is set up for `planned_steps`. `shared` are settings for every Trainer."""
     workload = WORKLOADS[name]
-    stopwatch = StopwatchCallback(DEVICE, steps, warm_up=max(1, steps // 3))
+    stopwatch = _StopwatchWithMemory(DEVICE, steps, warm_up=max(1, steps // 3))
     settings = {
         "per_device_train_batch_size": workload.batch,
         "gradient_accumulation_steps": workload.accumulation,
@@ -75,10 +75,26 @@ def run(
     return {
         "tokens_per_second": sum(lengths) / stopwatch.seconds,
         "flops": sum(length * flops_per_token(model, length) for length in lengths) / stopwatch.seconds,
-        "peak_bytes": torch.cuda.max_memory_allocated() if GPU else peak_resident_bytes(),
+        "peak_bytes": _peak_bytes(),
+        "peak_bytes_in_training": stopwatch.peak_bytes,
         "first_step": stopwatch.finished[1] - psutil.Process().create_time(),
         "check": sum(check_seconds),
     }
+
+
+def _peak_bytes() -> int:
+    return torch.cuda.max_memory_allocated() if GPU else peak_resident_bytes()
+
+
+class _StopwatchWithMemory(StopwatchCallback):
+    """Notes the peak before the model is saved. Only hf-clm then merges its adapters and reads the result back."""
+
+    peak_bytes = 0
+
+    def after_step(self, step: int) -> None:
+        super().after_step(step)
+        if step == self.steps:
+            self.peak_bytes = _peak_bytes()
 
 
 def _global_batch(settings: JsonObject) -> int:

@@ -95,6 +95,7 @@ def _report(name: str, results: Results, matmul_flops: float) -> None:
         "Tokens/s",
         f"Of {matmul_flops / 1e9:,.0f} GFLOP/s",
         "Peak GiB",
+        "Before saving",
         "First step done, s",
         "Launch to exit, s",
     ]
@@ -104,6 +105,7 @@ def _report(name: str, results: Results, matmul_flops: float) -> None:
             f"{result['tokens_per_second']:,.0f}",
             f"{result['flops'] / matmul_flops:.0%}",
             f"{result['peak_bytes'] / GIB:.2f}",
+            f"{result['peak_bytes_in_training'] / GIB:.2f}",
             f"{result['first_step']:.1f}",
             f"{result['launch_to_exit']:.1f}",
         ]

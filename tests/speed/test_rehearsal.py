@@ -229,7 +229,7 @@ def check_weights(case, folder):
     wanted = plain_weights(case, folder)
     in_half_precision = case.device in ("A100", "H100") or case.settings.get("fp16")
     tolerance = 0.05 if in_half_precision else 2e-3
-    for name in initial:
+    for name in support.weights(folder / "base"):
         error = (found[name] - wanted[name]).norm()
         moved = (wanted[name] - initial[name]).norm()
         assert error <= tolerance * moved + 1e-6, name
