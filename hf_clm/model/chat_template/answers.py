@@ -103,8 +103,10 @@ class _Finder:
         """Some templates join two such turns, with no header between them."""
         if found := self._header_in(Span(previous.end, first.start), after_role="user"):
             return found
-        start = previous.end if first.piece.kind == "call" else first.start
-        return start, start
+        words = [word for word in self.boundaries.opening("user", self.chat).header if not word.isspace()]
+        if words and words[-1] in self.text[previous.end : first.start]:
+            raise UnclearBoundary(first.piece.turn, "begins")
+        return previous.end, previous.end
 
     def end(self, last: Located, following: Located | None) -> tuple[int, str | None]:
         """The answer's end, and the word that ends it. `last` is the answer's last piece."""
