@@ -25,6 +25,7 @@ from hf_clm.model.export import weights_saved_with_adapters, write_model
 from hf_clm.model.origin import ModelOrigin
 from hf_clm.model.verification import first_not_finite, require_finite, verify_export
 from hf_clm.system import console, ranks
+from hf_clm.system.device import device_at
 from hf_clm.system.run_files import FINAL, MODEL_CARD
 from hf_clm.system.types import Json
 
@@ -89,6 +90,7 @@ class Exporter:
         state_for_card = state if trainer.is_in_train else state_of_final_model(args, state)
         card = self.card(model, args, state_for_card, adapters_alone=False)
         wanted = export_dtype.asked_for(args)
+        device_at(args.device).release_memory()  # Merging then reuses the room that the activations took.
         weights = self._gather(model, args)
 
         def write_files(staged: Path, dtype: torch.dtype | None) -> None:
