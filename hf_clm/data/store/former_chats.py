@@ -19,6 +19,8 @@ from hf_clm.data.store.target_text import TargetEncoder
 from hf_clm.model.chat_template.rendering import DATE_VARIABLE
 from hf_clm.system import disk
 
+_LONGEST_COMPARED_CHAT = 1 << 20  # In characters. Encoding a longer one twice costs more than sharing a store saves.
+
 
 def may_keep_former_tokens(encoder: Encoder) -> bool:
     """As far as the settings and the template tell."""
@@ -73,6 +75,8 @@ class _Comparison:
             return False
         build = _build_of(chat)
         if build not in self._agreed_builds:
+            if sum(len(turn.get("content", "")) for turn in chat.turns) > _LONGEST_COMPARED_CHAT:
+                return False
             try:
                 former = self._former.encode(chat.turns, chat.tools, self._chats.answers_only)
                 ((ids, labels, _),) = self._targets.encode([self._chats.target_text(chat)])
