@@ -17,6 +17,7 @@ from hf_clm.data.reading.discovery import Source, Sources
 from hf_clm.data.reading.inputs import StoredInput
 from hf_clm.data.reading.objects import ObjectInput, RecordedInput
 from hf_clm.data.reading.rows import CHAT_KINDS, IDS, MESSAGES, PROMPT, Reading
+from hf_clm.data.reading.settling import FIRST_ROWS_BYTES
 from hf_clm.data.sampling.corpus import Corpus
 from hf_clm.data.store.chat_encoder import RULES_VERSION, ChatEncoder
 from hf_clm.data.store.encoder import Encoder
@@ -32,7 +33,6 @@ from hf_clm.system import console, ranks
 from hf_clm.system.types import JsonObject
 
 _MOST_DEFAULT_THREADS = 16
-_FIRST_ROWS_BYTES = 1 << 16
 
 
 @dataclass
@@ -79,7 +79,7 @@ class SourceTokens:
             return False
         if reading.kind != PROMPT:
             return True
-        first_rows = replace(reading, looks_ahead=True, chunk_bytes=_FIRST_ROWS_BYTES)
+        first_rows = replace(reading, looks_ahead=True, chunk_bytes=FIRST_ROWS_BYTES)
         for item in source.inputs:
             for chunk in item.chunks(first_rows, None):
                 for value in chunk.parse().values:
@@ -96,13 +96,13 @@ class SourceTokens:
             raise UserError(str(error)) from error
 
         encoders = [self.encoder(source) for source in sources.train + sources.evaluation if self.holds_chats(source)]
+        # Asking for a template refuses an unfit one. All the sources have the same.
         templates = [encoder.chats.template for encoder in encoders if encoder.chats]
         if variables and not encoders:
             console.note("chat_template_kwargs has no effect: no rows go through the chat template.")
-        for template in templates[:1]:
-            for name in variables:
-                if not re.search(rf"\b{re.escape(name)}\b", template.source):
-                    console.note(f"chat_template_kwargs: {name} has no effect: the chat template does not read it.")
+        for name in variables:
+            if templates and not re.search(rf"\b{re.escape(name)}\b", templates[0].source):
+                console.note(f"chat_template_kwargs: {name} has no effect: the chat template does not read it.")
 
     def streamed_token_rules(self, source: Source) -> JsonObject:
         """For the run's identity. Streamed chats keep the first rules' digest, and so their default run folder."""

@@ -10,7 +10,7 @@ from hf_clm.data.reading.inputs import FileInput, Input
 from hf_clm.data.reading.rows import CHAT_KINDS, TEXT, Reading, Rows
 from hf_clm.errors import UserError
 
-_FIRST_ROWS_BYTES = 1 << 16  # the chunk size while we look for a source's kind
+FIRST_ROWS_BYTES = 1 << 16  # the chunk size while we look for a source's kind
 _MAX_BAD_FIRST_ROWS = 10  # With more bad rows in one chunk, we look for the kind in the next input.
 
 
@@ -42,7 +42,7 @@ class Candidates:
 
     def first_rows(self, reading: Reading) -> Rows:
         """The first chunk that shows which kind of row the source holds."""
-        reading = dataclasses.replace(reading, chunk_bytes=_FIRST_ROWS_BYTES, looks_ahead=True)
+        reading = dataclasses.replace(reading, chunk_bytes=FIRST_ROWS_BYTES, looks_ahead=True)
         problems: list[str] = []
         unrelated_table: UserError | None = None
         # Plain text is asked last, since it may only be lying beside the data.
