@@ -56,6 +56,16 @@ _COMMANDS = {
         synopsis="RUN [RUN ...]",
         purpose="Write an HTML page about one run or several.",
     ),
+    "sweep": _Command(
+        module="hf_clm.commands.sweep",
+        synopsis="FILE [--key value ...]",
+        purpose="Train a run for each choice of the file's swept settings, and rank them.",
+    ),
+    "status": _Command(
+        module="hf_clm.commands.status",
+        synopsis="FOLDER",
+        purpose="List the runs in a folder, with their progress, scores and differing settings.",
+    ),
     "quickstart": _Command(
         module="hf_clm.run",
         synopsis="[--key value ...]",

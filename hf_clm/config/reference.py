@@ -52,6 +52,14 @@ _SECTIONS = {
         "eos_token",
     ),
     "Samples": ("block_size", "packing", "too_long", "isolate_documents", "max_train_samples", "max_eval_samples"),
+    "Studies": (
+        "branch_from",
+        "eval_tasks",
+        "eval_tasks_limit",
+        "eval_tasks_num_fewshot",
+        "early_stopping_patience",
+        "early_stopping_threshold",
+    ),
     "From TRL": trl_options.ONLY_IN_TRL,
 }
 _USAGE = """\
@@ -156,6 +164,7 @@ def _our_options_by_title() -> dict[str, list[Option]]:
         **_section("Chats and instructions"),
         **_section("Samples"),
         "Training": _declared_by(TrainingOptions),
+        **_section("Studies"),
         **_section("From TRL"),
     }
 

@@ -119,6 +119,20 @@ class TrainingOptions(TrainingArguments):
     export_dtype: Literal["float32", "bfloat16", "float16"] | None = option(
         None, "The type of the exports' weights. Default: that of the trained ones."
     )
+    branch_from: str | None = option(
+        None, "Start a new run from this checkpoint of another, with its weights, optimizer state and step."
+    )
+    eval_tasks: list[str] | None = option(
+        None, "Tasks of lm-evaluation-harness to score at each evaluation: names, or task files, whose code is run."
+    )
+    eval_tasks_limit: int | None = option(None, "Score only this many examples of each task.", at_least=1)
+    eval_tasks_num_fewshot: int | None = option(
+        None, "Solved examples in each task's prompt. Default: the task's own number.", at_least=0
+    )
+    early_stopping_patience: int | None = option(
+        None, "End the run after this many evaluations in a row without an improvement.", at_least=1
+    )
+    early_stopping_threshold: float = option(0.0, "An improvement must be larger than this.", at_least=0)
 
     @property
     def keeps_trainers_defaults(self) -> bool:
