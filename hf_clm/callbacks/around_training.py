@@ -40,6 +40,12 @@ class OurTrainer(Protocol):
     def model_wrapped(self) -> nn.Module: ...
 
     @property
+    def optimizer(self) -> object: ...
+
+    @property
+    def lr_scheduler(self) -> object: ...
+
+    @property
     def train_dataset(self) -> object: ...
 
 
@@ -59,6 +65,12 @@ def prepared(trainer: OurTrainer, checkpoint: Path | None) -> Iterator[None]:
     backend_start = BackendStartCallback(trainer.backend, trainer.step_loss, lambda: trainer.model_wrapped)
     with handler.led_by(resuming, backend_start):
         yield
+
+
+def before_state_loads(trainer: OurTrainer) -> None:
+    """The trainer has made its optimizer and its scheduler, and will load any checkpoint's state into them next."""
+    for resuming in trainer.callback_handler.of_class(ResumingCallback):
+        resuming.before_state_loads(trainer.optimizer, trainer.lr_scheduler)
 
 
 def clean_up(trainer: OurTrainer) -> None:

@@ -13,6 +13,7 @@ from hf_clm.checkpoints.catalog import Checkpoint
 from hf_clm.checkpoints.snapshot import restore_device_random_state
 from hf_clm.checkpoints.state import run_state
 from hf_clm.data.sampling.stream import Stream
+from hf_clm.optim.own_settings import OwnSettings
 from hf_clm.optim.wrappers import inner_scheduler
 from hf_clm.system.device import device_at
 
@@ -31,6 +32,15 @@ class ResumingCallback(TrainerCallback):
         self.dataset = dataset
         self.keeps_stored_rate = keeps_stored_rate
         self._has_stepped = False
+        self._own_settings: OwnSettings | None = None
+
+    def before_state_loads(self, optimizer: object, scheduler: object) -> None:
+        """Under DeepSpeed this is called twice, and the second time with the objects that will train."""
+        if self.checkpoint is None or not Checkpoint.at(self.checkpoint).is_branch_point:
+            return
+        if self._own_settings is not None:
+            self._own_settings.release()
+        self._own_settings = OwnSettings(optimizer, scheduler)
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
@@ -43,11 +53,14 @@ class ResumingCallback(TrainerCallback):
             return
         restore_states(self.callbacks, state)
         best.relocate(state, self.checkpoint)
-        schedule.restart(
-            inner_scheduler(Event(kwargs).scheduler),
-            learning_rate=None if self.keeps_stored_rate else args.learning_rate,
-            stored_rate=Checkpoint.at(self.checkpoint).manifest.get("identity", {}).get("learning_rate"),
-        )
+        if self._own_settings is not None:
+            self._own_settings.put_back(state.global_step)
+        else:
+            schedule.restart(
+                inner_scheduler(Event(kwargs).scheduler),
+                learning_rate=None if self.keeps_stored_rate else args.learning_rate,
+                stored_rate=Checkpoint.at(self.checkpoint).identity.get("learning_rate"),
+            )
         position = run_state(state).get("stream")
         if position and isinstance(self.dataset, Stream):
             self.dataset.restore(position)

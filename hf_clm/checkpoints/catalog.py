@@ -59,6 +59,11 @@ class Checkpoint:
     def resumable(self) -> bool:
         return self.manifest.get("resumable") is not False
 
+    @property
+    def is_branch_point(self) -> bool:
+        """Whether it is a branch's copy of its trunk's checkpoint. Its optimizer then has the trunk's settings."""
+        return bool(self.manifest.get("branch_point"))
+
     def lies_in(self, run: Path) -> bool:
         return self.path.parent.resolve() == run.resolve()
 
