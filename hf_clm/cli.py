@@ -53,8 +53,8 @@ _COMMANDS = {
     ),
     "report": _Command(
         module="hf_clm.commands.report",
-        synopsis="RUN [RUN ...]",
-        purpose="Write an HTML page about one run or several.",
+        synopsis="FOLDER [FOLDER ...]",
+        purpose="Write an HTML page about a run, or about the runs in a folder.",
     ),
     "sweep": _Command(
         module="hf_clm.commands.sweep",
