@@ -28,9 +28,10 @@ _MOST_UNREAD_NORMS = 16
 class Spike(RunError):
     """Raised on every rank, for whoever can enter `train()` again from a checkpoint."""
 
-    def __init__(self, step: int, reason: str) -> None:
+    def __init__(self, step: int, reason: str, advice: str = "") -> None:
         super().__init__(f"step {step}: {reason}")
         self.step = step
+        self.advice = advice  # It ends a message, with the command that shows the step's rows on a line of its own.
 
 
 class SpikeGuardCallback(TrainerCallback):

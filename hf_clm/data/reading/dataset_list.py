@@ -9,14 +9,13 @@ from typing import Any, cast
 import datasets
 
 from hf_clm.config import dataset_entries
+from hf_clm.config.args_file import to_json_value
 from hf_clm.config.arguments import DataArguments
 from hf_clm.config.dataset_entries import Entry
 from hf_clm.data.reading.generated import is_generated_match
 from hf_clm.data.reading.named_dataset import NamedDataset
+from hf_clm.data.reading.row_names import SEED_OF_THE_TEST_SPLIT, RowNames
 from hf_clm.errors import UserError, first_line
-
-# Fixed, so that every rank and start of a run, and runs with other seeds, hold out the same rows.
-_SEED_OF_THE_SPLIT = 0
 
 
 def load(options: DataArguments, hub: Mapping[str, Any]) -> NamedDataset:
@@ -44,12 +43,25 @@ def load(options: DataArguments, hub: Mapping[str, Any]) -> NamedDataset:
             "Give each entry the `columns` to keep."
         ) from error
 
-    if options.streaming:
+    labels = [_label_of(entry) for entry in entries]
+    label = " + ".join(labels)
+    if options.streaming:  # The entries' lengths are unknown, so their rows are counted through.
         stream = cast(datasets.IterableDataset, joined)
-        return NamedDataset(datasets.IterableDatasetDict(train=stream), local_files)
+        return NamedDataset(datasets.IterableDatasetDict(train=stream), local_files, {"train": RowNames(label)})
+    splits = datasets.DatasetDict({"train": joined})
+    test_rows = 0
     if options.test_split_size:
-        return NamedDataset(_with_test_split(joined, options.test_split_size), local_files)
-    return NamedDataset(datasets.DatasetDict({"train": joined}), local_files)
+        splits = _with_test_split(joined, options.test_split_size)
+        test_rows = len(splits["test"])
+    rows_by_entry = list(zip(labels, map(len, parts), strict=True))
+    names = {str(split): RowNames(label, joined=rows_by_entry, test_rows=test_rows, split=split) for split in splits}
+    return NamedDataset(splits, local_files, names)
+
+
+def _label_of(entry: Entry) -> str:
+    details = [entry.name, entry.data_dir, entry.data_files, f"split {entry.split}"]
+    label = f"{entry.path} ({', '.join(str(detail) for detail in details if detail)})"
+    return to_json_value(label)  # This takes the password out of a URL.
 
 
 def _keywords(entry: Entry, hub: Mapping[str, Any]) -> dict[str, Any]:
@@ -94,4 +106,4 @@ def _with_test_split(dataset: datasets.Dataset, size: float) -> datasets.Dataset
     test_rows = math.ceil(size * len(dataset)) if size < 1 else int(size)
     if test_rows >= len(dataset):
         raise UserError(f"test_split_size {size:g} leaves none of the {len(dataset)} rows to train on. Lower it.")
-    return dataset.train_test_split(test_size=test_rows, seed=_SEED_OF_THE_SPLIT)
+    return dataset.train_test_split(test_size=test_rows, seed=SEED_OF_THE_TEST_SPLIT)

@@ -8,6 +8,7 @@ from hf_clm.config import sources as path_settings
 from hf_clm.config.arguments import DataArguments
 from hf_clm.data.reading import dataset_list, files, named_dataset
 from hf_clm.data.reading.inputs import FileInput, Input, object_input
+from hf_clm.data.reading.row_names import RowNames
 from hf_clm.data.reading.rows import Reading
 from hf_clm.data.reading.settling import Candidates
 from hf_clm.data.reading.shape_review import ShapeReview, Use, idle_settings
@@ -41,12 +42,17 @@ def discover(
     if options.dataset_test_split and options.validation_split:
         raise UserError("dataset_test_split and validation_split both choose the evaluation's split. Keep one of them.")
     sources = Sources()
+    row_names: dict[str, RowNames] = {}
     if options.dataset_name or options.datasets:
         loaded = dataset_list.load(options, hub) if options.datasets else named_dataset.load(options, hub)
         train_set = as_inputs(loaded.dataset, seeks=True)
         sources.named_dataset_files = loaded.local_files
+        row_names = loaded.row_names or {}
 
     finder = _SourceFinder(options)
+    if isinstance(train_set, dict):
+        for split, data_input in train_set.items():
+            data_input.names = row_names.get(split) or RowNames(f"{finder.train_label} (split {split})")
     if isinstance(train_set, dict) and not options.dataset_train_split and "train" not in train_set:
         sources.no_train_split = (
             f"{finder.train_label} has no train split, only {', '.join(train_set)}. "
@@ -144,6 +150,8 @@ class _SourceFinder:
             # A split that serves both training and evaluation keeps the label that it trains under.
             if not data_input.label:
                 data_input.label = label
+            if not data_input.names.label:
+                data_input.names.label = label
         return self._source_of(Candidates(inputs), self.reading, name=name, label=label)
 
     def _sources_of_paths(

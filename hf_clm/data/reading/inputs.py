@@ -11,6 +11,7 @@ import datasets
 from hf_clm.data.reading.formats import READERS, columnar, format_of
 from hf_clm.data.reading.objects import DIGEST_ROWS, ObjectInput, cache_files, object_fingerprint
 from hf_clm.data.reading.opening import read_errors_named
+from hf_clm.data.reading.row_names import RowNames
 from hf_clm.data.reading.rows import Chunk, Cursor, Reading
 from hf_clm.system import disk
 
@@ -22,6 +23,7 @@ class StoredInput(Protocol):
     """What the token store asks of an input."""
 
     label: str
+    names: RowNames
 
     def chunks(self, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
         """The rows after `cursor`."""
@@ -48,6 +50,7 @@ class FileInput:
         self.path = path
         self.label = str(path)
         self.format = format_of(path)
+        self.names = RowNames(self.label, is_file=True, is_plain_text=self.format == "text")
         with read_errors_named(path):
             self.size = path.stat().st_size
 
@@ -87,6 +90,7 @@ class DatasetInput:
     def __init__(self, dataset: datasets.Dataset | Sequence[object], label: str) -> None:
         self.dataset = dataset
         self.label = label
+        self.names = RowNames(label)
 
     def files(self) -> list[Path]:
         return cache_files(self.dataset)

@@ -10,6 +10,7 @@ import datasets
 
 from hf_clm.config.arguments import DataArguments
 from hf_clm.data.reading.generated import is_generated_match
+from hf_clm.data.reading.row_names import RowNames
 from hf_clm.errors import UserError, first_line
 
 _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
@@ -19,6 +20,7 @@ _SAVE_TO_DISK_FILES = ("dataset_dict.json", "state.json")
 class NamedDataset(NamedTuple):
     dataset: datasets.Dataset | datasets.DatasetDict | datasets.IterableDataset | datasets.IterableDatasetDict
     local_files: list[Path]  # what it is made from, where the name is a folder of data files
+    row_names: dict[str, RowNames] | None = None  # by split, where its rows were taken from other data sets
 
 
 def load(options: DataArguments, hub: Mapping[str, Any]) -> NamedDataset:

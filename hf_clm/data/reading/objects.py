@@ -24,6 +24,7 @@ from torch.utils.data import IterableDataset
 from hf_clm.data.reading import nulls
 from hf_clm.data.reading.conversation import Completion, Conversation
 from hf_clm.data.reading.formats import columnar
+from hf_clm.data.reading.row_names import RowNames
 from hf_clm.data.reading.rows import CHAT_KINDS, Chunk, Cursor, Reading, Rows, parsed_chunk
 from hf_clm.errors import UserError, first_line
 from hf_clm.system import console, disk, internals
@@ -52,6 +53,7 @@ class ObjectInput:
     def __init__(self, dataset: Any, label: str, seeks: bool = False) -> None:
         self.dataset = dataset  # any object that can be iterated or indexed
         self.label = label
+        self.names = RowNames(label)
         self.seeks = seeks
         self._first_rows: list[Row] | None = None
         # Looking ahead begins the first scan and keeps its batches. The real reading then takes over both.
@@ -221,6 +223,7 @@ class RecordedInput:
         self.digest = digest
         self.folder = folder
         self.label = source.label
+        self.names = source.names
 
     def chunks(self, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
         return self.source.recorded(reading, self.folder).chunks(reading, cursor)

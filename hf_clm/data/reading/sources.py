@@ -28,6 +28,9 @@ class Source:
     is_new_shape: bool = False  # whether the rows become chats, and are not `messages` with roles
     candidates: Candidates | None = None  # what the inputs were chosen from, if that is more
 
+    def outline(self) -> "SourceOutline":
+        return SourceOutline(self.name, self.label, self.reading, weight=self.weight, is_new_shape=self.is_new_shape)
+
     def as_last_released(self) -> "Source":
         """The source with only the raw shapes, and its turns handed on unchanged, for a stored run that began so."""
         if self.reading.kind not in CHAT_KINDS or self.reading.shape_rules():
@@ -88,11 +91,31 @@ def _texts_of(value: str | Fragment | Completion | Conversation) -> Iterator[str
 
 
 @dataclass
+class SourceOutline:
+    """A source without its inputs, which may hold much memory or disk space."""
+
+    name: str
+    label: str
+    reading: Reading
+    weight: float | None
+    is_new_shape: bool
+
+
+@dataclass
+class Outlines:
+    train: list[SourceOutline] = field(default_factory=list)
+    evaluation: list[SourceOutline] = field(default_factory=list)
+
+
+@dataclass
 class Sources:
     train: list[Source] = field(default_factory=list)
     evaluation: list[Source] = field(default_factory=list)
     no_train_split: str | None = None  # the error for a run that trains, where the data set has no such split
     named_dataset_files: list[Path] = field(default_factory=list)  # the local files that dataset_name stands for
+
+    def outlines(self) -> Outlines:
+        return Outlines([source.outline() for source in self.train], [source.outline() for source in self.evaluation])
 
     def kinds(self) -> set[str | None]:
         return {source.reading.kind for source in self.train + self.evaluation}

@@ -28,15 +28,27 @@ class Tokens(NamedTuple):
         return cls(ids, np.concatenate([stretch.labels_or_ids for stretch in stretches], dtype=np.int32))
 
 
+class RowNumbers(NamedTuple):
+    """Where in its input each entry of `Documents` begins."""
+
+    values: np.ndarray  # Counted from 1.
+    are_lines: np.ndarray  # Whether the value counts lines, and not rows.
+
+    @classmethod
+    def join(cls, parts: Sequence["RowNumbers"]) -> "RowNumbers":
+        return cls(np.concatenate([part.values for part in parts]), np.concatenate([part.are_lines for part in parts]))
+
+
 @dataclass
 class Documents:
-    """`lengths`, `continues` and `checksums` have an entry for each document, or several for a very long one."""
+    """All but the ids and the labels have an entry for each document, or several for a very long one."""
 
     ids: np.ndarray
     lengths: np.ndarray
     continues: np.ndarray  # Whether the document goes on in the next entry.
     labels: np.ndarray | None = None  # None where they equal the ids.
     checksums: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint32))  # `with_checksums` fills them in.
+    numbers: RowNumbers | None = None  # None in what an earlier release stored.
 
     @property
     def tokens(self) -> Tokens:
@@ -52,12 +64,14 @@ class Documents:
         if len(batches) == 1:
             return batches[0]
         tokens = Tokens.join([batch.tokens for batch in batches])
+        numbers = [batch.numbers for batch in batches if batch.numbers is not None]
         return cls(
             ids=tokens.ids,
             lengths=np.concatenate([batch.lengths for batch in batches]),
             continues=np.concatenate([batch.continues for batch in batches]),
             labels=tokens.labels,
             checksums=np.concatenate([batch.checksums for batch in batches]),
+            numbers=RowNumbers.join(numbers) if len(numbers) == len(batches) else None,
         )
 
     def with_checksums(self) -> "Documents":

@@ -13,7 +13,7 @@ from hf_clm.data.reading.row_size import is_too_long, out_of_memory_named, too_m
 from hf_clm.data.reading.rows import IDS, IGNORED, TEXT, Chunk, Fragment, IdRow, IdTable, Reading, Rows
 from hf_clm.data.store import id_tables
 from hf_clm.data.store.chat_encoder import ChatEncoder
-from hf_clm.data.store.documents import Documents
+from hf_clm.data.store.documents import Documents, RowNumbers
 from hf_clm.data.store.former_chat_encoder import FormerChatEncoder
 from hf_clm.data.store.tally import BAD_ROWS_LISTED, Tally
 from hf_clm.data.store.target_text import TargetEncoder
@@ -159,6 +159,7 @@ class Encoder:
             lengths=table.lengths,
             continues=continues,
             labels=None if table.labels is None else table.labels.astype(np.int32, copy=False),
+            numbers=RowNumbers(row_numbers[is_kept], are_lines=np.full(len(table.lengths), rows.unit == "line")),
         )
         return documents.with_checksums(), tally
 

@@ -9,6 +9,7 @@ import itertools
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ from hf_clm.data.store.location import writing_to
 from hf_clm.data.store.part import Part
 from hf_clm.data.store.part_format import FORMAT_VERSION
 from hf_clm.data.store.part_writer import remove_unfinished_parts
+from hf_clm.data.store.row_places import InputTokens, RowPlaces
 from hf_clm.data.store.tally import Tally
 from hf_clm.data.store.verifier import StoredDocuments, Verifier
 from hf_clm.errors import RunError, UserError
@@ -98,7 +100,8 @@ class TokenStore:
         batches = []
         for rows in _row_ranges(chains):
             batches += parts.sound[rows.part].documents(rows.first_row, rows.end_row)
-        return StoredDocuments(batches, Verifier(list(parts.sound.values()))), tally
+        verifier = Verifier(list(parts.sound.values()))
+        return StoredDocuments(batches, verifier, places=_row_places(inputs, chains, parts.sound)), tally
 
     def _checked_tally(self, inputs: Sequence[StoredInput], chains: list[_Chain]) -> Tally:
         """The tokens may have been stored under other settings, so the encoder checks each piece again."""
@@ -221,6 +224,15 @@ def _row_ranges(chains: list[_Chain]) -> list[_RowRange]:
         elif piece.rows:
             ranges.append(_RowRange(piece.part, piece.first_row, piece.end_row))
     return ranges
+
+
+def _row_places(inputs: Sequence[StoredInput], chains: list[_Chain], parts: dict[str, Part]) -> RowPlaces:
+    tokens_of_inputs = []
+    for item, chain in zip(inputs, chains, strict=True):
+        for piece in chain:
+            read = partial(parts[piece.part].documents, piece.first_row, piece.end_row)
+            tokens_of_inputs.append(InputTokens(item.names, tokens=piece.tally.tokens, read=read))
+    return RowPlaces(tokens_of_inputs)
 
 
 def _remove_damaged(damaged: dict[Path, Damaged]) -> None:

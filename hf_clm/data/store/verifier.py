@@ -10,6 +10,7 @@ import numpy as np
 from hf_clm.data.store.documents import Documents, Tokens
 from hf_clm.data.store.index import Damaged, mark_damaged
 from hf_clm.data.store.part import Part
+from hf_clm.data.store.row_places import RowPlaces
 from hf_clm.errors import RunError
 
 # The pause between two looks at the files grows with their number, so that many parts cost no more than one.
@@ -67,6 +68,7 @@ class StoredDocuments:
 
     batches: list[Documents]
     verifier: Verifier = field(default_factory=Verifier)
+    places: RowPlaces = field(default_factory=RowPlaces)
 
 
 def _report(part: Part, damage: Damaged) -> RunError:

@@ -1,0 +1,94 @@
+"""From a token back to the row that it came from. Nothing is read until somebody asks."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from hf_clm.data.reading.row_names import RowNames
+from hf_clm.data.store.documents import Documents
+
+CountLineBreaks = Callable[[np.ndarray], int]  # In the text of some ids.
+
+
+class RowPlace(NamedTuple):
+    file: str  # Or a data set's name.
+    unit: str | None = None  # "line" or "row". This and the number are None where the token store lacks them.
+    number: int | None = None  # Counted from 1.
+
+    def __str__(self) -> str:
+        return self.file if self.number is None else f"{self.file}, {self.unit} {self.number}"
+
+
+@dataclass
+class InputTokens:
+    """Consecutive documents of one input."""
+
+    names: RowNames
+    tokens: int
+    read: Callable[[], list[Documents]]
+
+    def place_of(self, token: int, count_line_breaks: CountLineBreaks | None) -> RowPlace:
+        batch_number, token = _find(self._batch_bounds, token)
+        batch = self._batches[batch_number]
+        entry, tokens_before = _find(_bounds(batch.lengths), token)
+        if batch.numbers is None or not batch.numbers.values[entry]:
+            return RowPlace(self.names.label)
+        number = int(batch.numbers.values[entry])
+        if self.names.is_plain_text and count_line_breaks:
+            number += count_line_breaks(batch.ids[token - tokens_before : token])
+        file, number = self.names.locate(number)
+        return RowPlace(file, unit="line" if batch.numbers.are_lines[entry] else "row", number=number)
+
+    @cached_property
+    def _batches(self) -> list[Documents]:
+        return self.read()
+
+    @cached_property
+    def _batch_bounds(self) -> np.ndarray:
+        return _bounds([len(batch.ids) for batch in self._batches])
+
+
+@dataclass(frozen=True)
+class RowPlaces:
+    """For the tokens of a corpus. Those are all of its inputs' tokens, unless `within` has chosen among them."""
+
+    inputs: Sequence[InputTokens] = ()
+    choices: Sequence["_Choice"] = field(default=())  # The latest first.
+
+    def within(self, stretches: np.ndarray) -> "RowPlaces":
+        """For a corpus of only these stretches of tokens, each given as a start and an end."""
+        return replace(self, choices=[_Choice(stretches), *self.choices])
+
+    def at(self, token: int, count_line_breaks: CountLineBreaks | None = None) -> RowPlace:
+        """In plain text it is the token's own line, if line breaks can be counted, and else the document's first."""
+        for choice in self.choices:
+            stretch, tokens_before = _find(choice.bounds, token)
+            token = int(choice.stretches[stretch, 0]) + tokens_before
+        number, token = _find(self._input_bounds, token)
+        return self.inputs[number].place_of(token, count_line_breaks)
+
+    @cached_property
+    def _input_bounds(self) -> np.ndarray:
+        return _bounds([each.tokens for each in self.inputs])
+
+
+@dataclass
+class _Choice:
+    stretches: np.ndarray
+
+    @cached_property
+    def bounds(self) -> np.ndarray:
+        return _bounds(self.stretches[:, 1] - self.stretches[:, 0])
+
+
+def _bounds(lengths: Sequence[int] | np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+def _find(bounds: np.ndarray, token: int) -> tuple[int, int]:
+    """The item that holds the token, and how many of the item's tokens come before it."""
+    item = int(bounds.searchsorted(token, "right")) - 1
+    return item, token - int(bounds[item])
