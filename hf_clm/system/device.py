@@ -199,6 +199,10 @@ def has_accelerator() -> bool:
     return torch.accelerator.is_available()
 
 
+def accelerator_count() -> int:
+    return torch.accelerator.device_count()
+
+
 def expected_device(use_cpu: bool) -> Device:
     """The device that Trainer will choose, for decisions that come before its arguments exist."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
