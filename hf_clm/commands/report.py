@@ -1,4 +1,4 @@
-"""hf-clm report: one self-contained HTML page about one run or several, finished or not."""
+"""hf-clm report: one self-contained HTML page about a run, or about the runs in some folders, finished or not."""
 
 import os
 from collections.abc import Sequence
@@ -13,17 +13,18 @@ _REPORT = "report.html"
 
 
 def command(argv: Sequence[str]) -> int:
-    parser = Parser("report", usage="RUN [RUN ...] [--output FILE]", description=str(__doc__))
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run folder")
+    parser = Parser("report", usage="FOLDER [FOLDER ...] [--metric NAME] [--output FILE]", description=str(__doc__))
+    parser.add_argument("folders", nargs="+", type=Path, metavar="FOLDER", help="a run, or a folder with runs below it")
+    parser.add_argument("--metric", metavar="NAME", help="rank by this score, such as eval/code/loss")
     parser.add_argument(
-        "-o", "--output", type=Path, metavar="FILE", help="default: report.html in the run folder, or here for several"
+        "-o", "--output", type=Path, metavar="FILE", help="default: report.html in the folder, or here for several"
     )
     flags = parser.parse_args(argv)
     from hf_clm.report.page import render_report  # It is slow to import, so --help comes first.
 
-    default_folder = flags.runs[0] if len(flags.runs) == 1 else Path()
+    default_folder = flags.folders[0] if len(flags.folders) == 1 else Path()
     output = flags.output or default_folder / _REPORT
-    page = render_report(flags.runs)
+    page = render_report(flags.folders, metric=flags.metric)
     try:
         _write(output, page)
     except OSError as error:
@@ -34,12 +35,12 @@ def command(argv: Sequence[str]) -> int:
 
 def _write(output: Path, page: str) -> None:
     """Of the files that are already there, only an earlier report is replaced."""
-    from hf_clm.checkpoints.run_folder import RunFolder
-
     belongs_to_a_run = output.name == _REPORT and (output.parent / ownership.RECORD).exists()
     if os.path.lexists(output) and not _is_earlier_report(output, belongs_to_a_run=belongs_to_a_run):
         raise UserError(f"{output} is not a report as hf-clm wrote it. Choose another --output, or move it away.")
     if belongs_to_a_run:
+        from hf_clm.checkpoints.run_folder import RunFolder  # It imports torch, which takes seconds.
+
         RunFolder(output.parent).write_text(output.name, page)
     else:
         disk.write_text(output, page)

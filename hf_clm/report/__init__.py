@@ -1,1 +1,1 @@
-"""One self-contained HTML page about one run or several."""
+"""Runs as their folders show them: the table of `hf-clm status`, and the HTML page. Nothing here imports torch."""

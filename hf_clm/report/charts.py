@@ -1,85 +1,172 @@
-"""Curves as SVG."""
+"""Placing curves and dots in a chart. The template draws them as SVG, and escapes their labels."""
 
-import io
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-import matplotlib
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator
+from numpy.typing import ArrayLike
 
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")  # safe for colour-blind readers
-_MOST_POINTS = 400  # a longer curve is averaged down to this many
+from hf_clm.report.axes import Axis
+from hf_clm.report.thinning import Thinned
+
+# The size of the area within the axes. Its units are so small that whole numbers will do, which keeps the page small.
+WIDTH = 2000
+HEIGHT = 1100
 _MOST_MARKED_POINTS = 20
-_LARGEST_UNABBREVIATED = 2000  # an axis that reaches higher is labelled as in 5k
-_HEADROOM = 1.05
+_MOST_CURVES_WITH_BANDS = 4
+_TAG_WIDTH, _TAG_HEIGHT = 75, 52
+
+
+class Mark(NamedTuple):
+    """Whose curve or dot it is."""
+
+    style: str  # classes of the style sheet, which give its colour and tie it to its run
+    label: str  # shown under the pointer
+    tag: str = ""  # written beside it, where there is room
 
 
 @dataclass
 class Curve:
-    steps: Sequence[float]
-    values: Sequence[float]
-    colour: str
+    mark: Mark
+    points: Thinned
+    leaves_trunk_at: tuple[float, float] | None = None  # a step and a value
 
 
-def chart(curves: Sequence[Curve], *, from_zero: bool = False) -> str:
-    """An <svg> element that holds no text of the user's. Titles and legends are the page's, which escapes them."""
-    with matplotlib.rc_context(
-        {
-            "svg.fonttype": "none",
-            "svg.hashsalt": "hf-clm",  # the same run then gives the same page
-            "font.size": 9,
-            "axes.spines.top": False,
-            "axes.spines.right": False,
-        }
-    ):
-        figure = Figure(figsize=(4.8, 2.7))
-        axes = figure.add_axes((0.13, 0.16, 0.84, 0.79))
-        for curve in curves:
-            _draw(axes, curve)
-        _label(axes)
-        if from_zero:
-            axes.set_ylim(0, axes.get_ylim()[1] * _HEADROOM)
-        return _as_svg_element(figure)
+@dataclass
+class Dot:
+    mark: Mark
+    x: float
+    y: float
+    is_hollow: bool = False
 
 
-def _draw(axes: Axes, curve: Curve) -> None:
-    steps = np.asarray(curve.steps)
-    values = np.asarray(curve.values)
-    if len(steps) > _MOST_POINTS:
-        # Draw the mean of each bin, within a band from its lowest to its highest value that keeps spikes visible.
-        bin_starts = np.linspace(0, len(steps), _MOST_POINTS, endpoint=False).astype(int)
-        lowest = np.fmin.reduceat(values, bin_starts)
-        highest = np.fmax.reduceat(values, bin_starts)
-        steps = _finite_means(steps, bin_starts)
-        values = _finite_means(values, bin_starts)
-        axes.fill_between(steps, lowest, highest, color=curve.colour, alpha=0.18, linewidth=0)
-    marker = "o" if len(steps) <= _MOST_MARKED_POINTS else ""
-    axes.plot(steps, values, color=curve.colour, linewidth=1.3, marker=marker, markersize=3)
+@dataclass
+class Shapes:
+    """What is drawn for one mark. Each text is the `d` of an SVG path."""
+
+    mark: Mark
+    line: str = ""
+    band: str = ""
+    spikes: str = ""
+    dots: str = ""
+    rings: str = ""
+    crosses: str = ""
+    end: tuple[int, int] | None = None  # where its tag goes
+    has_room_for_tag: bool = False
 
 
-def _finite_means(values: np.ndarray, bin_starts: np.ndarray) -> np.ndarray:
-    """The mean of each bin's finite values, or NaN for a bin that has none."""
-    sums = np.add.reduceat(np.nan_to_num(values), bin_starts)
-    counts = np.add.reduceat(np.isfinite(values), bin_starts, dtype=int)
-    return sums / np.where(counts > 0, counts, np.nan)
+@dataclass
+class Chart:
+    x_ticks: list[tuple[int, str]]
+    y_ticks: list[tuple[int, str]]
+    x_title: str
+    y_title: str
+    shapes: list[Shapes]  # the first is drawn last, on top
+    links: list[str] = field(default_factory=list)
 
 
-def _label(axes: Axes) -> None:
-    axes.set_xlabel("step")
-    axes.xaxis.set_major_locator(MaxNLocator(nbins=6, integer=True))
-    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    if axes.get_ylim()[1] > _LARGEST_UNABBREVIATED:
-        axes.yaxis.set_major_formatter(EngFormatter(sep=""))
+def chart(
+    x: Axis, y: Axis, *, curves: Sequence[Curve] = (), dots: Sequence[Dot] = (), links: Sequence[Sequence[Dot]] = ()
+) -> Chart:
+    """Each of `links` is some dots to join with a line."""
+    plane = _Plane(x, y)
+    with_bands = len(curves) <= _MOST_CURVES_WITH_BANDS
+    shapes = [_shapes_of_curve(curve, plane, with_band=with_bands) for curve in curves]
+    shapes += [_shapes_of_dot(dot, plane) for dot in dots]
+    _find_room_for_tags(shapes)
+    return Chart(
+        x_ticks=[(int(plane.across(tick.value)), tick.label) for tick in x.ticks],
+        y_ticks=[(int(plane.down(tick.value)), tick.label) for tick in y.ticks],
+        x_title=_title(x),
+        y_title=_title(y),
+        shapes=shapes,
+        links=[plane.line([dot.x for dot in link], np.minimum([dot.y for dot in link], y.high)) for link in links],
+    )
+
+
+def _title(axis: Axis) -> str:
+    return f"{axis.title} (log scale)".strip() if axis.is_log else axis.title
+
+
+@dataclass
+class _Plane:
+    x: Axis
+    y: Axis
+
+    def across(self, values: ArrayLike) -> np.ndarray:
+        return np.rint(self.x.share(values) * WIDTH).astype(int)
+
+    def down(self, values: ArrayLike) -> np.ndarray:
+        """What lies far outside the chart is brought nearer, where it is still cut off."""
+        return np.rint((1 - np.clip(self.y.share(values), -5, 5)) * HEIGHT).astype(int)
+
+    def line(self, xs: ArrayLike, ys: ArrayLike) -> str:
+        """It has a gap wherever a value is not finite."""
+        xs, ys = np.asarray(xs), np.asarray(ys)
+        finite = np.flatnonzero(np.isfinite(ys))
+        path = ""
+        for stretch in np.split(finite, np.flatnonzero(np.diff(finite) > 1) + 1):
+            if len(stretch):
+                points = np.column_stack([self.across(xs[stretch]), self.down(ys[stretch])])
+                moves = " ".join(map(str, np.diff(points, axis=0).ravel().tolist())) or "0 0"
+                path += f"M{points[0, 0]} {points[0, 1]}l{moves}"
+        return path
+
+    def spots(self, xs: ArrayLike, ys: ArrayLike) -> str:
+        """Lines without length, which a round stroke shows as dots. Those outside the chart are left out."""
+        places = zip(self.across(xs), self.down(ys), strict=True)
+        return "".join(f"M{across} {down}h0" for across, down in places if 0 <= down <= HEIGHT)
+
+
+def _shapes_of_curve(curve: Curve, plane: _Plane, *, with_band: bool) -> Shapes:
+    points = curve.points
+    is_finite = np.isfinite(points.means)
+    steps, means = points.steps[is_finite], points.means[is_finite]
+    shapes = Shapes(curve.mark)
+    if curve.leaves_trunk_at is None:
+        shapes.line = plane.line(points.steps, points.means)
     else:
-        axes.yaxis.set_major_formatter("{x:.4g}")
-    axes.grid(alpha=0.25)
+        step, value = curve.leaves_trunk_at
+        shapes.line = plane.line(np.append(step, points.steps), np.append(value, points.means))
+        shapes.rings = plane.spots([step], [value])
+    if len(steps) <= _MOST_MARKED_POINTS:
+        shapes.dots = plane.spots(steps, means)
+    if with_band and np.any(points.highest > points.lowest):
+        outline = np.append(points.highest[is_finite], points.lowest[is_finite][::-1])
+        shapes.band = plane.line(np.append(steps, steps[::-1]), outline)
+    for index in np.flatnonzero(points.is_spike):
+        shapes.spikes += plane.line([points.steps[index]] * 2, [points.lowest[index], points.highest[index]])
+    shapes.crosses = _crosses(plane.across(points.not_finite_at))
+    if len(steps):
+        shapes.end = int(plane.across(steps[-1])), int(plane.down(means[-1]))
+    return shapes
 
 
-def _as_svg_element(figure: Figure) -> str:
-    file = io.StringIO()
-    figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None, "Format": None, "Type": None})
-    document = file.getvalue()
-    return document[document.index("<svg") :]  # the XML prologue has no place inside HTML
+def _crosses(places: np.ndarray) -> str:
+    """Along the top edge, and no closer together than they are wide."""
+    _, firsts = np.unique(places // 40, return_index=True)
+    return "".join(f"M{across - 14} 6l28 28m0-28l-28 28" for across in places[firsts])
+
+
+def _shapes_of_dot(dot: Dot, plane: _Plane) -> Shapes:
+    across, down = int(plane.across(dot.x)), int(plane.down(dot.y))
+    if down < 0:
+        return Shapes(dot.mark, crosses=f"M{across - 18} 28l18-26l18 26", end=(across, 14))  # an arrowhead
+    spot = plane.spots([dot.x], [dot.y])
+    if dot.is_hollow:
+        return Shapes(dot.mark, rings=spot, end=(across, down))
+    return Shapes(dot.mark, dots=spot, end=(across, down))
+
+
+def _find_room_for_tags(shapes: Sequence[Shapes]) -> None:
+    """Where two would overlap, the earlier one gets the place."""
+    taken: list[tuple[int, int]] = []
+    for shape in shapes:
+        if shape.end is None or not 0 <= shape.end[1] <= HEIGHT:
+            shape.end = None
+            continue
+        across, down = shape.end
+        if all(abs(across - x) >= _TAG_WIDTH or abs(down - y) >= _TAG_HEIGHT for x, y in taken):
+            shape.has_room_for_tag = True
+            taken.append(shape.end)

@@ -1,12 +1,18 @@
-"""What the page says about runs, as plain values. The template decides how they look."""
+"""What the page says about one run, as plain values. The template decides how they look."""
 
-import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
+from hf_clm.report.differences import as_text
+from hf_clm.report.files import Series, read_log
 from hf_clm.report.records import Run
+from hf_clm.report.scores import is_score
+from hf_clm.report.states import State
+from hf_clm.system import ownership
 from hf_clm.system.metric_names import STEP
 from hf_clm.system.types import JsonObject
 
@@ -14,10 +20,7 @@ _MOST_EVALUATIONS = 30
 _MOST_STEPS_WITH_GENERATIONS = 5
 _LONGEST_GENERATION = 4000  # characters
 _BUILT_IN_SCORES = ("loss", "perplexity", "accuracy", "bits_per_byte")
-_NOT_SCORES = ("tokens", "runtime", "second")
 _OVERVIEW_METRICS = {
-    "steps": STEP,
-    "tokens": "train/tokens",
     "training loss": "train/loss",
     "evaluation loss": "eval/loss",
     "perplexity": "eval/perplexity",
@@ -30,6 +33,7 @@ class Table:
     rows: Sequence[Sequence[object]]
     best_row: int | None = None  # shown in bold
     remarks: Sequence[str] = ()  # shown below the table
+    best_cells: Collection[tuple[int, int]] = ()  # by row and column; shown in bold
 
 
 class Generation(NamedTuple):
@@ -40,60 +44,54 @@ class Generation(NamedTuple):
     text: str
 
 
-def overview(runs: Sequence[Run]) -> Table:
-    rows = []
-    for run in runs:
-        values = [run.latest(metric) for metric in _OVERVIEW_METRICS.values()]
-        rows.append([run.name, run.status, *values])
-    return Table(["run", "state", *_OVERVIEW_METRICS], rows)
+def overview(run: Run, origin: str | None) -> Table:
+    """`origin` names the checkpoint that a branch began from."""
+    header = ["run", "state", "steps", "tokens", *_OVERVIEW_METRICS]
+    values = [run.latest(metric) for metric in _OVERVIEW_METRICS.values()]
+    remarks = [f"A branch from {origin}."] if origin else []
+    if run.cause:
+        remarks.append(f"{run.state.capitalize()}: {run.cause.rstrip('.')}.")
+    return Table(header, [[run.name, _state_in_words(run), run.step, run.tokens, *values]], remarks=remarks)
 
 
-def chart_titles(runs: Sequence[Run]) -> dict[str, str]:
-    """By metric, in the page's order. A named evaluation set, as in eval/NAME/loss, has a chart of its own."""
-    logged = {metric for run in runs for metric in run.series}
-    eval_losses = [metric for metric in logged if metric.startswith("eval/") and metric.endswith("/loss")]
-    titles = {"train/loss": "Training loss"}
-    for metric in sorted(eval_losses, key=lambda metric: (metric.count("/"), metric)):
-        set_name = metric.split("/")[1:-1]
-        titles[metric] = " ".join(["Evaluation loss", *set_name])
-    titles["train/learning_rate"] = "Learning rate"
-    titles["train/grad_norm"] = "Gradient norm"
-    titles["train/tokens_per_second"] = "Tokens per second"
-    return titles
+def _state_in_words(run: Run) -> str:
+    words = "finished early" if run.state == State.STOPPED_EARLY else str(run.state)
+    if run.steps is not None and run.step < run.steps:
+        words += f", of {run.steps:,} steps"
+    if run.best_step is not None:
+        words += f", with the model and scores of step {run.best_step:,}"
+    return words
 
 
 def evaluations(run: Run) -> Table | None:
     """The best evaluation, and others spread evenly over the run."""
-    records = run.evaluations
-    if not records:
+    losses = run.series.get("eval/loss")
+    if losses is None:
         return None
-    losses = [math.inf if record["eval/loss"] is None else record["eval/loss"] for record in records]
-    best = losses.index(min(losses))
-    shown = sorted({best, *_spread_evenly(len(records), _MOST_EVALUATIONS)})
+    best = int(np.nan_to_num(losses.values, nan=math.inf).argmin())
+    shown = sorted({best, *_spread_evenly(len(losses.steps), _MOST_EVALUATIONS)})
 
-    metrics = [metric for metric in records[-1] if _has_a_column(metric)]
+    metrics = [metric for metric in run.series if _has_a_column(metric, run)]
     if not run.settings.get("streaming"):  # Trainer takes a whole stream for one epoch
         metrics.insert(0, "train/epoch")
     header = ["step", *(_column_title(metric) for metric in metrics)]
-    rows = []
-    for index in shown:
-        rows.append([records[index].get(metric) for metric in (STEP, *metrics)])
+    steps = [int(losses.steps[index]) for index in shown]
+    rows = [[step, *(run.series.get(metric, Series()).at(step) for metric in metrics)] for step in steps]
 
-    any_finite = records[best]["eval/loss"] is not None
+    any_finite = not math.isnan(losses.values[best])
     remark = "The lowest loss is in bold." if any_finite else "No loss was finite."
-    if len(shown) < len(records):
-        remark += f" {len(shown)} of {len(records):,} are shown."
+    if len(shown) < len(losses.steps):
+        remark += f" {len(shown)} of {len(losses.steps):,} are shown."
     return Table(header, rows, best_row=shown.index(best) if any_finite else None, remarks=[remark])
 
 
-def _has_a_column(metric: str) -> bool:
+def _has_a_column(metric: str, run: Run) -> bool:
     """Of a named set's built-in scores only the loss is shown, so that the table stays narrow."""
-    if not metric.startswith("eval/") or metric.endswith(_NOT_SCORES):
-        return False
-    of_a_named_set = metric.count("/") > 1
+    owner = metric.rpartition("/")[0]
+    of_a_named_set = owner != "eval" and f"{owner}/loss" in run.series
     if of_a_named_set and metric.endswith(_BUILT_IN_SCORES):
         return metric.endswith("/loss")
-    return True
+    return is_score(metric)
 
 
 def _column_title(metric: str) -> str:
@@ -109,14 +107,25 @@ def _spread_evenly(count: int, most: int) -> set[int]:
 
 def generations(run: Run) -> list[Generation]:
     """Those of a few steps, spread evenly over the run."""
-    steps = sorted({record[STEP] for record in run.generations})
+    records = _read_generations(run)
+    steps = sorted({record[STEP] for record in records})
     shown_steps = {steps[index] for index in _spread_evenly(len(steps), _MOST_STEPS_WITH_GENERATIONS)}
     shown = []
-    for record in run.generations:
+    for record in records:
         if record[STEP] in shown_steps:
             text = str(record.get("text", ""))[:_LONGEST_GENERATION]
             shown.append(Generation(step=record[STEP], prompt=str(record.get("prompt", "")), text=text))
     return shown
+
+
+def _read_generations(run: Run) -> list[JsonObject]:
+    """A samples.jsonl that the folder's record does not list is the user's own file."""
+    if not (run.folder / "samples.jsonl").exists():
+        return []
+    written = ownership.read(run.folder)
+    if written.checksums and not written.owns("samples.jsonl"):
+        return []
+    return list(read_log(run.folder / "samples.jsonl"))
 
 
 def ledger(run: Run) -> Table | None:
@@ -172,20 +181,5 @@ def _ledger_remarks(train: JsonObject) -> Iterator[str]:
 
 
 def settings_given(run: Run) -> Table:
-    rows = [[key, _setting_as_text(run, key)] for key in run.settings if key in run.given_keys]
+    rows = [[key, as_text(value)] for key, value in run.settings.items() if key in run.given_keys]
     return Table(["setting", "value"], rows)
-
-
-def settings_that_differ(runs: Sequence[Run]) -> Table:
-    all_keys = dict.fromkeys(key for run in runs for key in run.settings)
-    rows = []
-    for key in all_keys:
-        values = [_setting_as_text(run, key) for run in runs]
-        if len(set(values)) > 1:
-            rows.append([key, *values])
-    return Table(["setting", *(run.name for run in runs)], rows)
-
-
-def _setting_as_text(run: Run, key: str) -> str:
-    value = run.settings.get(key)
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -25,11 +25,10 @@ def test_it_keeps_text_as_text_and_shows_what_differs(text_settings):
     for page in (of_both, of_one):
         assert "&lt;script&gt;" in page
         assert not re.search(r"<script|<img|src=\"|href=\"http", page)
-        assert page.count("<svg") == 5
-    differing = of_both.partition("Settings that differ")[2]
+        assert page.count('<svg class="chart"') >= 5
+    differing = of_both.partition("<table>")[2].partition("</table>")[0]
     assert "0.0123" in differing
     assert "block_size" not in differing
-    assert main(["report", "out"]) == 2  # It holds runs, but is none.
 
 
 def test_the_report_of_a_long_run_is_small():

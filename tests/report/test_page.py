@@ -14,7 +14,7 @@ from tests import support
 
 def run_folder(name, metrics, **files):
     """`files` gives the contents of JSON files, by their stems."""
-    support.write_jsonl(f"{name}/metrics.jsonl", metrics)
+    support.write_jsonl(f"{name}/metrics.jsonl", metrics or [{"optimizer_step": 0}])
     for stem, content in files.items():
         Path(name, f"{stem}.json").write_text(json.dumps(content))
     return Path(name)
@@ -44,7 +44,7 @@ def test_text_from_every_file_stays_text():
     page = render_report(folders)
 
     assert "<i>" not in page and "1337" not in page
-    for heading in ("Evaluations", "Samples", "Ledger", "Settings that differ"):
+    for heading in ("Evaluations", "Samples", "Ledger", "Settings given"):
         assert text in html.unescape(section(page, heading))
     assert f"<figcaption>Evaluation loss {text}</figcaption>" in html.unescape(page)
 
@@ -62,7 +62,7 @@ def test_the_page_is_recognised_as_a_report():
 
 def test_a_section_without_content_has_no_heading():
     page = render_report([run_folder("run", [{"optimizer_step": 1, "train/loss": 1.0}])])
-    assert re.findall("<h2>(.*?)</h2>", page) == ["Settings given"]
+    assert re.findall("<h2>(.*?)</h2>", page) == ["Loss", "Settings given"]
 
 
 @pytest.mark.parametrize(

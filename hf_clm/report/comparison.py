@@ -1,0 +1,87 @@
+"""The page's tables that have a row for each run."""
+
+from hf_clm.report import scores
+from hf_clm.report.contents import Table
+from hf_clm.report.records import Run
+from hf_clm.report.status_table import progress
+from hf_clm.report.study import Study
+from hf_clm.system import console
+
+
+def ranking(study: Study) -> Table:
+    is_evaluated = scores.is_score(study.metric.name)
+    labels = study.setting_labels()
+    header = ["state", "step", "tokens", f"{'best' if is_evaluated else 'last'} {study.metric.name}"]
+    # Most runs are at their best when they end, and then these two columns would say nothing.
+    shows_final = is_evaluated and any(entry.score and entry.score.step != entry.run.step for entry in study.entries)
+    if shows_final:
+        header += ["at step", "last"]
+    rows = []
+    for number, entry in enumerate(study.entries):
+        run, score = entry.run, entry.score
+        row: list[object] = [run.state, progress(run), console.count(run.tokens) if run.tokens else None]
+        row.append(f"{score.in_brief()} {study.group_letter(entry)}".rstrip() if score else None)
+        if shows_final:
+            row += [score.step if score else None, run.latest(study.metric.name)]
+        rows.append([*row, *(by_entry[number] for by_entry in labels.values())])
+    causes = [f"{run.name}, {run.state}: {run.cause}" for run in study.runs if run.cause]
+    best_cells = [(0, 3)] if study.entries[0].score else []
+    return Table([*header, *labels], rows, remarks=[*study.remarks(), *causes], best_cells=best_cells)
+
+
+def task_scores(study: Study) -> Table | None:
+    metrics = scores.task_metrics(study.runs)
+    if not metrics:
+        return None
+    rows = [[_with_error(run, metric) for metric in metrics] for run in study.runs]
+    remarks = ["Each run's last scores, or under load_best_model_at_end those of the model that it saved."]
+    unequal = [key for key in scores.TASK_CONDITIONS if len({run.settings.get(key) for run in _scored(study)}) > 1]
+    best_cells = []
+    if unequal:
+        remarks.append(f"They are not comparable, since the runs differ in: {', '.join(unequal)}.")
+    else:
+        best_cells = _best_cells(study, metrics)
+    header = [metric.removeprefix("eval/") for metric in metrics]
+    return Table(header, rows, remarks=remarks, best_cells=best_cells)
+
+
+def _scored(study: Study) -> list[Run]:
+    return [run for run in study.runs if scores.task_metrics([run])]
+
+
+def _with_error(run: Run, metric: str) -> str | float | None:
+    value, error = run.latest(metric), run.latest(f"{metric}_stderr")
+    if value is None or error is None:
+        return value
+    return f"{value:.4f} ± {error:.4f}"
+
+
+def _best_cells(study: Study, metrics: list[str]) -> list[tuple[int, int]]:
+    cells = []
+    for column, name in enumerate(metrics):
+        metric = study.metric if name == study.metric.name else scores.metric_named(name)
+        values = {row: value for row, run in enumerate(study.runs) if (value := run.latest(name)) is not None}
+        if len(set(values.values())) > 1:
+            best = max(values.values()) if metric.greater_is_better else min(values.values())
+            cells += [(row, column) for row, value in values.items() if value == best]
+    return cells
+
+
+def losses_by_source(study: Study) -> Table | None:
+    training = scores.named_losses(study.runs, "train")
+    evaluation = scores.named_losses(study.runs, "eval")
+    if not training and not evaluation:
+        return None
+    header = []
+    for name in training:
+        header += [f"{name} share", f"{name} training loss"]
+    header += [f"{name} evaluation loss" for name in evaluation]
+    rows = []
+    for run in study.runs:
+        tokens = {name: run.latest(f"train/{name}/tokens") or 0 for name in training}
+        row: list[object] = []
+        for name, metric in training.items():
+            row += [f"{tokens[name] / sum(tokens.values()):.1%}" if tokens[name] else None, run.latest(metric)]
+        rows.append([*row, *(run.latest(metric) for metric in evaluation.values())])
+    remark = "The losses are the last that were logged." + (" A share is of the tokens." if training else "")
+    return Table(header, rows, remarks=[remark])

@@ -1,0 +1,221 @@
+"""The runs in some folders, ranked. `hf-clm status`, the report and a sweep's end all show this."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from hf_clm.errors import UserError
+from hf_clm.report import differences, scores
+from hf_clm.report.finding import folders_below, is_run
+from hf_clm.report.records import Run, read_run
+from hf_clm.report.scores import Metric, Score
+from hf_clm.report.states import CAN_GO_ON, State
+from hf_clm.system import sweep_record
+from hf_clm.system.sweep_record import SweepRecord, Trial
+from hf_clm.system.types import JsonObject
+
+_GIVEN_UP = (State.FAILED, State.PRUNED)
+
+
+@dataclass
+class Entry:
+    run: Run
+    score: Score | None
+    settings: JsonObject  # those that are swept or differ
+    rank: int | None = None  # from 1, for a run with a score
+    group: int | None = None  # from 1; scores are comparable only within a group
+
+
+@dataclass
+class Study:
+    metric: Metric
+    entries: list[Entry]  # the best first
+    swept_keys: list[str]
+    log_keys: set[str]  # those that a sweep drew on a logarithmic scale
+    unequal_conditions: list[str]  # what keeps the scores from being comparable
+
+    @property
+    def runs(self) -> list[Run]:
+        return [entry.run for entry in self.entries]
+
+    def setting_labels(self) -> dict[str, list[str]]:
+        """For each key that is swept or differs, each entry's value in brief."""
+        keys = self.entries[0].settings
+        by_key = {key: differences.labels([entry.settings[key] for entry in self.entries]) for key in keys}
+        if "branch_from" in by_key:
+            by_key["branch_from"] = [self.origin_of(run) or "–" for run in self.runs]
+        return by_key
+
+    def trunk_of(self, run: Run) -> Run | None:
+        """Its id finds a trunk that has been moved, and tells it from a later run in the same folder."""
+        point = run.branch_point
+        if point is None:
+            return None
+        candidates = [other for other in self.runs if other is not run and other.tracker_id == point.trunk_id]
+        for other in candidates:  # A copy of a run has the same id.
+            if other.folder.resolve() == point.trunk.resolve():
+                return other
+        return candidates[0] if candidates and point.trunk_id else None
+
+    def origin_of(self, run: Run) -> str | None:
+        if run.branch_point is None:
+            return None
+        trunk = self.trunk_of(run)
+        return f"{trunk.name if trunk else run.branch_point.trunk.name}/checkpoint-{run.branch_point.step}"
+
+    def remarks(self) -> list[str]:
+        """How to read the ranking."""
+        name = self.metric.name
+        scored = [entry for entry in self.entries if entry.score]
+        if not scored:
+            return [f"No run has a finite {name} yet."]
+        if len(self.entries) == 1:
+            return []
+        direction = "highest" if self.metric.greater_is_better else "lowest"
+        if scores.is_score(name):
+            remarks = [f"Ranked by each run's {direction} {name}."]
+        else:
+            remarks = [f"Ranked by each run's last {name}, which is noisy and is not of held-out data."]
+        if any(entry.run.state in CAN_GO_ON for entry in scored):
+            remarks[0] += " An unfinished run has its score so far."
+        if any(entry.run.state in _GIVEN_UP for entry in scored):
+            remarks[0] += " Failed and pruned runs come last."
+        if self.unequal_conditions:
+            differing = ", ".join(self.unequal_conditions)
+            remarks.append(f"Scores with different letters are not comparable. The runs differ in: {differing}.")
+        return remarks
+
+    def group_letter(self, entry: Entry) -> str:
+        """What marks a score, where not all are comparable."""
+        if not self.unequal_conditions or entry.group is None:
+            return ""
+        rounds, letter = divmod(entry.group - 1, 26)
+        return f"({chr(ord('a') + letter)}{rounds or ''})"
+
+
+def read_study(
+    folders: Sequence[Path], *, metric: str | None = None, all_of_training: bool = False, within_runs: bool = True
+) -> Study:
+    """Without `within_runs`, a folder that is a run stands for that run alone, and not also for those inside it."""
+    runs, sweeps = _read_folders(folders, all_of_training=all_of_training, within_runs=within_runs)
+    runs.sort(key=lambda run: _natural_order(run.name))
+    chosen = scores.choose_metric(runs, sweeps, asked_for=metric)
+    swept_keys = list(dict.fromkeys(key for sweep in sweeps for key in sweep.keys))
+    entries = []
+    for run, settings in zip(runs, differences.settings_that_differ(runs, swept_keys), strict=True):
+        entries.append(Entry(run, score=scores.score_of(run, chosen), settings=settings))
+    entries = _ranked(entries, chosen)
+    unequal_conditions = _group_by_conditions([entry for entry in entries if entry.score], chosen)
+    log_keys = {key for sweep in sweeps for key in sweep.log_keys}
+    return Study(chosen, entries, swept_keys=swept_keys, log_keys=log_keys, unequal_conditions=unequal_conditions)
+
+
+def _read_folders(
+    folders: Sequence[Path], *, all_of_training: bool, within_runs: bool
+) -> tuple[list[Run], list[SweepRecord]]:
+    runs: dict[str, Run] = {}  # by real path, since links and overlapping folders lead to a run twice
+    sweeps: list[SweepRecord] = []
+    for top in folders:
+        found = list(_runs_and_trials(top, sweeps, within_runs=within_runs))
+        if not found:
+            raise UserError(f"{top} holds no run of hf-clm. Give a run's folder, or a folder with runs below it.")
+        for folder, trial in found:
+            name = _name(folder, top, is_only_top=len(folders) == 1)
+            if os.path.realpath(folder) not in runs:
+                runs[os.path.realpath(folder)] = _read(folder, name, trial, all_of_training=all_of_training)
+    names = [run.name for run in runs.values()]
+    if len(set(names)) < len(names):
+        for run in runs.values():
+            run.name = str(run.folder)
+    return list(runs.values()), sweeps
+
+
+def _runs_and_trials(top: Path, sweeps: list[SweepRecord], *, within_runs: bool) -> Iterator[tuple[Path, Trial | None]]:
+    """Each sweep on the way is added to `sweeps`. Its trials count even where they have no folder."""
+    _require_folder(top)
+    if is_run(top):
+        yield top, _trial_in(top.resolve())
+        if not within_runs:
+            return
+    for folder in folders_below(top):
+        if is_run(folder):
+            yield folder, _trial_in(folder.resolve()) if folder.is_symlink() else None
+        if sweep := sweep_record.read(folder):
+            sweeps.append(sweep)
+            for trial in sweep.trials:
+                yield folder / trial.name, trial
+
+
+def _trial_in(folder: Path) -> Trial | None:
+    """Only the sweep's record knows that a trial was pruned."""
+    sweep = sweep_record.read(folder.parent)
+    trials = sweep.trials if sweep else []
+    return next((trial for trial in trials if trial.name == folder.name), None)
+
+
+def _require_folder(path: Path) -> None:
+    try:
+        os.scandir(path).close()
+    except OSError as error:
+        advice = "Give a run's folder, or a folder with runs below it."
+        raise UserError(f"cannot read the folder {path}: {error.strerror}. {advice}") from error
+
+
+def _name(folder: Path, top: Path, *, is_only_top: bool) -> str:
+    if is_only_top and folder != top:
+        return str(folder.relative_to(top))
+    return str(Path(os.path.abspath(top)).name / folder.relative_to(top))
+
+
+def _read(folder: Path, name: str, trial: Trial | None, *, all_of_training: bool) -> Run:
+    if trial is not None and not is_run(folder):
+        run = Run(name, folder, State.WAITING)
+    else:
+        try:
+            run = read_run(folder, name, all_of_training=all_of_training)
+        except OSError as error:  # One run that cannot be read must not hide the others.
+            run = Run(name, folder, State.NOT_RECORDED, cause=f"cannot read {error.filename}: {error.strerror}")
+    if trial is not None:
+        _add_verdict_of_sweep(run, trial)
+    return run
+
+
+def _add_verdict_of_sweep(run: Run, trial: Trial) -> None:
+    run.swept = trial.values
+    if trial.state == "pruned" and run.state != State.RUNNING:
+        run.state = State.PRUNED
+        run.cause = None
+    # A failed trial may have been trained by hand since.
+    elif trial.state == "failed" and run.state not in (State.RUNNING, State.FINISHED, State.STOPPED_EARLY):
+        run.state = State.FAILED
+        run.cause = trial.error or run.cause
+
+
+def _natural_order(name: str) -> list[str]:
+    """trial-2 comes before trial-10."""
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
+
+
+def _ranked(entries: list[Entry], metric: Metric) -> list[Entry]:
+    def place(entry: Entry) -> tuple[bool, bool, float]:
+        value = entry.score.value if entry.score else 0.0
+        return entry.score is None, entry.run.state in _GIVEN_UP, -value if metric.greater_is_better else value
+
+    entries = sorted(entries, key=place)
+    for rank, entry in enumerate(entries, start=1):
+        entry.rank = rank if entry.score else None
+    return entries
+
+
+def _group_by_conditions(scored: list[Entry], metric: Metric) -> list[str]:
+    """Give each entry its group, and return the conditions in which the groups differ."""
+    groups: list[JsonObject] = []
+    for entry in scored:
+        conditions = scores.conditions(entry.run, metric)
+        if conditions not in groups:
+            groups.append(conditions)
+        entry.group = groups.index(conditions) + 1
+    names = dict.fromkeys(name for group in groups for name in group)
+    return [name for name in names if any(group.get(name) != groups[0].get(name) for group in groups)]
