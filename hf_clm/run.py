@@ -20,6 +20,7 @@ from transformers import EvalPrediction, PreTrainedTokenizerBase, TrainerCallbac
 from hf_clm.callbacks.spike_guard import Spike
 from hf_clm.callbacks.stop_signal import EXIT_STATUS
 from hf_clm.callbacks.wandb_logging import one_wandb_run
+from hf_clm.checkpoints import branch_point
 from hf_clm.checkpoints.state import stopped_by
 from hf_clm.config.settings import from_command_line, from_python
 from hf_clm.data.collator import Collate
@@ -44,7 +45,7 @@ def run(job: Job, started: float) -> ClmTrainer | None:
     if not job.args.do_train:
         return evaluation_only.evaluate(job, records)
 
-    with records.locked(), one_wandb_run():
+    with records.locked(), records.noting_failure(), one_wandb_run():
         initial_weights = recovery.InitialWeights(job)
         is_retry = False
         while True:  # once, and again after each rollback and each time that memory runs out
@@ -76,6 +77,8 @@ def run(job: Job, started: float) -> ClmTrainer | None:
             ending.pause(job, records, trainer, cause)
             return trainer
         ending.finish(job, records, trainer, output.metrics)
+        if job.branch and not job.recipe.saves_automatically:  # The user has asked for no such checkpoint.
+            records.on_writing_ranks(lambda: branch_point.remove(records.folder))
     console.table("Finished", summary_rows(trainer, seconds=time.time() - started))
     return trainer
 

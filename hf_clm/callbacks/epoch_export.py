@@ -12,7 +12,7 @@ from hf_clm.checkpoints.exports import Exporter
 from hf_clm.checkpoints.optimizer_record import record_step
 from hf_clm.checkpoints.output_dir import output_dir_of
 from hf_clm.checkpoints.run_folder import RunFolder
-from hf_clm.checkpoints.state import finished_epoch, stopped_by
+from hf_clm.checkpoints.state import finished_epoch, steps_of_trunk, stopped_by
 from hf_clm.model.anatomy import has_adapters
 from hf_clm.model.origin import ModelOrigin
 from hf_clm.system import ranks
@@ -40,7 +40,7 @@ class EpochExportCallback(TrainerCallback):
         """A kill may have come between an epoch's checkpoint and its export."""
         self._has_ended = False
         path = _export_path(args, state)
-        if path is None:
+        if path is None or state.global_step == steps_of_trunk(state):
             return
         is_missing = args.should_save and not path.exists()
         if any(ranks.gather(is_missing)):

@@ -5,7 +5,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from hf_clm import schedule
 from hf_clm.callbacks.events import Event, add_to_log
 from hf_clm.checkpoints.optimizer_record import announce_jump, record_step
-from hf_clm.checkpoints.state import run_state
+from hf_clm.checkpoints.state import run_state, steps_of_trunk
 from hf_clm.config.args_file import to_json_value
 from hf_clm.optim import embedding_rate
 from hf_clm.optim.description import Forecast
@@ -34,7 +34,8 @@ class LearningRateCallback(TrainerCallback):
         resumes_with_steps_left = 0 < state.global_step < state.max_steps
         if resumes_with_steps_left:
             forecast = Forecast(inner_optimizer(event.optimizer), inner_scheduler(event.scheduler), state.global_step)
-            if jump := announce_jump(forecast, state):
+            jump = announce_jump(forecast, state)
+            if jump and state.global_step > steps_of_trunk(state):  # A branch's card shows both schedules.
                 run_state(state).setdefault("rate_jumps", []).append(jump)
 
     def on_step_begin(

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase, Trainer, TrainerState, Trainin
 
 from hf_clm.backends.backend import Backend
 from hf_clm.backends.gathering import whole_weights
-from hf_clm.checkpoints import optimizer_record
+from hf_clm.checkpoints import branch, optimizer_record
 from hf_clm.checkpoints.facts import RunFacts
 from hf_clm.checkpoints.final_model import state_of_final_model
 from hf_clm.checkpoints.run_folder import RunFolder
@@ -139,6 +139,7 @@ class Exporter:
             compute_dtype=compute_dtype_of(args),
             max_grad_norm=args.max_grad_norm,
             seed=args.seed,
+            trunk=branch.card_rows(state),
         )
         return model_card(model, self.origin, training, adapters_alone=adapters_alone)
 

@@ -16,6 +16,9 @@ STEPS = "steps"
 LEARNING_RATE = "learning_rate"
 GLOBAL_BATCH = "global batch"
 DATA = "training data"
+BASE_MODEL = "base model"
+MODEL_CONFIG = "model config"
+BRANCH = "branch_from"  # The step and the weights at which a branch left its trunk.
 COMMITS = "hub commits"
 CHAT_RULES = "chat rules"  # Of a stream of chats; see SourceTokens.streamed_chat_rules.
 # The names of a user's own trainer class, loss, collator and optimizer. A run without any has no such key.
@@ -62,12 +65,12 @@ _KEYS_WHERE_SET = (
     "freeze",
     "embedding_learning_rate",
 )
-# The same holds for these, which are no plain settings. The data's is known only to a whole identity.
+# The same holds for these, which are no plain settings. The last are known only to a whole identity.
 _RECIPE = "recipe"
-_DATA_KEYS_WHERE_SET = ("too_long",)
+_DATA_KEYS_WHERE_SET = ("too_long", BRANCH)
 # The rate and the length have keys of their own, since a run may go on with another of each.
 _LEFT_OUT_OF_DEEPSPEED_BLOCKS = ("lr", "warmup_max_lr", "total_num_steps")
-_KEYS_OF_DIGESTS = ("base model", "tokenizer")  # Their values would tell a reader nothing.
+_KEYS_OF_DIGESTS = (BASE_MODEL, "tokenizer")  # Their values would tell a reader nothing.
 _SHOWN_INNER_DIFFERENCES = 4
 
 
@@ -160,6 +163,12 @@ def differences(before: Mapping[str, Json], now: Mapping[str, Json]) -> dict[str
 def _describe_change(key: str, old: Json, new: Json) -> str:
     if key == "adapter_name_or_path" and old and new:
         return f"{key} names another adapter"
+    if key == BRANCH and old and new:
+        return f"{key} names another checkpoint"
+    if key == BRANCH:
+        return (
+            f"it began as a branch, and {key} is not set" if old else f"it did not begin as a branch, and {key} is set"
+        )
     old_text = "not set" if old is None else json.dumps(old)
     new_text = "not set" if new is None else json.dumps(new)
     return f"{key} was {old_text} and is now {new_text}"

@@ -52,7 +52,7 @@ def in_words(state: TrainerState) -> dict[str, str]:
 
 def announce_jump(forecast: Forecast, state: TrainerState) -> str | None:
     """Returns the jump in words, if the schedule gives a past step another rate than the one that it was taken at."""
-    before = _latest_update(state)
+    before = latest_update(state)
     if before is None or forecast.follows_scores or _same_rate(forecast.scheduled(before.step), before):
         return None
     after = forecast.next
@@ -68,9 +68,12 @@ def _course(state: TrainerState) -> Course | None:
     return Course._make(Update._make(update) for update in record["course"])
 
 
-def _latest_update(state: TrainerState) -> Update | None:
+def latest_update(state: TrainerState) -> Update | None:
     if course := _course(state):
         return course.last
+    branch = run_state(state).get("branch")
+    if branch and branch["last_rate"] is not None:  # The branch has taken no step of its own.
+        return Update(branch["step"], branch["last_rate"], None)
     # A stock Trainer's checkpoint, or one of an earlier release, has only its logs.
     for entry in reversed(state.log_history):
         if "learning_rate" in entry:

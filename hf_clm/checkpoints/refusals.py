@@ -69,9 +69,9 @@ def refuse_unreadable_state(checkpoint: Checkpoint, backend: Backend, processes:
 
 
 def changed_settings(
-    folder: RunFolder, changed: Mapping[str, str], *, trained_with: JsonObject, where: Path
+    folder: RunFolder, changed: Mapping[str, str], *, trained_with: JsonObject, where: Path, checkpoint: Checkpoint
 ) -> UserError:
-    """`where` is the run folder, or the checkpoint that the user has named."""
+    """`where` is the run folder, or the checkpoint that the user has named. `checkpoint` is where it would go on."""
     hint = ""
     if list(changed) == [LEARNING_RATE]:
         hint = " To go on at the new rate, pass `--resume_from_checkpoint true`."
@@ -81,8 +81,9 @@ def changed_settings(
             "that divides each process's share of it."
         )
     return UserError(
-        f"{where} holds a different run: {'; '.join(changed.values())}.{hint} Otherwise restore the settings, or "
-        "choose another output_dir or run_name (model_name_or_path can start from this run's weights)"
+        f"{where} holds a different run: {'; '.join(changed.values())}.{hint} To go on with another schedule, batch or "
+        f"data as a new run, pass `--branch_from {checkpoint.path}` with another output_dir. Otherwise restore the "
+        "settings, or choose another output_dir or run_name (model_name_or_path can start from this run's weights)"
         f"{or_start_over(folder)}."
     )
 

@@ -6,9 +6,10 @@ from pathlib import Path
 from transformers.trainer_utils import get_last_checkpoint
 
 from hf_clm.backends.backend import Backend
-from hf_clm.checkpoints import catalog, refusals, stock
+from hf_clm.checkpoints import catalog, refusals, stock, trunk
+from hf_clm.checkpoints.branch import Branch
 from hf_clm.checkpoints.catalog import Checkpoint
-from hf_clm.checkpoints.identity import LEARNING_RATE, STEPS, differences
+from hf_clm.checkpoints.identity import BRANCH, LEARNING_RATE, STEPS, differences
 from hf_clm.checkpoints.run_folder import RunFolder
 from hf_clm.errors import UserError
 from hf_clm.system import console, disk
@@ -24,6 +25,7 @@ class Start:
     removes_models: bool = False  # So will that run's checkpoints and exports, since the user asked to start over.
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    copies_trunk: bool = False  # A branch begins, and `checkpoint` is yet to be copied from its trunk.
     record_changes: JsonObject = field(default_factory=dict)  # They go into run.json once training begins.
 
     @property
@@ -38,15 +40,20 @@ def choose(
     overwrite: bool,
     backend: Backend,
     processes: int,
+    branch: Branch | None = None,
 ) -> Start:
     """`resume` is the option resume_from_checkpoint, and `overwrite` is overwrite_output_dir."""
-    chooser = _Chooser(folder, identity, backend=backend, processes=processes, is_asked_to_resume=resume is not None)
+    chooser = _Chooser(
+        folder, identity, backend=backend, processes=processes, is_asked_to_resume=resume is not None, branch=branch
+    )
     if resume is False:
         chooser.start_anew(overwrite=overwrite)
     elif isinstance(resume, str):
         chooser.start_from_named(Path(resume).expanduser().absolute())
     else:
         chooser.continue_folders_run()
+    if branch is not None:
+        chooser.begin_branch_if_new(branch)
     return chooser.start
 
 
@@ -67,8 +74,16 @@ class _Chooser:
     """Compares what a folder holds with a start's identity. One call of a public method fills in `start`."""
 
     def __init__(
-        self, folder: RunFolder, identity: JsonObject, *, backend: Backend, processes: int, is_asked_to_resume: bool
+        self,
+        folder: RunFolder,
+        identity: JsonObject,
+        *,
+        backend: Backend,
+        processes: int,
+        is_asked_to_resume: bool,
+        branch: Branch | None,
     ) -> None:
+        self.branch = branch
         self.folder = folder
         self.identity = identity
         self.backend = backend
@@ -97,6 +112,10 @@ class _Chooser:
         if self._is_finished():
             self.start.finished = True
             return
+        if self.changed and self._may_copy_trunk_again():
+            self.start.is_new_run = True
+            self.start.removes_models = True
+            return
         checkpoint = self._own_checkpoint()
         self.start.checkpoint = checkpoint
         if checkpoint is not None:
@@ -122,6 +141,22 @@ class _Chooser:
         if is_given_again:
             self._explain_repeated_work()
         self._remember_finished_run()
+
+    # A branch
+
+    def begin_branch_if_new(self, branch: Branch) -> None:
+        if self.start.finished or self.start.checkpoint is not None:
+            return
+        if not branch.has_files:
+            raise trunk.no_checkpoint(branch.checkpoint)
+        self.start.checkpoint = Checkpoint(self.folder.path / f"checkpoint-{branch.step}", {"step": branch.step})
+        self.start.copies_trunk = True
+
+    def _may_copy_trunk_again(self) -> bool:
+        """As any run that has saved no work of its own, such a branch gives way to other settings."""
+        if self.branch is None or not self.branch.has_files or self.changed.keys() & {BRANCH}:
+            return False
+        return all(Checkpoint.at(path).is_branch_point for path in self.models)
 
     # A finished run
 
@@ -156,15 +191,16 @@ class _Chooser:
         if self.changed:
             return
         checkpoint = self.start.checkpoint
+        first_step = self.branch.step if self.branch else 0
         if self.record.get("status") == "finished":
             if checkpoint:
                 remedy = f"It is made again from {checkpoint.path.name}"
             else:
-                remedy = "There is no checkpoint, so it is trained again from step 0"
+                remedy = f"There is no checkpoint, so it is trained again from step {first_step:,}"
             problem = catalog.final_model_problem(self.folder.path)
             self.start.warnings.append(f"the run was finished, but its final model is not whole: {problem}. {remedy}.")
         elif checkpoint is None and (self.record or self.is_asked_to_resume):
-            self.start.notes.append("there is no checkpoint yet, so the run starts at step 0.")
+            self.start.notes.append(f"there is no checkpoint yet, so the run starts at step {first_step:,}.")
 
     # The folder's own checkpoints
 
@@ -210,7 +246,9 @@ class _Chooser:
         if LEARNING_RATE in changed and self.is_asked_to_resume:
             self.start.notes.append(f"{changed.pop(LEARNING_RATE)}, and the run continues on the new schedule.")
         if changed:
-            raise refusals.changed_settings(self.folder, changed, trained_with=trained_with, where=where)
+            raise refusals.changed_settings(
+                self.folder, changed, trained_with=trained_with, where=where, checkpoint=checkpoint
+            )
         refusals.refuse_unreadable_state(checkpoint, self.backend, self.processes)
 
     # A checkpoint that the user has named
@@ -223,7 +261,7 @@ class _Chooser:
             )
         checkpoint = Checkpoint.at(path)
         if stock.is_stock(path):
-            stock.check(path, self.backend, self.identity)
+            stock.check(path, self.backend, self.identity, key="resume_from_checkpoint")
             self.start.warnings.append(
                 f"{path} is a stock Trainer's: its settings cannot be checked, so the run goes on with its own "
                 "schedule and order of samples. `--recipe trainer` gives Trainer's defaults."

@@ -1,11 +1,13 @@
 """Our state beside Trainer's own, for the whole run and for one start, and what can be read off Trainer's."""
 
+from pathlib import Path
 from typing import TypedDict, cast
 
 from transformers import TrainerState, TrainingArguments
 
 from hf_clm.checkpoints.final_model import step_of_final_model
 from hf_clm.data.sampling.stream import StreamPosition
+from hf_clm.system.run_files import TRAINER_STATE
 from hf_clm.system.types import JsonObject
 
 STATE_KEY = "hf_clm"
@@ -17,6 +19,22 @@ class OptimizerRecord(TypedDict):
     course: list[list[float | None]]  # The first, the highest and the last update, each as step, rate and beta1.
     optimizer: str
     schedule: str
+
+
+class BranchRecord(TypedDict):
+    """Where a branch left its trunk. run.json has it too, and the keys never change."""
+
+    checkpoint: str  # The trunk's, as an absolute path without links.
+    named: str  # The same as branch_from gave it, made absolute.
+    trunk: str  # The folder that held it.
+    trunk_id: str | None  # That run's tracker id, by which it is known after a move.
+    step: int
+    digest: str  # Of the weights.
+    identity: JsonObject  # The trunk's. It is empty if no job of ours wrote the checkpoint.
+    has_adapters: bool
+    tokens: int  # Those trained on up to the step.
+    last_rate: float | None  # The learning rate of that step.
+    schedule: str | None  # The trunk's so far, in words.
 
 
 class RunState(TypedDict, total=False):
@@ -40,6 +58,8 @@ class RunState(TypedDict, total=False):
     wandb_id: str
     wandb_owner: str | None  # The tracker id of the run folder that opened that wandb run.
     wandb_rows: int
+    # branch_point.py
+    branch: BranchRecord
 
 
 class Continuation(TypedDict):
@@ -62,6 +82,20 @@ class StartState(TypedDict, total=False):
 def run_state(state: TrainerState) -> RunState:
     """It lies within TrainerState, so that every Trainer saves it with a checkpoint and restores it on a resume."""
     return states_by_class(state).setdefault(STATE_KEY, RunState())
+
+
+def stored_run_state(checkpoint: Path) -> RunState:
+    """It is empty if it cannot be read."""
+    try:
+        return run_state(TrainerState.load_from_json(str(checkpoint / TRAINER_STATE)))
+    except (OSError, ValueError, TypeError):
+        return RunState()
+
+
+def steps_of_trunk(state: TrainerState) -> int:
+    """The steps that were done before this run began. Only a branch has any."""
+    branch = run_state(state).get("branch")
+    return branch["step"] if branch else 0
 
 
 def start_state(state: TrainerState) -> StartState:

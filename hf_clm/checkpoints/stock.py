@@ -17,7 +17,7 @@ from hf_clm.system import console
 from hf_clm.system.run_files import TRAINER_STATE
 from hf_clm.system.types import Json
 
-_WEIGHTS_ALONE = "To use its weights alone, give it as model_name_or_path."
+WEIGHTS_ALONE = "To use its weights alone, give it as model_name_or_path."
 # Two optimizers of one kind may differ in having these keys in their groups.
 _OPTIONAL_GROUP_KEYS = {"initial_lr", "param_names", "decoupled_weight_decay", "embeddings"}
 
@@ -29,22 +29,25 @@ def is_stock(checkpoint: Path) -> bool:
     return (checkpoint / "training_args.bin").exists() and manifests.read_manifest(checkpoint) is None
 
 
-def check(checkpoint: Path, backend: Backend, identity: Mapping[str, Json]) -> None:
-    """Refuse what its files' names show that we cannot continue. Its settings are a pickle, which is never opened."""
+def check(checkpoint: Path, backend: Backend, identity: Mapping[str, Json], *, key: str) -> None:
+    """Refuse what its files' names show that we cannot continue. `key` is the option that names it.
+
+    Its settings are a pickle, which is never opened.
+    """
     writers = [candidate for candidate in BACKENDS if candidate.wrote_optimizer_state(checkpoint)]
     if not writers or not (checkpoint / TRAINER_STATE).exists():
-        raise UserError(f"resume_from_checkpoint: {checkpoint} lacks its optimizer's state. {_WEIGHTS_ALONE}")
+        raise UserError(f"{key}: {checkpoint} lacks its optimizer's state. {WEIGHTS_ALONE}")
     family = writers[0].family
     if family != backend.family:
         raise UserError(
-            f"resume_from_checkpoint: {checkpoint} holds {family}'s optimizer state, which {backend.name} cannot read. "
-            f"Continue with {family}. {_WEIGHTS_ALONE}"
+            f"{key}: {checkpoint} holds {family}'s optimizer state, which {backend.name} cannot read. "
+            f"Continue with {family}. {WEIGHTS_ALONE}"
         )
     # Only plain state can be regrouped as it is loaded.
     groups_differ = identity["weight_decay_scope"] == "all" and not identity["deepspeed optimizer"]
     if groups_differ and not backend.keeps_plain_state:
         raise UserError(
-            f"resume_from_checkpoint: {checkpoint} is a stock Trainer's, and its sharded optimizer state keeps biases "
+            f"{key}: {checkpoint} is a stock Trainer's, and its sharded optimizer state keeps biases "
             "and norms in a group without weight decay. Pass `--recipe trainer` to go on with Trainer's defaults."
         )
 
@@ -54,12 +57,14 @@ def adapt_if_stock(trainer: Trainer, checkpoint: Path) -> None:
 
     Call this once the trainer has its optimizer, and before it loads the checkpoint's state into it.
     """
-    if not is_stock(checkpoint) or trainer.model is None:
+    is_branchs_copy = bool((manifests.read_manifest(checkpoint) or {}).get("stock"))
+    if not (is_stock(checkpoint) or is_branchs_copy) or trainer.model is None:
         return
+    source = "branch_from: the trunk's checkpoint" if is_branchs_copy else f"resume_from_checkpoint: {checkpoint}"
     stock_groups = _stock_groups(trainer.model, decayed=Trainer.get_decay_parameter_names(trainer, trainer.model))
 
     def regroup(optimizer: Optimizer, saved: dict) -> dict | None:
-        return _regrouped(saved, optimizer, stock_groups=stock_groups, checkpoint=checkpoint)
+        return _regrouped(saved, optimizer, stock_groups=stock_groups, source=source)
 
     inner_optimizer(trainer.optimizer).register_load_state_dict_pre_hook(regroup)
 
@@ -74,9 +79,12 @@ def _stock_groups(model: nn.Module, decayed: Collection[str]) -> list[list[nn.Pa
 
 
 def _regrouped(
-    saved: dict, optimizer: Optimizer, *, stock_groups: list[list[nn.Parameter]], checkpoint: Path
+    saved: dict, optimizer: Optimizer, *, stock_groups: list[list[nn.Parameter]], source: str
 ) -> dict | None:
-    """The state dict `saved`, in the groups of `optimizer`. None means that it loads as it is."""
+    """The state dict `saved`, in the groups of `optimizer`. None means that it loads as it is.
+
+    `source` names the checkpoint in an error.
+    """
     our_groups = optimizer.state_dict()["param_groups"]
     saved_groups = saved["param_groups"]
     is_same_kind = our_groups[0].keys() - _OPTIONAL_GROUP_KEYS <= saved_groups[0].keys()
@@ -84,8 +92,8 @@ def _regrouped(
     has_our_groups = _sizes(saved_groups) == _sizes(our_groups)
     if not is_same_kind or not (has_stock_groups or has_our_groups):
         raise UserError(
-            f"resume_from_checkpoint: {checkpoint} holds the state of another optimizer, or of other parameters. "
-            f"Pass the optim that it was trained with. {_WEIGHTS_ALONE}"
+            f"{source} holds the state of another optimizer, or of other parameters. "
+            f"Pass the optim that it was trained with. {WEIGHTS_ALONE}"
         )
     if not has_stock_groups:  # Both runs use an optimizer that the user has made.
         return None

@@ -13,6 +13,7 @@ from hf_clm.checkpoints.run_folder import RunFolder
 from hf_clm.config.recipe import Recipe
 from hf_clm.config.training import ClmTrainingArguments
 from hf_clm.data.sampling.workload import Workload
+from hf_clm.errors import UserError
 from hf_clm.system import ranks
 from hf_clm.system.attributes import replaced
 
@@ -27,6 +28,8 @@ def checked_folder(
     args: ClmTrainingArguments, recipe: Recipe, workload: Workload, checkpoint: Path | None
 ) -> RunFolder:
     """Raises on every rank if training would overwrite a file that is not the run's."""
+    if args.branch_from:
+        raise UserError("branch_from needs the records of a whole run, which a trainer alone lacks. Use hf_clm.train.")
     inputs = checkpoint.rglob("*") if checkpoint else ()
     folder = RunFolder(Path(str(args.output_dir)), reads=dict.fromkeys(inputs, "resume_from_checkpoint"))
 

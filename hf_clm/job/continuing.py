@@ -46,6 +46,13 @@ def continued_job(loader: MaterialsLoader, newest_commits: dict[str, str]) -> tu
 
 
 def _candidates(request: Request) -> list[EarlierRun]:
+    runs = _stored_runs(request)
+    if request.branch and request.branch.record["identity"]:
+        runs.append(EarlierRun(request.branch.record["identity"], is_trunk=True))
+    return runs
+
+
+def _stored_runs(request: Request) -> list[EarlierRun]:
     resume = request.args.resume_from_checkpoint
     if resume is False or not request.args.do_train:
         return []
@@ -149,7 +156,7 @@ def _former_chatml(materials: Materials) -> contextlib.ExitStack:
 def _job_on(former: Sources, materials: Materials, run: EarlierRun) -> Job | None:
     # Tokenizing it all again is worth it only for a run that the user has pointed at.
     is_cheap = materials.request.settings.get("streaming") or _is_prepared(materials, former)
-    if run.default_folder is not None and not is_cheap:
+    if (run.default_folder is not None or run.is_trunk) and not is_cheap:
         return None
     try:
         return materials.make_job(former)
@@ -194,4 +201,4 @@ def _with_former_config(materials: Materials, run: EarlierRun) -> Job | None:
 
 def _config_changes(run: EarlierRun, config: PreTrainedConfig) -> dict[str, str]:
     now = identity.as_json(fingerprint.config_settings(config))
-    return identity.differences(run.identity.get("model config", {}), now)
+    return identity.differences(run.identity.get(identity.MODEL_CONFIG, {}), now)

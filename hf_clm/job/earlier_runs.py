@@ -16,6 +16,7 @@ class EarlierRun:
     identity: JsonObject
     # A default folder is named after its run's identity, so only a job that arrives at this name continues the run.
     default_folder: Path | None = None
+    is_trunk: bool = False  # A new branch keeps its commits and, where it can, its tokens.
 
 
 def in_checkpoint(checkpoint: Path) -> EarlierRun | None:

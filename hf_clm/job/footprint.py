@@ -68,6 +68,8 @@ def refuse_collisions(job: Job, folder: RunFolder, start: Start, *, more_names: 
     if job.model.options.trains_adapters:
         names.append("adapter")
 
+    if start.copies_trunk:
+        names.append(f"checkpoint-{start.step}")
     names += collisions.numbered_ahead(folder.path, args, job.recipe, job.workload, first_step=start.step)
     names += collisions.weights_in(folder.path)
     names += collisions.foreign_scratch(folder.written())

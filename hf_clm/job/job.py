@@ -7,6 +7,7 @@ from pathlib import Path
 
 from hf_clm.backends.backend import Backend
 from hf_clm.checkpoints import identity
+from hf_clm.checkpoints.branch import Branch
 from hf_clm.config.recipe import Recipe
 from hf_clm.config.settings import Settings
 from hf_clm.config.training import ClmTrainingArguments
@@ -50,6 +51,10 @@ class Job:
     def backend(self) -> Backend:
         return self.request.backend
 
+    @property
+    def branch(self) -> Branch | None:
+        return self.request.branch
+
     def load_model(self) -> LoadedModel:
         return self.model.load(self.backend, self.args.seed)
 
@@ -61,8 +66,8 @@ class Job:
             adapter_files = sorted(Path(self.model.adapter).glob("adapter_*"))
             weights = disk.digest_of([weights, *map(disk.file_digest, adapter_files)])
         values = {
-            "base model": weights,
-            "model config": fingerprint.config_settings(self.model.config),
+            identity.BASE_MODEL: weights,
+            identity.MODEL_CONFIG: fingerprint.config_settings(self.model.config),
             **self.data.identity,
             **identity.of_settings(self.settings, self.args, self.recipe),
             identity.STEPS: self.workload.steps,
@@ -71,6 +76,8 @@ class Job:
             values[identity.COMMITS] = self.model.commits
         if extensions := self.objects.extension_names():
             values[identity.EXTENSIONS] = extensions
+        if self.branch:
+            values[identity.BRANCH] = self.branch.name
         return identity.as_json(values)
 
     @cached_property

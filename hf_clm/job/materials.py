@@ -11,7 +11,7 @@ from hf_clm.data.preparation.targets import TargetSettings
 from hf_clm.data.reading.discovery import Sources, as_inputs, discover
 from hf_clm.data.sampling.workload import describe_workload
 from hf_clm.errors import UserError
-from hf_clm.job import adapter_checks, quantized_base
+from hf_clm.job import adapter_checks, branch_checks, quantized_base
 from hf_clm.job import tokenizer as job_tokenizer
 from hf_clm.job.blueprint import Blueprint
 from hf_clm.job.job import Job
@@ -42,6 +42,9 @@ class Materials:
     def make_job(self, sources: Sources | None = None) -> Job:
         """Tokenize the sources, or find them in the token store. Every rank must call this."""
         args, recipe = self.request.args, self.request.recipe
+        branch = self.request.branch
+        if branch:
+            branch_checks.check_model(branch, self.model)
         chosen = sources or self.sources
         data = ranks.local_main_first(
             lambda: self.preparation.prepare(

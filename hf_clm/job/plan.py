@@ -8,11 +8,12 @@ from torch import nn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from hf_clm.checkpoints.optimizer_record import announce_jump
+from hf_clm.checkpoints.state import run_state
 from hf_clm.config import deepspeed_file
 from hf_clm.config.args_file import to_json_value
 from hf_clm.data import ledger
 from hf_clm.data.sampling.samples import Mixture, Samples
-from hf_clm.job import model_plan, unlike_trl
+from hf_clm.job import branch_plan, model_plan, unlike_trl
 from hf_clm.job.job import Job
 from hf_clm.optim import description
 from hf_clm.optim.description import Forecast
@@ -73,7 +74,11 @@ class _OnceAtTrainBegin(TrainerCallback):
 
 def announce_expected_jump(job: Job, checkpoint: Path) -> None:
     """Give the note that a run would give on resuming from `checkpoint`, if its learning rate changes there."""
-    state = TrainerState.load_from_json(str(checkpoint / TRAINER_STATE))
+    if job.branch and not checkpoint.exists():  # It is yet to be copied from the trunk.
+        state = TrainerState(global_step=job.branch.step)
+        run_state(state)["branch"] = job.branch.record
+    else:
+        state = TrainerState.load_from_json(str(checkpoint / TRAINER_STATE))
     if state.global_step < job.workload.steps:
         announce_jump(_rehearsed_forecast(job, state.global_step), state)
 
@@ -88,6 +93,8 @@ def _rows(
     optimizer_rows: Sequence[tuple[str, str]],
 ) -> Iterator[tuple[str, str]]:
     yield from model_plan.rows(job, model)
+    if job.branch:
+        yield from branch_plan.rows(job.branch, job)
     if job.args.do_train:
         yield "Data", ledger.describe(job.data.ledger["train"])
     yield "Evaluation", ledger.describe(job.data.ledger["eval"]) or "none"
@@ -126,7 +133,9 @@ def _steps(job: Job, resumed_at: int) -> str:
     else:
         samples = steps * job.recipe.global_batch
     text += f", {_tokens_in(job, samples=samples)} in all"
-    if resumed_at:
+    if job.branch:
+        text += f"; the last {steps - job.branch.step:,} are the branch's"
+    if resumed_at > (job.branch.step if job.branch else 0):
         text += f"; resuming after step {resumed_at:,}"
     return text
 

@@ -1,5 +1,6 @@
 """From settings to a job, refusing all that can be refused without the weights."""
 
+import dataclasses
 from pathlib import Path
 
 from hf_clm.checkpoints import best
@@ -9,6 +10,7 @@ from hf_clm.data.preparation import check_cache_folder
 from hf_clm.data.reading.discovery import Sources
 from hf_clm.errors import UserError
 from hf_clm.evaluation import metrics
+from hf_clm.job import branch_checks, branching
 from hf_clm.job.continuing import continued_job
 from hf_clm.job.job import Job
 from hf_clm.job.materials import MaterialsLoader
@@ -21,6 +23,7 @@ from hf_clm.trainer import ClmTrainer
 def prepare_job(settings: Settings, objects: Objects | None = None) -> Job:
     """Every rank must call this."""
     request = read_request(settings, objects or Objects())
+    request = dataclasses.replace(request, branch=branching.find(request))
     ranks.run_and_share(lambda: check_cache_folder(request.model_options.cache_dir))
     loader = MaterialsLoader(request)
     newest_commits = loader.newest_commits()
@@ -31,6 +34,8 @@ def prepare_job(settings: Settings, objects: Objects | None = None) -> Job:
         if errors := materials.split_choice_errors():
             raise UserError(errors[0])
         job = materials.make_job()
+    if job.branch:
+        branch_checks.check_job(job.branch, job)
 
     for warning in ledger.warnings(job.data.ledger):
         console.warn(warning)
@@ -84,6 +89,8 @@ def _note_keys_without_effect(job: Job, sources: Sources, repositories: list[Rep
         reasons["model_revision"] = "the model is not from the hub"
     if all(repository.kind != "dataset" for repository in repositories):
         reasons["dataset_revision"] = "no data set is from the hub"
+    if not job.args.do_train:
+        reasons["branch_from"] = "nothing is trained"
     for key, reason in reasons.items():
         if key in job.settings.given:
             console.note(f"{key} has no effect: {reason}.")

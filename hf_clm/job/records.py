@@ -12,7 +12,7 @@ from hf_clm.checkpoints.state import run_state
 from hf_clm.config import args_file
 from hf_clm.data import ledger
 from hf_clm.data.sampling.stream import Stream
-from hf_clm.errors import first_line
+from hf_clm.errors import UserError, first_line
 from hf_clm.job import footprint
 from hf_clm.job.job import Job
 from hf_clm.system import console, ranks
@@ -27,6 +27,7 @@ class RunRecords:
         self.folder = footprint.run_folder(job)
         self._args_json = args_file.record(job.settings.given, job.args)
         self.settings = args_file.settings_in(self._args_json)  # all of them, with the defaults
+        self.has_begun = False  # whether this start has entered itself in run.json
 
     def on_writing_ranks(self, task: Callable[[], object]) -> None:
         """Every rank must call this. Those that should save run the task, and an error reaches all."""
@@ -50,6 +51,18 @@ class RunRecords:
                 if not write_errors.is_out_of_space(error):
                     raise
                 raise write_errors.write_error(self.folder.path, error) from error
+
+    @contextlib.contextmanager
+    def noting_failure(self) -> Iterator[None]:
+        """An error that ends the run goes into run.json, which tells it from a kill. Use this within `locked`."""
+        try:
+            yield
+        except Exception as error:
+            if self.has_begun and ranks.is_main():
+                with contextlib.suppress(OSError, UserError):  # The error may be that the folder cannot be written.
+                    if self.folder.read().get("status") == "running":
+                        self.folder.update(status="failed", cause=first_line(error))
+            raise
 
     def write_settings(self) -> None:
         if footprint.holds_edited_settings(self.folder):

@@ -11,6 +11,7 @@ from transformers import EvalPrediction, PreTrainedTokenizerBase, TrainerCallbac
 
 from hf_clm.backends.backend import Backend
 from hf_clm.backends.launching import launch
+from hf_clm.checkpoints.branch import Branch
 from hf_clm.config import deepspeed_file
 from hf_clm.config.adapter_rules import ADAPTER_KEYS
 from hf_clm.config.args_file import to_json_value
@@ -96,6 +97,7 @@ class Request:
     backend: Backend
     model_options: ModelArguments  # where the user named an adapter, these load its base model
     adapter: str | None  # the folder of an adapter that model_name_or_path named
+    branch: Branch | None = None  # branching.py finds it
 
 
 def read_request(settings: Settings, objects: Objects) -> Request:

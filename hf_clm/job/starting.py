@@ -5,12 +5,13 @@ import uuid
 from pathlib import Path
 
 from hf_clm.callbacks.samples import SampleCallback
-from hf_clm.checkpoints import resume, retention
+from hf_clm.checkpoints import branch_point, resume, retention, trunk
+from hf_clm.checkpoints.branch import Branch
 from hf_clm.checkpoints.facts import RunFacts
 from hf_clm.checkpoints.resume import Start
 from hf_clm.checkpoints.run_folder import RunFolder
 from hf_clm.errors import UserError
-from hf_clm.job import disk_needs, footprint, recovery
+from hf_clm.job import branching, disk_needs, footprint, recovery
 from hf_clm.job.job import Job
 from hf_clm.job.records import RunRecords
 from hf_clm.model.rehearsal import rehearse_export
@@ -25,14 +26,18 @@ def find_start(job: Job, folder: RunFolder, *, is_retry: bool = False) -> Start:
     wanted = job.args.resume_from_checkpoint
     if is_retry and wanted is False:
         wanted = None
-    return resume.choose(
+    start = resume.choose(
         folder,
         job.identity,
         resume=wanted,
         overwrite=job.args.overwrite_output_dir,
         backend=job.backend,
         processes=job.recipe.processes,
+        branch=job.branch,
     )
+    if job.branch and start.copies_trunk:
+        branching.refuse_folder_in_trunk(folder.path, job.branch.checkpoint)
+    return start
 
 
 def choose_start(job: Job, records: RunRecords, *, is_retry: bool) -> Start:
@@ -48,14 +53,19 @@ def choose_start(job: Job, records: RunRecords, *, is_retry: bool) -> Start:
         console.warn(warning)
     if not start.finished:
         records.on_writing_ranks(lambda: footprint.refuse_collisions(job, folder, start))
-    if start.checkpoint and not all(ranks.gather((start.checkpoint.path / TRAINER_STATE).exists())):
-        raise UserError(
-            f"some nodes cannot see {start.checkpoint.path}. Copy it to each, and for later checkpoints put "
-            "output_dir on a shared disk or set save_on_each_node."
-        )
+    if start.checkpoint and not start.copies_trunk:
+        _require_on_every_node(start.checkpoint.path)
     for note in start.notes:
         console.note(note)
     return start
+
+
+def _require_on_every_node(checkpoint: Path) -> None:
+    if not all(ranks.gather((checkpoint / TRAINER_STATE).exists())):
+        raise UserError(
+            f"some nodes cannot see {checkpoint}. Copy it to each, and for later checkpoints put "
+            "output_dir on a shared disk or set save_on_each_node."
+        )
 
 
 def facts_for(job: Job, records: RunRecords, start: Start, started: float) -> RunFacts:
@@ -102,12 +112,17 @@ def begin(job: Job, records: RunRecords, trainer: ClmTrainer, start: Start) -> N
         folder.path.mkdir(parents=True, exist_ok=True)
         folder.clear_leftovers()
         if not start.removes_models:  # Otherwise the old run's files are about to make room.
-            _check_space(folder.path, at_once=needs.at_once, in_all=0 if start.checkpoint else needs.total)
+            is_resume = start.checkpoint and not start.copies_trunk
+            _check_space(folder.path, at_once=needs.at_once, in_all=0 if is_resume else needs.total)
         if start.removes_models or (start.is_new_run and folder.read()):
             folder.start_over()
+        changes = {**start.record_changes, "branch": job.branch.record} if job.branch else start.record_changes
         folder.update(
-            identity=job.identity, status="running", tracker_id=trainer.facts.tracker_id, **start.record_changes
+            identity=job.identity, status="running", cause=None, tracker_id=trainer.facts.tracker_id, **changes
         )
+        records.has_begun = True
+        if job.branch:
+            _leave_trunk(job, job.branch, folder, copies=start.copies_trunk)
         retention.finish_removals(
             folder, start.checkpoint, limit=job.args.save_total_limit, rolls_back=job.args.spike_guard == "rollback"
         )
@@ -117,6 +132,25 @@ def begin(job: Job, records: RunRecords, trainer: ClmTrainer, start: Start) -> N
 
     records.on_writing_ranks(refuse_what_would_fail)
     records.on_writing_ranks(write)
+    if start.checkpoint and start.copies_trunk:
+        _require_on_every_node(start.checkpoint.path)
+
+
+def _leave_trunk(job: Job, branch: Branch, folder: RunFolder, *, copies: bool) -> None:
+    """From here on the branch needs nothing of its trunk's, and holds no disk space that the trunk has freed."""
+    if copies:
+        if branch.files is None:
+            raise trunk.no_checkpoint(branch.checkpoint)
+        branch_point.write(
+            folder,
+            branch.files,
+            branch.record,
+            identity=job.identity,
+            backend=job.backend,
+            processes=job.recipe.processes,
+        )
+    if branch.files is not None:
+        branch.files.release()
 
 
 def _check_space(folder: Path, *, at_once: float, in_all: float) -> None:

@@ -38,7 +38,9 @@ def tokenizer_for(
     tokenizer = request.objects.tokenizer
     if _changes_its_tokens(options):
         tokenizer = copy.deepcopy(tokenizer)  # The user's object may serve other models, which lack the new rows.
-    if options.train_tokenizer_vocab_size:
+    if request.branch and request.branch.tokenizer_json:
+        tokenizer = from_bpe(request.branch.tokenizer_json)
+    elif options.train_tokenizer_vocab_size:
         tokenizer = from_bpe(ranks.run_and_share(lambda: _trained_bpe(request, sources), here=ranks.is_main()))
     elif tokenizer is None:
         if request.objects.model is not None:

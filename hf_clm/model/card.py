@@ -4,7 +4,7 @@ import html
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -44,6 +44,7 @@ class TrainingFacts:
     compute_dtype: torch.dtype | None  # None without mixed precision
     max_grad_norm: float | None
     seed: int
+    trunk: Mapping[str, str] = field(default_factory=dict)  # more rows, for a branch
 
 
 def model_card(model: nn.Module, origin: ModelOrigin, training: TrainingFacts, *, adapters_alone: bool) -> str:
@@ -144,7 +145,7 @@ def _describe_origin(origin: ModelOrigin) -> str:
 
 def _progress_and_data_rows(training: TrainingFacts) -> dict[str, str]:
     train_ledger = training.ledger.get("train", {})
-    rows = {"Steps": f"{training.step:,}"}
+    rows = {**training.trunk, "Steps": f"{training.step:,}"}
     if training.epoch and not train_ledger.get("streaming"):  # Trainer takes a whole stream for one epoch
         rows["Steps"] += f" (epoch {training.epoch:.3g})"
     if training.tokens_seen:

@@ -19,7 +19,9 @@ class OwnSettings:
         self.scheduler = inner_scheduler(scheduler)
         groups = inner_optimizer(optimizer).param_groups if optimizer is not None else []
         self.groups = [{key: group[key] for key in _SETTINGS if key in group} for group in groups]
-        self.clipping = getattr(optimizer, "clip_grad", None)
+        # DeepSpeed's optimizer does the clipping, and stores its limit. It lies under accelerate's wrapper.
+        self.deepspeeds = getattr(optimizer, "optimizer", None)
+        self.clipping_limit = getattr(self.deepspeeds, "clip_grad", None)
         # The stored state may be that of another kind of scheduler.
         self._ignoring_state = contextlib.ExitStack()
         self._ignoring_state.enter_context(replaced(self.scheduler, load_state_dict=lambda state: None))
@@ -32,7 +34,9 @@ class OwnSettings:
         self.release()
         for group, settings in zip(inner_optimizer(self.optimizer).param_groups, self.groups, strict=True):
             group.update(settings)
+        if self.deepspeeds is not None and self.clipping_limit is not None:
+            self.deepspeeds.clip_grad = self.clipping_limit
         if schedule.is_function_of_step(self.scheduler):
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # torch expects the optimizer to have stepped first.
-                schedule.move_to(self.scheduler, step)
+                schedule.move_to(self.scheduler, step + (schedule.deepspeeds_count(self.scheduler) or 0))

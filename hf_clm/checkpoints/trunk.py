@@ -1,0 +1,106 @@
+"""Reading the checkpoint that `branch_from` names. The trunk may still be running, and nothing is written to it."""
+
+import os
+from pathlib import Path
+
+from transformers import TrainerState
+
+from hf_clm.backends.backend import Backend
+from hf_clm.checkpoints import catalog, manifests, optimizer_record, stock
+from hf_clm.checkpoints.catalog import Checkpoint
+from hf_clm.checkpoints.run_folder import RunFolder
+from hf_clm.checkpoints.state import BranchRecord, tokens_seen
+from hf_clm.errors import UserError, first_line
+from hf_clm.system import disk
+from hf_clm.system.run_files import CHECKPOINT, MANIFEST, TRAINER_STATE
+from hf_clm.system.types import JsonObject
+
+KEY = "branch_from"
+_SHOWN_CHECKPOINTS = 6
+_DIGEST_READS_WHOLE_UP_TO = 2**24  # bytes
+
+
+def describe(named: Path) -> BranchRecord:
+    """All that a branch must know of its trunk. It reads no weights of ours, so it notices no damage to them."""
+    path = named.resolve()
+    if not (path / TRAINER_STATE).is_file() or (not CHECKPOINT.fullmatch(path.name) and _is_run_folder(path)):
+        raise no_checkpoint(named)
+    checkpoint = Checkpoint.at(path)
+    if not checkpoint.resumable:
+        raise UserError(f"{KEY}: {named} lacks its optimizer's state, as save_only_model asks. {stock.WEIGHTS_ALONE}")
+    if not checkpoint.manifest and not stock.is_stock(path):
+        raise damaged(named, f"its {MANIFEST} is missing or unreadable")
+    try:
+        state = TrainerState.load_from_json(str(path / TRAINER_STATE))
+    except (ValueError, TypeError) as error:
+        raise damaged(named, f"{TRAINER_STATE} cannot be read ({first_line(error)})") from error
+
+    last_update = optimizer_record.latest_update(state)
+    return BranchRecord(
+        checkpoint=str(path),
+        named=os.path.abspath(named),
+        trunk=str(path.parent),
+        trunk_id=RunFolder(path.parent).read().get("tracker_id"),
+        step=state.global_step,
+        digest=_digest_of_weights(checkpoint),
+        identity=checkpoint.identity,
+        has_adapters=(path / "adapter_config.json").exists(),
+        tokens=tokens_seen(state),
+        last_rate=last_update.rate if last_update else None,
+        schedule=optimizer_record.in_words(state).get("Schedule"),
+    )
+
+
+def _is_run_folder(path: Path) -> bool:
+    """A finished run has Trainer's state at its top, beside the final model."""
+    return (path / "run.json").exists() or any(path.glob("checkpoint-*"))
+
+
+def _digest_of_weights(checkpoint: Checkpoint) -> str:
+    """Unlike the whole checkpoint's, it stays the same if the trunk saves this step a second time."""
+    if checkpoint.manifest:
+        files = checkpoint.manifest["files"]
+        digests = [files[name].get("xxh3") for name in sorted(files) if name.endswith(".safetensors")]
+    else:
+        paths = [*checkpoint.path.glob("*.safetensors"), *checkpoint.path.glob("*model*.bin")]
+        digests = [disk.sampled_digest(path, _DIGEST_READS_WHOLE_UP_TO) for path in sorted(paths)]
+    return disk.digest_of(digests)
+
+
+def refuse_unusable(path: Path, *, backend: Backend, processes: int, identity: JsonObject) -> None:
+    """Raise if a branch with this backend and these settings cannot start from it. This reads all of it."""
+    checkpoint = Checkpoint.at(path)
+    if stock.is_stock(path):
+        stock.check(path, backend, identity, key=KEY)
+        return
+    written_by = checkpoint.manifest.get("backend", backend.name)
+    then = checkpoint.manifest.get("processes", processes)
+    if not backend.can_read_state(written_by, then=then, now=processes):
+        raise UserError(
+            f"{KEY}: {path} holds {written_by}'s optimizer state for {then} processes, which {backend.name} on "
+            f"{processes} cannot read. Branch with {written_by} on {then} processes. {stock.WEIGHTS_ALONE}"
+        )
+    try:
+        problem = manifests.damage(path)
+    except FileNotFoundError:
+        problem = "a file is missing"
+    if problem and path.exists():  # If the trunk has pruned it meanwhile, the held files are checked once copied.
+        raise damaged(path, problem)
+
+
+def damaged(path: Path, problem: str) -> UserError:
+    return UserError(f"{KEY}: {path} is damaged: {problem}. Name another checkpoint.")
+
+
+def no_checkpoint(path: Path) -> UserError:
+    """It lists the checkpoints that the user may have meant."""
+    if path.exists():
+        text = f"{KEY}: {path} is not a checkpoint. Give a checkpoint-N folder; for a model, use model_name_or_path."
+    else:
+        text = f"{KEY}: {path} does not exist. A run keeps the checkpoints that save_steps asks for, and prunes others."
+    run = path if _is_run_folder(path) else path.parent
+    steps = sorted(checkpoint.step for checkpoint in catalog.current(run, RunFolder(run).read()))
+    if steps:
+        names = ", ".join(f"checkpoint-{step}" for step in steps[-_SHOWN_CHECKPOINTS:])
+        text += f" The latest in {run}: {names}."
+    return UserError(text)

@@ -1,0 +1,156 @@
+"""Finding where a branch leaves its trunk: in the trunk's checkpoint, or once that is gone in the branch's records."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from hf_clm.checkpoints import catalog, identity, trunk
+from hf_clm.checkpoints.branch import Branch
+from hf_clm.checkpoints.held_files import HeldFiles
+from hf_clm.checkpoints.run_folder import RunFolder
+from hf_clm.checkpoints.state import BranchRecord, stored_run_state
+from hf_clm.errors import UserError
+from hf_clm.job import earlier_runs
+from hf_clm.job.job import DEFAULT_ROOT, named_folder
+from hf_clm.job.request import Request
+from hf_clm.system import console, ranks
+from hf_clm.system.run_files import RECORD
+from hf_clm.system.types import JsonObject
+
+
+class _Stored(NamedTuple):
+    record: BranchRecord
+    folder: Path  # the branch's run folder, or one of its checkpoints
+
+
+def find(request: Request) -> Branch | None:
+    """None unless the run is a branch. Every rank must call this."""
+    if not request.args.branch_from or not request.args.do_train:
+        return None
+    named = Path(request.args.branch_from).expanduser()
+    files: HeldFiles | None = None
+
+    def find_here() -> tuple[BranchRecord, str | None]:
+        nonlocal files
+        stored = _stored_branch(request, named)
+        if stored is None:
+            record, files = _first_look(request, named)
+            models = [named]
+        else:
+            record = stored.record
+            files = _held_if_unchanged(named, record)
+            models = [stored.folder, *catalog.models(stored.folder)]
+        return record, _trained_tokenizer(models) if request.model_options.train_tokenizer_vocab_size else None
+
+    record, tokenizer_json = ranks.run_and_share(find_here, here=request.args.should_save)
+    branch = Branch(record, files=files, tokenizer_json=tokenizer_json)
+    branch.refuse_changes(_settings_identity(request))
+    return branch
+
+
+def _settings_identity(request: Request) -> JsonObject:
+    return identity.as_json(identity.of_settings(request.settings, request.args, request.recipe))
+
+
+def _first_look(request: Request, named: Path) -> tuple[BranchRecord, HeldFiles]:
+    """The files are held from here on, since tokenizing and loading may outlast the trunk's checkpoint."""
+    record, files = _held(named)
+    if folder := named_folder(request):
+        refuse_folder_in_trunk(folder, Path(record["checkpoint"]))
+    trunk.refuse_unusable(
+        named, backend=request.backend, processes=request.recipe.processes, identity=_settings_identity(request)
+    )
+    return record, files
+
+
+def _held(named: Path) -> tuple[BranchRecord, HeldFiles]:
+    try:
+        record = trunk.describe(named)
+        files = HeldFiles(named)
+    except FileNotFoundError:
+        raise trunk.no_checkpoint(named) from None
+    except OSError as error:
+        raise UserError(f"branch_from: cannot read {error.filename or named}: {error.strerror}.") from error
+    if not named.is_dir():  # Pruning renames a checkpoint before it removes any file, so otherwise all are held.
+        raise trunk.no_checkpoint(named)
+    return record, files
+
+
+def _held_if_unchanged(named: Path, began_with: BranchRecord) -> HeldFiles | None:
+    """A stored branch needs them only if it has to begin again."""
+    try:
+        record, files = _held(named)
+    except UserError:
+        return None
+    if record["digest"] == began_with["digest"]:
+        return files
+    console.warn(
+        f"{named} has other weights than when this branch began from it. The branch goes on as it began; to branch "
+        "from the new ones, choose another run_name."
+    )
+    return None
+
+
+def _stored_branch(request: Request, named: Path) -> _Stored | None:
+    """The branch from `named` that this command continues, if there is one."""
+    resume = request.args.resume_from_checkpoint
+    if resume is False:
+        return None
+    folder = named_folder(request)
+    if isinstance(resume, str) and Path(resume).expanduser().is_dir():
+        return _in_named_checkpoint(Path(resume).expanduser(), named)
+    if folder is not None:
+        folders = [folder] if catalog.models(folder) else []
+    else:
+        runs = earlier_runs.in_default_folders(DEFAULT_ROOT, _settings_identity(request))
+        folders = [run.default_folder for run in runs if run.default_folder is not None]
+    for candidate in folders:
+        record = RunFolder(candidate).read().get("branch")
+        if record and _began_at(record, named, goes_by_name=folder is not None):
+            return _Stored(record, candidate)
+    return None
+
+
+def _in_named_checkpoint(checkpoint: Path, named: Path) -> _Stored:
+    record = stored_run_state(checkpoint).get("branch")
+    if record is None or not _began_at(record, named, goes_by_name=True):
+        raise UserError(
+            f"resume_from_checkpoint: {checkpoint} is not of a branch from {named}. To start that branch, remove "
+            "resume_from_checkpoint. To go on from that checkpoint, remove branch_from."
+        )
+    return _Stored(record, checkpoint)
+
+
+def _began_at(record: BranchRecord, named: Path, *, goes_by_name: bool) -> bool:
+    """With `goes_by_name` the same path is enough, whatever lies there now. A default folder goes by the content."""
+    if goes_by_name and os.path.abspath(named) in (record["named"], record["checkpoint"]):
+        return True
+    try:
+        return trunk.describe(named)["digest"] == record["digest"]
+    except (UserError, OSError):
+        # It is gone, and the trunk's folder may have been moved with the branch's.
+        return Path(os.path.abspath(named)).parts[-2:] == Path(record["named"]).parts[-2:]
+
+
+def _trained_tokenizer(models: list[Path]) -> str:
+    """One that was trained on a branch's own data would give the trunk's ids other meanings."""
+    for model in models:
+        if (model / "tokenizer.json").is_file():
+            return (model / "tokenizer.json").read_text(encoding="utf-8")
+    raise UserError(
+        f"branch_from: a branch keeps its trunk's tokenizer, and {models[0]} has none. "
+        "Give tokenizer_name in place of train_tokenizer_vocab_size."
+    )
+
+
+def refuse_folder_in_trunk(folder: Path, checkpoint: Path) -> None:
+    """A checkpoint that was copied to some folder does not make a run of that, so other runs may lie below it."""
+    folder = folder.resolve()
+    run = checkpoint.parent
+    is_a_run = (run / RECORD).exists() or (run / "run.json").exists()
+    if folder == run or folder.is_relative_to(run if is_a_run else checkpoint):
+        raise UserError(
+            f"a branch never changes its trunk, and this one would write to {folder}, which "
+            f"{'is' if folder == run else 'lies in'} the trunk's folder. Give an output_dir outside of it, such as "
+            f"{run}-branch."
+        )
