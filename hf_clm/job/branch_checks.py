@@ -1,6 +1,5 @@
 """What a branch must have in common with its trunk, checked as soon as each part is known."""
 
-
 from hf_clm.checkpoints import identity
 from hf_clm.checkpoints.branch import Branch, config_changes
 from hf_clm.errors import UserError

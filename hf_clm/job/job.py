@@ -1,7 +1,7 @@
 """Everything about a run that is settled before its weights are loaded. preparing.py makes it."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from hf_clm.config.recipe import Recipe
 from hf_clm.config.settings import Settings
 from hf_clm.config.training import ClmTrainingArguments
 from hf_clm.data.preparation import Data
+from hf_clm.data.reading.sources import Outlines
 from hf_clm.data.sampling.workload import Workload
 from hf_clm.job.blueprint import Blueprint
 from hf_clm.job.request import Objects, Request
@@ -30,6 +31,7 @@ class Job:
     data: Data
     workload: Workload
     data_files: list[Path]  # every local file that the run reads as data, for training or evaluation
+    outlines: Outlines = field(default_factory=Outlines)  # of the sources
 
     @property
     def settings(self) -> Settings:

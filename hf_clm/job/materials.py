@@ -59,7 +59,14 @@ class Materials:
         if len(set(digests_on_all_ranks)) > 1:
             raise UserError("the training data or the tokenizer differs between the nodes. Give each the same files.")
         workload = describe_workload(data.train if args.do_train else None, data.evaluation, recipe)
-        return Job(self.request, model=self.model, data=data, workload=workload, data_files=self.sources.files())
+        return Job(
+            self.request,
+            model=self.model,
+            data=data,
+            workload=workload,
+            data_files=self.sources.files(),
+            outlines=chosen.outlines(),
+        )
 
 
 class MaterialsLoader:

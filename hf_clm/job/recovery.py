@@ -110,8 +110,8 @@ def _roll_back(job: Job, folder: RunFolder, spike: Spike) -> str:
     rollbacks = record.get("rollbacks", 0) + 1
     if rollbacks > limit:
         raise RunError(
-            f"{spike}, after {console.plural(limit, 'rollback')}. The step held {job.workload.samples_of(spike.step)}. "
-            "Lower learning_rate, check that data, or raise max_rollbacks."
+            f"{spike}, after {console.plural(limit, 'rollback')}. "
+            f"Lower learning_rate, check that step's data, or raise max_rollbacks.{spike.advice}"
         )
     first_omitted = spike.step
     if {spike.step - 1, spike.step - 2} <= omitted:  # A third spike in a row suggests that the harm came before them.
@@ -122,7 +122,8 @@ def _roll_back(job: Job, folder: RunFolder, spike: Spike) -> str:
     omitted.update(range(first_omitted, spike.step + 1))
     retention.roll_back(folder, back_to, passed_over=sorted(omitted), rollbacks=rollbacks)
     steps = f"step {spike.step}" if first_omitted == spike.step else f"steps {first_omitted} to {spike.step}"
-    return f"{spike}. Rolling back to step {back_to:,} and omitting the data of {steps} ({rollbacks} of {limit})."
+    remedy = f"Rolling back to step {back_to:,} and omitting the data of {steps} ({rollbacks} of {limit})"
+    return f"{spike}. {remedy}.{spike.advice}"
 
 
 def _named_checkpoints_step(job: Job) -> int:

@@ -11,7 +11,7 @@ from hf_clm.checkpoints.facts import RunFacts
 from hf_clm.checkpoints.resume import Start
 from hf_clm.checkpoints.run_folder import RunFolder
 from hf_clm.errors import UserError
-from hf_clm.job import branching, disk_needs, footprint, recovery
+from hf_clm.job import branching, disk_needs, footprint, recovery, start_record
 from hf_clm.job.job import Job
 from hf_clm.job.records import RunRecords
 from hf_clm.model.rehearsal import rehearse_export
@@ -118,7 +118,12 @@ def begin(job: Job, records: RunRecords, trainer: ClmTrainer, start: Start) -> N
             folder.start_over()
         changes = {**start.record_changes, "branch": job.branch.record} if job.branch else start.record_changes
         folder.update(
-            identity=job.identity, status="running", cause=None, tracker_id=trainer.facts.tracker_id, **changes
+            identity=job.identity,
+            status="running",
+            cause=None,
+            started=start_record.of_job(job),
+            tracker_id=trainer.facts.tracker_id,
+            **changes,
         )
         records.has_begun = True
         if job.branch:
