@@ -8,7 +8,7 @@ import json
 from pathlib import Path
 
 import torch
-from transformers import TrainerControl, TrainerState
+from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from hf_clm.backends.backend import Backend
 from hf_clm.checkpoints import catalog, manifests, trunk
@@ -19,13 +19,11 @@ from hf_clm.system.run_files import MANIFEST, TRAINER_STATE
 from hf_clm.system.types import JsonObject
 
 # The rest of a RunState is the trunk's own account, of its logs, its trackers and its optimizer's course.
-_INHERITED = ("samples_without_target", "recent_norms", "stream")
+_INHERITED = ("samples_without_target", "recent_norms", "stream", "data", "sources")
 
 
-def write(
-    folder: RunFolder, files: HeldFiles, branch: BranchRecord, *, identity: JsonObject, backend: Backend, processes: int
-) -> None:
-    """`identity` is the branch's."""
+def write(folder: RunFolder, files: HeldFiles, branch: BranchRecord, *, identity: JsonObject, backend: Backend) -> None:
+    """`identity` and `backend` are the branch's."""
     name = f"checkpoint-{branch['step']}"
     folder.open_staging(name)
     with folder.writing(name) as staged:
@@ -37,7 +35,7 @@ def write(
                 raise trunk.damaged(Path(branch["checkpoint"]), problem)
             _remove_unlisted(staged, files.names, listed=trunks_manifest["files"])
 
-        _rewrite_state(staged / TRAINER_STATE, branch)
+        _rewrite_state(staged / TRAINER_STATE, branch, backend.args)
         # Trainer reads this file, and the branch's scheduler ignores what it holds.
         torch.save({"last_epoch": branch["step"]}, staged / "scheduler.pt")
         manifest = {
@@ -45,7 +43,7 @@ def write(
             "kind": catalog.AUTOMATIC,
             "resumable": True,
             "backend": backend.name,
-            "processes": processes,
+            "processes": backend.args.world_size,
             "identity": identity,
             "branch_point": True,
             "sequence": catalog.next_sequence(folder.path, folder.read()),
@@ -62,7 +60,7 @@ def _remove_unlisted(staged: Path, names: list[str], *, listed: JsonObject) -> N
             (staged / name).unlink()
 
 
-def _rewrite_state(path: Path, branch: BranchRecord) -> None:
+def _rewrite_state(path: Path, branch: BranchRecord, args: TrainingArguments) -> None:
     trunks = TrainerState.load_from_json(str(path))
     inherited = {key: value for key, value in run_state(trunks).items() if key in _INHERITED}
     state = TrainerState(
@@ -70,6 +68,11 @@ def _rewrite_state(path: Path, branch: BranchRecord) -> None:
         global_step=trunks.global_step,
         total_flos=trunks.total_flos,
         num_input_tokens_seen=trunks.num_input_tokens_seen,
+        # Trainer warns where these differ from its arguments.
+        train_batch_size=args.train_batch_size,
+        logging_steps=args.logging_steps,
+        eval_steps=args.eval_steps,
+        save_steps=args.save_steps,
     )
     stateful = {
         "TrainerControl": TrainerControl().state(),

@@ -45,7 +45,9 @@ class RunState(TypedDict, total=False):
     loss_sum: float  # This and its count cover the steps since the last log.
     loss_count: int
     samples_without_target: int  # Left out of the passes so far. A run that began without this key computes them.
-    # The training stream
+    sources: dict[str, JsonObject]  # Of a mixture, by name: the tokens so far, and the loss since the last log.
+    # The order of samples
+    data: JsonObject  # How far each source has been read, for a branch.
     stream: StreamPosition
     # SpikeGuardCallback
     recent_norms: list[float]

@@ -37,8 +37,7 @@ def find(request: Request) -> Branch | None:
             record, files = _first_look(request, named)
             models = [named]
         else:
-            record = stored.record
-            files = _held_if_unchanged(named, record)
+            record, files = _held_if_unchanged(named, stored.record)
             models = [stored.folder, *catalog.models(stored.folder)]
         return record, _trained_tokenizer(models) if request.model_options.train_tokenizer_vocab_size else None
 
@@ -76,19 +75,24 @@ def _held(named: Path) -> tuple[BranchRecord, HeldFiles]:
     return record, files
 
 
-def _held_if_unchanged(named: Path, began_with: BranchRecord) -> HeldFiles | None:
-    """A stored branch needs them only if it has to begin again."""
+def _held_if_unchanged(named: Path, began_with: BranchRecord) -> tuple[BranchRecord, HeldFiles | None]:
+    """A stored branch needs the files only if it has to begin again. Its record follows a trunk that has moved."""
     try:
         record, files = _held(named)
     except UserError:
-        return None
+        return began_with, None
     if record["digest"] == began_with["digest"]:
-        return files
+        return {
+            **began_with,
+            "checkpoint": record["checkpoint"],
+            "named": record["named"],
+            "trunk": record["trunk"],
+        }, files
     console.warn(
         f"{named} has other weights than when this branch began from it. The branch goes on as it began; to branch "
         "from the new ones, choose another run_name."
     )
-    return None
+    return began_with, None
 
 
 def _stored_branch(request: Request, named: Path) -> _Stored | None:

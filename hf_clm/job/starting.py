@@ -146,14 +146,7 @@ def _leave_trunk(job: Job, branch: Branch, folder: RunFolder, *, copies: bool) -
     if copies:
         if branch.files is None:
             raise trunk.no_checkpoint(branch.checkpoint)
-        branch_point.write(
-            folder,
-            branch.files,
-            branch.record,
-            identity=job.identity,
-            backend=job.backend,
-            processes=job.recipe.processes,
-        )
+        branch_point.write(folder, branch.files, branch.record, identity=job.identity, backend=job.backend)
     if branch.files is not None:
         branch.files.release()
 

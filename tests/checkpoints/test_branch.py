@@ -108,7 +108,7 @@ def by_hand(model, optimizer, rows, rates, *, batch, clip):
 # From a trunk at the rate 1e-3, every setting of the optimizer changes.
 OTHER_OPTIMIZER = {
     "learning_rate": 4e-3, "adam_beta1": 0.7, "adam_beta2": 0.9, "adam_epsilon": 1e-4, "weight_decay": 0.5,
-    "max_grad_norm": 0.05, "lr_scheduler_type": "linear", "max_steps": 6,
+    "weight_decay_scope": "all", "max_grad_norm": 0.05, "lr_scheduler_type": "linear", "max_steps": 6,
 }  # fmt: skip
 
 
@@ -337,7 +337,7 @@ def test_rotary_positions_may_change_for_a_longer_block(text_settings):
     settings = support.without(text_settings, "num_train_epochs") | {"per_device_train_batch_size": 2}
     train_trunk(settings)
     longer = {"block_size": 128, "config_overrides": "max_position_embeddings=128,rope_theta=50000"}
-    hf_clm.train(settings, **BRANCH, **longer, max_steps=6)
+    hf_clm.train(settings, **BRANCH, **longer, max_steps=6, logging_steps=1)
     assert read("out", "config.json")["rope_parameters"]["rope_theta"] == 50000
     assert logged("out", "train/tokens") == [4 * 64 + 256, 4 * 64 + 512]
 
