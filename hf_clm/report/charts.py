@@ -15,7 +15,8 @@ WIDTH = 2000
 HEIGHT = 1100
 _MOST_MARKED_POINTS = 20
 _MOST_CURVES_WITH_BANDS = 4
-_TAG_WIDTH, _TAG_HEIGHT = 75, 52
+_MOST_NAMED_SPIKES = 5
+_TAG_WIDTH, _TAG_HEIGHT = 120, 52
 
 
 class Mark(NamedTuple):
@@ -49,6 +50,7 @@ class Shapes:
     line: str = ""
     band: str = ""
     spikes: str = ""
+    named_spikes: list[tuple[str, str]] = field(default_factory=list)  # a path, and its step and value in words
     dots: str = ""
     rings: str = ""
     crosses: str = ""
@@ -135,8 +137,13 @@ def _shapes_of_curve(curve: Curve, plane: _Plane, *, with_band: bool) -> Shapes:
     if with_band and np.any(points.highest > points.lowest):
         outline = np.append(points.highest[is_finite], points.lowest[is_finite][::-1])
         shapes.band = plane.line(np.append(steps, steps[::-1]), outline)
-    for index in np.flatnonzero(points.is_spike):
-        shapes.spikes += plane.line([points.steps[index]] * 2, [points.lowest[index], points.highest[index]])
+    tallest_first = sorted(points.spikes, key=lambda spike: -abs(spike.value - points.means[spike.bin]))
+    for number, spike in enumerate(tallest_first):
+        path = plane.line([points.steps[spike.bin], spike.step], [points.means[spike.bin], spike.value])
+        if number < _MOST_NAMED_SPIKES:
+            shapes.named_spikes.append((path, f"{spike.value:.4g} at step {spike.step:.0f}"))
+        else:
+            shapes.spikes += path
     shapes.crosses = _crosses(plane.across(points.not_finite_at))
     if len(steps):
         shapes.end = int(plane.across(steps[-1])), int(plane.down(means[-1]))

@@ -2,6 +2,7 @@
 
 from hf_clm.report import scores
 from hf_clm.report.contents import Table
+from hf_clm.report.files import Series
 from hf_clm.report.records import Run
 from hf_clm.report.status_table import progress
 from hf_clm.report.study import Study
@@ -20,7 +21,7 @@ def ranking(study: Study) -> Table:
     for number, entry in enumerate(study.entries):
         run, score = entry.run, entry.score
         row: list[object] = [run.state, progress(run), console.count(run.tokens) if run.tokens else None]
-        row.append(f"{score.in_brief()} {study.group_letter(entry)}".rstrip() if score else None)
+        row.append(study.score_label(entry))
         if shows_final:
             row += [score.step if score else None, run.latest(study.metric.name)]
         rows.append([*row, *(by_entry[number] for by_entry in labels.values())])
@@ -78,10 +79,18 @@ def losses_by_source(study: Study) -> Table | None:
     header += [f"{name} evaluation loss" for name in evaluation]
     rows = []
     for run in study.runs:
-        tokens = {name: run.latest(f"train/{name}/tokens") or 0 for name in training}
+        tokens = {name: _own_tokens(run, name) for name in training}
         row: list[object] = []
         for name, metric in training.items():
             row += [f"{tokens[name] / sum(tokens.values()):.1%}" if tokens[name] else None, run.latest(metric)]
         rows.append([*row, *(run.latest(metric) for metric in evaluation.values())])
-    remark = "The losses are the last that were logged." + (" A share is of the tokens." if training else "")
+    remark = "The losses are the last that were logged." + (" A share is of the run's own tokens." if training else "")
     return Table(header, rows, remarks=[remark])
+
+
+def _own_tokens(run: Run, source: str) -> float:
+    """A branch's count goes on from its trunk's, so what it added after its first log stands for it."""
+    counts = run.series.get(f"train/{source}/tokens", Series()).values
+    if not counts:
+        return 0
+    return counts[-1] - counts[0] if run.branch_point else counts[-1]

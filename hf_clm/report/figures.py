@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -10,14 +9,13 @@ import numpy as np
 from hf_clm.report import scores
 from hf_clm.report.axes import Axis, linear_axis, log_axis, step_axis
 from hf_clm.report.charts import Curve, Dot, Mark
+from hf_clm.report.drawn_runs import DrawnRun, line_style
 from hf_clm.report.files import Series
-from hf_clm.report.records import Run
 from hf_clm.report.thinning import thinned
 from hf_clm.system.console import plural
 
-COLOURS = 10  # as many as the style sheet has
 _MOST_POINTS = 400  # across a chart
-_MOST_POINTS_AMONG_MANY = 150  # Smoother curves are easier to follow through each other.
+_MOST_POINTS_AMONG_MANY = 100  # Smoother curves are easier to follow through each other.
 _LEAST_POINTS = 20
 _FEW_CURVES = 8
 _LEAST_LOGS_TO_MAGNIFY = 8
@@ -37,12 +35,6 @@ class Figure:
     remarks: list[str] = field(default_factory=list)
 
 
-class DrawnRun(NamedTuple):
-    run: Run
-    mark: Mark
-    trunk: Path | None  # the folder of the drawn run that it branched from
-
-
 class _Line(NamedTuple):
     mark: Mark
     series: Series
@@ -51,12 +43,15 @@ class _Line(NamedTuple):
 
 
 def loss_figures(drawn: Sequence[DrawnRun]) -> Iterator[Figure]:
+    yield from _whole_and_magnified("Training loss", "train/loss", drawn)
+    yield from _whole_and_magnified("Evaluation loss", "eval/loss", drawn)
+
+
+def _whole_and_magnified(title: str, metric: str, drawn: Sequence[DrawnRun]) -> Iterator[Figure]:
     """A loss falls far at first, which hides how the runs differ later. So their ends get a chart too."""
-    branch_steps = [item.run.first_step for item in drawn if item.trunk]
-    for metric, title in (("train/loss", "Training loss"), ("eval/loss", "Evaluation loss")):
-        if lines := _lines_of_runs(drawn, metric):
-            yield _over_steps(title, lines)
-            yield from _magnified(title, lines, first_branch_step=min(branch_steps, default=None))
+    if lines := _lines_of_runs(drawn, metric):
+        yield _over_steps(title, lines)
+        yield from _magnified(title, lines)
 
 
 def source_figures(drawn: Sequence[DrawnRun]) -> Iterator[Figure]:
@@ -66,7 +61,7 @@ def source_figures(drawn: Sequence[DrawnRun]) -> Iterator[Figure]:
         metrics = scores.named_losses(runs, split)
         if len(runs) > 1:
             for name, metric in metrics.items():
-                yield _over_steps(f"{title} {name}", _lines_of_runs(drawn, metric))
+                yield from _whole_and_magnified(f"{title} {name}", metric, drawn)
         elif metrics:
             names = list({**scores.named_losses(runs, "train"), **scores.named_losses(runs, "eval")})
             lines = [_Line(_mark_of_source(name, names), runs[0].series[metrics[name]]) for name in metrics]
@@ -77,12 +72,6 @@ def source_figures(drawn: Sequence[DrawnRun]) -> Iterator[Figure]:
 
 def _mark_of_source(name: str, all_names: list[str]) -> Mark:
     return Mark(line_style(all_names.index(name)), label=name)
-
-
-def line_style(number: int) -> str:
-    """Once the colours are used up, they come again with dashes, and then with dots."""
-    rounds, colour = divmod(number, COLOURS)
-    return f"colour{colour} dash{rounds % 3}"
 
 
 def task_figures(drawn: Sequence[DrawnRun]) -> Iterator[Figure]:
@@ -130,12 +119,12 @@ def _over_steps(title: str, lines: list[_Line], *, from_zero: bool = False, may_
     return Figure(title, x, y, curves=curves, remarks=remarks)
 
 
-def _magnified(title: str, lines: list[_Line], first_branch_step: int | None) -> Iterator[Figure]:
+def _magnified(title: str, lines: list[_Line]) -> Iterator[Figure]:
     """The second half of the steps, or all from shortly before the first branch, on the scale of the better runs."""
     last_step = max(max(line.series.steps) for line in lines)
     first_step = last_step // 2
-    if first_branch_step is not None:
-        first_step = first_branch_step - (last_step - first_branch_step) // 4
+    if branch_steps := [line.branch_step for line in lines if line.trunk]:
+        first_step = min(branch_steps) - (last_step - min(branch_steps)) // 4
     is_short = max(len(line.series.steps) for line in lines) < _LEAST_LOGS_TO_MAGNIFY
     if is_short or first_step <= min(line.branch_step for line in lines):
         return
@@ -159,7 +148,8 @@ def _level(curve: Curve) -> float:
 
 
 def _values_without_spikes(curve: Curve) -> np.ndarray:
-    values = np.where(curve.points.is_spike, _level(curve), curve.points.means)
+    values = curve.points.means.copy()
+    values[[spike.bin for spike in curve.points.spikes]] = _level(curve)
     return np.append(values, curve.leaves_trunk_at[1]) if curve.leaves_trunk_at else values
 
 

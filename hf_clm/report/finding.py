@@ -7,13 +7,14 @@ from pathlib import Path
 from hf_clm.report.files import METRICS, read_object
 from hf_clm.system import sweep_record
 from hf_clm.system.run_files import SCRATCH, STEP_KEY
+from hf_clm.system.types import JsonObject
 
 _HEAD_BYTES = 2**16
 
 
 def is_run(folder: Path) -> bool:
     """A file's name is not enough, since other tools write a run.json or a metrics.jsonl too."""
-    if {"format_version", "identity"} <= read_object(folder / "run.json").keys():
+    if is_run_record(read_object(folder / "run.json")):
         return True
     # An evaluation leaves no run.json, and neither do our callbacks in a stock Trainer.
     if not os.path.isfile(folder / METRICS):
@@ -24,6 +25,10 @@ def is_run(folder: Path) -> bool:
     except OSError:
         return False
     return first_line.startswith(b"{") and STEP_KEY in first_line
+
+
+def is_run_record(content: JsonObject) -> bool:
+    return isinstance(content.get("format_version"), int) and isinstance(content.get("identity"), dict)
 
 
 def folders_below(top: Path) -> Iterator[Path]:

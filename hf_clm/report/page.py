@@ -1,6 +1,5 @@
 """Filling the page's template. Jinja escapes all text from data, settings or a model."""
 
-import dataclasses
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,24 +8,23 @@ import jinja2
 from markupsafe import Markup
 
 from hf_clm.report import comparison, contents, figures
-from hf_clm.report.charts import HEIGHT, WIDTH, Mark, chart
-from hf_clm.report.figures import DrawnRun
-from hf_clm.report.files import read_object
-from hf_clm.report.records import Run, read_run
+from hf_clm.report.charts import HEIGHT, WIDTH, chart
+from hf_clm.report.drawn_runs import drawn_runs
+from hf_clm.report.records import Run
 from hf_clm.report.score_figures import score_figures
-from hf_clm.report.study import Study, read_study
+from hf_clm.report.scores import brief_number
+from hf_clm.report.study import read_study
 from hf_clm.system.console import plural, printable
 
 _MOST_NAMES_IN_TITLE = 3
-_MOST_RUNS_WITHOUT_TAGS = 5  # Among more, a colour is hard to match with the legend, so the rank is written beside it.
 
 
 def render_report(folders: Sequence[Path], *, metric: str | None = None) -> str:
     """The page about these runs, or about the runs below these folders. Nothing is written."""
     study = read_study(folders, metric=metric, all_of_training=True, within_runs=False)
     runs = study.runs
-    marks = _marks(study)
-    drawn = _drawn_runs(study, marks)
+    drawn = drawn_runs(study)
+    marks = [item.mark for item in drawn[: len(runs)]]
     several_runs = len(runs) > 1
     return _template().render(
         title=_title(folders, runs),
@@ -58,44 +56,6 @@ def _title(folders: Sequence[Path], runs: list[Run]) -> str:
     return plural(len(runs), "run")
 
 
-def _marks(study: Study) -> list[Mark]:
-    marks = []
-    for number, entry in enumerate(study.entries):
-        has_tag = entry.rank is not None and len(study.entries) > _MOST_RUNS_WITHOUT_TAGS
-        style = f"run run{number} {figures.line_style(number)}"
-        marks.append(Mark(style, label=entry.run.name, tag=str(entry.rank) if has_tag else ""))
-    return marks
-
-
-def _drawn_runs(study: Study, marks: list[Mark]) -> list[DrawnRun]:
-    """The study's runs, and after them any trunks that it lacks."""
-    drawn = []
-    other_trunks: dict[Path, Run] = {}
-    for run, mark in zip(study.runs, marks, strict=True):
-        trunk = study.trunk_of(run) or _trunk_elsewhere(run, other_trunks)
-        drawn.append(DrawnRun(run, mark, trunk=trunk.folder if trunk else None))
-    last_step = max(run.step for run in study.runs)
-    for trunk in other_trunks.values():
-        series = {metric: series.until(last_step) for metric, series in trunk.series.items()}
-        shared = {metric: series[metric] for run in study.runs for metric in run.series if metric in series}
-        shown = dataclasses.replace(trunk, series={metric: part for metric, part in shared.items() if part.steps})
-        drawn.append(DrawnRun(shown, Mark("run trunk", label=f"{trunk.name}, the trunk"), trunk=None))
-    return drawn
-
-
-def _trunk_elsewhere(run: Run, already_read: dict[Path, Run]) -> Run | None:
-    """It is looked for where it was, and beside the branch, in case both were moved."""
-    point = run.branch_point
-    if point is None or point.trunk_id is None:
-        return None
-    for folder in (point.trunk, run.folder.resolve().parent / point.trunk.name):
-        if read_object(folder / "run.json").get("tracker_id") == point.trunk_id:
-            if folder not in already_read:
-                already_read[folder] = read_run(folder, folder.name)
-            return already_read[folder]
-    return None
-
-
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("hf_clm", "report"),
@@ -107,6 +67,7 @@ def _template() -> jinja2.Template:
         keep_trailing_newline=True,
     )
     environment.filters["cell"] = _cell
+    environment.filters["aligned_cell"] = _aligned_cell
     environment.globals.update(chart=chart, WIDTH=WIDTH, HEIGHT=HEIGHT)
     return environment.get_template("page.html.jinja")
 
@@ -130,6 +91,11 @@ def _cell(value: object) -> str:
     if abs(value) >= 1000 or value.is_integer():
         return f"{value:,.0f}"
     return f"{value:.4f}".rstrip("0").rstrip(".")
+
+
+def _aligned_cell(value: object) -> str:
+    """With its trailing zeros, for a column whose numbers are compared."""
+    return brief_number(value) if isinstance(value, float) else _cell(value)
 
 
 def _by_run(runs: list[Run], content_of: Callable[[Run], object]) -> list[tuple[str, object]]:

@@ -8,12 +8,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hf_clm.checkpoints import catalog
+from hf_clm.errors import UserError
 from hf_clm.report.files import METRICS, Series, read_object, read_series
+from hf_clm.report.finding import is_run_record
 from hf_clm.report.states import CAN_GO_ON, State, state_of
 from hf_clm.system.metric_names import STEP
 from hf_clm.system.run_files import CHECKPOINT, TRAINER_STATE
 from hf_clm.system.types import JsonObject
 
+_NEWEST_KNOWN_FORMAT = 1  # of run.json
 _LOGS_FOR_SPEED = 20
 
 
@@ -94,14 +97,15 @@ class Run:
 
 def read_run(folder: Path, name: str, *, all_of_training: bool = True) -> Run:
     """Without `all_of_training`, the series under `train/` hold only the recent logs."""
-    record = read_object(folder / "run.json")
+    record = _read_record(folder)
     state = state_of(folder, record) if "status" in record else State.NOT_RECORDED
     if state == State.KILLED:  # It may have ended in order between the two looks.
-        record = read_object(folder / "run.json") or record
+        record = _read_record(folder) or record
         state = state_of(folder, record)
     settings = read_object(folder / "args.json")
-    defaults = settings.pop("_defaults", {})
+    defaults = settings.pop("_defaults", None) or {}
     settings.pop("_format_version", None)
+    ledger = read_object(folder / "ledger.json")
     series = read_series(folder / METRICS, all_of_training=all_of_training)
     run = Run(
         name=name,
@@ -111,11 +115,11 @@ def read_run(folder: Path, name: str, *, all_of_training: bool = True) -> Run:
         step=int(series[STEP].steps[-1]) if series else 0,
         steps=record.get("identity", {}).get("steps"),
         settings=settings,
-        given_keys=settings.keys() - defaults.keys(),
+        given_keys=settings.keys() - defaults,
         identity=record.get("identity", {}),
         tracker_id=record.get("tracker_id"),
         branch_point=_branch_point(record),
-        ledger=read_object(folder / "ledger.json"),
+        ledger={split: account for split, account in ledger.items() if isinstance(account, dict)},
         series=series,
     )
     run.step = max(run.step, run.first_step)
@@ -126,6 +130,16 @@ def read_run(folder: Path, name: str, *, all_of_training: bool = True) -> Run:
     elif settings.get("do_train") is False:
         run.state = State.EVALUATION_ONLY
     return run
+
+
+def _read_record(folder: Path) -> JsonObject:
+    """run.json, unless it is another tool's."""
+    record = read_object(folder / "run.json")
+    if not is_run_record(record):
+        return {}
+    if record["format_version"] > _NEWEST_KNOWN_FORMAT:
+        raise UserError(f"it was written by a newer hf-clm (format {record['format_version']}). Upgrade hf-clm.")
+    return record
 
 
 def _branch_point(record: JsonObject) -> BranchPoint | None:

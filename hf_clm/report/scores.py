@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from pathlib import PurePath
 from typing import NamedTuple
 
 from hf_clm.errors import UserError, suggestion
@@ -27,9 +28,10 @@ class Score(NamedTuple):
     value: float
     step: int
 
-    def in_brief(self) -> str:
-        is_moderate = self.value == 0 or 0.001 <= abs(self.value) < 10_000
-        return f"{self.value:.4f}" if is_moderate else f"{self.value:.3g}"
+
+def brief_number(value: float) -> str:
+    is_moderate = value == 0 or 0.001 <= abs(value) < 10_000
+    return f"{value:.4f}" if is_moderate else f"{value:.3g}"
 
 
 def is_score(metric: str) -> bool:
@@ -132,6 +134,7 @@ def conditions(run: Run, metric: Metric) -> JsonObject:
     set_name = owner.removeprefix("eval").removeprefix("/")
     sources = run.ledger.get("eval", {}).get("sources", [])
     scored = [source for source in sources if not set_name or source.get("name") == set_name]
-    found["evaluation data"] = [[source.get("path"), source.get("documents")] for source in scored]
+    # Runs that were started in different folders spell the same file's path differently.
+    found["evaluation data"] = [[PurePath(source["path"]).name, source.get("documents")] for source in scored]
     found["number of tokens scored"] = run.latest(f"{owner}/tokens") if "tokenizer" in found else None
     return found

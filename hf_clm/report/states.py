@@ -20,6 +20,7 @@ class State(StrEnum):
     EVALUATION_ONLY = "evaluation only"
     NOT_FINISHED = "not finished"  # on a disk without locks, where it may be running or killed
     NOT_RECORDED = "not recorded"  # the logs of a Trainer that the user's own program ran
+    UNREADABLE = "unreadable"
 
 
 CAN_GO_ON = (State.RUNNING, State.PAUSED, State.KILLED, State.NOT_FINISHED)

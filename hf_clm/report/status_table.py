@@ -10,7 +10,7 @@ from typing import NamedTuple
 from hf_clm.report.differences import was_chosen
 from hf_clm.report.records import Run
 from hf_clm.report.states import State
-from hf_clm.report.study import Entry, Study
+from hf_clm.report.study import Study
 from hf_clm.system import console
 
 _WIDTH_WITHOUT_A_TERMINAL = 120
@@ -83,7 +83,7 @@ def _figure_columns(study: Study) -> list[_Column]:
         _Column("step", [progress(run) for run in runs], flush_right=True),
         _Column("tokens/s", speeds, flush_right=True),
         _Column("left", times, flush_right=True),
-        _Column("score", [_score(study, entry) for entry in study.entries], flush_right=True),
+        _Column("score", [study.score_label(entry) or _NOTHING for entry in study.entries], flush_right=True),
     ]
     return [column for column in columns if set(column.cells) != {_NOTHING}]
 
@@ -94,12 +94,6 @@ def progress(run: Run) -> str:
     if run.state == State.FINISHED:
         return f"{run.step:,}"
     return f"{run.step:,}/{run.steps:,}"
-
-
-def _score(study: Study, entry: Entry) -> str:
-    if entry.score is None:
-        return _NOTHING
-    return f"{entry.score.in_brief()} {study.group_letter(entry)}".rstrip()
 
 
 def _census(runs: Sequence[Run]) -> str:

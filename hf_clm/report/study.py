@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from hf_clm.errors import UserError
+from hf_clm.errors import UserError, first_line
 from hf_clm.report import differences, scores
 from hf_clm.report.finding import folders_below, is_run
 from hf_clm.report.records import Run, read_run
@@ -71,13 +71,13 @@ class Study:
         scored = [entry for entry in self.entries if entry.score]
         if not scored:
             return [f"No run has a finite {name} yet."]
-        if len(self.entries) == 1:
-            return []
-        direction = "highest" if self.metric.greater_is_better else "lowest"
         if scores.is_score(name):
-            remarks = [f"Ranked by each run's {direction} {name}."]
+            meaning = f"{'highest' if self.metric.greater_is_better else 'lowest'} {name}"
         else:
-            remarks = [f"Ranked by each run's last {name}, which is noisy and is not of held-out data."]
+            meaning = f"last {name}, which is noisy and is not of held-out data"
+        if len(self.entries) == 1:
+            return [f"The score is the run's {meaning}."]
+        remarks = [f"Ranked by each run's {meaning}."]
         if any(entry.run.state in CAN_GO_ON for entry in scored):
             remarks[0] += " An unfinished run has its score so far."
         if any(entry.run.state in _GIVEN_UP for entry in scored):
@@ -87,12 +87,15 @@ class Study:
             remarks.append(f"Scores with different letters are not comparable. The runs differ in: {differing}.")
         return remarks
 
-    def group_letter(self, entry: Entry) -> str:
-        """What marks a score, where not all are comparable."""
-        if not self.unequal_conditions or entry.group is None:
-            return ""
-        rounds, letter = divmod(entry.group - 1, 26)
-        return f"({chr(ord('a') + letter)}{rounds or ''})"
+    def score_label(self, entry: Entry) -> str | None:
+        """With its group's letter, where not all scores are comparable."""
+        if entry.score is None or entry.group is None:
+            return None
+        label = scores.brief_number(entry.score.value)
+        if self.unequal_conditions:
+            rounds, letter = divmod(entry.group - 1, 26)
+            label += f" ({chr(ord('a') + letter)}{rounds or ''})"
+        return label
 
 
 def read_study(
@@ -175,8 +178,8 @@ def _read(folder: Path, name: str, trial: Trial | None, *, all_of_training: bool
     else:
         try:
             run = read_run(folder, name, all_of_training=all_of_training)
-        except OSError as error:  # One run that cannot be read must not hide the others.
-            run = Run(name, folder, State.NOT_RECORDED, cause=f"cannot read {error.filename}: {error.strerror}")
+        except (OSError, UserError) as error:  # One run that cannot be read must not hide the others.
+            run = Run(name, folder, State.UNREADABLE, cause=first_line(error))
     if trial is not None:
         _add_verdict_of_sweep(run, trial)
     return run

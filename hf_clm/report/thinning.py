@@ -1,12 +1,18 @@
 """Reducing a long curve to the points that a chart can show, without losing its spikes."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
-_NEIGHBOURS = 7  # on each side: the bins that show how much the curve usually varies around here
-_SPIKE_FACTOR = 4  # times that variation
+_SPIKE_FACTOR = 6  # times the usual change from one log to the next
+_ROUNDING = 1e-9  # The mean of equal values can differ from them by this share.
+
+
+class Spike(NamedTuple):
+    bin: int
+    step: float
+    value: float
 
 
 @dataclass
@@ -17,7 +23,7 @@ class Thinned:
     means: np.ndarray  # NaN where a bin has no finite value
     lowest: np.ndarray
     highest: np.ndarray
-    is_spike: np.ndarray
+    spikes: list[Spike]  # the values that the means would hide, upwards or downwards
     not_finite_at: np.ndarray  # a step of each bin that has such a value
 
 
@@ -31,15 +37,23 @@ def thinned(steps: np.ndarray, values: np.ndarray, most_points: int) -> Thinned:
     lowest = np.fmin.reduceat(values, starts)
     highest = np.fmax.reduceat(values, starts)
 
-    spreads = np.nan_to_num(highest - lowest)
-    around = sliding_window_view(np.pad(spreads, _NEIGHBOURS, mode="reflect"), 2 * _NEIGHBOURS + 1)
-    # The upper quartile, since bins of one point, which have no spread, may lie among those of two.
-    usual_spreads = np.quantile(around, 0.75, axis=1)
+    # On a slope a bin's ends lie far from its mean too, but not beyond the means on both sides of it.
+    padded = np.pad(means, 1, mode="edge")
+    nearby = np.stack([padded[:-2], means, padded[2:]])
+    margin = _SPIKE_FACTOR * _usual_change(values) + _ROUNDING * np.abs(means)
+    spikes = []
+    for stands_out, find in (
+        (highest - np.fmax.reduce(nearby) > margin, np.nanargmax),
+        (np.fmin.reduce(nearby) - lowest > margin, np.nanargmin),
+    ):
+        for number in np.flatnonzero(stands_out):
+            index = starts[number] + find(values[starts[number] :][: sizes[number]])
+            spikes.append(Spike(bin=int(number), step=steps[index], value=values[index]))
     return Thinned(
-        steps=middles,
-        means=means,
-        lowest=lowest,
-        highest=highest,
-        is_spike=spreads / _SPIKE_FACTOR > usual_spreads,
-        not_finite_at=middles[counts < sizes],
+        steps=middles, means=means, lowest=lowest, highest=highest, spikes=spikes, not_finite_at=middles[counts < sizes]
     )
+
+
+def _usual_change(values: np.ndarray) -> float:
+    changes = np.abs(np.diff(values[np.isfinite(values)]))
+    return float(np.median(changes)) if len(changes) else 0.0
