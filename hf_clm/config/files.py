@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
+from typing import Self, cast
 
 import yaml
 
@@ -29,17 +30,46 @@ _KEYS_OF_PLAIN_TEXT = ("prompt_format", "chat_template_kwargs", "add_tokens", "e
 _HIDDEN_INTERPOLATION = "\uf8fe{"
 
 
-def read_mapping(path: Path, overrides: Mapping[str, Json] | None = None) -> JsonObject:
-    """The file's keys and values. In YAML, `${key}` sees `overrides` before the file's own value."""
-    text = read_text(path)
-    if not text.strip():
-        raise UserError(f"{path} is empty. Put the settings in it, or give them as flags.")
-    try:
-        if _is_json(path, text):
-            return parse_json(text, str(path))
-        return _parse_yaml(text, path, overrides or {})
-    except RecursionError:
-        raise UserError(f"{path} is nested too deeply to be a settings file.") from None
+@dataclass(frozen=True)
+class SettingsFile:
+    """A file as it was when it was read. A sweep comes back to it for hours, during which it may be edited."""
+
+    path: Path
+    text: str
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        text = read_text(path)
+        if not text.strip():
+            raise UserError(f"{path} is empty. Put the settings in it, or give them as flags.")
+        return cls(path, text)
+
+    def mapping(
+        self, overrides: Mapping[str, Json] | None = None, is_wanted: Callable[[str], bool] = lambda key: True
+    ) -> JsonObject:
+        """The wanted keys and their values. In YAML, `${key}` sees `overrides` before the file's own value."""
+        try:
+            if _is_json(self.path, self.text):
+                return {key: value for key, value in parse_json(self.text, str(self.path)).items() if is_wanted(key)}
+            return _parse_yaml(self, overrides or {}, is_wanted)
+        except RecursionError:
+            raise UserError(f"{self.path} is nested too deeply to be a settings file.") from None
+
+    def key_lines(self, from_line: int = 1) -> dict[str, int]:
+        """The line on which each key first stands, for error messages."""
+        lines: dict[str, int] = {}
+        for number, line in enumerate(self.text.split("\n")[from_line - 1 :], start=from_line):
+            for key in _KEY.findall(line):
+                lines.setdefault(key, number)
+        return lines
+
+    def interpolated_keys(self) -> set[str]:
+        """Keys that others refer to as `${key}`. They need not be settings themselves."""
+        return set(_INTERPOLATION.findall(_with_plain_text_hidden(self.text)))
+
+
+def read_mapping(path: Path) -> JsonObject:
+    return SettingsFile.read(path).mapping()
 
 
 def mapping_of(given: Mapping[str, Json], key: str) -> JsonObject:
@@ -71,20 +101,6 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}: not valid {encoding.upper()}. Save the file as UTF-8.") from None
-
-
-def key_lines(path: Path) -> dict[str, int]:
-    """The line on which each key first stands, for error messages."""
-    lines: dict[str, int] = {}
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
-        for key in _KEY.findall(line):
-            lines.setdefault(key, number)
-    return lines
-
-
-def interpolated_keys(path: Path) -> set[str]:
-    """Keys that others refer to as `${key}`. They need not be settings themselves."""
-    return set(_INTERPOLATION.findall(_with_plain_text_hidden(read_text(path))))
 
 
 def _with_plain_text_hidden(text: str) -> str:
@@ -163,17 +179,21 @@ def _duplicate_key_error(key: str, text: str, label: str) -> UserError:
     return UserError(f"{where}: duplicate key {key!r}. Keep one of the two.")
 
 
-def _parse_yaml(text: str, path: Path, overrides: Mapping[str, Json]) -> JsonObject:
+def _parse_yaml(file: SettingsFile, overrides: Mapping[str, Json], is_wanted: Callable[[str], bool]) -> JsonObject:
     from omegaconf import DictConfig, OmegaConf
     from omegaconf.errors import OmegaConfBaseException
 
+    path, text = file.path, file.text
     try:
         if not isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
             raise UserError(f"{path} must hold `key: value` lines. To train on this file, pass it as --train_file.")
         config = cast(DictConfig, OmegaConf.create(_with_plain_text_hidden(text)))
-        keys_in_file = list(config)
-        for key in interpolated_keys(path) & set(overrides):
-            config[key] = _without_interpolation(overrides[key])
+        wanted_keys = [key for key in config if is_wanted(str(key))]
+        interpolated = file.interpolated_keys()
+        for key in set(config) - {*wanted_keys, *interpolated}:
+            del config[key]  # It may refer to a key that only a trial of a sweep has.
+        for name in interpolated & set(overrides):
+            config[name] = _without_interpolation(overrides[name])
         resolved: Json = OmegaConf.to_container(config, resolve=True, throw_on_missing=False)
     except yaml.MarkedYAMLError as error:
         where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
@@ -182,7 +202,7 @@ def _parse_yaml(text: str, path: Path, overrides: Mapping[str, Json]) -> JsonObj
         full_key = getattr(error, "full_key", None)
         where = f", key {full_key}" if full_key else ""
         raise UserError(f"{path}{where}: {first_line(error)}. Fix or remove it.") from None
-    return {str(key): _with_plain_text_restored(resolved[key]) for key in keys_in_file}
+    return {str(key): _with_plain_text_restored(resolved[key]) for key in wanted_keys}
 
 
 def _without_interpolation(value: Json) -> Json:

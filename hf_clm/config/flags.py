@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
 
+from hf_clm.config import wandb_agent
 from hf_clm.config.files import JSON_SUFFIXES, YAML_SUFFIXES
 
 _FLAG_START = re.compile(r"--?[A-Za-z_]")  # A negative number is no flag.
@@ -27,6 +28,7 @@ class Flag(NamedTuple):
 @dataclass
 class CommandLine:
     file: Path | None = None
+    agents_file: Path | None = None  # the parameters from `wandb agent`, which count as flags
     names_file_as_trl_does: bool = False
     flags: list[Flag] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
@@ -44,6 +46,9 @@ def split(
     words = deque(argv)
     while words:
         word = words.popleft()
+        if wandb_agent.is_parameter_file(word):
+            line.agents_file = Path(word)
+            continue
         if not _is_flag(word):
             files.append(word)
             continue
@@ -60,7 +65,8 @@ def split(
             line.problems.append("--config needs a settings file.")
             continue
 
-        name = name.replace("-", "_")
+        option, dot, entry = name.partition(".")  # The name of a mixture's source may have a dash.
+        name = option.replace("-", "_") + dot + entry
         kind = kind_of(name)
         if equals_sign:
             values = [attached_value]

@@ -3,12 +3,15 @@
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
-from hf_clm.config import args_file, files, launch, old_names, trl_options, values
+from hf_clm.config import args_file, entries, files, launch, old_names, overrides, trl_options, values
+from hf_clm.config.files import SettingsFile
 from hf_clm.config.flags import Kind
 from hf_clm.config.option import Option
 from hf_clm.config.registry import SECRETS, all_options
-from hf_clm.errors import suggestion
+from hf_clm.config.sweep_options import SWEEP_OPTIONS, is_sweep_key
+from hf_clm.errors import UserError, suggestion
 from hf_clm.system.types import Json, JsonObject
 
 # Options that several keys can fill, entry by entry.
@@ -25,6 +28,12 @@ _OPTIONS_OF_TRAINERS_LOOP = (
 _STILL_TO_BE_GIVEN = "???"  # OmegaConf's mark
 
 
+class Entry(NamedTuple):
+    key: str  # such as config_overrides.n_layer
+    value: Json
+    origin: str
+
+
 class Layer:
     """Within a layer, a setting may have only one value. A "key" is spelled as the user did, and a "name" is ours."""
 
@@ -32,6 +41,9 @@ class Layer:
         self.uses_trainers_loop = uses_trainers_loop
         self.values: JsonObject = {}
         self.origins: dict[str, str] = {}
+        self.entries: list[Entry] = []  # They change an option's value, in whichever layer that was given.
+        # Of a sweep's trial, as the user spelled them. They count as keys of the file, which may refer to them.
+        self.swept: JsonObject | None = None
         self.problems: list[str] = []
         self.rejected: set[str] = set()  # the names whose values are among the problems
         self.organization: str | None = None
@@ -39,14 +51,20 @@ class Layer:
         self._renaming_notices: list[str] = []
         self._idle_keys_by_reason: dict[str, list[str]] = {}
 
-    def add_file(self, config: Path | Mapping[str, Json], top: "Layer") -> None:
+    def add_file(self, config: Path | SettingsFile | Mapping[str, Json], top: "Layer") -> None:
         """`top` is the layer over this one. A `${key}` in the file sees its values."""
         if isinstance(config, Path):
-            label = str(config)
+            config = SettingsFile.read(config)
+        if isinstance(config, SettingsFile):
+            label = str(config.path)
+            lines = config.key_lines()
+            if top.swept is None:  # This comes first, since the other keys may lack what the sweep gives them.
+                for key in config.mapping(top.values, is_wanted=is_sweep_key):
+                    raise _not_a_sweep(key, origin=f"{label}, line {lines[key]}" if key in lines else label)
             by_legacy_key = {old: top.values[new] for old, new in old_names.LEGACY.items() if new in top.values}
-            mapping = files.read_mapping(config, top.values | by_legacy_key)
-            lines = files.key_lines(config)
-            interpolated = files.interpolated_keys(config)
+            seen = (top.swept or {}) | top.values | by_legacy_key
+            mapping = config.mapping(seen, is_wanted=lambda key: not is_sweep_key(key))
+            interpolated = config.interpolated_keys()
         else:
             label = "config"
             mapping = dict(config)
@@ -57,11 +75,11 @@ class Layer:
             origin = f"{label}, line {lines[key]}" if key in lines else label
             is_only_a_variable = key in interpolated and kind_of_key(key) == "unknown"
             if isinstance(value, str) and value == _STILL_TO_BE_GIVEN:
-                if _translated(key) not in top.values:
+                if _translated(key) not in top.values and key not in (top.swept or {}):
                     self.problems.append(f"{origin}: {key} has no value yet. Fill it in, or pass --{key}.")
             elif not is_only_a_variable:
                 self.add(key, value, origin)
-        self._add_legacy_defaults(mapping)
+        self._add_legacy_defaults(mapping | (top.swept or {}))
 
     def _add_legacy_defaults(self, mapping: JsonObject) -> None:
         for legacy_key, defaults in old_names.LEGACY_DEFAULTS.items():
@@ -72,6 +90,8 @@ class Layer:
 
     def add(self, key: str, value: Json, origin: str) -> None:
         """`origin` is the flag, "argument", or the place in a file."""
+        if is_sweep_key(key):
+            raise _not_a_sweep(key, origin)
         if key == old_names.ORGANIZATION:
             self.organization = value
             if value:
@@ -86,10 +106,14 @@ class Layer:
 
         name, _, entry = _translated(key).partition(".")
         if name not in all_options():
-            hint = suggestion(key, [*all_options(), *old_names.RENAMED]) or " `hf-clm train --help` lists the keys."
+            known = [*all_options(), *old_names.RENAMED, *SWEEP_OPTIONS]
+            hint = suggestion(key.partition(".")[0], known) or " `hf-clm train --help` lists the keys."
             self._add_problem(f"unknown key {origin if _is_flag(origin) else repr(key)}.{hint}", origin)
             return
         option = all_options()[name]
+        if "." in key:
+            self._add_entry(option, Entry(f"{name}.{entry}", value, origin))
+            return
         renamed = old_names.RENAMED.get(key)
         try:
             value = self._typed(key, value, option)
@@ -116,6 +140,25 @@ class Layer:
         for reason, keys in self._idle_keys_by_reason.items():
             notices.append(f"{' and '.join(keys)} {'has' if len(keys) == 1 else 'have'} no effect: {reason}.")
         return notices
+
+    def _add_entry(self, option: Option, entry: Entry) -> None:
+        if dict not in values.base_types(option) and option.name not in entries.LISTS_OF_MAPPINGS:
+            problem = f"{entry.key} names an entry, but {option.name} takes {values.describe(option)}."
+            self._add_problem(f"{problem} Give its whole value.", entry.origin)
+        elif _is_flag(entry.origin) and isinstance(entry.value, str):
+            self.entries.append(entry._replace(value=overrides.literal(values.as_json_if_python(entry.value))))
+        else:
+            self.entries.append(entry)
+
+    def set_entries_in(self, given: JsonObject, origins: dict[str, str]) -> None:
+        for entry in self.entries:
+            name = entry.key.partition(".")[0]
+            try:
+                given[name] = values.convert(all_options()[name], entries.with_entry(given, entry.key, entry.value))
+            except UserError as error:
+                self._add_problem(str(error), entry.origin)
+            else:
+                origins[name] = entry.origin
 
     def _check_launchers_key(self, key: str, value: Json, origin: str) -> None:
         as_launched = {"nproc_per_node": launch.world_size(), "num_processes": launch.world_size()}
@@ -194,6 +237,8 @@ def kind_of_key(key: str) -> Kind:
     option = all_options().get(_translated(key).partition(".")[0])
     if option is None:
         return "unknown"
+    if "." in key:
+        return "value"
     renamed = old_names.RENAMED.get(key)
     if renamed and renamed.type:
         option = dataclasses.replace(option, type=renamed.type)
@@ -203,9 +248,18 @@ def kind_of_key(key: str) -> Kind:
     return "list" if list in allowed_types else "value"
 
 
+def _not_a_sweep(key: str, origin: str) -> UserError:
+    place = "" if _is_flag(origin) or origin == "argument" else f"{origin}: "
+    return UserError(
+        f"{place}{key} belongs to a sweep of many runs, and this command takes one run. "
+        "Use `hf-clm sweep`, with --check to only validate it, or remove the key."
+    )
+
+
 def _translated(key: str) -> str:
-    """The option's name, or `option.entry` for an old key that became an entry of a mapping."""
-    return old_names.RENAMED[key].new if key in old_names.RENAMED else key
+    """The option's name, or `option.entry`, as for an old key that became an entry of a mapping."""
+    name, dot, entry = key.partition(".")
+    return old_names.RENAMED[name].new + dot + entry if name in old_names.RENAMED else key
 
 
 def _translated_value(key: str, value: Json, renamed: old_names.Renamed) -> Json:

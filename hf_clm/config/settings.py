@@ -4,10 +4,22 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hf_clm.config import accelerate_launch, batch, deepspeed_file, files, flags, old_names, overrides, rules, values
+from hf_clm.config import (
+    accelerate_launch,
+    batch,
+    deepspeed_file,
+    flags,
+    old_names,
+    overrides,
+    rules,
+    values,
+    wandb_agent,
+)
 from hf_clm.config.arguments import ArgumentsWithEvalPacking, DataArguments, ModelArguments
+from hf_clm.config.files import SettingsFile, read_mapping
 from hf_clm.config.layer import MERGED_MAPPINGS, Layer, kind_of_key
 from hf_clm.config.registry import all_options
+from hf_clm.config.sweep_options import is_sweep_key
 from hf_clm.config.training import ClmTrainingArguments
 from hf_clm.config.trl_meanings import Translation
 from hf_clm.config.trl_options import COUNTERPARTS, ONLY_IN_TRL
@@ -70,16 +82,21 @@ class Settings:
 
 def from_command_line(argv: Sequence[str], defaults: Mapping[str, Json] | None = None) -> Settings:
     """`defaults` stand in for a settings file, where a command takes none."""
-    line = flags.split(argv, kind_of_key, _is_settings_file)
+    line = flags.split(argv, kind_of_key, is_settings_file)
     if defaults is not None and line.file is not None:
         line.problems.append(f"{line.file} is one argument too many. Write a setting as --key value.")
     top = Layer()
+    if line.agents_file:
+        for key, value in read_mapping(line.agents_file).items():
+            top.add(key, value, origin=wandb_agent.ORIGIN)
     for flag in line.flags:
         top.add(flag.name, flag.value, origin=f"--{flag.name}")
     if defaults is not None:
-        return _load(defaults, top, problems=line.problems, only_scores=defaults.get("do_train") is False)
-    settings = _load(line.file, top, problems=line.problems)
+        return load(defaults, top, problems=line.problems, only_scores=defaults.get("do_train") is False)
+    settings = load(line.file, top, problems=line.problems)
     settings.written_for_trl |= line.names_file_as_trl_does
+    for name, value in wandb_agent.settings_for_trial(settings.given).items():
+        settings.give(name, value, origin=wandb_agent.ORIGIN)
     return settings
 
 
@@ -99,11 +116,11 @@ def from_python(
     top = Layer(uses_trainers_loop=uses_trainers_loop)
     for name, value in keys.items():
         top.add(name, value, origin="argument")
-    return _load(config, top, objects=objects)
+    return load(config, top, objects=objects)
 
 
-def _load(
-    config: Path | Mapping[str, Json] | None,
+def load(
+    config: Path | SettingsFile | Mapping[str, Json] | None,
     top: Layer,
     *,
     problems: Sequence[str] = (),
@@ -135,10 +152,13 @@ def _load(
 
 
 def _merged(bottom: Layer, top: Layer) -> Settings:
+    bottom.set_entries_in(bottom.values, bottom.origins)
     given = bottom.values | top.values
+    origins = bottom.origins | top.origins
     for name in ("config_overrides", *MERGED_MAPPINGS):
         if isinstance(bottom.values.get(name), dict) and isinstance(top.values.get(name), dict):
             given[name] = bottom.values[name] | top.values[name]
+    top.set_entries_in(given, origins)
     # A flag beats the file also where the two say the same thing under different keys.
     for one, other in _ALTERNATIVES:
         if one in top.values and other not in top.values:
@@ -146,7 +166,7 @@ def _merged(bottom: Layer, top: Layer) -> Settings:
         if other in top.values and one not in top.values:
             given.pop(one, None)
     given = {name: value for name, value in given.items() if value is not None or name in _KEYS_WHERE_NULL_IS_A_VALUE}
-    settings = Settings(given, origins=bottom.origins | top.origins)
+    settings = Settings(given, origins=origins)
 
     if organization := top.organization or bottom.organization:
         repository = given.get("hub_model_id") or Path(given.get("output_dir", "model")).name
@@ -184,21 +204,21 @@ def _add_deepspeed_files_values(settings: Settings) -> list[str]:
     return problems
 
 
-def _is_settings_file(path: Path, list_key: str) -> bool:
+def is_settings_file(path: Path, list_key: str) -> bool:
     """For a file at the end of a flag's list. Data may be JSON or YAML too, so after data the file's keys decide."""
     if old_names.LEGACY.get(list_key, list_key) not in ("train_file", "validation_file"):
         return True
     try:
-        return _are_mostly_settings(files.read_mapping(path))
+        return _are_mostly_settings(read_mapping(path))
     except UserError:
         pass  # These are rows of data, or settings with a mistake that deserves its own message.
     try:
-        keys = files.key_lines(path)
+        keys = SettingsFile.read(path).key_lines()
     except UserError:
         return False
     return bool(keys) and _are_mostly_settings(keys)
 
 
 def _are_mostly_settings(keys: Mapping[str, object]) -> bool:
-    known = [key for key in keys if kind_of_key(key) != "unknown"]
+    known = [key for key in keys if kind_of_key(key) != "unknown" or is_sweep_key(key)]
     return not keys or len(known) > len(keys) / 2

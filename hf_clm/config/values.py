@@ -1,5 +1,6 @@
 """Giving a value from a file or a flag the type that its option declares."""
 
+import ast
 import json
 import math
 import os
@@ -35,6 +36,7 @@ _SHORT_MAPPINGS = ("columns", "chat_template_kwargs", "model_init_kwargs", "data
 # The entries of these hold names and the user's own text, where "1.10" is no number.
 _MAPPINGS_KEPT_AS_GIVEN = ("columns", "chat_template_kwargs", "env")
 _BETWEEN_PAIRS = re.compile(r",(?=\s*[\w.-]+\s*=)")
+_PYTHON_START = re.compile(r"[\[{]+'")
 _INTEGER = re.compile(r"-?\d+")
 _FLOAT = re.compile(r"-?\d+\.\d+([eE][-+]?\d+)?|-?\d+[eE][-+]?\d+")
 _LONGEST_VALUE_SHOWN = 80  # characters
@@ -110,6 +112,8 @@ def convert(option: Option, value: object) -> Json:
                 return spelling
         if value in _NONE_WORDS and types.NoneType in allowed_types:
             return None
+        if list in allowed_types or dict in allowed_types:
+            value = as_json_if_python(value)
         if option.name in _SHORT_MAPPINGS:
             value = _parsed_as_short_mapping(value, holds_names=option.name == "columns")
         elif option.name == "add_tokens" and not value.lstrip().startswith('["'):
@@ -141,6 +145,16 @@ def _as_in_a_file(value: object) -> object:
     if isinstance(value, tuple):
         return list(value)
     return value
+
+
+def as_json_if_python(text: str) -> str:
+    """`wandb agent` passes a list or a mapping as Python prints it, such as ['q_proj', 'v_proj']."""
+    if not _PYTHON_START.match(text):
+        return text
+    try:
+        return json.dumps(ast.literal_eval(text))
+    except (ValueError, SyntaxError, TypeError):
+        return text
 
 
 def _parsed_if_json(text: str, may_be_text: bool) -> object:
