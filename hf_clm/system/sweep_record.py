@@ -11,6 +11,7 @@ from hf_clm.system import disk
 from hf_clm.system.types import JsonObject
 
 FILE = "_hf-clm-sweep.json"
+BEST_SETTINGS = "best.json"
 FORMAT_VERSION = 1
 
 
@@ -21,6 +22,7 @@ class Trial:
     # A started trial is running, or was stopped and will go on.
     state: Literal["waiting", "started", "finished", "pruned", "failed"] = "waiting"
     error: str | None = None  # why it failed, in one line
+    failed_with: str | None = None  # the digest of the settings at that time; with others, it is tried again
 
     @property
     def has_ended(self) -> bool:
@@ -34,7 +36,6 @@ class SweepRecord:
     keys: list[str]  # all that have been swept here
     log_keys: list[str] = field(default_factory=list)  # those that are drawn on a logarithmic scale
     trials: list[Trial] = field(default_factory=list)
-    base: JsonObject = field(default_factory=dict)  # the settings that the trials share, without any secret
     best_digests: list[str] = field(default_factory=list)  # of each file of best settings that the sweep has written
 
 
@@ -55,6 +56,20 @@ def read(folder: Path) -> SweepRecord | None:
             "Restore it from a copy, or choose another output_dir."
         ) from None
     raise UserError(f"{folder} was written by a newer hf-clm (format {version}). Upgrade hf-clm.")
+
+
+def holds_own_best_settings(folder: Path, record: SweepRecord) -> bool:
+    """Whether the file is there, and as the sweep wrote it."""
+    path = folder / BEST_SETTINGS
+    return path.is_file() and disk.digest_of(path.read_text("utf-8", errors="replace")) in record.best_digests
+
+
+def wrote(path: Path) -> bool:
+    """Whether this is a sweep's record or its best settings, which a folder of data must not pass off as data."""
+    if path.name != BEST_SETTINGS:
+        return path.name == FILE
+    record = read(path.parent)
+    return record is not None and holds_own_best_settings(path.parent, record)
 
 
 def write(folder: Path, record: SweepRecord) -> None:
