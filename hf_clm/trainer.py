@@ -39,10 +39,13 @@ from hf_clm.data.collator import ClmCollator, Collate
 from hf_clm.data.sampling.loader import StepLoader
 from hf_clm.data.sampling.workload import EvaluationRows, Rows, describe_workload
 from hf_clm.errors import UserError
-from hf_clm.evaluation import for_trainer
+from hf_clm.evaluation import best_metric, for_trainer
 from hf_clm.evaluation.evaluator import Evaluator
 from hf_clm.evaluation.step_loss import TUNED, Count, StepLoss
-from hf_clm.model.anatomy import language_model
+from hf_clm.evaluation.tasks import fitting
+from hf_clm.evaluation.tasks.scorer import TaskScorer
+from hf_clm.evaluation.tasks.tasks import Tasks, load_tasks
+from hf_clm.model.anatomy import language_model, vocabulary_size
 from hf_clm.model.model_init import first_model
 from hf_clm.model.origin import ModelOrigin, remember_origin
 from hf_clm.optim import embedding_rate, muon, stand_in
@@ -75,6 +78,7 @@ class ClmTrainer(Trainer):
         callbacks: Sequence[TrainerCallback | type[TrainerCallback]] | None = None,
         facts: RunFacts | None = None,
         model_init: Callable[..., nn.Module] | None = None,
+        tasks: Tasks | None = None,
         **options: Any,
     ) -> None:
         self.args = ClmTrainingArguments.of(args)
@@ -82,7 +86,11 @@ class ClmTrainer(Trainer):
         self.recipe = Recipe.of(self.args)
         if args is not None and args is not self.args:
             announce_our_defaults(self.args, self.recipe)
+        self.tasks = tasks or load_tasks(self.args, self.recipe)
+        best_metric.settle(self.args, self.tasks)
         model = first_model(model, model_init, self.args, optimizers=options.get("optimizers"))
+        if self.tasks and tasks is None:  # A job has checked its own.
+            fitting.check(self.tasks, processing_class, language_model(model).config, vocabulary_size(model))
         facts = facts or RunFacts()
         self.origin = facts.origin or ModelOrigin.of(model)
         self.workload = describe_workload(train_dataset, eval_dataset, self.recipe, known=facts.workload)
@@ -102,11 +110,14 @@ class ClmTrainer(Trainer):
             workload=self.workload,
             step_loss=self.step_loss,
             saver=self.saver,
-            evaluates=eval_dataset is not None and not self.recipe.evaluation_declined,
+            evaluates=(eval_dataset is not None or self.tasks is not None) and not self.recipe.evaluation_declined,
         )
         options.update(train_dataset=train_dataset, eval_dataset=eval_dataset, processing_class=processing_class)
+        if self.tasks and eval_dataset is None:
+            options["eval_dataset"] = {}  # Trainer's constructor refuses an eval_strategy without one.
         with self.backend.building_accelerator():
             super().__init__(model, self.args, cast(DataCollator, data_collator or ClmCollator()), **options)
+        self.eval_dataset = eval_dataset  # type: ignore[assignment]
         self.backend.adjust_accelerator(self.accelerator)
         self.callback_handler = Callbacks.replacing(self.callback_handler)
         self.model_init = model_init
@@ -129,6 +140,11 @@ class ClmTrainer(Trainer):
         self.evaluator = Evaluator(
             self.tuning.objective, self.args, self.recipe, backend=self.backend, tokenizer=tokenizer
         )
+        self.task_scorer = None
+        if self.tasks:
+            self.task_scorer = TaskScorer(
+                self.tasks, model, self.args, self.recipe, backend=self.backend, tokenizer=tokenizer
+            )
 
     def _extensions(self) -> Extensions:
         """As they are now. A user may add one after the constructor."""
@@ -192,7 +208,9 @@ class ClmTrainer(Trainer):
             optimizer = inner_optimizer(optimizer or self.optimizer)
             self.lr_scheduler = schedule.onecycle(self.args, self.recipe, optimizer, num_training_steps)
             self._created_lr_scheduler = True  # so that the next train() makes a new one
-        return super().create_scheduler(num_training_steps, optimizer)
+        scheduler = super().create_scheduler(num_training_steps, optimizer)
+        around_training.before_state_loads(self)
+        return scheduler
 
     # The order of samples
 
@@ -222,6 +240,8 @@ class ClmTrainer(Trainer):
     # The loss
 
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, Count]:
+        if self.control.should_training_stop:  # as this start began; Trainer would look only after a step
+            return [], None
         micro_batches = list(itertools.islice(epoch_iterator, num_batches))
         return micro_batches, self.step_loss.count(self, micro_batches)
 
@@ -247,16 +267,22 @@ class ClmTrainer(Trainer):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> dict[str, float]:
-        dataset = for_trainer.chosen_dataset(self, eval_dataset, self.workload)
-        scores = for_trainer.scores(
-            self,
-            self.evaluator,
-            dataset,
-            collate=self._collator(),
-            extensions=self._extensions(),
-            ignore_keys=ignore_keys,
-            prefix=metric_key_prefix,
-        )
+        """Tasks are scored unless the caller asks for a particular data set."""
+        for_trainer.use_averaged_weights(self)
+        task_scorer = self.task_scorer if eval_dataset is None else None
+        scores = {}
+        if self.eval_dataset is not None or task_scorer is None:
+            scores = for_trainer.scores(
+                self,
+                self.evaluator,
+                for_trainer.chosen_dataset(self, eval_dataset, self.workload),
+                collate=self._collator(),
+                extensions=self._extensions(),
+                ignore_keys=ignore_keys,
+                prefix=metric_key_prefix,
+            )
+        if task_scorer:
+            scores |= task_scorer(metric_key_prefix)
         self.log(scores)
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, scores)
         return scores

@@ -6,9 +6,9 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from hf_clm.callbacks.events import Event
 from hf_clm.system import console
-from hf_clm.system.metric_names import public_names
+from hf_clm.system.metric_names import EXAMPLES, public_names
 
-_UNSHOWN = ("tokens", "runtime", "samples_per_second", "steps_per_second", "model_preparation_time")
+_UNSHOWN = ("tokens", "runtime", "samples_per_second", "steps_per_second", "model_preparation_time", EXAMPLES)
 _NOT_FINITE = "not finite"
 
 

@@ -6,6 +6,7 @@ from transformers import TrainerCallback
 from transformers.trainer_utils import SaveStrategy
 
 from hf_clm.callbacks.checkpoint_timing import CheckpointTimingCallback
+from hf_clm.callbacks.early_stopping import PatienceCallback
 from hf_clm.callbacks.epoch_export import EpochExportCallback
 from hf_clm.callbacks.eval_logging import EvalLoggingCallback
 from hf_clm.callbacks.eval_timing import EvalTimingCallback
@@ -19,7 +20,7 @@ from hf_clm.callbacks.spike_guard import SpikeGuardCallback
 from hf_clm.callbacks.stop_signal import StopSignalCallback
 from hf_clm.callbacks.throughput import ThroughputCallback
 from hf_clm.callbacks.training_loss import TrainingLossCallback
-from hf_clm.callbacks.user_callbacks import allow_early_stopping
+from hf_clm.callbacks.user_callbacks import allow_early_stopping, check_patience
 from hf_clm.callbacks.wandb_logging import WandbLoggingCallback
 from hf_clm.checkpoints.facts import RunFacts
 from hf_clm.checkpoints.saver import Saver
@@ -44,6 +45,7 @@ def standard_callbacks(
     """Ours, and then the user's. A user's callback of one of our classes takes the place of ours."""
     given = [callback() if isinstance(callback, type) else callback for callback in users_callbacks]
     allow_early_stopping(given, args=args, recipe=recipe, workload=workload, evaluates=evaluates)
+    check_patience(args, recipe, workload, evaluates=evaluates)
 
     ours: list[TrainerCallback] = []
     if args.profile_steps:
@@ -53,6 +55,8 @@ def standard_callbacks(
     # These decide what follows a step.
     if evaluates:
         ours.append(EvalTimingCallback(each_epoch=recipe.evaluates_each_epoch))
+    if args.early_stopping_patience is not None:
+        ours.append(PatienceCallback(args))
     ours.append(CheckpointTimingCallback(saver, minutes=args.save_minutes, enabled=recipe.saves_automatically))
     has_checkpoints = recipe.saves_automatically or args.save_strategy != SaveStrategy.NO
     ours.append(StopSignalCallback(args.max_minutes, started=facts.started, save=has_checkpoints))

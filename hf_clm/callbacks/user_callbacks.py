@@ -1,6 +1,7 @@
 """What users' callbacks need from us: evaluations that early stopping can count, and their state back on resume."""
 
 import inspect
+import math
 from collections.abc import Sequence
 
 from transformers import EarlyStoppingCallback, IntervalStrategy, TrainerCallback, TrainerState
@@ -11,6 +12,7 @@ from hf_clm.config.recipe import Recipe
 from hf_clm.config.training import ClmTrainingArguments
 from hf_clm.data.sampling.workload import Workload
 from hf_clm.errors import UserError
+from hf_clm.system import console
 from hf_clm.system.types import JsonObject
 
 
@@ -39,6 +41,30 @@ def allow_early_stopping(
     if args.metric_for_best_model is None:
         args.metric_for_best_model = "loss"
         args.greater_is_better = False
+
+
+def check_patience(args: ClmTrainingArguments, recipe: Recipe, workload: Workload, *, evaluates: bool) -> None:
+    """early_stopping_patience needs evaluations during the run."""
+    if args.early_stopping_patience is None or not workload.steps:
+        return
+    if not evaluates:
+        raise UserError(
+            "early_stopping_patience needs evaluations, and this run has none. "
+            "Give a validation_file or eval_tasks and leave evaluation on, or remove it."
+        )
+    if args.eval_strategy == IntervalStrategy.STEPS:
+        steps = args.eval_steps or args.logging_steps
+        interval = math.ceil(steps * workload.steps) if 0 < steps < 1 else steps
+    elif workload.order and (recipe.evaluates_each_epoch or args.eval_strategy == IntervalStrategy.EPOCH):
+        interval = workload.order.steps_per_epoch
+    else:
+        raise UserError("early_stopping_patience cannot stop a run that evaluates only at its end. Set eval_steps.")
+    # The first evaluation only sets the score to beat.
+    if (args.early_stopping_patience + 1) * interval >= workload.steps:
+        console.note(
+            f"early_stopping_patience {args.early_stopping_patience} cannot run out in {workload.steps:,} steps with "
+            f"an evaluation every {interval:,.0f}. Lower it, or eval_steps."
+        )
 
 
 def restore_states(callbacks: Sequence[TrainerCallback], state: TrainerState) -> None:

@@ -33,6 +33,12 @@ def chosen_dataset(trainer: Trainer, given: EvaluationRows | str | None, workloa
     return workload.all_rows_of(dataset)
 
 
+def use_averaged_weights(trainer: Trainer) -> None:
+    """A schedule-free optimizer trains on other weights than those to evaluate."""
+    if switch := getattr(trainer.optimizer, "eval", None):
+        switch()
+
+
 def scores(
     trainer: Trainer,
     evaluator: Evaluator,
@@ -44,8 +50,6 @@ def scores(
     prefix: str,
 ) -> dict[str, float]:
     """With a loss of the user's, "loss" is that one. The perplexity and the other scores remain the model's own."""
-    if use_averaged_weights := getattr(trainer.optimizer, "eval", None):  # of a schedule-free optimizer
-        use_averaged_weights()
 
     def after_batch() -> None:
         trainer.control = trainer.callback_handler.on_prediction_step(trainer.args, trainer.state, trainer.control)

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Mapping
 
-from hf_clm.checkpoints import hub
+from hf_clm.checkpoints import early_stop, hub
 from hf_clm.checkpoints.state import final_scores
 from hf_clm.errors import RunError, first_line
 from hf_clm.job.job import Job
@@ -14,6 +14,7 @@ from hf_clm.trainer import ClmTrainer
 
 def pause(job: Job, records: RunRecords, trainer: ClmTrainer, cause: str) -> None:
     records.on_writing_ranks(lambda: records.write_ledger(trainer))
+    records.on_writing_ranks(lambda: records.folder.update(status="paused", cause=cause))
     step = trainer.state.global_step
     if job.recipe.saves_automatically:
         outlook = f"Saved {records.folder.path / f'checkpoint-{step}'}. Run the same command to continue."
@@ -26,7 +27,8 @@ def pause(job: Job, records: RunRecords, trainer: ClmTrainer, cause: str) -> Non
 
 def finish(job: Job, records: RunRecords, trainer: ClmTrainer, training_results: Mapping[str, float]) -> None:
     # A callback may have ended the run before its last evaluation was due.
-    if trainer.eval_dataset is not None and not final_scores(trainer.args, trainer.state):
+    evaluates = trainer.eval_dataset is not None or trainer.tasks is not None
+    if evaluates and not final_scores(trainer.args, trainer.state):
         with contextlib.closing(trainer), ranks.keeping_pace(job.args.ddp_timeout):
             trainer.evaluate()
     scores = {key: value for key, value in final_scores(trainer.args, trainer.state).items() if key != "step"}
@@ -37,7 +39,8 @@ def finish(job: Job, records: RunRecords, trainer: ClmTrainer, training_results:
         records.write_trainer_state(trainer.state)
         records.write_ledger(trainer)
         repository = trainer.hub_model_id if trainer.args.push_to_hub else None
-        records.folder.update(status="finished", to_do={"push_to": repository})
+        cause = early_stop.cause(trainer.args, trainer.state)
+        records.folder.update(status="finished", cause=cause, to_do={"push_to": repository})
 
     with ranks.keeping_pace(job.args.ddp_timeout):
         trainer.save_model(_internal_call=True)

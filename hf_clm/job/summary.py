@@ -7,11 +7,12 @@ from pathlib import Path
 from transformers import TrainerState, TrainingArguments
 
 from hf_clm.callbacks.eval_logging import number
-from hf_clm.checkpoints import best, manifests
+from hf_clm.checkpoints import best, early_stop, manifests
 from hf_clm.checkpoints.final_model import step_of_final_model
 from hf_clm.checkpoints.state import evaluations, run_state
+from hf_clm.evaluation.tasks.tasks import Tasks
 from hf_clm.system.console import count, duration, plural
-from hf_clm.system.metric_names import STEP, public_name, public_names
+from hf_clm.system.metric_names import STEP, public_name, public_names, tasks_in
 from hf_clm.system.types import JsonObject
 from hf_clm.trainer import ClmTrainer
 
@@ -21,8 +22,11 @@ def summary_rows(trainer: ClmTrainer, seconds: float) -> Iterator[tuple[str, str
     folder = Path(str(args.output_dir))
     final_step = step_of_final_model(state, args.load_best_model_at_end)
     omitted_steps = trainer.facts.omitted_steps
+    cause = early_stop.cause(args, state)
 
-    yield "Trained", f"{_length(state)}; this start took {duration(seconds)}"
+    yield "Trained", f"{_length(state, is_stopped_early=cause is not None)}; this start took {duration(seconds)}"
+    if cause:
+        yield "Stopped early", f"{cause}; a higher early_stopping_patience continues the run"
     if training_loss := _training_loss(state, omitted_steps):
         yield "Training loss", training_loss
     if skipped_steps := run_state(state).get("skipped_steps"):
@@ -32,6 +36,7 @@ def summary_rows(trainer: ClmTrainer, seconds: float) -> Iterator[tuple[str, str
     if omitted_steps:
         yield "Omitted", f"the data of {plural(len(omitted_steps), 'step')}, listed in ledger.json"
     yield from _evaluation_loss_rows(state, final_step)
+    yield from _task_rows(trainer.tasks, state, final_step)
     yield from _best_rows(args, state, final_step)
     if final_step == state.global_step:
         yield "Model", str(folder)
@@ -41,10 +46,12 @@ def summary_rows(trainer: ClmTrainer, seconds: float) -> Iterator[tuple[str, str
         yield "Report", str(folder / "report.html")
 
 
-def _length(state: TrainerState) -> str:
+def _length(state: TrainerState, *, is_stopped_early: bool) -> str:
     steps = plural(state.global_step, "step")
     if state.global_step < state.max_steps:
-        steps = f"{state.global_step:,} of {state.max_steps:,} steps, when a callback ended the run"
+        steps = f"{state.global_step:,} of {state.max_steps:,} steps"
+        if not is_stopped_early:
+            steps += ", when a callback ended the run"
     return f"{steps}, {count(run_state(state).get('tokens', 0))} tokens"
 
 
@@ -72,15 +79,29 @@ def _evaluation_loss_rows(state: TrainerState, final_step: int) -> Iterator[tupl
         return
     final = logs[-1]
     for key in final:
-        if not key.endswith("/loss"):
-            continue
-        first = next(log for log in logs if key in log)
-        text = _value_and_step(final, key)
-        if first[STEP] != final[STEP]:
-            text = f"{_value_and_step(first, key)} → {text}"
-        if first[key] is not None and (final[key] is None or final[key] > first[key]):
-            text += "  (worse)"
-        yield key, text
+        if key.endswith("/loss") and key.split("/")[1] not in tasks_in(final):
+            yield key, _first_and_final(logs, key, higher_is_better=False)
+
+
+def _task_rows(tasks: Tasks | None, state: TrainerState, final_step: int) -> Iterator[tuple[str, str]]:
+    logs = [_under_public_names(entry) for entry in evaluations(state) if entry["step"] <= final_step]
+    if not tasks or not logs:
+        return
+    for score, higher_is_better in tasks.higher_is_better.items():
+        if f"eval/{score}" in logs[-1]:
+            yield f"eval/{score}", _first_and_final(logs, f"eval/{score}", higher_is_better=higher_is_better)
+
+
+def _first_and_final(logs: list[JsonObject], key: str, *, higher_is_better: bool | None) -> str:
+    first = next(log for log in logs if key in log)
+    final = logs[-1]
+    text = _value_and_step(final, key)
+    if first[STEP] != final[STEP]:
+        text = f"{_value_and_step(first, key)} → {text}"
+    if first[key] is None or higher_is_better is None:
+        return text
+    is_worse = final[key] is None or (final[key] < first[key] if higher_is_better else final[key] > first[key])
+    return f"{text}  (worse)" if is_worse else text
 
 
 def _under_public_names(entry: dict[str, float]) -> JsonObject:

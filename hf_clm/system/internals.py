@@ -1,4 +1,4 @@
-"""Every use of something private in torch, transformers, accelerate or DeepSpeed, but for Trainer's own methods.
+"""Every use of something private in torch, transformers, accelerate, DeepSpeed or lm_eval, but for Trainer's methods.
 
 Those stand together in trainer.py. tests/system/test_internals.py fails when one of them moves.
 """
@@ -6,7 +6,8 @@ Those stand together in trainer.py. tests/system/test_internals.py fails when on
 import copy
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -18,6 +19,7 @@ from hf_clm.system.attributes import replaced
 if TYPE_CHECKING:
     from accelerate import Accelerator
     from datasets import IterableDataset
+    from lm_eval.tasks._index import Entry
     from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, TrainingArguments
     from transformers.trainer_pt_utils import AcceleratorConfig
 
@@ -352,3 +354,45 @@ def left_unprepared(model: nn.Module, accelerator: "Accelerator") -> Iterator[No
             accelerator.unwrap_model(model, keep_fp32_wrapper=False)
             vars(model).pop("_is_accelerate_prepared", None)
             accelerator._models.remove(model)
+
+
+def without_accelerates_autocast(model: nn.Module) -> AbstractContextManager[None]:
+    """Under mixed precision, accelerate replaces the forward of a model that it prepares."""
+    own_forward = vars(model).get("_original_forward")
+    return nullcontext() if own_forward is None else replaced(model, forward=own_forward)
+
+
+# lm_eval
+
+
+def task_file_entry(file: Path) -> "Entry | None":
+    """The file as a TaskManager's index holds it, unless it defines no task or group. None of its code is run.
+
+    A TaskManager reads only whole trees of folders, and skips a faulty file without a word.
+    """
+    from lm_eval.tasks._index import TaskIndex
+    from lm_eval.tasks._yaml_loader import load_yaml
+
+    config = load_yaml(file, resolve_func=False)
+    name = config.get("group") or config.get("task")
+    if not isinstance(name, str):
+        return None
+    index: dict[str, Entry] = {}
+    TaskIndex.process_cfg(config, file, index)
+    return index[name]
+
+
+@contextmanager
+def without_lm_evals_progress_bars() -> Iterator[None]:
+    """It has no switch for most of them."""
+    from lm_eval.api import model, task
+    from lm_eval.models import huggingface
+    from tqdm import tqdm
+
+    def silent_bar(*arguments: Any, **options: Any) -> tqdm:
+        return tqdm(*arguments, **{**options, "disable": True})
+
+    with ExitStack() as stack:
+        for module in (model, task, huggingface):
+            stack.enter_context(replaced(module, tqdm=silent_bar))
+        yield

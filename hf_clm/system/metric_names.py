@@ -1,12 +1,13 @@
 """The names under which metrics reach metrics.jsonl and wandb."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from hf_clm.system.disk import finite_or_null
 from hf_clm.system.types import JsonObject
 
 STEP = "optimizer_step"
+EXAMPLES = "examples"  # Each task logs how many it has scored, which also tells it from an evaluation set.
 _LOSS_OF_NAMED_SET = re.compile(r"eval_(.+)_loss")
 
 
@@ -22,13 +23,28 @@ def public_names(logs: Mapping[str, object], step: int) -> JsonObject:
             # Trainer's figure counts the time spent evaluating and saving, so it never replaces ours.
             record.setdefault("train/tokens_per_second", value)
         elif key not in ("step", "train_runtime"):
-            record[_renamed(key, set_names)] = value
+            record[_renamed(key, set_names, logs)] = value
     return finite_or_null(record)
 
 
 def public_name(key: str, logs: Mapping[str, object]) -> str:
     """The name that `public_names` gives to one key of `logs`."""
-    return _renamed(key, _evaluation_set_names(logs))
+    return _renamed(key, _evaluation_set_names(logs), logs)
+
+
+def tasks_in(names: Iterable[str]) -> list[str]:
+    """The tasks and groups that have scores among these public names."""
+    counts = [name for name in names if name.startswith("eval/") and name.endswith(f"/{EXAMPLES}")]
+    return [name.removeprefix("eval/").removesuffix(f"/{EXAMPLES}") for name in counts if name.count("/") > 1]
+
+
+def public_name_of_setting(setting: str | None, names: Iterable[str]) -> str | None:
+    """Which of these public names metric_for_best_model means, in any of its spellings."""
+    wanted = (setting or "loss").replace("/", "_")
+    for name in names:
+        if name.startswith("eval/") and name.replace("/", "_") in (wanted, f"eval_{wanted}"):
+            return name
+    return None
 
 
 def _evaluation_set_names(logs: Mapping[str, object]) -> list[str]:
@@ -36,16 +52,22 @@ def _evaluation_set_names(logs: Mapping[str, object]) -> list[str]:
     names = []
     for key in logs:
         match = _LOSS_OF_NAMED_SET.fullmatch(key)
-        if match:
+        if match and not _is_of_a_task(key, logs):
             names.append(match.group(1))
     return sorted(names, key=len, reverse=True)
 
 
-def _renamed(key: str, set_names: Sequence[str]) -> str:
+def _is_of_a_task(key: str, logs: Mapping[str, object]) -> bool:
+    """Trainer's name for a task's score is eval_TASK/METRIC."""
+    start, slash, _metric = key.partition("/")
+    return bool(slash) and f"{start}/{EXAMPLES}" in logs
+
+
+def _renamed(key: str, set_names: Sequence[str], logs: Mapping[str, object]) -> str:
     if not key.startswith("eval_"):
         return "train/" + key.removeprefix("train_")
     metric = key.removeprefix("eval_")
     for name in set_names:
-        if metric.startswith(f"{name}_"):
+        if metric.startswith(f"{name}_") and not _is_of_a_task(key, logs):
             return f"eval/{name}/" + metric.removeprefix(f"{name}_")
     return f"eval/{metric}"

@@ -1,0 +1,44 @@
+"""Ending a run whose score has stopped improving."""
+
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from hf_clm.checkpoints import early_stop
+from hf_clm.checkpoints.state import evaluated_now, run_state
+from hf_clm.config.training import ClmTrainingArguments
+
+
+class PatienceCallback(TrainerCallback):
+    """Acts on early_stopping_patience and early_stopping_threshold."""
+
+    def __init__(self, args: ClmTrainingArguments) -> None:
+        self.args = args
+        self._is_training = False
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
+        """The checkpoint may be the one that the run ended with, and the patience may have been changed since."""
+        self._is_training = True
+        run_state(state).pop("stopped_early_at", None)
+        self._stop_if_due(state, control)
+
+    def on_evaluate(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
+        if self._is_training:
+            self._stop_if_due(state, control)
+
+    def on_epoch_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
+        """Trainer ends the epoch after a stop, and under the epoch strategy it would evaluate once more."""
+        if "stopped_early_at" in run_state(state) and evaluated_now(state):
+            control.should_evaluate = False
+
+    def close(self) -> None:
+        self._is_training = False
+
+    def _stop_if_due(self, state: TrainerState, control: TrainerControl) -> None:
+        if state.global_step < state.max_steps and early_stop.is_out_of_patience(self.args, state):
+            run_state(state)["stopped_early_at"] = state.global_step
+            control.should_training_stop = True

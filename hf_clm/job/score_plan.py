@@ -1,0 +1,24 @@
+"""The plan's rows for tasks and early stopping."""
+
+from collections.abc import Iterator
+
+from hf_clm.checkpoints import best
+from hf_clm.job.job import Job
+from hf_clm.system.console import plural
+
+_TASKS_SHOWN = 6
+
+
+def rows(job: Job) -> Iterator[tuple[str, str]]:
+    args, tasks = job.args, job.request.tasks
+    if tasks:
+        lines = [f"{name}: {plural(count, 'example')}" for name, count in tasks.examples.items()]
+        if len(lines) > _TASKS_SHOWN:  # Groups come last.
+            lines = [*lines[-_TASKS_SHOWN:], f"and {len(lines) - _TASKS_SHOWN:,} more"]
+        yield "Tasks", "\n".join(lines)
+    if args.early_stopping_patience is not None:
+        metric = best.metric_name(args).replace("eval_", "eval/", 1)
+        change = "higher" if args.greater_is_better else "lower"
+        margin = f", by more than {args.early_stopping_threshold:g}" if args.early_stopping_threshold else ""
+        evaluations = plural(args.early_stopping_patience, "evaluation")
+        yield "Early stopping", f"after {evaluations} in a row without a {change} {metric}{margin}"
