@@ -2,7 +2,7 @@
 
 from transformers import IntervalStrategy, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from hf_clm.checkpoints.state import evaluated_now, finished_epoch
+from hf_clm.checkpoints.state import evaluated_now, finished_epoch, steps_of_trunk
 
 
 class EvalTimingCallback(TrainerCallback):
@@ -14,7 +14,7 @@ class EvalTimingCallback(TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
     ) -> None:
-        if state.global_step > 0:
+        if state.global_step > steps_of_trunk(state):
             was_due = _is_due_by_trainers_strategy(args, state) or self._is_due(args, state)
             args.eval_on_start = was_due and not evaluated_now(state)
 

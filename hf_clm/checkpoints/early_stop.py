@@ -7,7 +7,7 @@ from transformers import TrainerState
 
 from hf_clm.checkpoints import best, catalog
 from hf_clm.checkpoints.run_folder import RunFolder
-from hf_clm.checkpoints.state import evaluations, run_state
+from hf_clm.checkpoints.state import evaluations, run_state, steps_of_trunk
 from hf_clm.config.training import ClmTrainingArguments
 from hf_clm.system import console
 from hf_clm.system.console import plural
@@ -24,7 +24,8 @@ def _evaluations_without_improvement(args: ClmTrainingArguments, state: TrainerS
     """As transformers' EarlyStoppingCallback counts: a gain below the threshold is none, yet it sets a new best."""
     metric = best.metric_name(args)
     # Trainer does not take a score from before the first step for the best one.
-    scores = {entry["step"]: entry[metric] for entry in evaluations(state) if metric in entry and entry["step"] > 0}
+    logs = [entry for entry in evaluations(state) if entry["step"] > steps_of_trunk(state)]
+    scores = {entry["step"]: entry[metric] for entry in logs if metric in entry}
     sign = 1 if args.metric_for_best_model and args.greater_is_better else -1
     highest = -math.inf
     count = 0

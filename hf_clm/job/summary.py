@@ -9,7 +9,7 @@ from transformers import TrainerState, TrainingArguments
 from hf_clm.callbacks.eval_logging import number
 from hf_clm.checkpoints import best, early_stop, manifests
 from hf_clm.checkpoints.final_model import step_of_final_model
-from hf_clm.checkpoints.state import evaluations, run_state
+from hf_clm.checkpoints.state import evaluations, run_state, steps_of_trunk
 from hf_clm.evaluation.tasks.tasks import Tasks
 from hf_clm.system.console import count, duration, plural
 from hf_clm.system.metric_names import STEP, public_name, public_names, tasks_in
@@ -52,7 +52,10 @@ def _length(state: TrainerState, *, is_stopped_early: bool) -> str:
         steps = f"{state.global_step:,} of {state.max_steps:,} steps"
         if not is_stopped_early:
             steps += ", when a callback ended the run"
-    return f"{steps}, {count(run_state(state).get('tokens', 0))} tokens"
+    length = f"{steps}, {count(run_state(state).get('tokens', 0))} tokens"
+    if steps_of_trunk(state):
+        length += f", counting the trunk's {plural(steps_of_trunk(state), 'step')}"
+    return length
 
 
 def _training_loss(state: TrainerState, omitted_steps: list[int]) -> str | None:
