@@ -38,15 +38,6 @@ def tasks_in(names: Iterable[str]) -> list[str]:
     return [name.removeprefix("eval/").removesuffix(f"/{EXAMPLES}") for name in counts if name.count("/") > 1]
 
 
-def public_name_of_setting(setting: str | None, names: Iterable[str]) -> str | None:
-    """Which of these public names metric_for_best_model means, in any of its spellings."""
-    wanted = (setting or "loss").replace("/", "_")
-    for name in names:
-        if name.startswith("eval/") and name.replace("/", "_") in (wanted, f"eval_{wanted}"):
-            return name
-    return None
-
-
 def _evaluation_set_names(logs: Mapping[str, object]) -> list[str]:
     """The longest comes first, so that a metric of the set `code_long` is not taken for one of `code`."""
     names = []
