@@ -7,6 +7,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from hf_clm.callbacks.events import Event, add_to_log
 from hf_clm.checkpoints.state import run_state
+from hf_clm.data.sampling.loader import StepLoader
 from hf_clm.evaluation.step_loss import StepLoss
 
 
@@ -14,7 +15,7 @@ class TrainingLossCallback(TrainerCallback):
     """Logs the mean over the tokens since the last log, where Trainer would log the mean over the steps.
 
     A loss that the user computes is logged as Trainer logs it. In both cases an omitted step, which has no data and so
-    a loss of 0, is left out of the mean.
+    a loss of 0, is left out of the mean. A mixture also logs the loss and the tokens of each source.
     """
 
     def __init__(self, step_loss: StepLoss, omitted_steps: Collection[int]) -> None:
@@ -28,19 +29,23 @@ class TrainingLossCallback(TrainerCallback):
     ) -> None:
         self.began_after = state.global_step
         self.last_logged = state.global_step
-        self.step_loss.begin(state)
+        loader = kwargs.get("train_dataloader")
+        self.step_loss.begin(state, source_names=loader.source_names if isinstance(loader, StepLoader) else ())
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object) -> None:
         logs = Event(kwargs).logs
         corrected = {}
         # A user's step may log a "loss" of its own, before the step is counted.
         if "loss" in logs and state.global_step > self.last_logged:
+            self.step_loss.add_up(state)
             if self.step_loss.extensions.training_loss:
                 corrected["loss"] = self._over_steps_with_data(logs["loss"], self.last_logged, state.global_step)
             elif self._had_data_without_target(state):  # Their mean is not defined, and NaN would look like divergence.
                 del logs["loss"], state.log_history[-1]["loss"]
             else:
                 corrected["loss"] = self.step_loss.take_mean(state)
+            if self.step_loss.by_source:
+                corrected |= self.step_loss.by_source.take_figures(run_state(state))
             self.last_logged = state.global_step
         if "train_loss" in logs:  # the mean over this whole start, which Trainer logs when it ends
             corrected["train_loss"] = self._over_steps_with_data(

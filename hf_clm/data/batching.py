@@ -61,6 +61,11 @@ def model_columns(model: nn.Module) -> list[str]:
     return [*inspect.signature(language_model(model).forward).parameters, "position_ids", "labels"]
 
 
+def place_in_loop(workload: Workload, args: TrainingArguments, step: int) -> tuple[int, int] | None:
+    """The epochs done after a step, and the micro-batches done of the next. None where Trainer's division is right."""
+    return None
+
+
 def step_loader(
     dataset: Rows | None,
     collate: Collate,

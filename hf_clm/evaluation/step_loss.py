@@ -4,8 +4,10 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import Trainer, TrainerState
@@ -15,11 +17,12 @@ from hf_clm.checkpoints.state import run_state
 from hf_clm.config.extensions import Extensions
 from hf_clm.data.collator import Batch, Collated, Filler, empty_batch, only_rows, rows_with_target
 from hf_clm.data.reading.rows import IGNORED
+from hf_clm.evaluation.source_loss import SourceLoss
 from hf_clm.model.anatomy import flops_per_token, language_model
 from hf_clm.speed.layout import LaidOutBatch, count_tokens
 from hf_clm.speed.objective import Objective
 from hf_clm.speed.speed_up import Tuning
-from hf_clm.system import ranks
+from hf_clm.system import console, ranks
 from hf_clm.system.attributes import replaced
 
 # The one key of the inputs that our training_step hands to our compute_loss. No override ever sees it.
@@ -32,6 +35,7 @@ Count: TypeAlias = Tensor | int | None
 class TunedBatch:
     laid_out: LaidOutBatch
     collated_length: int
+    sources_of_targets: np.ndarray | None = None
 
 
 class StepLoss:
@@ -40,6 +44,7 @@ class StepLoss:
     tuning: Tuning
     objective: Objective
     extensions: Extensions
+    by_source: SourceLoss | None = None  # Only a mixture has it.
     _share_has_target = False  # Of the step that was counted last.
 
     def use(self, tuning: Tuning, extensions: Extensions, length: int) -> None:
@@ -51,7 +56,7 @@ class StepLoss:
         # This rank's loss since `add_up`. It stays on the device, so that no step waits for it.
         self.loss_on_device = torch.zeros((), dtype=objective.device.sum_dtype, device=objective.device.place)
 
-    def begin(self, trainer_state: TrainerState) -> None:
+    def begin(self, trainer_state: TrainerState, source_names: Sequence[str]) -> None:
         """Checkpoints hold the sums, so a log after a resume covers the same steps as it would have."""
         state = run_state(trainer_state)
         state.setdefault("tokens", 0)
@@ -62,6 +67,12 @@ class StepLoss:
             state.setdefault("samples_without_target", 0)
         self.loss_on_device.zero_()
 
+        self.by_source = SourceLoss(source_names, self.objective.device) if source_names else None
+        if self.by_source:
+            self.by_source.begin(state, trainer_state.global_step)
+            if self.extensions.loss:
+                console.note(f"there is no loss by source, since {self.extensions.loss} gives one loss for a batch.")
+
     def count(self, trainer: Trainer, micro_batches: Sequence[Batch]) -> Count:
         """Count a step's tokens. Returns the number to divide its loss by."""
         tokens_here = predicted_here = left_out_here = 0
@@ -69,6 +80,8 @@ class StepLoss:
         for batch in micro_batches:
             if isinstance(batch, Filler):
                 continue
+            if self.by_source:
+                self.by_source.count_tokens(batch)
             count = count_tokens(batch)
             # A stored run also keeps the count that it began with, which can mistake a document for padding.
             known_tokens = batch.tokens if isinstance(batch, Collated) and "samples_without_target" in state else None
@@ -105,6 +118,7 @@ class StepLoss:
                 yield dict(inputs)
             return
         collated_length = inputs["input_ids"].shape[1]
+        collated = inputs
         if isinstance(inputs, Filler):
             inputs = {**inputs, "labels": torch.full_like(inputs["input_ids"], IGNORED)}
         elif (is_computed := self._rows_to_compute(trainer, inputs)) is not None:
@@ -116,9 +130,12 @@ class StepLoss:
                 yield {TUNED: None}
                 return
         laid_out = self.objective.arrange(inputs)
+        sources = None
+        if self.by_source and laid_out.predicted:
+            sources = self.by_source.sources_of_targets(collated, laid_out)
         # Otherwise Trainer would divide by the accumulation too, for a model that takes no num_items_in_batch.
         with self.objective.active(laid_out.maskless), replaced(trainer, loss_is_scaled_for_ga=True):
-            yield {TUNED: TunedBatch(laid_out, collated_length)}
+            yield {TUNED: TunedBatch(laid_out, collated_length, sources_of_targets=sources)}
 
     def _rows_to_compute(self, trainer: Trainer, batch: Batch) -> Tensor | None:
         """Whether each row has a target, or None where all are computed."""
@@ -143,7 +160,10 @@ class StepLoss:
             return torch.zeros((), device=self.objective.device.place, requires_grad=True)
         if trainer.neftune_noise_alpha:
             self._scale_noise(trainer.neftune_noise_alpha, tuned)
-        loss = self.objective.loss(wrapped, tuned.laid_out)
+        receiver = None
+        if self.by_source and tuned.sources_of_targets is not None:
+            receiver = partial(self.by_source.add, sources_of_targets=tuned.sources_of_targets, batch=tuned.laid_out)
+        loss = self.objective.loss(wrapped, tuned.laid_out, receiver)
         self.loss_on_device += loss.detach()
         # Every backend averages the gradients over the ranks, and a divisor that counts them all needs their sum.
         ranks_counted = trainer.args.world_size if trainer.args.average_tokens_across_devices else 1
@@ -162,10 +182,11 @@ class StepLoss:
         state = run_state(trainer_state)
         state["loss_sum"] = state.get("loss_sum", 0) + ranks.summed(self.loss_on_device).item()
         self.loss_on_device.zero_()
+        if self.by_source:
+            self.by_source.add_up(state)
 
     def take_mean(self, trainer_state: TrainerState) -> float:
-        """The mean over the tokens since the last call. Every rank must call this."""
-        self.add_up(trainer_state)
+        """The mean over the tokens since the last call, as far as `add_up` has moved them into the state."""
         state = run_state(trainer_state)
         mean = state["loss_sum"] / state["loss_count"] if state.get("loss_count") else math.nan
         state["loss_sum"] = 0

@@ -3,7 +3,7 @@
 The gradients are computed in the forward pass, while a chunk's logits are at hand. Backward only scales them.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,6 +16,8 @@ from hf_clm.system.device import Device
 _LOGITS_PER_CHUNK = 2**26
 _SMALLEST_CHUNK = 256  # tokens
 _LARGEST_CHUNK = 1024
+# Is called with each token's loss, which has no gradient and stays on the device.
+LossReceiver = Callable[[Tensor], None]
 
 
 class Gradients(NamedTuple):
@@ -55,12 +57,12 @@ class Head:
     def loss_and_gradients(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, sums: Gradients
     ) -> Tensor:
-        """Returns the summed loss, and adds its gradients to `sums`."""
+        """Returns each token's loss, and adds the gradients of their sum to `sums`."""
         vocabulary = len(weight)
         weight, bias = self.cast_and_pad(weight, bias)
         losses = []
         for tokens, states, logits in self.chunks(hidden, weight, bias):
-            losses.append(self.cross_entropy(logits, targets[tokens], vocabulary, gradient=True).sum())
+            losses.append(self.cross_entropy(logits, targets[tokens], vocabulary, gradient=True))
             gradient = logits[:, : len(weight)]  # cross_entropy has written it over the logits.
             # Tokens without a target are zeroed in the hidden states, which are far fewer numbers than the logits.
             has_target = (targets[tokens] >= 0).to(gradient.dtype)[:, None]
@@ -71,7 +73,7 @@ class Head:
                 self._add_weight_gradient(sums.weight, states * has_target, for_trained)
             if sums.bias is not None:
                 sums.bias.add_((has_target.t() @ gradient)[0])
-        return torch.stack(losses).sum()
+        return torch.cat(losses)
 
     def cast_and_pad(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
         dtype = self.dtype or weight.dtype
@@ -140,12 +142,19 @@ class Head:
 
 
 def head_loss(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: Head, rows: TrainedRows | None = None
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    head: Head,
+    rows: TrainedRows | None = None,
+    *,
+    receiver: LossReceiver | None = None,
 ) -> Tensor:
     """The summed negative log-likelihood. `hidden` is (tokens, width), and a negative target is left out."""
     if rows is None:
-        return _HeadLoss.apply(hidden, weight, bias, weight, None, targets, head)
-    return _HeadLoss.apply(hidden, rows.values, bias, _with_rows(weight, rows), rows.ids, targets, head)
+        return _HeadLoss.apply(hidden, weight, bias, weight, None, targets, head, receiver)
+    return _HeadLoss.apply(hidden, rows.values, bias, _with_rows(weight, rows), rows.ids, targets, head, receiver)
 
 
 @torch.no_grad()
@@ -189,6 +198,7 @@ class _HeadLoss(torch.autograd.Function):
         ids: Tensor | None,
         targets: Tensor,
         head: Head,
+        receiver: LossReceiver | None,
     ) -> Tensor:
         vocabulary, width = weight.shape
         padded_vocabulary = head.padded_vocabulary(vocabulary)
@@ -202,7 +212,9 @@ class _HeadLoss(torch.autograd.Function):
             ids=ids,
         )
         with head.device.autocast(None):
-            loss = head.loss_and_gradients(hidden.contiguous(), weight, bias, targets, sums)
+            losses = head.loss_and_gradients(hidden.contiguous(), weight, bias, targets, sums)
+        if receiver:
+            receiver(losses)
         ctx.gradients = (
             sums.hidden,
             None if sums.weight is None else sums.weight[: len(trained)],
@@ -210,7 +222,7 @@ class _HeadLoss(torch.autograd.Function):
         )
         ctx.dtypes = (hidden.dtype, trained.dtype, weight.dtype)
         ctx.scale = head.scale
-        return loss
+        return losses.sum()
 
     @staticmethod
     def backward(ctx: _Context, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
@@ -221,4 +233,4 @@ class _HeadLoss(torch.autograd.Function):
             None if gradient is None else gradient.mul_(factor).to(dtype)
             for gradient, dtype in zip(gradients, ctx.dtypes, strict=True)
         ]
-        return *scaled, None, None, None, None
+        return *scaled, None, None, None, None, None

@@ -23,11 +23,14 @@ _SHORTEST = 2  # tokens; a compiler treats a size of 1 as a case of its own
 
 @dataclass
 class LaidOutBatch:
+    """Every layout keeps all the targets of a batch, and in their order: row by row."""
+
     inputs: Inputs  # For the model's forward.
     targets: Tensor  # The id that each position predicts, in one dimension.
     target_positions: Tensor | None  # The positions with a target, if leaving the others out saves work.
     maskless: bool  # Our attention serves it, so transformers builds no mask.
     predicted: int  # How many positions have a target.
+    target_positions_on_host: Tensor | None = None
 
     @property
     def length(self) -> int:
@@ -37,7 +40,19 @@ class LaidOutBatch:
 
     def selected_targets(self) -> Tensor:
         """The targets of the positions that the head computes."""
-        return self.targets if self.target_positions is None else self.targets[self.target_positions]
+        return self.selected(self.targets)
+
+    def selected(self, by_position: Tensor) -> Tensor:
+        return by_position if self.target_positions is None else by_position[self.target_positions]
+
+    def at_selected_positions(self, by_target: np.ndarray, fill: int) -> np.ndarray:
+        """A value for each position that the head computes, from one for each target."""
+        if self.target_positions is not None:
+            return by_target
+        assert self.target_positions_on_host is not None
+        by_position = np.full(len(self.targets), fill, by_target.dtype)
+        by_position[self.target_positions_on_host.numpy()] = by_target
+        return by_position
 
 
 class TokenCount(NamedTuple):
@@ -54,6 +69,11 @@ def count_tokens(batch: Mapping[str, Tensor]) -> TokenCount:
     if positions is not None and mask is None:
         tokens -= _trailing_padding(positions, labels)
     return TokenCount(tokens, predicted=int((labels[:, 1:] != IGNORED).sum()))
+
+
+def has_target(batch: Mapping[str, Tensor]) -> Tensor:
+    """For each position of a batch as the collator gave it."""
+    return targets_of(_labels_of(batch)) != IGNORED
 
 
 def _labels_of(batch: Mapping[str, Tensor]) -> Tensor:
@@ -200,6 +220,7 @@ class Layout:
             target_positions=device.send(target_positions) if is_worth_selecting else None,
             maskless=maskless,
             predicted=len(target_positions),
+            target_positions_on_host=target_positions,
         )
 
     def _arrange_on_host(self, given: dict[str, Tensor], targets: Tensor, device: Device) -> _Arranged:

@@ -7,7 +7,7 @@ returned as the model's output, so DDP, ZeRO-3 and FSDP gather and reduce its we
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeVar
 
 import torch
@@ -18,7 +18,7 @@ from hf_clm.data.reading.rows import IGNORED
 from hf_clm.model.anatomy import language_model
 from hf_clm.speed import attention, usage
 from hf_clm.speed.compiled_body import CompiledBody
-from hf_clm.speed.head_loss import Head, head_loss, head_scores
+from hf_clm.speed.head_loss import Head, LossReceiver, head_loss, head_scores
 from hf_clm.speed.head_weights import head_module, weights_of
 from hf_clm.speed.layout import LaidOutBatch, Layout
 from hf_clm.system import internals
@@ -74,25 +74,31 @@ class Objective:
                 stack.enter_context(self.compiled.running(self.model))
             yield
 
-    def loss(self, wrapped: nn.Module, batch: LaidOutBatch) -> Tensor:
+    def loss(self, wrapped: nn.Module, batch: LaidOutBatch, receiver: LossReceiver | None = None) -> Tensor:
         """Negative log-likelihood plus any auxiliary loss, summed over the predicted tokens.
 
-        `wrapped` is the model inside its backend's wrapper, if there is one.
+        `wrapped` is the model inside its backend's wrapper, if there is one. `receiver` gets the loss at each of the
+        batch's selected positions, without the auxiliary loss.
         """
         if not self.auxiliary:
-            return self._summed_loss(wrapped, batch)
+            return self._summed_loss(wrapped, batch, receiver)
         # With labels, and with its own cross-entropy at zero, the loss that the model returns is the auxiliary one.
         with internals.loss_function_set_to(language_model(self.model), _no_loss):
-            return self._summed_loss(wrapped, batch, labels=batch.inputs["input_ids"])
+            return self._summed_loss(wrapped, batch, receiver, labels=batch.inputs["input_ids"])
 
-    def _summed_loss(self, wrapped: nn.Module, batch: LaidOutBatch, **more_inputs: object) -> Tensor:
+    def _summed_loss(
+        self, wrapped: nn.Module, batch: LaidOutBatch, receiver: LossReceiver | None, **more_inputs: object
+    ) -> Tensor:
         if self.head is None:
             output = wrapped(**batch.inputs, **more_inputs, use_cache=False)
             logits = output["logits"].flatten(0, 1).float()
-            loss = F.cross_entropy(logits, batch.targets, reduction="sum", label_smoothing=self.label_smoothing)
-            return self._plus_auxiliary(loss, output, batch)
+            losses = F.cross_entropy(logits, batch.targets, reduction="none", label_smoothing=self.label_smoothing)
+            if receiver:
+                receiver(batch.selected(losses.detach()))
+            return self._plus_auxiliary(losses.sum(), output, batch)
 
-        with self._head_replaced(self.head, head_loss, batch) as head_losses:
+        compute = partial(head_loss, receiver=receiver) if receiver else head_loss
+        with self._head_replaced(self.head, compute, batch) as head_losses:
 
             def loss_as_output(_model: nn.Module, _inputs: object, output: Mapping[str, Tensor]) -> dict[str, Tensor]:
                 return {"loss": self._plus_auxiliary(head_losses[0], output, batch)}

@@ -123,10 +123,9 @@ class Preparation:
             train = self._stream(sources.train, train_accounts, seed)
         elif reads_training_data:
             loaded_sources = []
-            for source in sources.train:
+            for source, name in zip(sources.train, _metric_names(sources.train), strict=True):
                 loaded = self._load(source, self._packing(source))
                 if percentage:
-                    name = _metric_name(source.name) if len(sources.train) > 1 else _UNNAMED
                     evaluation.append(self._hold_out(loaded, percentage, name))
                 loaded_sources.append(loaded)
             train = self._stored_training_set(loaded_sources)
@@ -195,7 +194,7 @@ class Preparation:
             return datasets[0]
         # Either all the sources have a weight, or none has.
         weights = [loaded.source.weight for loaded in loaded_sources if loaded.source.weight is not None]
-        mixture = Mixture(datasets, weights or None)
+        mixture = Mixture(datasets, weights or None, names=_metric_names([loaded.source for loaded in loaded_sources]))
         for number, loaded in enumerate(loaded_sources):
             loaded.account.share = float(mixture.shares[number])
             loaded.account.repeats = mixture.draws[number] / len(datasets[number])
@@ -224,7 +223,9 @@ class Preparation:
         if len(without_target) == len(sources):
             raise without_target[0]
         weights = [_streaming_weight(source) for source in sources]
-        stream = Stream(streamed_sources, weights, window=self.options.shuffle_buffer, seed=seed)
+        stream = Stream(
+            streamed_sources, weights, window=self.options.shuffle_buffer, seed=seed, names=_metric_names(sources)
+        )
         stream.typical_length = sum(lengths) / len(lengths)
         return stream
 
@@ -264,5 +265,15 @@ def _streaming_weight(source: Source) -> float:
     return max(1, sum(item.size for item in source.inputs))
 
 
-def _metric_name(source_name: str) -> str:
-    return re.sub(r"[^\w.-]+", "_", source_name).strip("_")
+def _metric_names(sources: list[Source]) -> list[str]:
+    """A name of its own for each source of a mixture, also where two differ only in what a metric cannot hold."""
+    if len(sources) == 1:
+        return [_UNNAMED]
+    plain_names = [re.sub(r"[^\w.-]+", "_", source.name).strip("_") for source in sources]
+    names: list[str] = []
+    for number, plain_name in enumerate(plain_names, start=1):
+        name = plain_name
+        while not name or name in names or (name != plain_name and name in plain_names):
+            name = f"{name or 'source'}_{number}"
+        names.append(name)
+    return names

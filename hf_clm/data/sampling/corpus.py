@@ -10,6 +10,7 @@ import xxhash
 
 from hf_clm.data.reading.rows import IGNORED
 from hf_clm.data.store.documents import Tokens
+from hf_clm.data.store.row_places import RowPlaces
 from hf_clm.data.store.verifier import StoredDocuments, Verifier
 from hf_clm.errors import UserError
 
@@ -27,6 +28,7 @@ class Corpus:
     bounds: np.ndarray  # Where each document starts, and then where the last one ends.
     checksums: np.ndarray  # One for each document.
     verifier: Verifier = field(default_factory=Verifier)
+    places: RowPlaces = field(default_factory=RowPlaces)  # Tells the row that a token came from.
 
     @classmethod
     def of(cls, stored: StoredDocuments) -> "Corpus":
@@ -46,6 +48,7 @@ class Corpus:
             bounds=np.concatenate([[0], ends]),
             checksums=checksums,
             verifier=stored.verifier,
+            places=stored.places,
         )
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
@@ -148,8 +151,9 @@ class Corpus:
     def _subset(self, is_chosen: np.ndarray) -> "Corpus":
         # Neighbours that are both chosen form one stretch, which starts and ends where the choice changes.
         changes = np.flatnonzero(np.diff(is_chosen, prepend=False, append=False))
+        stretches = self.bounds[changes].reshape(-1, 2)
         segments = []
-        for start, end in self.bounds[changes].reshape(-1, 2).tolist():
+        for start, end in stretches.tolist():
             segments += self._views(start, end)
         lengths = np.diff(self.bounds)[is_chosen]
         return Corpus(
@@ -157,6 +161,7 @@ class Corpus:
             bounds=np.concatenate([[0], np.cumsum(lengths)]),
             checksums=self.checksums[is_chosen],
             verifier=self.verifier,
+            places=self.places.within(stretches),
         )
 
     def _hold_out_tail(self, percentage: float) -> tuple["Corpus", "Corpus"]:
@@ -170,6 +175,7 @@ class Corpus:
             # The tail gets the inverted checksum, so that it never counts as a copy of the head.
             checksums=np.append(self.checksums, ~self.checksums),
             verifier=self.verifier,
+            places=self.places,
         )
         is_tail = np.array([False, True])
         return head_and_tail._subset(~is_tail), head_and_tail._subset(is_tail)

@@ -5,7 +5,7 @@ import itertools
 import math
 import os
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple, cast
@@ -15,7 +15,9 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from hf_clm.data.collator import Batch, Collate, Filler, empty_batch
+from hf_clm.data.sampling.batch_sources import BatchSources, labelled
 from hf_clm.data.sampling.order import StepOrder
+from hf_clm.data.sampling.packing import Sample
 from hf_clm.data.sampling.samples import Mixture, Samples
 from hf_clm.data.sampling.stream import Stream
 from hf_clm.data.sampling.workload import IndexedRows, Rows
@@ -67,6 +69,12 @@ class StepLoader:
     def global_batch(self) -> int:
         return self.micro_batch * self.accumulation * self.ranks
 
+    @property
+    def source_names(self) -> Sequence[str]:
+        """Empty unless the data is a mixture."""
+        is_mixed = isinstance(self.dataset, Mixture | Stream) and len(self.dataset.sources) > 1
+        return cast(Mixture | Stream, self.dataset).names if is_mixed else ()
+
     def __len__(self) -> int:
         samples = self.order.samples if self.order else self.total_steps * self.global_batch
         return math.ceil(samples / (self.micro_batch * self.ranks))
@@ -94,7 +102,9 @@ class StepLoader:
     def __iter__(self) -> Iterator[Batch]:
         if self.order is None:
             return self._streamed(cast(Iterable[Row], self.dataset))
-        batches = _Batches(cast(IndexedRows, self.dataset), self.collate, self.real_fillers)
+        batches = _Batches(
+            cast(IndexedRows, self.dataset), self.collate, self.real_fillers, is_mixed=bool(self.source_names)
+        )
         indices = self._indices(self.order)
         if isinstance(self.dataset, Samples | Mixture) and not self.dataset.verified and not self.workers.count:
             return self._read_ahead(batches, indices)
@@ -110,7 +120,7 @@ class StepLoader:
             prefetch_factor=self.workers.prefetch_factor if self.workers.count else None,
             multiprocessing_context=self.workers.context if self.workers.count else None,
         )
-        return map(_raise_if_error, loader)
+        return map(_received, loader)
 
     def _indices(self, order: StepOrder) -> Iterator[list[int]]:
         lengths = getattr(self.dataset, "lengths", None) if self.by_length else None
@@ -124,12 +134,12 @@ class StepLoader:
         """A thread reads the next step's samples, so that training does not wait while their pages are verified."""
 
         def read(batch_indices: list[int]) -> list[Row]:
-            return [{name: array.copy() for name, array in row.items()} for row in batches.rows(batch_indices)]
+            return [cast(Sample, row).copied() for row in batches.rows(batch_indices)]
 
         with ThreadPoolExecutor(1, "hf-clm-read") as reader:
             coming = deque(reader.submit(read, first) for first in itertools.islice(indices, self.accumulation))
             while coming:
-                batch = batches.collated(coming.popleft().result())
+                batch = labelled(*batches.collated(coming.popleft().result()))
                 following = next(indices, None)
                 if following is not None:
                     coming.append(reader.submit(read, following))
@@ -146,7 +156,8 @@ class StepLoader:
             lengths = np.array([len(row["input_ids"]) for row in samples]) if self.by_length else None
             for places in self._deal(len(samples), lengths, step):
                 if places:
-                    yield self.collate([samples[place] for place in places])
+                    chosen = [samples[place] for place in places]
+                    yield labelled(*_collated(chosen, self.collate, is_mixed=bool(self.source_names)))
                 else:
                     yield Filler(self.collate(samples[:1])) if self.real_fillers else empty_batch()
 
@@ -171,6 +182,18 @@ class StepLoader:
                 yield group[self.rank * self.micro_batch : (self.rank + 1) * self.micro_batch].tolist()
 
 
+class _WithSources(NamedTuple):
+    """The two leave a worker side by side, since a user's kind of batch may not pickle its attributes."""
+
+    batch: Batch
+    sources: BatchSources | None = None
+
+
+def _collated(rows: list[Row], collate: Collate, *, is_mixed: bool) -> _WithSources:
+    batch = collate(rows)
+    return _WithSources(batch, BatchSources.of(batch, cast(list[Sample], rows), collate) if is_mixed else None)
+
+
 @dataclass
 class _Batches(Dataset):
     """A batch for each list of indices."""
@@ -178,18 +201,19 @@ class _Batches(Dataset):
     dataset: IndexedRows
     collate: Collate
     real_fillers: bool
+    is_mixed: bool
 
     def rows(self, indices: list[int]) -> list[Row]:
         if isinstance(self.dataset, Samples | Mixture):
             return self.dataset.__getitems__(indices)
         return [self.dataset[index] for index in indices]
 
-    def collated(self, rows: list[Row]) -> Batch:
+    def collated(self, rows: list[Row]) -> _WithSources:
         if rows:
-            return self.collate(rows)
-        return Filler(self.collate(self.rows([0]))) if self.real_fillers else empty_batch()
+            return _collated(rows, self.collate, is_mixed=self.is_mixed)
+        return _WithSources(Filler(self.collate(self.rows([0]))) if self.real_fillers else empty_batch())
 
-    def __getitem__(self, indices: list[int]) -> Batch | RunError:
+    def __getitem__(self, indices: list[int]) -> _WithSources | RunError:
         """An error of ours is returned, since torch would bury a worker's error in a traceback."""
         try:
             return self.collated(self.rows(indices))
@@ -201,10 +225,10 @@ def _unchanged(batch: object) -> object:
     return batch
 
 
-def _raise_if_error(batch: Batch | RunError) -> Batch:
-    if isinstance(batch, RunError):
-        raise batch
-    return batch
+def _received(result: _WithSources | RunError) -> Batch:
+    if isinstance(result, RunError):
+        raise result
+    return labelled(*result)
 
 
 def _endless(dataset: Iterable[Row]) -> Iterator[Row]:

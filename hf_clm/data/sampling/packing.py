@@ -4,17 +4,27 @@ from dataclasses import dataclass
 
 import numpy as np
 
-# input_ids, and where they are needed, labels and position_ids.
-Sample = dict[str, np.ndarray]
 # The values of too_long.
 SPLIT = "split"
 TRUNCATE = "truncate"
 DROP = "drop"
 
 
+class Sample(dict[str, np.ndarray]):
+    """Holds input_ids, and where they are needed, labels and position_ids."""
+
+    source: int = 0  # Its source's number in a mixture.
+
+    def copied(self) -> "Sample":
+        """With arrays of its own."""
+        other = Sample({name: array.copy() for name, array in self.items()})
+        other.source = self.source
+        return other
+
+
 def sample(ids: np.ndarray, labels: np.ndarray | None, starts: np.ndarray | None = None) -> Sample:
     """`starts` are the places within the sample where a document begins, if documents are isolated."""
-    result = {"input_ids": ids}
+    result = Sample(input_ids=ids)
     if labels is not None:
         result["labels"] = labels
     if starts is not None:

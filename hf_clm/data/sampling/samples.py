@@ -99,8 +99,11 @@ class Mixture(Dataset[Sample]):
     An index counts through the samples of all the sources, one source after the other.
     """
 
-    def __init__(self, sources: Sequence[Samples], weights: Sequence[float] | None = None) -> None:
+    def __init__(
+        self, sources: Sequence[Samples], weights: Sequence[float] | None = None, names: Sequence[str] = ()
+    ) -> None:
         self.sources = list(sources)
+        self.names = names  # The sources' names in the logs.
         tokens = np.array([source.tokens for source in sources], float)
         proportions = tokens if weights is None else np.array(weights, float)
         self.shares = proportions / proportions.sum()
@@ -133,8 +136,11 @@ class Mixture(Dataset[Sample]):
             source.corpus.verifier.notice_changes()
         source_numbers = self.source_bounds.searchsorted(indices, "right") - 1
         indices_in_source = np.asarray(indices, int) - self.source_bounds[source_numbers]
-        places = zip(source_numbers.tolist(), indices_in_source.tolist(), strict=True)
-        return [self.sources[number].read(index) for number, index in places]
+        samples = []
+        for number, index in zip(source_numbers.tolist(), indices_in_source.tolist(), strict=True):
+            samples.append(self.sources[number].read(index))
+            samples[-1].source = number
+        return samples
 
     def epoch_order(self, seed: int | None, epoch: int) -> np.ndarray:
         """Each sample is due when its source has given the tokens up to the sample's middle."""

@@ -37,9 +37,15 @@ class Stream(IterableDataset[Sample]):
     """`weights` are the sources' proportions of the tokens, and `window` is how many samples are shuffled together."""
 
     def __init__(
-        self, sources: Sequence[StreamedSource], weights: Sequence[float], window: int, seed: int | None
+        self,
+        sources: Sequence[StreamedSource],
+        weights: Sequence[float],
+        window: int,
+        seed: int | None,
+        names: Sequence[str] = (),
     ) -> None:
         self.sources = sources
+        self.names = names  # The sources' names in the logs.
         self.shares = np.array(weights, float) / sum(weights)
         self.window = window
         self.seed = seed
@@ -49,7 +55,7 @@ class Stream(IterableDataset[Sample]):
 
     def of_sources(self, sources: Sequence[StreamedSource]) -> "Stream":
         """A stream that mixes and shuffles these sources as this one does its own."""
-        other = Stream(sources, self.shares.tolist(), window=self.window, seed=self.seed)
+        other = Stream(sources, self.shares.tolist(), window=self.window, seed=self.seed, names=self.names)
         other.shares = self.shares  # Dividing them again could round them, and so change whose turn it is.
         return other
 
@@ -149,6 +155,7 @@ class _WindowReader:
                 # The window ends with the scan, so that a lone source is read through before any of it repeats.
                 self._put_back = drawn, position
                 break
+            drawn.source = source
             self._positions[source] = position
             self._tokens_given[source] += len(drawn["input_ids"])
             samples_by_source[source].append(drawn)

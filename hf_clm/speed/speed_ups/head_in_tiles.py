@@ -53,14 +53,16 @@ class TiledHead(Head):
         else:
             one_tile = weight.new_empty(size * widths[0])
             buffers = [one_tile[: size * width].view(size, width) for width in widths]
-        loss = weight.new_zeros(())
+        losses = weight.new_empty(len(hidden))
         for start in range(0, len(hidden), size):
             tokens = slice(start, start + size)
             chunk_sums = sums if sums.hidden is None else sums._replace(hidden=sums.hidden[tokens])
-            loss += self._chunk_loss(hidden[tokens], weight, bias, targets[tokens], sums=chunk_sums, buffers=buffers)
-        return loss
+            losses[tokens] = self._chunk_losses(
+                hidden[tokens], weight, bias, targets[tokens], sums=chunk_sums, buffers=buffers
+            )
+        return losses
 
-    def _chunk_loss(
+    def _chunk_losses(
         self,
         states: Tensor,
         weight: Tensor,
@@ -107,4 +109,4 @@ class TiledHead(Head):
             for ids, tile in tiles:
                 sums.bias[ids].addmv_(tile.t(), (has_target / total_odds)[:, 0])
             sums.bias.index_add_(0, target_ids, has_target[:, 0].to(states.dtype), alpha=-1)
-        return (total_odds.log() * has_target).sum()
+        return (total_odds.log() * has_target)[:, 0]
