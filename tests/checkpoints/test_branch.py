@@ -11,10 +11,13 @@ from transformers import AutoModelForCausalLM, EarlyStoppingCallback, Trainer, T
 
 import hf_clm
 from hf_clm import UserError
+from hf_clm.errors import RunError
 from hf_clm.job import materials
+from hf_clm.system import ownership
 from tests import support
 from tests.callbacks.test_spike_guard import Poison
-from tests.checkpoints.test_resume import OutOfMemory, flip, history, kept, killed
+from tests.callbacks.test_wandb_logging import offline_starts
+from tests.checkpoints.test_resume import Killed, OutOfMemory, flip, history, kept, killed
 from tests.commands.test_cli import command
 from tests.support import contents, distance, logged, read
 
@@ -193,6 +196,29 @@ def test_it_resumes_once_the_trunk_is_gone(step, given, settings, trunk, capsys)
     assert "is finished" in capsys.readouterr().out
 
 
+@pytest.mark.slow
+def test_a_kill_at_any_change_to_the_folder_before_the_first_step(settings, trunk, monkeypatch):
+    settings |= {**CONSTANT, **BRANCH, "max_steps": 8}
+    append = ownership._append
+    appends_left = []
+
+    def append_or_die(folder, entry):
+        append(folder, entry)
+        appends_left.pop()
+        if not appends_left:
+            raise Killed
+
+    for appends in range(1, 8):
+        appends_left[:] = range(appends)
+        with monkeypatch.context() as patch, pytest.raises(Killed):
+            patch.setattr(ownership, "_append", append_or_die)
+            hf_clm.train(settings)
+        hf_clm.train(settings)
+        assert distance("out", "trunk") == 0
+        assert not list(Path("out").glob("_partial*"))
+        shutil.rmtree("out")
+
+
 def test_a_default_folder_is_found_again_without_the_trunk(settings):
     settings = {**support.without(settings, "output_dir"), **CONSTANT, "save_steps": 4}
     trunk = hf_clm.train(settings).args.output_dir
@@ -364,7 +390,7 @@ def branch(shared_trunk):
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({"branch_from": "trunk"}, "trunk is not a checkpoint.*latest in trunk: checkpoint-4, checkpoint-6, checkpoint-8"),
+        ({"branch_from": "trunk"}, "trunk is not a checkpoint.*in trunk: checkpoint-4, checkpoint-6, checkpoint-8"),
         ({"branch_from": "trunk/epoch-1"}, "epoch-1 is not a checkpoint"),
         ({"branch_from": "trunk/checkpoint-5"}, "does not exist.*checkpoint-4, checkpoint-6"),
         ({"branch_from": "nowhere/checkpoint-5"}, "does not exist"),
@@ -421,12 +447,12 @@ def test_adapters_keep_their_base_and_text_its_tokenizer(text_settings, text_bas
     settings |= {**BRANCH, "max_steps": 6}
     shutil.copytree(text_base, "other")
     flip(Path("other/model.safetensors"))
-    with pytest.raises(UserError, match="a branch keeps .*the base model is another"):
+    with pytest.raises(UserError, match=r"a branch keeps .*the base model is another"):
         hf_clm.train(settings, model_name_or_path="other")
     stated = read("other", "tokenizer.json")
     stated["model"]["merges"].pop()
     Path("other/tokenizer.json").write_text(json.dumps(stated))
-    with pytest.raises(UserError, match="a branch keeps .*the tokenizer is another"):
+    with pytest.raises(UserError, match=r"a branch keeps .*the tokenizer is another"):
         hf_clm.train(settings, tokenizer_name="other")
 
 
@@ -466,6 +492,28 @@ def test_check_shows_the_plan_and_writes_nothing(branch, capsys):
     assert "warmup_stable_decay, 0.002 at step 5, down to 0.001 at step 10" in output
     assert "jumps from 0.001 at step 4 to 0.002 at step 5" in output
     assert contents("trunk") == before and not Path("out").exists()
+
+
+@pytest.mark.slow
+def test_it_has_its_own_wandb_run_which_a_resume_continues(settings):
+    settings |= {"report_to": "wandb", "save_steps": 5}
+    train_trunk(settings)
+    hf_clm.train(settings, **BRANCH, max_steps=6)
+    hf_clm.train(settings, **BRANCH, max_steps=7)
+    (trunks,) = offline_starts("trunk")
+    first, second = offline_starts()
+    assert trunks.run.run_id != first.run.run_id == second.run.run_id
+    assert (first.rows[0]["_step"], first.rows[0]["optimizer_step"]) == (0, 5)
+
+
+def test_an_error_is_recorded_until_the_next_start(branch):
+    with pytest.raises(RunError):
+        hf_clm.train(branch, spike_guard="rollback", max_rollbacks=1, callbacks=[Poison({5, 6})])
+    record = read("out", "run.json")
+    assert record["status"] == "failed" and record["cause"].startswith("step 6: the gradient is not finite")
+    killed(branch, 5)
+    record = read("out", "run.json")
+    assert (record["status"], record["cause"]) == ("running", None)
 
 
 def test_the_card_names_the_trunk_and_only_the_branchs_own_exports_are_made(branch):
