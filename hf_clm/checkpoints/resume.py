@@ -41,11 +41,14 @@ def choose(
     backend: Backend,
     processes: int,
     branch: Branch | None = None,
+    has_more_patience: bool = False,
 ) -> Start:
     """`resume` is the option resume_from_checkpoint, and `overwrite` is overwrite_output_dir."""
     chooser = _Chooser(
         folder, identity, backend=backend, processes=processes, is_asked_to_resume=resume is not None, branch=branch
     )
+    if has_more_patience:  # Early stopping finished the run, and would not now.
+        chooser.record = {**chooser.record, "status": "paused"}
     if resume is False:
         chooser.start_anew(overwrite=overwrite)
     elif isinstance(resume, str):

@@ -53,6 +53,8 @@ class RunState(TypedDict, total=False):
     recent_norms: list[float]
     non_finite_run: int  # The steps in a row whose gradient was not finite.
     skipped_steps: list[int]
+    # PatienceCallback
+    stopped_early_at: int  # The step.
     # optimizer_record.py
     recipe: OptimizerRecord
     rate_jumps: list[str]  # Each change of the learning rate on a resume, in words.

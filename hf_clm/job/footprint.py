@@ -59,7 +59,7 @@ def refuse_collisions(job: Job, folder: RunFolder, start: Start, *, more_names: 
     names = [*_EVERY_RUNS_RECORDS, *_EVERY_RUNS_RESULTS, *_EVERY_MODELS_FILES, *more_names]
     if not holds_edited_settings(folder):
         names.append("args.json")
-    if job.data.evaluation:
+    if job.data.evaluation or job.request.tasks:
         names.append("eval_results.json")
     if args.sample_prompts or folder.written().owns("samples.jsonl"):
         names.append("samples.jsonl")

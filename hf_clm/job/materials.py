@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedConfig
 
+from hf_clm.config import task_rules
 from hf_clm.config.arguments import ModelArguments
 from hf_clm.data.preparation import Preparation, cache_folder, check_block_size
 from hf_clm.data.preparation.targets import TargetSettings
 from hf_clm.data.reading.discovery import Sources, as_inputs, discover
 from hf_clm.data.sampling.workload import describe_workload
 from hf_clm.errors import UserError
+from hf_clm.evaluation.tasks import fitting
 from hf_clm.job import adapter_checks, branch_checks, quantized_base
 from hf_clm.job import tokenizer as job_tokenizer
 from hf_clm.job.blueprint import Blueprint
@@ -46,11 +48,12 @@ class Materials:
         if branch:
             branch_checks.check_model(branch, self.model)
         chosen = sources or self.sources
+        tasks_suffice = task_rules.suffice(self.request.settings.in_effect, has_training_data=bool(chosen.train))
         data = ranks.local_main_first(
             lambda: self.preparation.prepare(
                 chosen,
                 trains=bool(args.do_train),
-                eval_asked=recipe.evaluation_asked,
+                eval_asked=recipe.evaluation_asked and not tasks_suffice,
                 eval_declined=recipe.evaluation_declined,
                 seed=None if recipe.sampling_strategy == "sequential" else recipe.data_seed,
             )
@@ -58,7 +61,7 @@ class Materials:
         digests_on_all_ranks = ranks.gather(disk.digest_of(data.identity))
         if len(set(digests_on_all_ranks)) > 1:
             raise UserError("the training data or the tokenizer differs between the nodes. Give each the same files.")
-        workload = describe_workload(data.train if args.do_train else None, data.evaluation, recipe)
+        workload = describe_workload(data.train if args.do_train else None, data.evaluation or None, recipe)
         return Job(
             self.request,
             model=self.model,
@@ -119,6 +122,8 @@ class MaterialsLoader:
         )
         quantized_base.check(request, model)
         adapter_checks.check(request, model)
+        if request.tasks:
+            fitting.check(request.tasks, tokenizer, config, model.vocabulary_size)
 
         rehearsal = rehearse_optimizer(request, model) if request.args.do_train else None
         preparation = Preparation(

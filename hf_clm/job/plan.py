@@ -13,7 +13,7 @@ from hf_clm.config import deepspeed_file
 from hf_clm.config.args_file import to_json_value
 from hf_clm.data import ledger
 from hf_clm.data.sampling.samples import Mixture, Samples
-from hf_clm.job import branch_plan, model_plan, unlike_trl
+from hf_clm.job import branch_plan, model_plan, score_plan, unlike_trl
 from hf_clm.job.job import Job
 from hf_clm.optim import description
 from hf_clm.optim.description import Forecast
@@ -97,7 +97,8 @@ def _rows(
         yield from branch_plan.rows(job.branch, job)
     if job.args.do_train:
         yield "Data", ledger.describe(job.data.ledger["train"])
-    yield "Evaluation", ledger.describe(job.data.ledger["eval"]) or "none"
+    yield "Evaluation", ledger.describe(job.data.ledger["eval"]) or ("tasks alone" if job.request.tasks else "none")
+    yield from score_plan.rows(job)
     if job.args.do_train:
         yield "Global batch", _global_batch(job)
         yield "Steps", _steps(job, resumed_at)

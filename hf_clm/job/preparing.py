@@ -3,21 +3,18 @@
 import dataclasses
 from pathlib import Path
 
-from hf_clm.checkpoints import best
 from hf_clm.config.settings import Settings
 from hf_clm.data import ledger
 from hf_clm.data.preparation import check_cache_folder
 from hf_clm.data.reading.discovery import Sources
 from hf_clm.errors import UserError
-from hf_clm.evaluation import metrics
-from hf_clm.job import branch_checks, branching
+from hf_clm.job import branch_checks, branching, score_checks
 from hf_clm.job.continuing import continued_job
 from hf_clm.job.job import Job
 from hf_clm.job.materials import MaterialsLoader
 from hf_clm.job.request import Objects, read_request
 from hf_clm.model.commits import Repository
 from hf_clm.system import console, ranks
-from hf_clm.trainer import ClmTrainer
 
 
 def prepare_job(settings: Settings, objects: Objects | None = None) -> Job:
@@ -42,7 +39,7 @@ def prepare_job(settings: Settings, objects: Objects | None = None) -> Job:
     if job.settings.data.too_long is None:
         for warning in ledger.split_chat_warnings(job.data.ledger):
             console.warn(warning)
-    _check_metrics(job)
+    score_checks.check(job)
     _note_keys_without_effect(job, materials.sources, loader.repositories)
     _note_unpinned(loader.repositories, job.model.commits)
     if materials.rehearsal is not None:
@@ -50,28 +47,6 @@ def prepare_job(settings: Settings, objects: Objects | None = None) -> Job:
     if job.workload.order:
         ledger.add_epochs(job.data.ledger, job.workload.order, job.workload.steps)
     return job
-
-
-def _check_metrics(job: Job) -> None:
-    args, objects = job.args, job.objects
-    for key, value in (("eval_metrics", args.eval_metrics), ("compute_metrics", objects.compute_metrics)):
-        if value and not job.data.evaluation:
-            raise UserError(f"{key} is given, but nothing is evaluated. Give a validation_file, or remove it.")
-    ranks.local_main_first(lambda: metrics.load_modules(args.eval_metrics or []))
-    if args.eval_metrics or objects.compute_metrics or objects.trainer_class is not ClmTrainer:
-        return  # The names of their metrics are not known yet.
-
-    plain_names = ["loss", "perplexity", "accuracy"]
-    if job.model.tokenizer is not None:
-        plain_names.append("bits_per_byte")
-    names = list(plain_names)
-    for set_name in job.data.evaluation:
-        if set_name:
-            names += [f"{set_name}_{name}" for name in plain_names]
-    if best.metric_name(args).removeprefix("eval_") not in names:
-        raise UserError(
-            f"metric_for_best_model {args.metric_for_best_model!r} is never computed. Choose from {', '.join(names)}."
-        )
 
 
 def _note_keys_without_effect(job: Job, sources: Sources, repositories: list[Repository]) -> None:

@@ -22,6 +22,8 @@ from hf_clm.config.settings import Settings
 from hf_clm.config.training import ClmTrainingArguments
 from hf_clm.data.collator import Collate
 from hf_clm.errors import UserError
+from hf_clm.evaluation import best_metric
+from hf_clm.evaluation.tasks.tasks import Tasks, load_tasks
 from hf_clm.model import lora, peft_configs
 from hf_clm.model.anatomy import has_adapters
 from hf_clm.model.saved_adapter import SavedAdapter
@@ -97,6 +99,7 @@ class Request:
     backend: Backend
     model_options: ModelArguments  # where the user named an adapter, these load its base model
     adapter: str | None  # the folder of an adapter that model_name_or_path named
+    tasks: Tasks | None
     branch: Branch | None = None  # branching.py finds it
 
 
@@ -129,6 +132,8 @@ def read_request(settings: Settings, objects: Objects) -> Request:
     _check_precision(args, recipe)
     if objects.optimizer_cls_and_kwargs and "optimizer" in deepspeed_file.config_of(args):
         raise UserError("optimizer_cls_and_kwargs and the deepspeed file's optimizer block are both given. Keep one.")
+    tasks = load_tasks(args, recipe)
+    best_metric.settle(args, tasks)
     return Request(
         settings=settings,
         objects=objects,
@@ -137,6 +142,7 @@ def read_request(settings: Settings, objects: Objects) -> Request:
         backend=backend,
         model_options=options,
         adapter=adapter,
+        tasks=tasks,
     )
 
 

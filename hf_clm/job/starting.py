@@ -5,7 +5,7 @@ import uuid
 from pathlib import Path
 
 from hf_clm.callbacks.samples import SampleCallback
-from hf_clm.checkpoints import branch_point, resume, retention, trunk
+from hf_clm.checkpoints import branch_point, early_stop, resume, retention, trunk
 from hf_clm.checkpoints.branch import Branch
 from hf_clm.checkpoints.facts import RunFacts
 from hf_clm.checkpoints.resume import Start
@@ -33,6 +33,7 @@ def find_start(job: Job, folder: RunFolder, *, is_retry: bool = False) -> Start:
         overwrite=job.args.overwrite_output_dir,
         backend=job.backend,
         processes=job.recipe.processes,
+        has_more_patience=early_stop.reopens(job.args, folder),
         branch=job.branch,
     )
     if job.branch and start.copies_trunk:
@@ -85,16 +86,18 @@ def facts_for(job: Job, records: RunRecords, start: Start, started: float) -> Ru
         omitted_steps=record.get("passed_over", []),
         started=started,
         folder=records.folder,
-        ended_early=_has_ended_at(start, job.workload.steps),
+        ended_early=_has_ended_at(start, job),
     )
 
 
-def _has_ended_at(start: Start, steps: int) -> bool:
+def _has_ended_at(start: Start, job: Job) -> bool:
     """Whether a run of this length ended with the checkpoint, as it does when a callback stops it."""
     is_newly_named = "resumed_from" in start.record_changes  # Naming a checkpoint asks to go on from it.
     if start.checkpoint is None or is_newly_named:
         return False
-    return start.checkpoint.manifest.get("ends_a_run_of") == steps
+    if early_stop.is_lifted(job.args, start.checkpoint.path):
+        return False
+    return start.checkpoint.manifest.get("ends_a_run_of") == job.workload.steps
 
 
 def begin(job: Job, records: RunRecords, trainer: ClmTrainer, start: Start) -> None:

@@ -41,6 +41,8 @@ def make_trainer(
         facts = dataclasses.replace(facts, origin=origin)
     # Only what was given is passed on, since a subclass may set the rest in its own constructor.
     given = {name: getattr(objects, name) for name in _PASSED_ON if getattr(objects, name) is not None}
+    if job.request.tasks:
+        given["tasks"] = job.request.tasks
     trainer = objects.trainer_class(
         model=model,
         args=args,
