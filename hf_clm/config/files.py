@@ -5,13 +5,16 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self, cast
+from typing import TYPE_CHECKING, Self, cast
 
 import yaml
 
 from hf_clm.errors import UserError, first_line
 from hf_clm.system.encoding import detect_encoding
 from hf_clm.system.types import Json, JsonObject
+
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
 
 JSON_SUFFIXES = (".json", ".jsonc", ".json5")
 YAML_SUFFIXES = (".yaml", ".yml")
@@ -194,6 +197,9 @@ def _parse_yaml(file: SettingsFile, overrides: Mapping[str, Json], is_wanted: Ca
             del config[key]  # It may refer to a key that only a trial of a sweep has.
         for name in interpolated & set(overrides):
             config[name] = _without_interpolation(overrides[name])
+        for name, value in overrides.items():  # `${key.entry}` sees an override of that one entry too.
+            if "." in name and interpolated and value is not None and _has_entry(config, name):
+                OmegaConf.update(config, name, _without_interpolation(value), merge=False)
         resolved: Json = OmegaConf.to_container(config, resolve=True, throw_on_missing=False)
     except yaml.MarkedYAMLError as error:
         where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
@@ -203,6 +209,16 @@ def _parse_yaml(file: SettingsFile, overrides: Mapping[str, Json], is_wanted: Ca
         where = f", key {full_key}" if full_key else ""
         raise UserError(f"{path}{where}: {first_line(error)}. Fix or remove it.") from None
     return {str(key): _with_plain_text_restored(resolved[key]) for key in wanted_keys}
+
+
+def _has_entry(config: "DictConfig", key: str) -> bool:
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
+    try:
+        return OmegaConf.select(config, key) is not None
+    except (OmegaConfBaseException, TypeError):  # A mixture's source is named by what is no index of a list.
+        return False
 
 
 def _without_interpolation(value: Json) -> Json:

@@ -62,7 +62,8 @@ class Layer:
                 for key in config.mapping(top.values, is_wanted=is_sweep_key):
                     raise _not_a_sweep(key, origin=f"{label}, line {lines[key]}" if key in lines else label)
             by_legacy_key = {old: top.values[new] for old, new in old_names.LEGACY.items() if new in top.values}
-            seen = (top.swept or {}) | top.values | by_legacy_key
+            by_entry = {entry.key: entry.value for entry in top.entries}
+            seen = (top.swept or {}) | top.values | by_legacy_key | by_entry
             mapping = config.mapping(seen, is_wanted=lambda key: not is_sweep_key(key))
             interpolated = config.interpolated_keys()
         else:

@@ -8,6 +8,7 @@ from hf_clm.config import (
     accelerate_launch,
     batch,
     deepspeed_file,
+    entries,
     flags,
     old_names,
     overrides,
@@ -95,8 +96,7 @@ def from_command_line(argv: Sequence[str], defaults: Mapping[str, Json] | None =
         return load(defaults, top, problems=line.problems, only_scores=defaults.get("do_train") is False)
     settings = load(line.file, top, problems=line.problems)
     settings.written_for_trl |= line.names_file_as_trl_does
-    for name, value in wandb_agent.settings_for_trial(settings.given).items():
-        settings.give(name, value, origin=wandb_agent.ORIGIN)
+    _serve_wandb_agent(settings)
     return settings
 
 
@@ -180,6 +180,23 @@ def _add_launchers_settings(settings: Settings) -> None:
         if name in settings.given:
             origin = f"{settings.origins[name]}, and {origin}"
         settings.give(name, values.convert(all_options()[name], value), origin)
+
+
+def _serve_wandb_agent(settings: Settings) -> None:
+    """wandb shows the sweep's parameters for a trial, whether or not the agent's command has passed them on."""
+    for name, value in wandb_agent.settings_for_trial(settings.given).items():
+        settings.give(name, value, origin=wandb_agent.ORIGIN)
+    chosen = Layer()
+    for key, value in wandb_agent.parameters().items():
+        if kind_of_key(key) != "unknown":
+            chosen.add(key, value, origin=wandb_agent.ORIGIN)
+    for key, value in [*chosen.values.items(), *((entry.key, entry.value) for entry in chosen.entries)]:
+        used = entries.value_of(settings.given, key)
+        if value != used and key != "output_dir" and not isinstance(value, dict):
+            settings.notices.append(
+                f"the wandb sweep chose {key} {value}, and this run has {'its default' if used is None else used}. "
+                "Put ${args} in the sweep's command."
+            )
 
 
 def _add_checkpointing_from_overrides(settings: Settings) -> None:

@@ -4,6 +4,8 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+import yaml
+
 from hf_clm.system.types import Json, JsonObject
 
 ORIGIN = "wandb agent"
@@ -27,3 +29,12 @@ def settings_for_trial(given: Mapping[str, Json]) -> JsonObject:
     if run_id not in f"{root}/{run_name}":  # Otherwise the user has seen to it.
         added["output_dir"] = str(Path(root or f"runs/{sweep_id}", run_id))
     return added
+
+
+def parameters() -> JsonObject:
+    """What the sweep has chosen for this trial, and what wandb will show. Empty without an agent."""
+    path = Path(os.environ.get("WANDB_SWEEP_PARAM_PATH", ""))
+    if not path.is_file():
+        return {}
+    stored = yaml.safe_load(path.read_text(encoding="utf-8"))
+    return {key: entry["value"] for key, entry in stored.items() if isinstance(entry, dict)}

@@ -16,6 +16,7 @@ from hf_clm.job import footprint, starting
 from hf_clm.job.job import Job
 from hf_clm.job.preparing import prepare_job
 from hf_clm.report.files import read_object
+from hf_clm.report.records import read_run
 from hf_clm.report.scores import Metric
 from hf_clm.sweep.worker import Line
 from hf_clm.system import console, disk
@@ -40,10 +41,14 @@ class Candidate(NamedTuple):
     is_scored: bool  # It has ended with a score, with which the others will be compared.
 
 
-def check(line: Line, *, candidates: Sequence[Candidate], processes: int, overwrite_cache: bool, prunes: bool) -> int:
+def check(
+    line: Line, *, candidates: Sequence[Candidate], processes: int, overwrite_cache: bool, prunes: bool, is_grid: bool
+) -> int:
     """The task of a worker, since preparing touches the device. It sends the metric that ranks the trials."""
     metrics = set()
     tokenized = set()
+    label_by_identity: dict[str, str] = {}
+    twins = []
     with (
         contextlib.redirect_stdout(cast(TextIO, _EachLineOnce(sys.stdout))),
         contextlib.redirect_stderr(cast(TextIO, _EachLineOnce(sys.stderr))),
@@ -57,10 +62,18 @@ def check(line: Line, *, candidates: Sequence[Candidate], processes: int, overwr
             tokenized.add(data_digest)
             try:
                 job = prepare_job(settings)
-                metrics.add(_metric_of(job, prunes=prunes))
+                metric = _metric_of(job, prunes=prunes)
             except UserError as error:
-                raise UserError(f"with {candidate.label}: {error}") from error
-            _check_folder(job, is_scored=candidate.is_scored)
+                raise UserError(f"preparing the trial with {candidate.label}: {error}") from error
+            metrics.add(metric)
+            _check_folder(job, metric, is_scored=candidate.is_scored)
+            if job.branch and job.branch.files:
+                job.branch.files.release()
+            earlier_label = label_by_identity.setdefault(disk.digest_of(job.identity), candidate.label)
+            if earlier_label != candidate.label:
+                twins.append(f"{earlier_label} and with {candidate.label}")
+    if twins and is_grid:
+        console.note(f"the trials with {twins[0]} have the same model, data, length and optimizer settings.")
     if len(metrics) > 1:
         names = " and ".join(sorted({metric.name for metric in metrics}))
         raise UserError(
@@ -80,9 +93,8 @@ def _digest_of_data_settings(settings: Settings) -> str:
 def _metric_of(job: Job, *, prunes: bool) -> Metric:
     args = job.args
     if not job.data.evaluation and not args.metric_for_best_model:
-        if args.logging_strategy == "no" or (
-            args.logging_strategy == "steps" and args.logging_steps > job.workload.steps
-        ):
+        first_log = args.logging_steps if args.logging_strategy == "steps" else 1
+        if args.logging_strategy == "no" or first_log > job.workload.steps:
             raise UserError("there would be no score, since nothing is evaluated or logged. Give a validation_file.")
         console.warn("nothing is evaluated, so the last train/loss ranks the trials. Better give a validation_file.")
         return Metric("train/loss", greater_is_better=False)
@@ -99,12 +111,14 @@ def _evaluates_on_the_way(job: Job) -> bool:
     return order is not None and order.steps_per_epoch < job.workload.steps
 
 
-def _check_folder(job: Job, *, is_scored: bool) -> None:
+def _check_folder(job: Job, metric: Metric, *, is_scored: bool) -> None:
     """A trial that has begun must be the run that today's settings describe."""
     folder = footprint.run_folder(job)
     changes = list(identity.differences(folder.read().get("identity", {}), job.identity).values())
     if is_scored:
         changes += _changes_of_the_score(job, folder.path)
+        if not changes and metric.name not in read_run(folder.path, "", all_of_training=False).series:
+            changes.append(f"it has logged no {metric.name}")
     if changes and (is_scored or catalog.models(folder.path)):
         raise UserError(
             f"{folder.path} was trained with other settings, so the trials could not be compared: {'; '.join(changes)}."

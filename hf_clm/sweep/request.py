@@ -70,7 +70,7 @@ class SweepRequest:
             origins[dimension.key] = dimension.origin
         for key, value in swept.items():
             if kind_of_key(key) != "unknown":  # Otherwise it is a variable.
-                top.add(key, value, origin=origins.get(key, "sweep").replace("--", "", 1))
+                top.add(key, value, origin=origins.get(key, "sweep"))
         with launch.planning_for(self.options.sweep_processes):
             return settings.load(self.file, top)
 
@@ -85,7 +85,7 @@ class SweepRequest:
 
 def read(argv: Sequence[str]) -> SweepRequest:
     """Raises unless the settings of each foreseen trial are valid. It loads no model and reads no data."""
-    line = flags.split(argv, _kind_of_key, settings.is_settings_file)
+    line = flags.split(argv, _kind_of_key, _is_settings_file)
     raise_all(line.problems)
     file = SettingsFile.read(line.file) if line.file else None
     own_flags = [flag for flag in line.flags if is_sweep_key(flag.name)]
@@ -137,6 +137,10 @@ def _kind_of_key(key: str) -> Kind:
     return kind_of_key(key)
 
 
+def _is_settings_file(path: Path, list_key: str) -> bool:
+    return settings.is_settings_file(path, list_key.removeprefix("sweep."))
+
+
 def _options(in_file: JsonObject, file: SettingsFile | None, own_flags: Sequence[Flag]) -> SweepOptions:
     """Flags beat the file. `--sweep.KEY` replaces one key of the mapping, and `--sweep` all of it."""
     lines = file.key_lines() if file else {}
@@ -144,7 +148,7 @@ def _options(in_file: JsonObject, file: SettingsFile | None, own_flags: Sequence
     for key, value in in_file.items():
         stated.append((key, value, f"{file.path}, line {lines[key]}: {key}" if file and key in lines else key))
     for flag in own_flags:
-        value = _listed(flag.value) if flag.name.startswith("sweep.") else flag.value
+        value = _values_of(flag) if flag.name.startswith("sweep.") else flag.value
         stated.append((flag.name, value, f"--{flag.name}"))
 
     given: JsonObject = {}
@@ -161,22 +165,21 @@ def _options(in_file: JsonObject, file: SettingsFile | None, own_flags: Sequence
     return SweepOptions(**given)
 
 
-def _listed(words: Json) -> Json:
-    """What follows `--sweep.KEY`: several values, or one range such as min=1e-5,max=1e-3,log=true, or JSON."""
-    if isinstance(words, list):
-        return [overrides.literal(word) for word in words]
-    if words.startswith(("min=", "max=", "log=", "step=")):
-        return overrides.parse(words)
-    value = overrides.literal(words)
-    return value if isinstance(value, list | dict) else [value]
+def _values_of(flag: Flag) -> Json:
+    """What follows `--sweep.KEY`: several values, or a range such as min=1e-5,max=1e-3,log=true, or JSON for either."""
+    words = flag.value if isinstance(flag.value, list) else [str(flag.value)]
+    if len(words) == 1 and words[0].startswith(("min=", "max=", "log=", "step=")):
+        return overrides.parse(words[0])
+    if len(words) == 1 and isinstance(overrides.literal(words[0]), list | dict):
+        return overrides.literal(words[0])
+    key = flag.name.removeprefix("sweep.")
+    has_a_type = "." not in key and kind_of_key(key) != "unknown"  # Then a revision such as 1.10 stays text.
+    return words if has_a_type else [overrides.literal(word) for word in words]
 
 
 def _origin(spelling: str, file: SettingsFile | None, own_flags: Sequence[Flag]) -> str:
-    for flag in reversed(own_flags):
-        if flag.name in ("sweep", f"sweep.{spelling}"):
-            return f"--{flag.name}"
-    if file is None:
-        return "--sweep"
+    if file is None or any(flag.name == "sweep" or flag.name == f"sweep.{spelling}" for flag in own_flags):
+        return "the command line"
     lines = file.key_lines(from_line=file.key_lines().get("sweep", 1))
     line = lines.get(spelling) or lines.get(spelling.rpartition(".")[2])
     return f"{file.path}, line {line}" if line else str(file.path)

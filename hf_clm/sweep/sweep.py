@@ -32,8 +32,8 @@ def sweep(request: SweepRequest, *, started: float, retry_failed: bool = False, 
     stop = Stop(deadline=started + 60 * minutes if minutes else None)
 
     with contextlib.ExitStack() as stack:
-        # A new folder is made only once the checks have passed.
-        is_locked = folder.exists() and not only_check
+        # A new sweep touches its folder only once the checks have passed.
+        is_locked = sweep_record.read(folder) is not None and not only_check
         if is_locked:
             stack.enter_context(lock.locked(folder))
         stored = sweep_record.read(folder)
@@ -84,6 +84,7 @@ def _check(trials: Trials, slot: Slot) -> Metric:
         processes=slot.processes,
         overwrite_cache=bool(request.shared.get("overwrite_cache")),
         prunes=request.prunes,
+        is_grid=request.is_grid,
     )
     with contextlib.closing(Crew(Slot(slot.gpus[:1], processes=1))) as crew:
         crew.assign(task, log=None, as_ranks=False)

@@ -1,6 +1,7 @@
 """The life of a process that a sweep has started: it imports the libraries, waits for one task, does it and exits."""
 
 import contextlib
+import gc
 import importlib
 import multiprocessing
 import os
@@ -71,7 +72,10 @@ def serve(connection: Connection, sweep_pid: int, environment: dict[str, str]) -
     line = Line(connection, sweep_pid)
     threading.Thread(target=_end_after_the_sweep, args=(line,), daemon=True).start()
 
+    gc.disable()  # The libraries create millions of lasting objects, and searching them for garbage takes seconds.
     importlib.import_module("hf_clm.run")
+    gc.freeze()
+    gc.enable()
     task = line.receive()
     if isinstance(task, Task):
         sys.exit(_do(task, line))
