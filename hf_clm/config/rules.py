@@ -15,6 +15,7 @@ from hf_clm.config import (
     quantization_rules,
     row_rules,
     sources,
+    task_rules,
 )
 from hf_clm.config.registry import all_options
 from hf_clm.errors import UserError, missing_package, suggestion
@@ -27,6 +28,9 @@ _DEPENDS_ON = {
     "spike_factor": "spike_guard",
     "max_rollbacks": "spike_guard",
     "sample_max_new_tokens": "sample_prompts",
+    "eval_tasks_limit": "eval_tasks",
+    "eval_tasks_num_fewshot": "eval_tasks",
+    "early_stopping_threshold": "early_stopping_patience",
     "activation_checkpointing_kwargs": "activation_checkpointing",
     "liger_kernel_config": "use_liger_kernel",
     "fsdp_config": "fsdp",
@@ -91,6 +95,7 @@ def problems(given: JsonObject, covered: Set[str]) -> list[str]:
         adapter_rules.problems(given, covered),
         quantization_rules.problems(given, covered),
         row_rules.problems(given, covered),
+        task_rules.problems(given),
         handed_on.problems(given),
         fsdp_config.problems(given),
         accelerate_launch.problems(),
@@ -153,7 +158,7 @@ def _data(given: JsonObject, covered: Set[str]) -> Iterator[str]:
     if present.isdisjoint({"train_file", "dataset_name", "datasets"}):
         if _trains(given):
             yield "no data is given. Set train_file or dataset_name."
-        elif "validation_file" not in present:
+        elif "validation_file" not in present and not given.get("eval_tasks"):
             yield "no data is given. Set validation_file or dataset_name."
     if "train_file" in given and "dataset_name" in given:
         yield "train_file and dataset_name both name the training data. Keep one of them."

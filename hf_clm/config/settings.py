@@ -13,6 +13,7 @@ from hf_clm.config import (
     old_names,
     overrides,
     rules,
+    task_rules,
     values,
     wandb_agent,
 )
@@ -223,6 +224,8 @@ def _add_deepspeed_files_values(settings: Settings) -> list[str]:
 
 def is_settings_file(path: Path, list_key: str) -> bool:
     """For a file at the end of a flag's list. Data may be JSON or YAML too, so after data the file's keys decide."""
+    if list_key == "eval_tasks":
+        return not task_rules.is_task_file(path)
     if old_names.LEGACY.get(list_key, list_key) not in ("train_file", "validation_file"):
         return True
     try:
