@@ -44,6 +44,7 @@ _SETTING_OF_POSITIONS = ("max_position_embeddings", "rope_parameters")
 @dataclass(frozen=True)
 class Branch:
     record: BranchRecord
+    is_stored: bool  # An earlier start has made the record.
     # Those of the trunk's checkpoint. None if it is gone, and on a rank that does not write to the run folder.
     files: HeldFiles | None = None
     tokenizer_json: str | None = None  # the trunk's, where train_tokenizer_vocab_size made it

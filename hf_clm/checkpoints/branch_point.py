@@ -12,34 +12,37 @@ from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from hf_clm.backends.backend import Backend
 from hf_clm.checkpoints import catalog, manifests, trunk
+from hf_clm.checkpoints.branch import Branch
 from hf_clm.checkpoints.held_files import HeldFiles
+from hf_clm.checkpoints.identity import DATA, GLOBAL_BATCH
 from hf_clm.checkpoints.run_folder import RunFolder
 from hf_clm.checkpoints.state import STATE_KEY, BranchRecord, RunState, run_state
 from hf_clm.system.run_files import MANIFEST, TRAINER_STATE
 from hf_clm.system.types import JsonObject
 
-# The rest of a RunState is the trunk's own account, of its logs, its trackers and its optimizer's course.
-_INHERITED = ("samples_without_target", "recent_norms", "stream", "data", "sources")
+_PLACE_IN_THE_DATA = ("stream", "data", "sources")
+# After a change in these, the trunk's gradient norms say nothing about what a spike is.
+_MOVE_NORMS = (DATA, GLOBAL_BATCH, "block_size", "packing", "train_file weights")
 
 
-def write(folder: RunFolder, files: HeldFiles, branch: BranchRecord, *, identity: JsonObject, backend: Backend) -> None:
+def write(folder: RunFolder, branch: Branch, *, identity: JsonObject, backend: Backend) -> None:
     """`identity` and `backend` are the branch's."""
-    name = f"checkpoint-{branch['step']}"
+    files = branch.files
+    if files is None:
+        raise trunk.no_checkpoint(branch.checkpoint)
+    name = f"checkpoint-{branch.step}"
     folder.open_staging(name)
     with folder.writing(name) as staged:
-        for file in files.names:
-            files.copy(file, staged / file)
-        trunks_manifest = manifests.read_manifest(staged)
-        if trunks_manifest is not None:
-            if problem := manifests.damage(staged):
-                raise trunk.damaged(Path(branch["checkpoint"]), problem)
-            _remove_unlisted(staged, files.names, listed=trunks_manifest["files"])
-
-        _rewrite_state(staged / TRAINER_STATE, branch, backend.args)
+        trunks_manifest = _copy(files, staged, original=branch.checkpoint)
+        changed = branch.changes(identity).keys()
+        if "seed" in changed:  # The trunk's random state would overrule the branch's seed.
+            for path in staged.glob("rng_state*.pth"):
+                path.unlink()
+        _rewrite_state(staged / TRAINER_STATE, branch.record, backend.args, keeps_norms=changed.isdisjoint(_MOVE_NORMS))
         # Trainer reads this file, and the branch's scheduler ignores what it holds.
-        torch.save({"last_epoch": branch["step"]}, staged / "scheduler.pt")
+        torch.save({"last_epoch": branch.step}, staged / "scheduler.pt")
         manifest = {
-            "step": branch["step"],
+            "step": branch.step,
             "kind": catalog.AUTOMATIC,
             "resumable": True,
             "backend": backend.name,
@@ -53,16 +56,28 @@ def write(folder: RunFolder, files: HeldFiles, branch: BranchRecord, *, identity
         folder.publish(name, manifest)
 
 
-def _remove_unlisted(staged: Path, names: list[str], *, listed: JsonObject) -> None:
-    """Files that the user has put into the trunk's checkpoint are no part of it. The manifest is made anew."""
-    for name in names:
-        if name == MANIFEST or name not in listed:
-            (staged / name).unlink()
+def _copy(files: HeldFiles, staged: Path, *, original: Path) -> JsonObject | None:
+    """Returns the checkpoint's manifest, if it has one. Files that the user has put beside those it lists stay out."""
+    if MANIFEST in files.names:
+        files.copy(MANIFEST, staged / MANIFEST)
+    manifest = manifests.read_manifest(staged)
+    for name in files.names:
+        if manifest is None or name in manifest["files"]:
+            files.copy(name, staged / name)
+    if manifest is not None and (problem := manifests.damage(staged)):
+        raise trunk.damaged(original, problem)
+    return manifest
 
 
-def _rewrite_state(path: Path, branch: BranchRecord, args: TrainingArguments) -> None:
+def _rewrite_state(path: Path, branch: BranchRecord, args: TrainingArguments, *, keeps_norms: bool) -> None:
     trunks = TrainerState.load_from_json(str(path))
-    inherited = {key: value for key, value in run_state(trunks).items() if key in _INHERITED}
+    stored = run_state(trunks)
+    own = RunState(tokens=branch["tokens"], branch=branch)
+    if "samples_without_target" in stored:  # Having the key decides whether such samples are computed.
+        own["samples_without_target"] = 0
+    if keeps_norms and "recent_norms" in stored:
+        own["recent_norms"] = stored["recent_norms"]
+    inherited = {key: value for key, value in stored.items() if key in _PLACE_IN_THE_DATA}
     state = TrainerState(
         epoch=trunks.epoch,
         global_step=trunks.global_step,
@@ -74,10 +89,7 @@ def _rewrite_state(path: Path, branch: BranchRecord, args: TrainingArguments) ->
         eval_steps=args.eval_steps,
         save_steps=args.save_steps,
     )
-    stateful = {
-        "TrainerControl": TrainerControl().state(),
-        STATE_KEY: {**inherited, **RunState(tokens=branch["tokens"], branch=branch)},
-    }
+    stateful = {"TrainerControl": TrainerControl().state(), STATE_KEY: {**inherited, **own}}
     fields = {**dataclasses.asdict(state), "stateful_callbacks": stateful}
     path.write_text(json.dumps(fields, sort_keys=True) + "\n", encoding="utf-8")
 

@@ -15,7 +15,7 @@ class HeldFiles:
         self._descriptors: dict[str, int] = {}
         self.release = weakref.finalize(self, _close_all, self._descriptors)
         for path in sorted(folder.rglob("*")):
-            if not path.is_dir():
+            if path.is_file():
                 self._descriptors[path.relative_to(folder).as_posix()] = os.open(path, os.O_RDONLY)
 
     @property

@@ -31,6 +31,7 @@ class BranchRecord(TypedDict):
     step: int
     digest: str  # Of the weights.
     identity: JsonObject  # The trunk's. It is empty if no job of ours wrote the checkpoint.
+    config: JsonObject  # The model's, as saved. Adapters are saved without one.
     has_adapters: bool
     tokens: int  # Those trained on up to the step.
     last_rate: float | None  # The learning rate of that step.

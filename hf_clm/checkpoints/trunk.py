@@ -12,7 +12,7 @@ from hf_clm.checkpoints.run_folder import RunFolder
 from hf_clm.checkpoints.state import BranchRecord, tokens_seen
 from hf_clm.errors import UserError, first_line
 from hf_clm.system import disk
-from hf_clm.system.run_files import CHECKPOINT, MANIFEST, TRAINER_STATE
+from hf_clm.system.run_files import MANIFEST, TRAINER_STATE
 from hf_clm.system.types import JsonObject
 
 KEY = "branch_from"
@@ -23,7 +23,7 @@ _DIGEST_READS_WHOLE_UP_TO = 2**24  # bytes
 def describe(named: Path) -> BranchRecord:
     """All that a branch must know of its trunk. It reads no weights of ours, so it notices no damage to them."""
     path = named.resolve()
-    if not (path / TRAINER_STATE).is_file() or (not CHECKPOINT.fullmatch(path.name) and _is_run_folder(path)):
+    if not (path / TRAINER_STATE).is_file() or _is_run_folder(path):
         raise no_checkpoint(named)
     checkpoint = Checkpoint.at(path)
     if not checkpoint.resumable:
@@ -32,8 +32,9 @@ def describe(named: Path) -> BranchRecord:
         raise damaged(named, f"its {MANIFEST} is missing or unreadable")
     try:
         state = TrainerState.load_from_json(str(path / TRAINER_STATE))
+        config = disk.read_json(path / "config.json") if (path / "config.json").exists() else {}
     except (ValueError, TypeError) as error:
-        raise damaged(named, f"{TRAINER_STATE} cannot be read ({first_line(error)})") from error
+        raise damaged(named, f"{TRAINER_STATE} or config.json cannot be read ({first_line(error)})") from error
 
     last_update = optimizer_record.latest_update(state)
     return BranchRecord(
@@ -44,6 +45,7 @@ def describe(named: Path) -> BranchRecord:
         step=state.global_step,
         digest=_digest_of_weights(checkpoint),
         identity=checkpoint.identity,
+        config=config,
         has_adapters=(path / "adapter_config.json").exists(),
         tokens=tokens_seen(state),
         last_rate=last_update.rate if last_update else None,
@@ -53,7 +55,7 @@ def describe(named: Path) -> BranchRecord:
 
 def _is_run_folder(path: Path) -> bool:
     """A finished run has Trainer's state at its top, beside the final model."""
-    return (path / "run.json").exists() or any(path.glob("checkpoint-*"))
+    return (path / "run.json").exists() or any(entry.is_dir() for entry in path.glob("checkpoint-*"))
 
 
 def _digest_of_weights(checkpoint: Checkpoint) -> str:

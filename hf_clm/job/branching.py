@@ -1,21 +1,20 @@
 """Finding where a branch leaves its trunk: in the trunk's checkpoint, or once that is gone in the branch's records."""
 
+import dataclasses
 import os
 from pathlib import Path
 from typing import NamedTuple
 
-from hf_clm.checkpoints import catalog, identity, trunk
+from hf_clm.checkpoints import catalog, trunk
 from hf_clm.checkpoints.branch import Branch
 from hf_clm.checkpoints.held_files import HeldFiles
 from hf_clm.checkpoints.run_folder import RunFolder
 from hf_clm.checkpoints.state import BranchRecord, stored_run_state
 from hf_clm.errors import UserError
 from hf_clm.job import earlier_runs
-from hf_clm.job.job import DEFAULT_ROOT, named_folder
+from hf_clm.job.job import DEFAULT_ROOT, named_folder, settings_identity
 from hf_clm.job.request import Request
 from hf_clm.system import console, ranks
-from hf_clm.system.run_files import RECORD
-from hf_clm.system.types import JsonObject
 
 
 class _Stored(NamedTuple):
@@ -28,41 +27,26 @@ def find(request: Request) -> Branch | None:
     if not request.args.branch_from or not request.args.do_train:
         return None
     named = Path(request.args.branch_from).expanduser()
-    files: HeldFiles | None = None
+    files: HeldFiles | None = None  # They cannot be sent to another rank.
 
-    def find_here() -> tuple[BranchRecord, str | None]:
+    def find_here() -> Branch:
         nonlocal files
         stored = _stored_branch(request, named)
         if stored is None:
-            record, files = _first_look(request, named)
+            record, files = _held(named)
             models = [named]
         else:
             record, files = _held_if_unchanged(named, stored.record)
             models = [stored.folder, *catalog.models(stored.folder)]
-        return record, _trained_tokenizer(models) if request.model_options.train_tokenizer_vocab_size else None
+        tokenizer_json = _trained_tokenizer(models) if request.model_options.train_tokenizer_vocab_size else None
+        return Branch(record, is_stored=stored is not None, tokenizer_json=tokenizer_json)
 
-    record, tokenizer_json = ranks.run_and_share(find_here, here=request.args.should_save)
-    branch = Branch(record, files=files, tokenizer_json=tokenizer_json)
-    branch.refuse_changes(_settings_identity(request))
-    return branch
-
-
-def _settings_identity(request: Request) -> JsonObject:
-    return identity.as_json(identity.of_settings(request.settings, request.args, request.recipe))
-
-
-def _first_look(request: Request, named: Path) -> tuple[BranchRecord, HeldFiles]:
-    """The files are held from here on, since tokenizing and loading may outlast the trunk's checkpoint."""
-    record, files = _held(named)
-    if folder := named_folder(request):
-        refuse_folder_in_trunk(folder, Path(record["checkpoint"]))
-    trunk.refuse_unusable(
-        named, backend=request.backend, processes=request.recipe.processes, identity=_settings_identity(request)
-    )
-    return record, files
+    branch = ranks.run_and_share(find_here, here=request.args.should_save)
+    return dataclasses.replace(branch, files=files)
 
 
 def _held(named: Path) -> tuple[BranchRecord, HeldFiles]:
+    """The files are held from the first look on, since tokenizing and loading may outlast the trunk's checkpoint."""
     try:
         record = trunk.describe(named)
         files = HeldFiles(named)
@@ -106,7 +90,7 @@ def _stored_branch(request: Request, named: Path) -> _Stored | None:
     if folder is not None:
         folders = [folder] if catalog.models(folder) else []
     else:
-        runs = earlier_runs.in_default_folders(DEFAULT_ROOT, _settings_identity(request))
+        runs = earlier_runs.in_default_folders(DEFAULT_ROOT, settings_identity(request))
         folders = [run.default_folder for run in runs if run.default_folder is not None]
     for candidate in folders:
         record = RunFolder(candidate).read().get("branch")
@@ -145,16 +129,3 @@ def _trained_tokenizer(models: list[Path]) -> str:
         f"branch_from: a branch keeps its trunk's tokenizer, and {models[0]} has none. "
         "Give tokenizer_name in place of train_tokenizer_vocab_size."
     )
-
-
-def refuse_folder_in_trunk(folder: Path, checkpoint: Path) -> None:
-    """A checkpoint that was copied to some folder does not make a run of that, so other runs may lie below it."""
-    folder = folder.resolve()
-    run = checkpoint.parent
-    is_a_run = (run / RECORD).exists() or (run / "run.json").exists()
-    if folder == run or folder.is_relative_to(run if is_a_run else checkpoint):
-        raise UserError(
-            f"a branch never changes its trunk, and this one would write to {folder}, which "
-            f"{'is' if folder == run else 'lies in'} the trunk's folder. Give an output_dir outside of it, such as "
-            f"{run}-branch."
-        )

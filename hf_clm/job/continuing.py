@@ -16,7 +16,7 @@ from hf_clm.data.reading.sources import Sources
 from hf_clm.errors import UserError
 from hf_clm.job import earlier_runs
 from hf_clm.job.earlier_runs import EarlierRun
-from hf_clm.job.job import DEFAULT_ROOT, Job, named_folder
+from hf_clm.job.job import DEFAULT_ROOT, Job, named_folder, settings_identity
 from hf_clm.job.materials import Materials, MaterialsLoader
 from hf_clm.job.request import Request
 from hf_clm.model import commits, fingerprint, loading
@@ -63,8 +63,7 @@ def _stored_runs(request: Request) -> list[EarlierRun]:
     if folder := named_folder(request):
         run = earlier_runs.in_folder(folder)
         return [run] if run else []
-    settings = identity.of_settings(request.settings, request.args, request.recipe)
-    return earlier_runs.in_default_folders(DEFAULT_ROOT, identity.as_json(settings))
+    return earlier_runs.in_default_folders(DEFAULT_ROOT, settings_identity(request))
 
 
 def _job_for(materials: Materials, run: EarlierRun) -> Job | None:

@@ -94,6 +94,11 @@ class Job:
         return DEFAULT_ROOT / names_on_all_ranks[0]
 
 
+def settings_identity(request: Request) -> JsonObject:
+    """The part of a job's identity that is known before the model and the data are."""
+    return identity.as_json(identity.of_settings(request.settings, request.args, request.recipe))
+
+
 def named_folder(request: Request) -> Path | None:
     """None where the user left it to us."""
     root, run_name = request.settings.get("output_dir"), request.settings.get("run_name")

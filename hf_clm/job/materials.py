@@ -46,7 +46,7 @@ class Materials:
         args, recipe = self.request.args, self.request.recipe
         branch = self.request.branch
         if branch:
-            branch_checks.check_model(branch, self.model)
+            branch_checks.before_tokenizing(branch, self.model)
         chosen = sources or self.sources
         tasks_suffice = task_rules.suffice(self.request.settings.in_effect, has_training_data=bool(chosen.train))
         data = ranks.local_main_first(

@@ -21,6 +21,8 @@ def prepare_job(settings: Settings, objects: Objects | None = None) -> Job:
     """Every rank must call this."""
     request = read_request(settings, objects or Objects())
     request = dataclasses.replace(request, branch=branching.find(request))
+    if request.branch:
+        branch_checks.before_loading(request.branch, request)
     ranks.run_and_share(lambda: check_cache_folder(request.model_options.cache_dir))
     loader = MaterialsLoader(request)
     newest_commits = loader.newest_commits()
@@ -32,7 +34,7 @@ def prepare_job(settings: Settings, objects: Objects | None = None) -> Job:
             raise UserError(errors[0])
         job = materials.make_job()
     if job.branch:
-        branch_checks.check_job(job.branch, job)
+        branch_checks.check_length(job.branch, job)
 
     for warning in ledger.warnings(job.data.ledger):
         console.warn(warning)

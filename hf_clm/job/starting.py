@@ -5,13 +5,13 @@ import uuid
 from pathlib import Path
 
 from hf_clm.callbacks.samples import SampleCallback
-from hf_clm.checkpoints import branch_point, early_stop, resume, retention, trunk
+from hf_clm.checkpoints import branch_point, early_stop, resume, retention
 from hf_clm.checkpoints.branch import Branch
 from hf_clm.checkpoints.facts import RunFacts
 from hf_clm.checkpoints.resume import Start
 from hf_clm.checkpoints.run_folder import RunFolder
 from hf_clm.errors import UserError
-from hf_clm.job import branching, disk_needs, footprint, recovery, start_record
+from hf_clm.job import branch_checks, disk_needs, footprint, recovery, start_record
 from hf_clm.job.job import Job
 from hf_clm.job.records import RunRecords
 from hf_clm.model.rehearsal import rehearse_export
@@ -37,7 +37,7 @@ def find_start(job: Job, folder: RunFolder, *, is_retry: bool = False) -> Start:
         branch=job.branch,
     )
     if job.branch and start.copies_trunk:
-        branching.refuse_folder_in_trunk(folder.path, job.branch.checkpoint)
+        branch_checks.before_copying(job.branch, job)
     return start
 
 
@@ -147,9 +147,7 @@ def begin(job: Job, records: RunRecords, trainer: ClmTrainer, start: Start) -> N
 def _leave_trunk(job: Job, branch: Branch, folder: RunFolder, *, copies: bool) -> None:
     """From here on the branch needs nothing of its trunk's, and holds no disk space that the trunk has freed."""
     if copies:
-        if branch.files is None:
-            raise trunk.no_checkpoint(branch.checkpoint)
-        branch_point.write(folder, branch.files, branch.record, identity=job.identity, backend=job.backend)
+        branch_point.write(folder, branch, identity=job.identity, backend=job.backend)
     if branch.files is not None:
         branch.files.release()
 

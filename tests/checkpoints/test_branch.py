@@ -11,8 +11,10 @@ from transformers import AutoModelForCausalLM, EarlyStoppingCallback, Trainer, T
 
 import hf_clm
 from hf_clm import UserError
+from hf_clm.config.settings import from_python
 from hf_clm.errors import RunError
 from hf_clm.job import materials
+from hf_clm.job.preparing import prepare_job
 from hf_clm.system import ownership
 from tests import support
 from tests.callbacks.test_spike_guard import Poison
@@ -160,6 +162,19 @@ def test_the_schedule_is_read_at_the_global_step(before, after, settings, capsys
     rates = logged("trunk", "train/learning_rate")[3], logged("whole", "train/learning_rate")[4]
     is_announced = f"jumps from {rates[0]:.4g} at step 4 to {rates[1]:.4g} at step 5" in capsys.readouterr().out
     assert is_announced or after == "reduce_lr_on_plateau"
+
+
+def test_another_seed_gives_other_dropout(settings, trunk):
+    hf_clm.train(settings, **CONSTANT, **BRANCH, max_steps=5, seed=1, data_seed=42)
+    assert logged("out", "train/tokens") == logged("trunk", "train/tokens")[4:5]
+    assert logged("out", "train/loss") != logged("trunk", "train/loss")[4:5]
+
+
+def test_recent_norms_are_inherited_only_with_the_same_batches(settings, trunk):
+    for name, batch, norms in (("same", 8, 5), ("other", 2, 1)):
+        given = {"output_dir": name, "global_batch_size": batch, "max_steps": 5}
+        state = hf_clm.train(settings, **BRANCH, **given).state
+        assert len(state.stateful_callbacks["hf_clm"]["recent_norms"]) == norms
 
 
 def test_scores_and_patience_begin_anew(settings):
@@ -425,12 +440,12 @@ def test_a_mistake_gets_one_error_and_changes_nothing(given, message, branch, mo
         ("optimizer.pt", flip, "optimizer.pt has been altered"),
         ("model.safetensors", Path.unlink, "model.safetensors is missing"),
         ("manifest.json", Path.unlink, "its manifest.json is missing"),
-        ("trainer_state.json", lambda path: path.write_text("[1"), "trainer_state.json cannot be read"),
+        ("trainer_state.json", lambda path: path.write_text("[1"), "trainer_state.json or config.json cannot be read"),
     ],
 )
 def test_a_damaged_checkpoint_is_refused(name, harm, problem, branch):
     harm(Path("trunk/checkpoint-4", name))
-    with pytest.raises(UserError, match=f"branch_from: trunk/checkpoint-4 is damaged: {problem}"):
+    with pytest.raises(UserError, match=f"branch_from: .*trunk/checkpoint-4 is damaged: {problem}"):
         hf_clm.train(branch)
     assert not Path("out").exists()
 
@@ -454,6 +469,19 @@ def test_adapters_keep_their_base_and_text_its_tokenizer(text_settings, text_bas
     Path("other/tokenizer.json").write_text(json.dumps(stated))
     with pytest.raises(UserError, match=r"a branch keeps .*the tokenizer is another"):
         hf_clm.train(settings, tokenizer_name="other")
+
+
+def test_it_may_not_push_to_the_trunks_repository(branch):
+    hub = {"push_to_hub": True, "hub_model_id": "me/model"}
+    Path("trunk/args.json").write_text(json.dumps(read("trunk", "args.json") | hub))
+    with pytest.raises(UserError, match="both would push to me/model"):
+        prepare_job(from_python(branch, hub, ()))
+
+
+def test_the_embeddings_may_not_grow(branch, tokenizer):
+    tokenizer.save_pretrained("tokenizer")
+    with pytest.raises(UserError, match=f"vocab_size was 97 and is now {len(tokenizer)}"):
+        hf_clm.train(branch, tokenizer_name="tokenizer")
 
 
 def test_a_branch_and_a_plain_run_are_not_taken_for_each_other(branch):
@@ -492,6 +520,9 @@ def test_check_shows_the_plan_and_writes_nothing(branch, capsys):
     assert "warmup_stable_decay, 0.002 at step 5, down to 0.001 at step 10" in output
     assert "jumps from 0.001 at step 4 to 0.002 at step 5" in output
     assert contents("trunk") == before and not Path("out").exists()
+    assert command("check", {**branch, "fsdp": True}, "--world_size", "2") == 2
+    assert "which FSDP2 on 2 cannot read" in capsys.readouterr().err
+    assert command("prepare", {**branch, "fsdp": True}) == 0
 
 
 @pytest.mark.slow

@@ -9,10 +9,12 @@ from tests import support
 from tests.release import observe
 from tests.release.test_stopped_runs import RUNS
 
+# The others' rollbacks have omitted step 4, and a branch takes over nothing that comes after its checkpoint.
+PLAIN_RUNS = [run for run in RUNS if run.values[1] != "rolled-back"]
 
-# A trunk's omitted steps all lie before its checkpoint, so these runs too go on alike.
+
 @pytest.mark.slow_after_first
-@pytest.mark.parametrize(("release", "name", "run"), RUNS)
+@pytest.mark.parametrize(("release", "name", "run"), PLAIN_RUNS)
 def test_it_goes_on_with_the_releases_samples_and_tokens(release, name, run):
     observe.copy_inputs()
     shutil.copytree(release / "cache", "cache")
