@@ -1,7 +1,7 @@
 """What one call of ClmTrainer.train needs before Trainer's loop, and what it must undo however that ends."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Protocol
 
@@ -21,6 +21,7 @@ from hf_clm.data.sampling.workload import Workload
 from hf_clm.evaluation.step_loss import StepLoss
 from hf_clm.model.anatomy import language_model
 from hf_clm.model.origin import ModelOrigin
+from hf_clm.speed.module_lists import listed_once
 
 
 class OurTrainer(Protocol):
@@ -63,7 +64,9 @@ def prepared(trainer: OurTrainer, checkpoint: Path | None) -> Iterator[None]:
         checkpoint, handler.callbacks, trainer.train_dataset, keeps_stored_rate=has_own_optimizer
     )
     backend_start = BackendStartCallback(trainer.backend, trainer.step_loss, lambda: trainer.model_wrapped)
-    with handler.led_by(resuming, backend_start):
+    keeps_its_parameters = trainer.backend.keeps_plain_state  # The sharding backends swap them in each pass.
+    lists = listed_once(trainer.model) if trainer.args.fast and keeps_its_parameters else nullcontext()
+    with handler.led_by(resuming, backend_start), lists:
         yield
 
 

@@ -2,7 +2,6 @@
 
 import time
 
-from torch import nn
 from transformers import IntervalStrategy, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from hf_clm.callbacks.events import Event, add_to_log
@@ -18,6 +17,8 @@ class ThroughputCallback(TrainerCallback):
     _step_of_last_log = 0
     _seconds_since_last_log = 0.0
     _counted_until = 0.0  # A `time.perf_counter()`.
+    _flops_without_attention = 0.0  # of one token
+    _flops_per_attended_token = 0.0
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
@@ -25,6 +26,10 @@ class ThroughputCallback(TrainerCallback):
         is_stock_trainer = "tokens" not in run_state(state)
         if is_stock_trainer and args.include_num_input_tokens_seen == "no":
             args.include_num_input_tokens_seen = "non_padding"  # It counts tokens only when asked.
+        if device_at(args.device).peak_flops:  # Counting walks the whole model, which is too slow for each log.
+            model = Event(kwargs).model
+            self._flops_without_attention = flops_per_token(model, 0)
+            self._flops_per_attended_token = flops_per_token(model, 1) - self._flops_without_attention
         self._begin_interval(state)
 
     def on_step_end(
@@ -54,7 +59,7 @@ class ThroughputCallback(TrainerCallback):
         tokens_per_second = round(tokens / max(self._seconds_since_last_log, 1e-9), 1)
         figures = {"tokens": tokens_seen(state), "tokens_per_second": tokens_per_second}
         if device.peak_flops:
-            flops = _flops_per_token(event.model, args, tokens=tokens, steps=state.global_step - self._step_of_last_log)
+            flops = self._flops_per_token(args, tokens=tokens, steps=state.global_step - self._step_of_last_log)
             figures["mfu"] = tokens_per_second * flops / device.peak_flops / args.world_size
         add_to_log(event.logs, state.log_history, figures)
         self._begin_interval(state)
@@ -71,6 +76,11 @@ class ThroughputCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
     ) -> None:
         self._leave_out_time()
+
+    def _flops_per_token(self, args: TrainingArguments, *, tokens: int, steps: int) -> float:
+        """Attention's share depends on the samples' mean length."""
+        samples = steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+        return self._flops_without_attention + self._flops_per_attended_token * (tokens // max(1, samples))
 
     def _begin_interval(self, state: TrainerState) -> None:
         self._tokens_at_last_log = tokens_seen(state)
@@ -91,9 +101,3 @@ def _log_last_steps(args: TrainingArguments, control: TrainerControl) -> None:
     """Trainer logs only at whole intervals, so the end of a run, or all of a short one, would have no log."""
     if args.logging_strategy != IntervalStrategy.NO:
         control.should_log = True
-
-
-def _flops_per_token(model: nn.Module, args: TrainingArguments, *, tokens: int, steps: int) -> float:
-    """Attention's share depends on the samples' mean length."""
-    samples = steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-    return flops_per_token(model, tokens // max(1, samples))

@@ -45,6 +45,7 @@ _SETTING_OF_POSITIONS = ("max_position_embeddings", "rope_parameters")
 class Branch:
     record: BranchRecord
     is_stored: bool  # An earlier start has made the record.
+    is_checked_early: bool  # against the trunk, before the data is read; otherwise only when the copy is due
     # Those of the trunk's checkpoint. None if it is gone, and on a rank that does not write to the run folder.
     files: HeldFiles | None = None
     tokenizer_json: str | None = None  # the trunk's, where train_tokenizer_vocab_size made it

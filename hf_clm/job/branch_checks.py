@@ -4,7 +4,6 @@ from pathlib import Path
 
 from hf_clm.checkpoints import identity, trunk
 from hf_clm.checkpoints.branch import Branch, config_changes
-from hf_clm.config import launch
 from hf_clm.errors import UserError
 from hf_clm.job.blueprint import Blueprint
 from hf_clm.job.job import Job, named_folder, settings_identity
@@ -20,13 +19,8 @@ def before_loading(branch: Branch, request: Request) -> None:
     folder = named_folder(request)
     if folder and not branch.is_stored:
         _refuse_folder_in_trunk(folder, branch.checkpoint)
-    if _is_checked_early(branch):
+    if branch.is_checked_early:
         ranks.run_and_share(lambda: _check_settings(branch, request), here=ranks.is_main())
-
-
-def _is_checked_early(branch: Branch) -> bool:
-    """A stored branch may not need its trunk again, and a command that only reads the data leaves out the backend."""
-    return not branch.is_stored and not launch.is_planning()
 
 
 def before_tokenizing(branch: Branch, model: Blueprint) -> None:
@@ -36,7 +30,7 @@ def before_tokenizing(branch: Branch, model: Blueprint) -> None:
 
 def before_copying(branch: Branch, job: Job) -> None:
     """The branch is about to begin from its trunk's checkpoint."""
-    if not _is_checked_early(branch):
+    if not branch.is_checked_early:
         _check_settings(branch, job.request)
     _refuse_folder_in_trunk(job.folder, branch.checkpoint)
     _check_model(branch, job.model)

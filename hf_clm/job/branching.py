@@ -10,6 +10,7 @@ from hf_clm.checkpoints.branch import Branch
 from hf_clm.checkpoints.held_files import HeldFiles
 from hf_clm.checkpoints.run_folder import RunFolder
 from hf_clm.checkpoints.state import BranchRecord, stored_run_state
+from hf_clm.config import launch
 from hf_clm.errors import UserError
 from hf_clm.job import earlier_runs
 from hf_clm.job.job import DEFAULT_ROOT, named_folder, settings_identity
@@ -39,7 +40,11 @@ def find(request: Request) -> Branch | None:
             record, files = _held_if_unchanged(named, stored.record)
             models = [stored.folder, *catalog.models(stored.folder)]
         tokenizer_json = _trained_tokenizer(models) if request.model_options.train_tokenizer_vocab_size else None
-        return Branch(record, is_stored=stored is not None, tokenizer_json=tokenizer_json)
+        # A stored branch may not need its trunk again, and a command that only reads the data leaves out the backend.
+        is_checked_early = stored is None and not launch.is_planning()
+        return Branch(
+            record, is_stored=stored is not None, is_checked_early=is_checked_early, tokenizer_json=tokenizer_json
+        )
 
     branch = ranks.run_and_share(find_here, here=request.args.should_save)
     return dataclasses.replace(branch, files=files)
