@@ -91,17 +91,32 @@ def _digest_of_data_settings(settings: Settings) -> str:
 
 
 def _metric_of(job: Job, *, prunes: bool) -> Metric:
-    args = job.args
-    if not job.data.evaluation and not args.metric_for_best_model:
-        first_log = args.logging_steps if args.logging_strategy == "steps" else 1
-        if args.logging_strategy == "no" or first_log > job.workload.steps:
-            raise UserError("there would be no score, since nothing is evaluated or logged. Give a validation_file.")
-        console.warn("nothing is evaluated, so the last train/loss ranks the trials. Better give a validation_file.")
-        return Metric("train/loss", greater_is_better=False)
+    args, tasks = job.args, job.request.tasks
+    if not job.data.evaluation and not tasks:
+        return _training_loss(job, prunes=prunes)
     if prunes and not _evaluates_on_the_way(job):
         console.note("a trial that is evaluated only at its end cannot be pruned. Set eval_steps, such as 0.2.")
-    losses_of_sets = {f"eval_{name}_loss": 0.0 for name in job.data.evaluation if name}
-    return Metric(public_name(best.metric_name(args), losses_of_sets), greater_is_better=bool(args.greater_is_better))
+    name = best.metric_name(args).removeprefix("eval_")
+    if tasks and name in tasks.higher_is_better:
+        return Metric(f"eval/{name}", greater_is_better=bool(args.greater_is_better))
+    if tasks and not job.data.evaluation:
+        choices = ", ".join(tasks.higher_is_better)
+        raise UserError(f"no score is chosen to rank the trials. Set metric_for_best_model to one of {choices}.")
+    losses_of_sets = {f"eval_{set_name}_loss": 0.0 for set_name in job.data.evaluation if set_name}
+    greater_is_better = bool(args.metric_for_best_model and args.greater_is_better)
+    return Metric(public_name(f"eval_{name}", losses_of_sets), greater_is_better=greater_is_better)
+
+
+def _training_loss(job: Job, *, prunes: bool) -> Metric:
+    args = job.args
+    if args.metric_for_best_model:
+        raise UserError("metric_for_best_model is given, but nothing is evaluated. Give a validation_file.")
+    first_log = args.logging_steps if args.logging_strategy == "steps" else 1
+    if args.logging_strategy == "no" or first_log > job.workload.steps:
+        raise UserError("there would be no score, since nothing is evaluated or logged. Give a validation_file.")
+    consequence = "the last train/loss ranks the trials" + (", and none is pruned" if prunes else "")
+    console.warn(f"nothing is evaluated, so {consequence}. Better give a validation_file.")
+    return Metric("train/loss", greater_is_better=False)
 
 
 def _evaluates_on_the_way(job: Job) -> bool:

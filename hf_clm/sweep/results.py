@@ -50,7 +50,7 @@ def show_and_write(trials: Trials, record: SweepRecord) -> Trial | None:
             rows.append(("Train it", _command_for(folder / BEST_SETTINGS, trials.request.options.sweep_processes)))
     if _write_report(folder):
         rows.append(("Report", str(folder / _REPORT)))
-    console.table("Sweep", rows)
+    console.table("Result", rows)
     return ranked[0] if ranked else None
 
 

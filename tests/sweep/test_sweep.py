@@ -14,6 +14,7 @@ from hf_clm.cli import main
 from hf_clm.sweep import crew, training
 from hf_clm.system import device, sweep_record
 from tests import support
+from tests.evaluation import task_files
 from tests.sweep.sweeps import states, sweep, trials
 from tests.test_docs import blocks
 
@@ -34,7 +35,8 @@ def before_each_trial(monkeypatch, action):
         action(settings)
         return prepare_job(settings, objects)
 
-    monkeypatch.setattr(crew, "_may_fork", lambda: True)
+    if not crew._may_fork():
+        pytest.skip("only a forked trial inherits the test's changes")
     monkeypatch.setattr(training, "prepare_job", act_and_prepare)
 
 
@@ -114,6 +116,17 @@ def test_the_score_and_its_direction_are_those_of_the_best_model(settings):
     assert support.contents("out/trial-1") == before
 
 
+def test_a_tasks_score_ranks_in_the_tasks_own_direction(text_settings, capsys):
+    settings = {**support.without(text_settings, "validation_file"), "eval_tasks": [task_files.write("prose")]}
+    sweep(settings, RATES, status=2)
+    assert "Set metric_for_best_model to one of prose/" in error_of(capsys)
+    sweep(settings, RATES, metric_for_best_model="eval/prose/word_perplexity", max_steps=4)
+    record = sweep_record.read(Path("out"))
+    assert (record.metric, record.greater_is_better) == ("eval/prose/word_perplexity", False)
+    assert support.logged("out/trial-1", record.metric) < support.logged("out/trial-2", record.metric)
+    assert support.read("out", "best.json")["learning_rate"] == 1e-2
+
+
 def test_without_evaluation_the_training_loss_ranks(settings, capfd):
     sweep(support.without(settings, "validation_file"), RATES)
     assert "the last train/loss ranks the trials" in capfd.readouterr().err
@@ -144,10 +157,10 @@ def test_a_failed_trial_does_not_end_the_sweep_and_is_tried_again_only_when_aske
 
 
 def test_if_all_trials_fail_so_does_the_sweep_and_other_settings_try_them_again(settings, monkeypatch, capsys):
-    before_each_trial(monkeypatch, lambda trial: trial.get("seed") == 42 and os.abort())
+    before_each_trial(monkeypatch, lambda trial: trial.get("seed") == 42 and os._exit(7))
     sweep(settings, RATES, status=1)
     assert "no trial has finished" in error_of(capsys) and not Path("out/best.json").exists()
-    assert [trial.error for trial in trials()] == ["it ended with SIGABRT"] * 2
+    assert [trial.error for trial in trials()] == ["it ended with exit status 7"] * 2
     sweep(settings, RATES, seed=1)
     assert states() == ["finished", "finished"]
 
@@ -309,10 +322,10 @@ def test_each_trial_has_a_wandb_run_of_its_own(settings, monkeypatch):
 
 def test_the_pages_sweep_files_are_valid(text_base):
     shutil.copytree(text_base, "distilbert/distilgpt2")
-    for name in ("notes.txt", "held.txt", "general.txt"):
+    for name in ("notes.txt", "held.txt"):
         Path(name).write_text("\n".join(support.texts(80, seed=len(name))))
     (_, first), *others = blocks(support.ROOT / "docs/sweeps.md", "yml")
     shared = first[: first.index("sweep:")]
-    for text in [first, *(text if "model_" in text else shared + text for _, text in others)]:
+    for text in [first, *(shared + text for _, text in others if "sweep:" in text)]:
         Path("page.yaml").write_text(text)
         assert main(["sweep", "page.yaml", "--check"]) == 0, text
