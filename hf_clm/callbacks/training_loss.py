@@ -30,7 +30,7 @@ class TrainingLossCallback(TrainerCallback):
         self.began_after = state.global_step
         self.last_logged = state.global_step
         loader = kwargs.get("train_dataloader")
-        self.step_loss.begin(state, source_names=loader.source_names if isinstance(loader, StepLoader) else ())
+        self.step_loss.begin(state, loader if isinstance(loader, StepLoader) else None)
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object) -> None:
         logs = Event(kwargs).logs

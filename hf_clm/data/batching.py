@@ -63,7 +63,10 @@ def model_columns(model: nn.Module) -> list[str]:
 
 def place_in_loop(workload: Workload, args: TrainingArguments, step: int) -> tuple[int, int] | None:
     """The epochs done after a step, and the micro-batches done of the next. None where Trainer's division is right."""
-    return None
+    if workload.order is None or not workload.order.steps_ahead:
+        return None
+    epochs, steps = workload.order.place(step)
+    return epochs, steps * args.gradient_accumulation_steps
 
 
 def step_loader(
@@ -89,6 +92,8 @@ def step_loader(
         total_steps=workload.steps,
         by_length=may_regroup or args.train_sampling_strategy == "batch_rebalance",
         omitted_steps=omitted_steps,
+        branch=workload.branch,
+        samples_ahead=workload.samples_before(0),
         real_fillers=type(collate) is not ClmCollator,
         workers=Workers(
             count=args.dataloader_num_workers,

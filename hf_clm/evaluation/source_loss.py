@@ -9,6 +9,7 @@ from torch import Tensor
 from hf_clm.checkpoints.state import RunState
 from hf_clm.data.collator import Batch
 from hf_clm.data.sampling.batch_sources import sources_of
+from hf_clm.data.sampling.workload import Branching
 from hf_clm.speed.layout import LaidOutBatch, has_target
 from hf_clm.system import console, ranks
 from hf_clm.system.device import Device
@@ -29,11 +30,21 @@ class SourceLoss:
         self._tokens = np.zeros(len(names), np.int64)
         self._untold_passes = 0
 
-    def begin(self, state: RunState, step: int) -> None:
-        """A checkpoint that has not counted the tokens by source cannot tell them, so they stay unknown."""
-        stored = state.get("sources", {})
-        unstored = {"tokens": None if step else 0, "loss_sum": 0, "loss_count": 0}
-        state["sources"] = {name: stored.get(name) or dict(unstored) for name in self.names}
+    def begin(self, state: RunState, step: int, branch: Branching | None) -> None:
+        tokens: Sequence[int | None]
+        if branch and step == branch.step:
+            tokens = branch.tokens_by_source
+        elif len(state.get("sources", ())) != len(self.names):  # Tokens that were not counted stay unknown.
+            tokens = [None if step else 0] * len(self.names)
+        else:
+            # A resume may rename the sources, but has them in the same order.
+            stored = sorted(state["sources"].values(), key=lambda sums: sums["number"])
+            state["sources"] = dict(zip(self.names, stored, strict=True))
+            return
+        state["sources"] = {
+            name: {"number": number, "tokens": tokens[number], "loss_sum": 0, "loss_count": 0}
+            for number, name in enumerate(self.names)
+        }
 
     def count_tokens(self, batch: Batch) -> None:
         if sources := sources_of(batch):

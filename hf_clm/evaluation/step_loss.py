@@ -17,6 +17,7 @@ from hf_clm.checkpoints.state import run_state
 from hf_clm.config.extensions import Extensions
 from hf_clm.data.collator import Batch, Collated, Filler, empty_batch, only_rows, rows_with_target
 from hf_clm.data.reading.rows import IGNORED
+from hf_clm.data.sampling.loader import StepLoader
 from hf_clm.evaluation.source_loss import SourceLoss
 from hf_clm.model.anatomy import flops_per_token, language_model
 from hf_clm.speed.layout import LaidOutBatch, count_tokens
@@ -56,7 +57,7 @@ class StepLoss:
         # This rank's loss since `add_up`. It stays on the device, so that no step waits for it.
         self.loss_on_device = torch.zeros((), dtype=objective.device.sum_dtype, device=objective.device.place)
 
-    def begin(self, trainer_state: TrainerState, source_names: Sequence[str]) -> None:
+    def begin(self, trainer_state: TrainerState, loader: StepLoader | None) -> None:
         """Checkpoints hold the sums, so a log after a resume covers the same steps as it would have."""
         state = run_state(trainer_state)
         state.setdefault("tokens", 0)
@@ -67,9 +68,10 @@ class StepLoss:
             state.setdefault("samples_without_target", 0)
         self.loss_on_device.zero_()
 
-        self.by_source = SourceLoss(source_names, self.objective.device) if source_names else None
-        if self.by_source:
-            self.by_source.begin(state, trainer_state.global_step)
+        self.by_source = None
+        if loader is not None and loader.source_names:
+            self.by_source = SourceLoss(loader.source_names, self.objective.device)
+            self.by_source.begin(state, trainer_state.global_step, loader.branch)
             if self.extensions.loss:
                 console.note(f"there is no loss by source, since {self.extensions.loss} gives one loss for a batch.")
 

@@ -145,14 +145,14 @@ def combine(train: Sequence[Account], evaluation: Sequence[Account]) -> Ledger:
 
 def add_epochs(ledger: Ledger, order: StepOrder, total_steps: int) -> None:
     """Record what whole global batches leave over. Shuffling makes it other samples in each epoch."""
-    epochs_in_run = math.ceil(total_steps / order.steps_per_epoch)
+    epochs_in_run = math.ceil(order.epochs_after(total_steps)) - order.first_epoch
     epochs_affordable = max(1, _MOST_SAMPLES_DRAWN // len(order.dataset))
     epochs_listed = min(epochs_in_run, epochs_affordable, _MOST_EPOCHS_LISTED)
     train = ledger["train"]
     train["steps_per_epoch"] = order.steps_per_epoch
     train["samples_per_epoch"] = order.samples
     train["left_over_samples_per_epoch"] = len(order.dataset) - order.samples
-    train["left_over_tokens_by_epoch"] = [_left_over_tokens(order, epoch) for epoch in range(epochs_listed)]
+    train["left_over_tokens_by_epoch"] = [_left_over_tokens(order, order.first_epoch + n) for n in range(epochs_listed)]
 
 
 def set_streamed(ledger: Ledger, tallies: Sequence[Tally], cuts: Sequence[Cuts], samples: int) -> None:
@@ -166,9 +166,9 @@ def set_streamed(ledger: Ledger, tallies: Sequence[Tally], cuts: Sequence[Cuts],
 
 
 def _left_over_tokens(order: StepOrder, epoch: int) -> int:
-    if order.samples == len(order.dataset):
+    if order.trained_in(epoch) == len(order.dataset):
         return 0
-    left_over = order.epoch(epoch)[order.samples :]
+    left_over = order.epoch(epoch)[order.trained_in(epoch) :]
     return int(order.sample_lengths()[left_over].sum())
 
 

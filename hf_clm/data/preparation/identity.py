@@ -18,18 +18,14 @@ from hf_clm.system.types import JsonObject
 Value = TypeVar("Value")
 
 
-def identity_of(sources: Sequence[Source], corpora: Sequence[Corpus], tokens: SourceTokens) -> JsonObject:
-    """`corpora` has one entry for each training source, or none if the sources are streamed."""
+def identity_of(sources: Sequence[Source], contents: Sequence[str], tokens: SourceTokens) -> JsonObject:
+    """`contents` has each training source's description, from `describe_stored` or `describe_streamed`."""
     options = tokens.options
-    if corpora:
-        descriptions = [_describe_stored(corpus) for corpus in corpora]
-    else:
-        descriptions = [_describe_streamed(source, tokens) for source in sources]
     uses_tokenizer = any(source.reading.kind != IDS for source in sources)
     packings = [packing_of(source, options, tokens.config) for source in sources]
     identity: JsonObject = {
         "tokenizer": tokens.text_encoder.fingerprint if uses_tokenizer else None,
-        "training data": "; ".join(descriptions),
+        "training data": "; ".join(contents),
         "block_size": _one_or_all([packing.block_size for packing in packings]),
         "packing": _one_or_all(["whole" if packing.whole else packing.packed for packing in packings]),
         "train_file weights": _one_or_all([source.weight for source in sources]),
@@ -44,11 +40,11 @@ def identity_of(sources: Sequence[Source], corpora: Sequence[Corpus], tokens: So
     return identity
 
 
-def _describe_stored(corpus: Corpus) -> str:
+def describe_stored(corpus: Corpus) -> str:
     return f"{corpus.tokens} tokens in {corpus.documents} documents, digest {corpus.digest()}"
 
 
-def _describe_streamed(source: Source, tokens: SourceTokens) -> str:
+def describe_streamed(source: Source, tokens: SourceTokens) -> str:
     input_digests = [item.sampled_digest() for item in source.inputs]
     return disk.digest_of([tokens.streamed_token_rules(source), input_digests])
 

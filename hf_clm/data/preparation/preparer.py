@@ -13,17 +13,17 @@ from hf_clm.data.collator import labels_in_loss
 from hf_clm.data.ledger import Account, Ledger
 from hf_clm.data.preparation.block_size import packing_of
 from hf_clm.data.preparation.holdout import holdout_percentage
-from hf_clm.data.preparation.identity import identity_of
+from hf_clm.data.preparation.identity import describe_stored, describe_streamed, identity_of
 from hf_clm.data.preparation.source_tokens import SourceTokens
 from hf_clm.data.preparation.targets import TargetSettings
 from hf_clm.data.reading.discovery import Source, Sources
 from hf_clm.data.reading.rows import IGNORED
 from hf_clm.data.sampling.corpus import Corpus
 from hf_clm.data.sampling.packing import SPLIT, Packing, Sample
-from hf_clm.data.sampling.pooled_source import PooledSource
-from hf_clm.data.sampling.samples import Mixture, Samples
+from hf_clm.data.sampling.pooled_source import source_class
+from hf_clm.data.sampling.samples import Mixture, Samples, limited
+from hf_clm.data.sampling.source_label import SourceLabel
 from hf_clm.data.sampling.stream import Stream
-from hf_clm.data.sampling.streamed_source import StreamedSource
 from hf_clm.data.sampling.survey import nothing_to_predict
 from hf_clm.errors import UserError
 from hf_clm.system.types import JsonObject
@@ -115,12 +115,14 @@ class Preparation:
         train: TrainingSet | None = None
         train_accounts: list[Account] = []
         train_corpora: list[Corpus] = []
+        contents: list[str] = []
         evaluation: list[_EvaluationSet] = []
         if trains and self.options.streaming:
             if percentage:
                 raise UserError("streaming cannot hold documents out. Give a validation_file, or do not evaluate.")
             train_accounts = [self._new_account(source, self._packing(source)) for source in sources.train]
-            train = self._stream(sources.train, train_accounts, seed)
+            contents = [describe_streamed(source, self._tokens) for source in sources.train]
+            train = self._stream(sources.train, train_accounts, _labels(sources.train, contents), seed)
         elif reads_training_data:
             loaded_sources = []
             for source, name in zip(sources.train, _metric_names(sources.train), strict=True):
@@ -128,7 +130,8 @@ class Preparation:
                 if percentage:
                     evaluation.append(self._hold_out(loaded, percentage, name))
                 loaded_sources.append(loaded)
-            train = self._stored_training_set(loaded_sources)
+            contents = [describe_stored(loaded.corpus) for loaded in loaded_sources]
+            train = self._stored_training_set(loaded_sources, _labels(sources.train, contents))
             train_accounts = [loaded.account for loaded in loaded_sources]
             train_corpora = [loaded.corpus for loaded in loaded_sources]
         evaluation += [self._evaluation_set(source, train_corpora) for source in sources.evaluation]
@@ -139,7 +142,7 @@ class Preparation:
             train=train,
             evaluation={each.account.name: each.samples for each in evaluation},
             ledger=ledger.combine(train=train_accounts, evaluation=[each.account for each in evaluation]),
-            identity=identity_of(sources.train, train_corpora, self._tokens) if trains else {},
+            identity=identity_of(sources.train, contents, self._tokens) if trains else {},
             trains_on_chats=trains and any(self._tokens.holds_chats(source) for source in sources.train),
         )
 
@@ -182,9 +185,12 @@ class Preparation:
         loaded.account.also_in_train = min(shared, loaded.corpus.documents)
         return _EvaluationSet(samples, loaded.account)
 
-    def _stored_training_set(self, loaded_sources: list[_LoadedSource]) -> Samples | Mixture:
-        datasets = [Samples(loaded.corpus, loaded.account.packing) for loaded in loaded_sources]
-        datasets = _limited(datasets, self.options.max_train_samples)
+    def _stored_training_set(self, loaded_sources: list[_LoadedSource], labels: list[SourceLabel]) -> Samples | Mixture:
+        datasets = [
+            Samples(loaded.corpus, loaded.account.packing, label=label)
+            for loaded, label in zip(loaded_sources, labels, strict=True)
+        ]
+        datasets = limited(datasets, self.options.max_train_samples)
         for loaded, samples in zip(loaded_sources, datasets, strict=True):
             loaded.account.record_samples(samples)
             if not len(samples):
@@ -194,23 +200,25 @@ class Preparation:
             return datasets[0]
         # Either all the sources have a weight, or none has.
         weights = [loaded.source.weight for loaded in loaded_sources if loaded.source.weight is not None]
-        mixture = Mixture(datasets, weights or None, names=_metric_names([loaded.source for loaded in loaded_sources]))
+        mixture = Mixture(datasets, weights or None)
         for number, loaded in enumerate(loaded_sources):
             loaded.account.share = float(mixture.shares[number])
             loaded.account.repeats = mixture.draws[number] / len(datasets[number])
         return mixture
 
-    def _stream(self, sources: list[Source], accounts: list[Account], seed: int | None) -> Stream:
+    def _stream(
+        self, sources: list[Source], accounts: list[Account], labels: list[SourceLabel], seed: int | None
+    ) -> Stream:
         streamed_sources = []
         lengths = []
         without_target = []
-        for source, account in zip(sources, accounts, strict=True):
-            source_class = StreamedSource if account.packing.keeps_tokens_in_place else PooledSource
-            streamed = source_class(
+        for source, account, label in zip(sources, accounts, labels, strict=True):
+            streamed = source_class(account.packing)(
                 inputs=source.inputs,
                 encoder=self._tokens.encoder(source),
                 packing=account.packing,
                 limit=self.options.max_train_samples,
+                label=label,
             )
             streamed_sources.append(streamed)
             # This reads the first rows, so bad data is also met before the model loads.
@@ -222,10 +230,10 @@ class Preparation:
                 without_target.append(nothing_to_predict(source.label, account.packing, positions[-1]["cuts"]))
         if len(without_target) == len(sources):
             raise without_target[0]
-        weights = [_streaming_weight(source) for source in sources]
-        stream = Stream(
-            streamed_sources, weights, window=self.options.shuffle_buffer, seed=seed, names=_metric_names(sources)
-        )
+        weights = [
+            source.weight or streamed.default_weight for source, streamed in zip(sources, streamed_sources, strict=True)
+        ]
+        stream = Stream(streamed_sources, weights, window=self.options.shuffle_buffer, seed=seed)
         stream.typical_length = sum(lengths) / len(lengths)
         return stream
 
@@ -246,23 +254,9 @@ def _require_targets(accounts: list[Account]) -> None:
     raise errors[0]
 
 
-def _limited(datasets: list[Samples], limit: int | None) -> list[Samples]:
-    """About `limit` samples in all. Each source keeps its share of them, and at least one."""
-    total = sum(len(samples) for samples in datasets)
-    if not limit or limit >= total:
-        return datasets
-    limits = [max(1, limit * len(samples) // total) for samples in datasets]
-    # The largest source makes up for the rounding.
-    largest = limits.index(max(limits))
-    limits[largest] = max(1, limits[largest] + limit - sum(limits))
-    return [samples.first(kept) for samples, kept in zip(datasets, limits, strict=True)]
-
-
-def _streaming_weight(source: Source) -> float:
-    """A streamed source's tokens are not known, so its bytes stand in for them where the user gives no weight."""
-    if source.weight:
-        return source.weight
-    return max(1, sum(item.size for item in source.inputs))
+def _labels(sources: list[Source], contents: list[str]) -> list[SourceLabel]:
+    by_source = zip(sources, _metric_names(sources), contents, strict=True)
+    return [SourceLabel(name=name, path=source.label, content=content) for source, name, content in by_source]
 
 
 def _metric_names(sources: list[Source]) -> list[str]:

@@ -16,11 +16,12 @@ from torch.utils.data import DataLoader, Dataset
 
 from hf_clm.data.collator import Batch, Collate, Filler, empty_batch
 from hf_clm.data.sampling.batch_sources import BatchSources, labelled
+from hf_clm.data.sampling.branching.branch_order import BranchOrder
 from hf_clm.data.sampling.order import StepOrder
 from hf_clm.data.sampling.packing import Sample
 from hf_clm.data.sampling.samples import Mixture, Samples
 from hf_clm.data.sampling.stream import Stream
-from hf_clm.data.sampling.workload import IndexedRows, Rows
+from hf_clm.data.sampling.workload import Branching, IndexedRows, Rows
 from hf_clm.errors import RunError, UserError
 from hf_clm.system.types import Row
 
@@ -62,6 +63,8 @@ class StepLoader:
     omitted_steps: Collection[int] = ()  # counted from 1; they get no data
     real_fillers: bool = False  # make a Filler from a real sample, for a collator or a loss that is not ours
     workers: Workers = Workers()
+    branch: Branching | None = None
+    samples_ahead: int = 0  # of a branch's stream, whose trunk may have taken more to a step, or fewer
     epoch: int = 0
     steps_done: int = 0  # in this epoch
 
@@ -72,10 +75,13 @@ class StepLoader:
     @property
     def source_names(self) -> Sequence[str]:
         """Empty unless the data is a mixture."""
-        is_mixed = isinstance(self.dataset, Mixture | Stream) and len(self.dataset.sources) > 1
-        return cast(Mixture | Stream, self.dataset).names if is_mixed else ()
+        if isinstance(self.dataset, Mixture | Stream) and all(self.dataset.names):
+            return self.dataset.names
+        return ()
 
     def __len__(self) -> int:
+        if isinstance(self.order, BranchOrder):  # Its epochs end on steps of unlike size, and Trainer counts on one.
+            return self.order.steps_per_epoch * self.accumulation
         samples = self.order.samples if self.order else self.total_steps * self.global_batch
         return math.ceil(samples / (self.micro_batch * self.ranks))
 
@@ -89,8 +95,9 @@ class StepLoader:
     def loop_lengths(self, *, has_steps_left: bool) -> LoopLengths:
         """Without steps left there are no epochs, since Trainer would otherwise take one step more."""
         steps_per_epoch = math.ceil(len(self) / self.accumulation)
+        epochs = self.order.epochs_after(self.total_steps) if self.order else self.total_steps / steps_per_epoch
         return LoopLengths(
-            epochs=math.ceil(self.total_steps / steps_per_epoch) if has_steps_left else 0,
+            epochs=math.ceil(epochs) if has_steps_left else 0,
             steps_per_epoch=steps_per_epoch,
             samples_per_epoch=steps_per_epoch * self.global_batch,
             samples=self.total_steps * self.global_batch,
@@ -124,10 +131,13 @@ class StepLoader:
 
     def _indices(self, order: StepOrder) -> Iterator[list[int]]:
         lengths = getattr(self.dataset, "lengths", None) if self.by_length else None
-        first_step = self.epoch * order.steps_per_epoch
+        first_step = self.epoch * order.steps_per_epoch - order.steps_ahead
         for step in range(first_step + self.steps_done, first_step + order.steps_per_epoch):
             samples = order.step(step)
-            for places in self._deal(len(samples), None if lengths is None else lengths[samples], step):
+            micro_batches = list(self._deal(len(samples), None if lengths is None else lengths[samples], step))
+            if isinstance(order, BranchOrder):
+                micro_batches += [[]] * (self.accumulation - len(micro_batches))
+            for places in micro_batches:
                 yield samples[places].tolist()
 
     def _read_ahead(self, batches: "_Batches", indices: Iterator[list[int]]) -> Iterator[Batch]:
@@ -146,7 +156,7 @@ class StepLoader:
                 yield batch
 
     def _streamed(self, dataset: Iterable[Row]) -> Iterator[Batch]:
-        samples_done = self.steps_done * self.global_batch
+        samples_done = self.steps_done * self.global_batch + self.samples_ahead
         if isinstance(dataset, Stream) or hasattr(dataset, "starting_at"):
             rows = dataset.starting_at(samples_done)
         else:

@@ -27,12 +27,24 @@ def permutation(size: int, seed: int | None, epoch: int, source: int = 0) -> np.
     return np.random.RandomState([seed, epoch, source]).permutation(size)
 
 
+def trainers_permutation(size: int, seed: int | None, epoch: int) -> np.ndarray:
+    if seed is None:
+        return np.arange(size)
+    return torch.randperm(size, generator=torch.Generator().manual_seed(seed + epoch)).numpy()
+
+
 class StepOrder:
+    """A step is known by the number of steps before it."""
+
+    # A branch begins in some epoch of its trunk, where its own batch or data would have taken another number of steps.
+    first_epoch = 0
+    steps_ahead = 0
+
     def __init__(
         self,
         dataset: SizedDataset,
         global_batch: int,
-        seed: int,
+        seed: int | None,
         strategy: str = "random",
         drop_last: bool = True,
         shuffles_as_trainer: bool = False,
@@ -40,6 +52,8 @@ class StepOrder:
         self.dataset = dataset
         self.global_batch = global_batch
         self.strategy = strategy
+        self.groups_by_length = strategy == "group_by_length"
+        self.drop_last = drop_last
         self.shuffles_as_trainer = shuffles_as_trainer
         self.seed = None if strategy == "sequential" else seed
         left_over = len(dataset) % global_batch if drop_last else 0
@@ -48,7 +62,7 @@ class StepOrder:
         self._latest_epoch: dict[int, np.ndarray] = {}
 
     def epoch(self, epoch: int) -> np.ndarray:
-        """All of an epoch's samples. Those past `self.samples` are left over."""
+        """All of an epoch's samples. Those past `trained_in(epoch)` are left over."""
         order = self._latest_epoch.get(epoch)
         if order is None:
             order = self._draw(epoch)
@@ -57,10 +71,31 @@ class StepOrder:
 
     def step(self, step: int) -> np.ndarray:
         """The samples of the step that follows `step` finished ones."""
-        epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
-        trained_on = self.epoch(epoch)[: self.samples]
-        start = step_in_epoch * self.global_batch
+        epoch, start = self.samples_taken(step)
+        trained_on = self.epoch(epoch)[: self.trained_in(epoch)]
         return trained_on[start : start + self.global_batch]
+
+    def place(self, step: int) -> tuple[int, int]:
+        """The epochs that are finished after so many steps, and the steps of the next one."""
+        return divmod(step + self.steps_ahead, self.steps_per_epoch)
+
+    def epochs_after(self, step: int) -> float:
+        return (step + self.steps_ahead) / self.steps_per_epoch
+
+    def samples_taken(self, step: int) -> tuple[int, int]:
+        """The epoch that the next step is of, and where in `self.epoch` of it that step begins."""
+        epoch, step_in_epoch = self.place(step)
+        return epoch, step_in_epoch * self.global_batch
+
+    def trained_in(self, epoch: int) -> int:
+        return self.samples
+
+    def end_of_group(self, epoch: int, taken: int) -> int:
+        """The end of the samples that were sorted by length together with the last of those that are taken."""
+        if not self.groups_by_length:
+            return taken
+        size = _STEPS_SORTED_TOGETHER * self.global_batch
+        return min(math.ceil(taken / size) * size, self.trained_in(epoch))
 
     def sample_lengths(self) -> np.ndarray:
         if hasattr(self.dataset, "lengths"):
@@ -68,16 +103,18 @@ class StepOrder:
         return np.array([len(self.dataset[index]["input_ids"]) for index in range(len(self.dataset))])
 
     def _draw(self, epoch: int) -> np.ndarray:
-        if hasattr(self.dataset, "epoch_order"):
-            order = self.dataset.epoch_order(self.seed, epoch)
-        elif self.shuffles_as_trainer and self.seed is not None:
-            generator = torch.Generator().manual_seed(self.seed + epoch)
-            order = torch.randperm(len(self.dataset), generator=generator).numpy()
-        else:
-            order = permutation(len(self.dataset), self.seed, epoch)
-        if self.strategy == "group_by_length":
-            order[: self.samples] = self._longest_first_within_groups(order[: self.samples])
+        order = self._shuffled(epoch)
+        if self.groups_by_length:
+            trained = self.trained_in(epoch)
+            order[:trained] = self._longest_first_within_groups(order[:trained])
         return order
+
+    def _shuffled(self, epoch: int) -> np.ndarray:
+        if hasattr(self.dataset, "epoch_order"):
+            return self.dataset.epoch_order(self.seed, epoch)
+        if self.shuffles_as_trainer:
+            return trainers_permutation(len(self.dataset), self.seed, epoch)
+        return permutation(len(self.dataset), self.seed, epoch)
 
     def _longest_first_within_groups(self, samples: np.ndarray) -> np.ndarray:
         groups = np.arange(len(samples)) // (_STEPS_SORTED_TOGETHER * self.global_batch)

@@ -14,6 +14,8 @@ class Sample(dict[str, np.ndarray]):
     """Holds input_ids, and where they are needed, labels and position_ids."""
 
     source: int = 0  # Its source's number in a mixture.
+    # Only a stream's samples have these: where each part starts and ends, counted as a SourcePosition's offset is.
+    spans: np.ndarray
 
     def copied(self) -> "Sample":
         """With arrays of its own."""

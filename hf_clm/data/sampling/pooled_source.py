@@ -11,7 +11,7 @@ import numpy as np
 
 from hf_clm.data.reading.rows import IGNORED
 from hf_clm.data.sampling import survey
-from hf_clm.data.sampling.packing import SPLIT, Sample
+from hf_clm.data.sampling.packing import SPLIT, Packing, Sample
 from hf_clm.data.sampling.samples import Samples
 from hf_clm.data.sampling.streamed_source import SourcePosition, StreamedSource, TokenBuffer, start_of_scan
 from hf_clm.data.sampling.survey import Cuts
@@ -28,6 +28,21 @@ class _Pool(NamedTuple):
     samples: Samples
     rows: int  # Those that begin in it.
     cuts: Cuts
+    first_token: int  # These two are counted as a position's offset is.
+    end: int
+
+    def spans_by_sample(self) -> list[np.ndarray]:
+        spans = self.samples.pieces.spans(np.arange(len(self.samples)))
+        starts_and_ends = np.stack([spans.starts, spans.ends], axis=1) + self.first_token
+        return np.split(starts_and_ends, np.flatnonzero(np.diff(spans.sample)) + 1)
+
+
+def source_class(packing: Packing) -> type[StreamedSource]:
+    return StreamedSource if packing.keeps_tokens_in_place else PooledSource
+
+
+def with_packing(source: StreamedSource, packing: Packing, limit: int | None) -> StreamedSource:
+    return source_class(packing)(source.inputs, source.encoder, packing, limit=limit, label=source.label)
 
 
 class PooledSource(StreamedSource):
@@ -39,7 +54,10 @@ class PooledSource(StreamedSource):
         while True:
             count = position["count"]
             given = position.get("given_of_pool", 0)
+            offset = position.get("offset", 0)
             for pool in self._pools(position, tally):
+                offset = pool.end
+                spans = pool.spans_by_sample()
                 if position["round"] == 0 and not given:  # A pool that has given a sample has been counted.
                     cuts = survey.added(cuts, pool.cuts)
                     rows += pool.rows
@@ -48,13 +66,15 @@ class PooledSource(StreamedSource):
                         break
                     count += 1
                     after = pool.start | {"count": count, "given_of_pool": index + 1, "read": tally.to_json()}
-                    yield pool.samples.read(index), after | {"cuts": cuts, "rows_counted": rows}
+                    next_sample = pool.samples.read(index)
+                    next_sample.spans = spans[index]
+                    yield next_sample, after | {"cuts": cuts, "rows_counted": rows}
                 if count == self.limit or (not count and rows > _MOST_ROWS_BEFORE_A_SAMPLE):
                     break
                 given = 0
             if not count:
                 raise self._why_empty(cuts)
-            position = start_of_scan(position["round"] + 1, tally, cuts)
+            position = start_of_scan(position["round"] + 1, tally, cuts) | {"offset": offset}
 
     def _why_empty(self, cuts: Cuts) -> Exception:
         if cuts.get("rows_cut"):
@@ -79,6 +99,7 @@ class PooledSource(StreamedSource):
                     "input": chunk_start.input,
                     "cursor": chunk_start.cursor,
                     "skip": buffer_to_chunk,
+                    "offset": start.get("offset", 0) + end,
                     "tally": tally_before,
                     "mid_row": end not in buffer.document_ends,
                 }
@@ -114,4 +135,6 @@ class PooledSource(StreamedSource):
                 first = rest
         samples = Samples(buffer.as_corpus(first, end), self.packing)
         rows = int(buffer.document_ends.searchsorted(end)) + 1 - start.get("mid_row", False)
-        return _Pool(start, samples, rows=rows, cuts=survey.added(survey.survey(samples).cuts, correction))
+        cuts = survey.added(survey.survey(samples).cuts, correction)
+        offset = start.get("offset", 0)
+        return _Pool(start, samples, rows=rows, cuts=cuts, first_token=offset + first, end=offset + end)

@@ -15,15 +15,19 @@ from hf_clm.data.sampling.corpus import Corpus
 from hf_clm.data.sampling.order import permutation
 from hf_clm.data.sampling.packing import Packing, Sample, sample
 from hf_clm.data.sampling.pieces import cut
+from hf_clm.data.sampling.source_label import SourceLabel
 from hf_clm.data.store.documents import Tokens
 
 
 class Samples(Dataset[Sample]):
     """A corpus cut into samples, of which only the first `limit` are kept."""
 
-    def __init__(self, corpus: Corpus, packing: Packing, limit: int | None = None) -> None:
+    def __init__(
+        self, corpus: Corpus, packing: Packing, limit: int | None = None, label: SourceLabel | None = None
+    ) -> None:
         self.corpus = corpus
         self.packing = packing
+        self.label = label or SourceLabel()
         self.block_size = packing.block_size
         self.packed = packing.packed
         self.isolate = packing.isolates
@@ -92,6 +96,18 @@ class Samples(Dataset[Sample]):
         return sample(tokens.ids, labels, starts if self.isolate else None)
 
 
+def limited(datasets: list[Samples], limit: int | None) -> list[Samples]:
+    """About `limit` samples in all. Each source keeps its share of them, and at least one."""
+    total = sum(len(samples) for samples in datasets)
+    if not limit or limit >= total:
+        return datasets
+    limits = [max(1, limit * len(samples) // total) for samples in datasets]
+    # The largest source makes up for the rounding.
+    largest = limits.index(max(limits))
+    limits[largest] = max(1, limits[largest] + limit - sum(limits))
+    return [samples.first(kept) for samples, kept in zip(datasets, limits, strict=True)]
+
+
 class Mixture(Dataset[Sample]):
     """Sources that each give their share of an epoch's tokens, evenly spread through it.
 
@@ -99,11 +115,9 @@ class Mixture(Dataset[Sample]):
     An index counts through the samples of all the sources, one source after the other.
     """
 
-    def __init__(
-        self, sources: Sequence[Samples], weights: Sequence[float] | None = None, names: Sequence[str] = ()
-    ) -> None:
+    def __init__(self, sources: Sequence[Samples], weights: Sequence[float] | None = None) -> None:
         self.sources = list(sources)
-        self.names = names  # The sources' names in the logs.
+        self.names = [source.label.name for source in sources]
         tokens = np.array([source.tokens for source in sources], float)
         proportions = tokens if weights is None else np.array(weights, float)
         self.shares = proportions / proportions.sum()
@@ -143,11 +157,13 @@ class Mixture(Dataset[Sample]):
         return samples
 
     def epoch_order(self, seed: int | None, epoch: int) -> np.ndarray:
+        return self.interleaved([self._drawn_from(number, seed, epoch) for number in range(len(self.sources))])
+
+    def interleaved(self, drawn_by_source: Sequence[np.ndarray]) -> np.ndarray:
         """Each sample is due when its source has given the tokens up to the sample's middle."""
         indices = []
         due_times = []  # As fractions of the epoch.
-        for number, source in enumerate(self.sources):
-            drawn = self._drawn_from(number, seed, epoch)
+        for number, (source, drawn) in enumerate(zip(self.sources, drawn_by_source, strict=True)):
             lengths = source.lengths[drawn]
             due_times.append((np.cumsum(lengths) - lengths / 2) / lengths.sum())
             indices.append(drawn + self.source_bounds[number])

@@ -15,6 +15,7 @@ from hf_clm.data.reading.objects import Exhausted
 from hf_clm.data.sampling.order import permutation
 from hf_clm.data.sampling.packing import Sample
 from hf_clm.data.sampling.streamed_source import SourcePosition, StreamedSource
+from hf_clm.data.sampling.stretches import Stretches
 from hf_clm.data.sampling.survey import Cuts
 from hf_clm.data.store.tally import Tally
 
@@ -37,26 +38,31 @@ class Stream(IterableDataset[Sample]):
     """`weights` are the sources' proportions of the tokens, and `window` is how many samples are shuffled together."""
 
     def __init__(
-        self,
-        sources: Sequence[StreamedSource],
-        weights: Sequence[float],
-        window: int,
-        seed: int | None,
-        names: Sequence[str] = (),
+        self, sources: Sequence[StreamedSource], weights: Sequence[float], window: int, seed: int | None
     ) -> None:
         self.sources = sources
-        self.names = names  # The sources' names in the logs.
+        self.names = [source.label.name for source in sources]
         self.shares = np.array(weights, float) / sum(weights)
         self.window = window
         self.seed = seed
         self.typical_length = float(max(source.packing.block_size for source in sources))
+        count = len(sources)
+        beginning = StreamPosition(samples=0, window=0, places=[None] * count, given=[0] * count)
+        self.begin_at(beginning, skipped=[Stretches()] * count)
+
+    def begin_at(self, position: StreamPosition, skipped: list[Stretches]) -> None:
+        """A branch begins at a later position, and leaves out each sample with a token that its trunk has seen."""
+        self._beginning = position
+        self.skipped = skipped  # For each source.
         # While the stream is read, these are the start and the end of the window that samples are taken from.
-        self._known_positions = [self._beginning()]
+        self._known_positions = [position]
+        self._open_window: _Window | None = None
 
     def of_sources(self, sources: Sequence[StreamedSource]) -> "Stream":
         """A stream that mixes and shuffles these sources as this one does its own."""
-        other = Stream(sources, self.shares.tolist(), window=self.window, seed=self.seed, names=self.names)
+        other = Stream(sources, self.shares.tolist(), window=self.window, seed=self.seed)
         other.shares = self.shares  # Dividing them again could round them, and so change whose turn it is.
+        other.begin_at(self._beginning, skipped=self.skipped)
         return other
 
     def position(self, samples_done: int) -> StreamPosition:
@@ -64,10 +70,24 @@ class Stream(IterableDataset[Sample]):
         for position in reversed(self._known_positions):
             if position["samples"] <= samples_done:
                 return position
-        return self._beginning()
+        return self._beginning
 
     def restore(self, position: StreamPosition) -> None:
-        self._known_positions = [position]
+        is_of_trunk = position["window"] < self._beginning["window"]  # A branch's first checkpoint has such a one.
+        self._known_positions = [self._beginning if is_of_trunk else position]
+
+    def taken_of_window(self, samples_done: int) -> list[Sample]:
+        """Those of so many samples that come after their `position`."""
+        start = self.position(samples_done)
+        wanted = samples_done - start["samples"]
+        window = self._open_window
+        if window and window.end["window"] == start["window"] + 1 and wanted <= len(window.samples):
+            return window.samples[:wanted]
+        reader = _WindowReader(self, start)
+        taken: list[Sample] = []
+        while len(taken) < wanted:
+            taken += reader.read().samples
+        return taken[:wanted]
 
     def tallies(self) -> list[Tally]:
         """For each source, the account of what has been read so far, with each row counted once."""
@@ -94,15 +114,20 @@ class Stream(IterableDataset[Sample]):
                 window = next_window.result()
                 next_window = thread.submit(reader.read)
                 self._known_positions = [start, window.end]
+                self._open_window = window
                 done_in_window = max(0, samples_done - start["samples"])
                 yield from window.samples[done_in_window:]
                 start = window.end
         finally:
             thread.shutdown(wait=False, cancel_futures=True)
 
-    def _beginning(self) -> StreamPosition:
-        count = len(self.sources)
-        return StreamPosition(samples=0, window=0, places=[None] * count, given=[0] * count)
+
+def _without(
+    skipped: Stretches, samples: Iterator[tuple[Sample, SourcePosition]]
+) -> Iterator[tuple[Sample, SourcePosition]]:
+    for sample, position in samples:
+        if not skipped.end or not skipped.overlaps(*sample.spans.T):
+            yield sample, position
 
 
 class _WindowReader:
@@ -114,9 +139,8 @@ class _WindowReader:
         self._windows_read = start["window"]
         self._positions = list(start["places"])
         self._tokens_given = list(start["given"])
-        self._readers = [
-            source.samples(position) for source, position in zip(stream.sources, self._positions, strict=True)
-        ]
+        by_source = zip(stream.sources, self._positions, stream.skipped, strict=True)
+        self._readers = [_without(skipped, source.samples(position)) for source, position, skipped in by_source]
         self._put_back: tuple[Sample, SourcePosition] | None = None
         self._exhausted: Exhausted | None = None
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, NotRequired, TypedDict
 
 import numpy as np
@@ -13,6 +13,7 @@ from hf_clm.data.sampling import survey
 from hf_clm.data.sampling.corpus import Corpus
 from hf_clm.data.sampling.packing import Packing, Sample, sample
 from hf_clm.data.sampling.samples import Samples
+from hf_clm.data.sampling.source_label import SourceLabel
 from hf_clm.data.sampling.survey import Cuts
 from hf_clm.data.store.documents import Documents, Tokens
 from hf_clm.data.store.encoder import Encoder, TaggedChunk
@@ -33,6 +34,7 @@ class SourcePosition(TypedDict):
     read: StoredTally  # The account with that chunk's rows.
     cuts: NotRequired[Cuts]  # What became of the long rows among those that have been read.
     open_row: NotRequired[int]  # The tokens read so far of a row that goes on after that chunk.
+    offset: NotRequired[int]  # The tokens before the place that input, cursor and skip give, over all scans.
     # Only a PooledSource has these. Its input, cursor and skip give the start of the sample's pool.
     given_of_pool: NotRequired[int]
     rows_counted: NotRequired[int]  # Those that `cuts` covers, which may be fewer than have been read.
@@ -132,6 +134,7 @@ class StreamedSource:
     encoder: Encoder
     packing: Packing
     limit: int | None = None  # A scan ends after so many samples.
+    label: SourceLabel = field(default_factory=SourceLabel)
 
     @property
     def block_size(self) -> int:
@@ -145,6 +148,11 @@ class StreamedSource:
     def isolate(self) -> bool:
         return self.packing.isolates
 
+    @property
+    def default_weight(self) -> float:
+        """Its tokens are not known, so its bytes stand in for them."""
+        return max(1, sum(item.size for item in self.inputs))
+
     def samples(self, position: SourcePosition | None) -> Iterator[tuple[Sample, SourcePosition]]:
         """The samples after `position`, each with the position after it. At the end of the data it starts again."""
         position = position or start_of_scan(0, Tally(), Cuts())
@@ -152,8 +160,13 @@ class StreamedSource:
         counter = _CutCounter(self.packing, cuts=position.get("cuts", Cuts()), open_row=position.get("open_row", 0))
         # The buffer outlasts a scan, so the next scan's first tokens fill up a short last block.
         buffer = TokenBuffer(self.packing)
+        offset = position.get("offset", 0)
         while True:
-            yield from self._scan(position, buffer, tally, counter)
+            for next_sample, after in self._scan(position, buffer, tally, counter):
+                end = offset + len(next_sample["input_ids"])
+                next_sample.spans = np.array([[offset, end]])
+                offset = after["offset"] = end
+                yield next_sample, after
             position = start_of_scan(position["round"] + 1, tally, counter.cuts)
 
     def first_samples(self, count: int) -> list[tuple[Sample, SourcePosition]]:

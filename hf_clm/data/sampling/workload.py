@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -13,7 +13,7 @@ from hf_clm.data.sampling.order import StepOrder
 from hf_clm.data.sampling.stream import Stream
 from hf_clm.errors import UserError
 from hf_clm.system.console import plural
-from hf_clm.system.types import Row
+from hf_clm.system.types import JsonObject, Row
 
 _PEEKED_ROWS = 256  # read from a data set that does not state its lengths
 _RAGGED_BELOW = 0.95  # the typical length as a share of the longest
@@ -52,6 +52,18 @@ class Peeked:
 
 
 @dataclass(frozen=True)
+class Branching:
+    """Where a branch's data leaves its trunk's. The package `branching` makes it, and explains the JSON."""
+
+    step: int
+    tokens: int
+    tokens_by_source: list[int | None]  # for each of the branch's; None where the trunk has not counted them
+    notes: tuple[str, ...]  # for the plan
+    start: JsonObject | None = None
+    resting: list[JsonObject] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Workload:
     length: int  # of the longest sample
     typical_length: float
@@ -60,6 +72,23 @@ class Workload:
     order: StepOrder | None = None  # none for a stream
     dataset: Rows | None = None  # the one that is described
     peeked: Peeked | None = None
+    global_batch: int = 0
+    branch: Branching | None = None
+
+    @property
+    def first_step(self) -> int:
+        """The steps up to this one are the trunk's."""
+        return self.branch.step if self.branch else 0
+
+    @property
+    def branch_notes(self) -> tuple[str, ...]:
+        return self.branch.notes if self.branch else ()
+
+    def samples_before(self, step: int) -> int:
+        """How many a stream has given when so many steps are done."""
+        if self.branch is None or self.branch.start is None:
+            return step * self.global_batch
+        return self.branch.start["samples"] + (step - self.branch.start["step"]) * self.global_batch
 
     def all_rows_of(self, dataset: Rows) -> Rows:
         """The data set, with any rows that were taken from it to describe it."""
@@ -101,7 +130,7 @@ def describe_workload(
     elif not recipe.max_steps and not recipe.max_tokens:
         raise UserError("a data set without a length has no epochs to count. Set max_steps or max_tokens.")
     steps = recipe.total_steps(order.steps_per_epoch if order else 0, workload.typical_length)
-    return dataclasses.replace(workload, steps=steps, order=order)
+    return dataclasses.replace(workload, steps=steps, order=order, global_batch=recipe.global_batch)
 
 
 def _describe_stream(stream: Stream) -> Workload:

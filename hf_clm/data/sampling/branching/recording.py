@@ -1,0 +1,159 @@
+"""Noting in a checkpoint how far each source has been read."""
+
+import dataclasses
+from typing import cast
+
+import numpy as np
+
+from hf_clm.data.sampling.branching.branch_order import BranchOrder, draws_of, sources_of
+from hf_clm.data.sampling.branching.scans import Scans
+from hf_clm.data.sampling.branching.schema import (
+    DataRecord,
+    DataState,
+    OrderSettings,
+    ScanPosition,
+    SourceRecord,
+    Start,
+)
+from hf_clm.data.sampling.order import StepOrder
+from hf_clm.data.sampling.samples import Mixture, Samples
+from hf_clm.data.sampling.stream import Stream
+from hf_clm.data.sampling.stretches import Stretches
+from hf_clm.data.sampling.workload import Workload
+from hf_clm.system.types import JsonObject
+
+
+def record(state: DataState, workload: Workload, dataset: object, *, step: int) -> None:
+    """Put into the run's state what a resume and a branch need to know of the data after that step."""
+    if isinstance(dataset, Stream):
+        state["stream"] = dataset.position(workload.samples_before(step))
+    if dataset is workload.dataset and isinstance(dataset, Samples | Mixture | Stream):
+        state["data"] = cast(JsonObject, record_of(workload, step=step, tokens=_tokens_by_source(state, workload)))
+
+
+def record_of(workload: Workload, *, step: int, tokens: list[int | None]) -> DataRecord:
+    sources = source_records(workload)
+    for source, its_tokens in zip(sources, tokens, strict=True):
+        source["tokens"] = its_tokens
+
+    if isinstance(workload.dataset, Stream):
+        epoch, samples, epoch_left = 0, workload.samples_before(step), 1.0
+        _note_places(sources, workload.dataset, samples)
+    else:
+        order = workload.order
+        assert order is not None
+        epoch, samples = order.samples_taken(step)
+        for source, position in zip(sources, _scan_positions(order, epoch, samples), strict=True):
+            source["scanned"] = position
+        if isinstance(order, BranchOrder):
+            samples += order.skipped_in(epoch)
+        epoch_left = 1 - order.place(step)[1] / order.steps_per_epoch
+
+    branch = workload.branch
+    return DataRecord(
+        step=step,
+        order=order_settings(workload),
+        sources=sources,
+        resting=cast(list[SourceRecord], branch.resting) if branch else [],
+        start=cast(Start | None, branch.start) if branch else None,
+        epoch=epoch,
+        samples=samples,
+        epoch_left=epoch_left,
+    )
+
+
+def order_settings(workload: Workload) -> OrderSettings:
+    if isinstance(workload.dataset, Stream):
+        return OrderSettings(
+            global_batch=workload.global_batch,
+            seed=workload.dataset.seed,
+            window=workload.dataset.window,
+            drop_last=False,
+            by_length=False,
+            as_trainer=False,
+        )
+    order = workload.order
+    assert order is not None
+    return OrderSettings(
+        global_batch=order.global_batch,
+        seed=order.seed,
+        window=None,
+        drop_last=order.drop_last,
+        by_length=order.groups_by_length,
+        as_trainer=order.shuffles_as_trainer,
+    )
+
+
+def source_records(workload: Workload) -> list[SourceRecord]:
+    """What the sources are, without how far they have been read."""
+    dataset = cast(Samples | Mixture | Stream, workload.dataset)
+    sources = [dataset] if isinstance(dataset, Samples) else dataset.sources
+    shares = [1.0] if isinstance(dataset, Samples) else dataset.shares.tolist()
+    return [
+        SourceRecord(
+            name=source.label.name,
+            path=source.label.path,
+            content=source.label.content,
+            packing=dataclasses.asdict(source.packing),
+            limit=len(source) if isinstance(source, Samples) else source.limit,
+            share=share,
+            tokens=None,
+        )
+        for source, share in zip(sources, shares, strict=True)
+    ]
+
+
+def first_position(order: StepOrder, number: int) -> ScanPosition:
+    """Of a source that no run has read."""
+    is_as_trainer = order.shuffles_as_trainer and isinstance(order.dataset, Samples)
+    return ScanPosition(scan=0, shuffle=None if is_as_trainer else number, legs=[])
+
+
+def _note_places(sources: list[SourceRecord], stream: Stream, samples_done: int) -> None:
+    places = stream.position(samples_done)["places"]
+    taken = stream.taken_of_window(samples_done)
+    for number, (source, place) in enumerate(zip(sources, places, strict=True)):
+        spans = np.concatenate([np.zeros((0, 2), np.int64), *(each.spans for each in taken if each.source == number)])
+        source["place"] = place
+        source["seen"] = Stretches().joined_with(*spans.T).to_text()
+        source["skipped"] = (
+            stream.skipped[number].without_those_before(place.get("offset", 0) if place else 0).to_text()
+        )
+
+
+def _scan_positions(order: StepOrder, epoch: int, taken: int) -> list[ScanPosition]:
+    """`taken` counts within `order.epoch(epoch)`."""
+    dataset = cast(Samples | Mixture, order.dataset)
+    sources = sources_of(dataset)
+    bounds = np.cumsum([0, *map(len, sources)])
+    # A source's samples keep their order in an epoch, so those that it has given follow from those that are to come.
+    drawn_up_to = order.end_of_group(epoch, taken)
+    samples = order.epoch(epoch) if taken or isinstance(order, BranchOrder) else None
+    if isinstance(order, BranchOrder):
+        all_scans, by_epochs_end = order.scans, order.drawn_before(epoch + 1)
+    else:
+        all_scans, by_epochs_end = None, [(epoch + 1) * draws for draws in draws_of(dataset)]
+
+    positions = []
+    for number, source in enumerate(sources):
+        first, end = bounds[number : number + 2]
+        to_come, untrained = draws_of(dataset)[number], []
+        if samples is not None:
+            is_its = (first <= samples[taken:]) & (samples[taken:] < end)
+            untrained = (samples[taken:drawn_up_to][is_its[: drawn_up_to - taken]] - first).tolist()
+            to_come = int(np.count_nonzero(is_its)) - len(untrained)
+        scans = all_scans[number] if all_scans else Scans(source, order.seed, first_position(order, number))
+        positions.append(scans.position_after(by_epochs_end[number] - to_come, untrained))
+    return positions
+
+
+def _tokens_by_source(state: DataState, workload: Workload) -> list[int | None]:
+    dataset = workload.dataset
+    if isinstance(dataset, Mixture | Stream) and len(dataset.sources) > 1:
+        counted = state.get("sources", {})
+        return [counted.get(source.label.name, {}).get("tokens") for source in dataset.sources]
+    tokens = state.get("tokens", 0)
+    if workload.branch is None:
+        return [tokens]
+    (before,) = workload.branch.tokens_by_source
+    return [None if before is None else before + tokens - workload.branch.tokens]
