@@ -1,8 +1,11 @@
 """Keeping a bad gradient away from the weights."""
 
 import math
+import os
+import shlex
 import statistics
 from collections.abc import Callable, Collection
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -11,6 +14,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from hf_clm.backends import backend_for
 from hf_clm.callbacks.events import Event, add_to_log
+from hf_clm.checkpoints.run_folder import RunFolder
 from hf_clm.checkpoints.state import run_state
 from hf_clm.errors import RunError
 from hf_clm.optim.clipping import gradient_norm, is_fused_adam, skip_step_unless_finite
@@ -23,6 +27,7 @@ _NORMS_NEEDED = 5  # With fewer, nothing counts as a spike.
 _PATIENCE = 10  # This many steps in a row without a finite gradient end the run.
 _PATIENCE_UNDER_LOSS_SCALING = 50  # Overflows are how it finds its scale.
 _MOST_UNREAD_NORMS = 16
+_SAMPLES_SHOWN = 3  # By the command that a message gives. All of a step's would push its ranking off the screen.
 
 
 class Spike(RunError):
@@ -125,14 +130,14 @@ class SpikeGuardCallback(TrainerCallback):
 
         is_loss_scale_overflow = args.fp16 and not math.isfinite(norm)
         if self.mode == "rollback" and not is_loss_scale_overflow:
-            raise Spike(step, reason)
+            raise Spike(step, reason, advice=_advice(step, args))
         run_state(state).setdefault("skipped_steps", []).append(step)
         if is_loss_scale_overflow:
-            self._stop_if_stuck(state, step, patience=_PATIENCE_UNDER_LOSS_SCALING)
+            self._stop_if_stuck(state, step, args=args, patience=_PATIENCE_UNDER_LOSS_SCALING)
         else:
             # A run that is shorter than the patience must fail too, if none of its steps is finite.
-            self._stop_if_stuck(state, step, patience=min(_PATIENCE, max(2, state.max_steps)))
-            console.warn(f"skipping step {step}: {reason}.")
+            self._stop_if_stuck(state, step, args=args, patience=min(_PATIENCE, max(2, state.max_steps)))
+            console.warn(f"skipping step {step}: {reason}.{_advice(step, args)}")
         return True
 
     def _usual_norm(self, state: TrainerState) -> float:
@@ -141,7 +146,7 @@ class SpikeGuardCallback(TrainerCallback):
             return math.inf
         return statistics.median(recent_norms)
 
-    def _stop_if_stuck(self, state: TrainerState, step: int, *, patience: int) -> None:
+    def _stop_if_stuck(self, state: TrainerState, step: int, *, args: TrainingArguments, patience: int) -> None:
         steps_in_a_row = run_state(state)["non_finite_run"]
         if steps_in_a_row < patience:
             return
@@ -150,7 +155,17 @@ class SpikeGuardCallback(TrainerCallback):
         raise RunError(
             f"the gradient has not been finite since step {first}, for {steps_in_a_row} steps, none of which changed "
             f"the weights.{samples} Lower learning_rate, check that data, or try spike_guard: rollback."
+            + _advice(first, args)
         )
+
+
+def _advice(step: int, args: TrainingArguments) -> str:
+    """It is empty where the folder does not tell the data, as that of a trainer that is used on its own."""
+    folder = Path(os.path.abspath(str(args.output_dir)))  # So that the command works in any directory.
+    if not RunFolder(folder).read().get("started", {}).get("can_be_inspected"):
+        return ""
+    command = ["hf-clm", "inspect", str(folder), "--step", str(step), "--score", "-n", str(_SAMPLES_SHOWN)]
+    return f" To find the rows behind it:\n  {shlex.join(command)}"
 
 
 def _record_norm(state: TrainerState, norm: float) -> None:

@@ -8,14 +8,17 @@ from hf_clm.commands.flags import Parser, output_kept_for_json, positive_int
 def command(argv: Sequence[str]) -> int:
     parser = Parser(
         "eval",
-        usage="MODEL --validation_file PATH [--key value ...]",
-        description=f"{__doc__} It takes the model and data keys of `hf-clm train` too.",
+        usage="MODEL [--validation_file PATH] [--eval_tasks TASK ...] [--key value ...]",
+        description=f"{__doc__} It takes the model, data and task keys of `hf-clm train` too.",
     )
     parser.add_argument(
         "--stride",
         type=positive_int,
         metavar="N",
         help="slide a window of block_size by N tokens, scoring each token once",
+    )
+    parser.add_argument(
+        "--worst", type=positive_int, metavar="N", help="list the N documents with the highest loss, by file and row"
     )
     parser.add_argument(
         "--json", action="store_true", help="print one JSON object, and nothing else, on standard output"
@@ -30,7 +33,7 @@ def command(argv: Sequence[str]) -> int:
     from hf_clm.system import console, disk, ranks
 
     with output_kept_for_json(flags.json):
-        result = scoring.score_and_show(model, setting_flags, stride=flags.stride)
+        result = scoring.score_and_show(model, setting_flags, stride=flags.stride, worst=flags.worst)
     if flags.json and console.prints_for_node():
         print(disk.to_json(result))
     ranks.leave()

@@ -1,22 +1,27 @@
 """The samples that `hf-clm inspect` is asked for, just as a run would get them."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from hf_clm.commands.prepare import settings_for_any_machine
 from hf_clm.config import launch
+from hf_clm.data.ledger.schema import SourceEntry
+from hf_clm.data.sampling import tracing
 from hf_clm.data.sampling.packing import Sample
 from hf_clm.data.sampling.samples import Mixture, Samples
 from hf_clm.data.sampling.stream import Stream
 from hf_clm.data.sampling.workload import TooFewSamples
+from hf_clm.data.store.row_places import RowPlaces, RowsOfSample
 from hf_clm.errors import UserError
 from hf_clm.job.job import Job
 from hf_clm.job.preparing import prepare_job
 from hf_clm.system import console
 from hf_clm.system.console import plural
+
+Seek = Callable[[int], None]  # It moves a stream to a place with at most so many samples before it.
 
 
 @dataclass(frozen=True)
@@ -33,9 +38,12 @@ class ChosenSample:
     sample: Sample
     row_starts: list[int]  # Where each of its rows, or parts of a row, begins.
     index: int  # In the data's order, or for a stream in the order of training.
-    source: str | None  # None in a stream of several.
+    source: str | None  # Its paths.
     step: int | None = None
     eval_set: str | None = None  # It is "" for the only one.
+    source_name: str | None = None  # In a mixture.
+    first_tokens: Sequence[int] = ()  # Of its rows, among the tokens of `places`.
+    places: RowPlaces = field(default_factory=RowPlaces)
 
 
 def job_to_inspect(flags: Sequence[str]) -> Job:
@@ -51,7 +59,7 @@ def job_to_inspect(flags: Sequence[str]) -> Job:
         return prepare_job(settings)
 
 
-def chosen_samples(job: Job, choice: Choice) -> list[ChosenSample]:
+def chosen_samples(job: Job, choice: Choice, seek: Seek | None = None) -> list[ChosenSample]:
     dataset = job.data.train
     if choice.evaluation or not job.args.do_train:
         if choice.step:
@@ -60,7 +68,7 @@ def chosen_samples(job: Job, choice: Choice) -> list[ChosenSample]:
     if choice.step and choice.step > job.workload.steps:
         raise UserError(f"--step {choice.step} is past the run's {plural(job.workload.steps, 'step')}.")
     if isinstance(dataset, Stream):
-        return list(_of_stream(job, dataset, choice))
+        return list(_of_stream(job, dataset, choice, seek))
     assert dataset is not None
     return list(_of_stored_data(job, dataset, choice))
 
@@ -72,12 +80,12 @@ def _of_evaluation(job: Job, choice: Choice) -> Iterator[ChosenSample]:
     if choice.eval_set is not None and choice.eval_set not in sets:
         advice = f"Choose from {', '.join(sets)}." if any(sets) else "The only one has no name, so pass --eval."
         raise UserError(f"no evaluation set is named {choice.eval_set!r}. {advice}")
-    paths = {source["name"]: source["path"] for source in job.data.ledger["eval"]["sources"]}
+    accounts = {source["name"]: source for source in job.data.ledger["eval"]["sources"]}
     for name, samples in sets.items():
         if choice.eval_set in (None, name):
             for index in choice.indices or range(len(samples))[: choice.count]:
-                _check_index(index, len(samples), paths[name])
-                yield ChosenSample(samples[index], _row_starts(samples, index), index, paths[name], eval_set=name)
+                _check_index(index, len(samples), accounts[name]["path"])
+                yield _chosen(samples[index], _rows_of(samples, index), index, accounts[name], eval_set=name)
 
 
 def _of_stored_data(job: Job, dataset: Samples | Mixture, choice: Choice) -> Iterator[ChosenSample]:
@@ -86,9 +94,8 @@ def _of_stored_data(job: Job, dataset: Samples | Mixture, choice: Choice) -> Ite
     for index, step in itertools.islice(_indices_and_steps(job, choice), None if choice.indices else choice.count):
         _check_index(index, int(source_bounds[-1]), "the training data")
         number = int(source_bounds.searchsorted(index, "right")) - 1
-        row_starts = _row_starts(sources[number], index - int(source_bounds[number]))
-        path = job.data.ledger["train"]["sources"][number]["path"]
-        yield ChosenSample(dataset[index], row_starts, index, path, step=step)
+        rows = _rows_of(sources[number], index - int(source_bounds[number]))
+        yield _chosen(dataset[index], rows, index, job.data.ledger["train"]["sources"][number], step=step)
 
 
 def _indices_and_steps(job: Job, choice: Choice) -> Iterator[tuple[int, int | None]]:
@@ -103,39 +110,50 @@ def _indices_and_steps(job: Job, choice: Choice) -> Iterator[tuple[int, int | No
         yield from ((index, step) for index in order.step(step - 1).tolist())
 
 
-def _of_stream(job: Job, stream: Stream, choice: Choice) -> Iterator[ChosenSample]:
+def _of_stream(job: Job, stream: Stream, choice: Choice, seek: Seek | None) -> Iterator[ChosenSample]:
+    workload = job.workload
     global_batch = job.recipe.global_batch
-    in_the_run = range(job.workload.steps * global_batch)
+    in_the_run = range(workload.steps * global_batch)
     if choice.step:
         in_the_run = in_the_run[(choice.step - 1) * global_batch : choice.step * global_batch]
     indices = choice.indices or in_the_run[: choice.count]
-    _check_index(max(indices), job.workload.steps * global_batch, "the run")
+    _check_index(max(indices), workload.steps * global_batch, "the run")
 
-    samples = _streamed(stream, indices)
-    with_positions = samples
-    if any(source.packed and not source.isolate for source in stream.sources):
-        # Only positions tell where a streamed block's rows begin. Isolating the rows changes no block's tokens.
-        sources = [replace(each, packing=replace(each.packing, isolate_documents=True)) for each in stream.sources]
-        with_positions = _streamed(stream.of_sources(sources), indices)
+    if seek:
+        seek(min(indices))
+    traced = tracing.traced_samples(stream, indices)
     accounts = job.data.ledger["train"]["sources"]
-    path = accounts[0]["path"] if len(accounts) == 1 else None
     for index in indices:
-        positions = with_positions[index].get("position_ids", np.zeros(1))
-        row_starts = np.flatnonzero(positions == 0).tolist()
-        yield ChosenSample(samples[index], row_starts, index, path, step=index // global_batch + 1)
+        sample, source, rows = traced[index]
+        yield _chosen(sample, rows, index, accounts[source], step=index // global_batch + 1)
 
 
-def _streamed(stream: Stream, indices: Sequence[int]) -> dict[int, Sample]:
-    wanted = set(indices)
-    first = min(wanted)
-    numbered = zip(range(first, max(wanted) + 1), stream.starting_at(first), strict=False)
-    return {index: sample for index, sample in numbered if index in wanted}
-
-
-def _row_starts(samples: Samples, index: int) -> list[int]:
+def _rows_of(samples: Samples, index: int) -> RowsOfSample:
     spans = samples.pieces.spans(np.array([index]))
     lengths = spans.ends - spans.starts
-    return (np.cumsum(lengths) - lengths).tolist()
+    return RowsOfSample((np.cumsum(lengths) - lengths).tolist(), spans.starts.tolist(), samples.corpus.places)
+
+
+def _chosen(
+    sample: Sample,
+    rows: RowsOfSample,
+    index: int,
+    account: SourceEntry,
+    *,
+    step: int | None = None,
+    eval_set: str | None = None,
+) -> ChosenSample:
+    return ChosenSample(
+        sample,
+        row_starts=rows.starts,
+        index=index,
+        source=account["path"],
+        step=step,
+        eval_set=eval_set,
+        source_name=(account["name"] or None) if eval_set is None else None,
+        first_tokens=rows.first_tokens,
+        places=rows.places,
+    )
 
 
 def _check_index(index: int, count: int, what: str) -> None:

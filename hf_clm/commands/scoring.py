@@ -1,72 +1,136 @@
 """The work of `hf-clm eval`. `flags` are the settings on its command line."""
 
+import math
+import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from hf_clm.callbacks.eval_logging import describe
-from hf_clm.commands.stored_run import StoredRun, models_in
+from hf_clm.checkpoints import best
+from hf_clm.commands import hardest, sample_view
+from hf_clm.commands.hardest import HardDocument
+from hf_clm.commands.row_finder import RowFinder
+from hf_clm.commands.run_directory import directory_of, working_in
+from hf_clm.commands.stored_run import StoredRun, models_in, settings_to_load
 from hf_clm.config.settings import from_command_line
 from hf_clm.data.sampling.packing import SPLIT
 from hf_clm.data.sampling.samples import Samples, Windows
-from hf_clm.data.sampling.workload import Rows
 from hf_clm.errors import UserError
 from hf_clm.evaluation.evaluator import Evaluator
+from hf_clm.evaluation.tasks.scorer import TaskScorer
+from hf_clm.job.job import Job
 from hf_clm.job.preparing import prepare_job
 from hf_clm.speed.tuning import tune
 from hf_clm.system import console, metric_names
 from hf_clm.system.types import JsonObject
 
 
-def score_and_show(model: str, flags: Sequence[str], *, stride: int | None) -> JsonObject:
+def score_and_show(model: str, flags: Sequence[str], *, stride: int | None, worst: int | None) -> JsonObject:
     """Returns what --json prints: the model's scores, or those of a run's latest model with all others beside them."""
+    users_directory = Path.cwd()
     folder = Path(model).expanduser()
     run = StoredRun.around(folder)
+    directory = directory_of(run) if run else users_directory
+    if run and not directory.samefile(users_directory):
+        folder = Path(os.path.abspath(folder))
+        run = replace(run, folder=Path(os.path.abspath(run.folder)))
     models = models_in(folder)
-    if not models:
-        scores = _score(model, flags, run=run, stride=stride)
-        console.say("\n".join(describe(scores)))
-        return scores
 
-    scores_by_model = {name: _score(str(path), flags, run=run, stride=stride) for name, path in models.items()}
-    best = _lowest_loss(scores_by_model)
-    rows = [(name, "\n".join(describe(scores))) for name, scores in scores_by_model.items()]
-    if best and len(models) > 1:
-        rows.append(("best", best))
-    console.table(f"Scores of {folder}", rows)
+    with working_in(directory, flags) as flags_from_there:
+        scorer = _Scorer(flags_from_there, run=run, stride=stride, worst=worst, users_directory=users_directory)
+        if models:
+            result = _compare(scorer, models, title=f"Scores of {Path(model).expanduser()}")
+        else:
+            result = scorer.score(str(folder) if run else model).as_json()
+            console.say("\n".join(describe(result)))
+    if worst:
+        sample_view.show(hardest.as_text(result["worst"], model=list(models)[-1] if models else model))
+    return result
+
+
+class _Scores(NamedTuple):
+    by_name: JsonObject
+    merit: float | None  # The best model's is the highest. None without a finite score to go by.
+    worst: list[HardDocument] | None
+
+    def as_json(self) -> JsonObject:
+        return self.by_name if self.worst is None else {**self.by_name, "worst": self.worst}
+
+
+@dataclass
+class _Scorer:
+    flags: Sequence[str]
+    run: StoredRun | None
+    stride: int | None
+    worst: int | None
+    users_directory: Path
+
+    def score(self, name: str, *, is_latest: bool = True) -> _Scores:
+        job = self._job(name)
+        if not job.data.evaluation and (self.stride or self.worst):
+            flag = "--stride" if self.stride else "--worst"
+            raise UserError(f"{flag} is for evaluation data, and there are only tasks. Give --validation_file too.")
+        datasets: dict[str, Samples | Windows] = dict(job.data.evaluation)
+        if self.stride:
+            for set_name, samples in job.data.evaluation.items():
+                datasets[set_name] = _windows(samples, self.stride, limit=job.settings.get("max_eval_samples"))
+
+        tokenizer = job.model.tokenizer
+        model = job.load_model().model
+        tuning = tune(model, job.args, job.workload, recipe=job.recipe)
+        documents = hardest.DocumentLosses(datasets) if self.worst and is_latest else None
+        results: dict[str, float] = {}
+        if datasets:
+            evaluator = Evaluator(tuning.objective, job.args, job.recipe, backend=job.backend, tokenizer=tokenizer)
+            results |= evaluator(datasets, on_sample=documents.add if documents else None)
+        if tasks := job.request.tasks:
+            results |= TaskScorer(tasks, model, job.args, job.recipe, backend=job.backend, tokenizer=tokenizer)()
+
+        scores = metric_names.public_names(results, step=0)
+        del scores[metric_names.STEP]
+        hardest_documents = None
+        if documents and self.worst:
+            finder = RowFinder(tokenizer, self.users_directory)
+            hardest_documents = documents.hardest(self.worst, finder)
+            finder.warn()
+        return _Scores(scores, merit=_merit(results, job), worst=hardest_documents)
+
+    def _job(self, model: str) -> Job:
+        defaults = self.run.reading_settings(self.flags) if self.run else {}
+        defaults |= settings_to_load(model, self.run)
+        if self.stride:
+            defaults["too_long"] = SPLIT
+        settings = from_command_line(self.flags, defaults=defaults)
+        if self.stride and settings.data.too_long != SPLIT:
+            raise UserError(f"--stride scores every row to its end, so it takes no too_long: {settings.data.too_long}.")
+        job = prepare_job(settings)
+        if self.run:
+            self.run.check_held_out(job.data.ledger, self.flags)
+            if self.run.given.get("eval_tasks") and not job.request.tasks:
+                console.note("the run's tasks are not scored, since a task may run code. Name them with --eval_tasks.")
+        return job
+
+
+def _compare(scorer: _Scorer, models: Mapping[str, Path], *, title: str) -> JsonObject:
     latest = list(models)[-1]
-    return {**scores_by_model[latest], "models": scores_by_model, "best": best}
+    scores = {name: scorer.score(str(path), is_latest=name == latest) for name, path in models.items()}
+    merits = {name: each.merit for name, each in scores.items() if each.merit is not None}
+    best_name = max(merits, key=lambda name: merits[name], default=None)
+    rows = [(name, "\n".join(describe(each.by_name))) for name, each in scores.items()]
+    if best_name and len(models) > 1:
+        rows.append(("best", best_name))
+    console.table(title, rows)
+    by_model = {name: each.by_name for name, each in scores.items()}
+    return {**scores[latest].as_json(), "models": by_model, "best": best_name}
 
 
-def _lowest_loss(scores_by_model: Mapping[str, JsonObject]) -> str | None:
-    """The name of the best model, unless none has a finite loss."""
-    losses = {name: scores["eval/loss"] for name, scores in scores_by_model.items() if scores["eval/loss"] is not None}
-    return min(losses, key=lambda name: losses[name], default=None)
-
-
-def _score(model: str, flags: Sequence[str], *, run: StoredRun | None, stride: int | None) -> JsonObject:
-    defaults = run.settings_for(Path(model).expanduser(), flags) if run else {}
-    defaults |= {"do_eval": True, "do_train": False}
-    if "adapter_name_or_path" not in defaults:  # As for an adapter on a quantized base, which it cannot be merged into.
-        defaults["model_name_or_path"] = model
-    if stride:
-        defaults["too_long"] = SPLIT
-    settings = from_command_line(flags, defaults=defaults)
-    if stride and settings.data.too_long != SPLIT:
-        raise UserError(f"--stride scores every row to its end, so it takes no too_long: {settings.data.too_long}.")
-    job = prepare_job(settings)
-    if run:
-        run.check_held_out(job.data.ledger, flags)
-
-    datasets: dict[str, Rows] = dict(job.data.evaluation)
-    if stride:
-        for name, samples in job.data.evaluation.items():
-            datasets[name] = _windows(samples, stride, limit=job.settings.get("max_eval_samples"))
-
-    tuning = tune(job.load_model().model, job.args, job.workload, recipe=job.recipe)
-    evaluator = Evaluator(tuning.objective, job.args, job.recipe, backend=job.backend, tokenizer=job.model.tokenizer)
-    scores = metric_names.public_names(evaluator(datasets), step=0)
-    del scores[metric_names.STEP]
-    return scores
+def _merit(results: Mapping[str, float], job: Job) -> float | None:
+    score = results.get(best.metric_name(job.args), math.nan)
+    if not math.isfinite(score):
+        return None
+    return score if job.args.greater_is_better else -score
 
 
 def _windows(samples: Samples, stride: int, *, limit: int | None) -> Windows:

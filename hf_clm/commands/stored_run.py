@@ -1,7 +1,8 @@
-"""What `hf-clm eval` takes from a run folder: its models, and how the run read its data. Nothing is written."""
+"""What commands take from a run folder: its models, and how the run read its data. Nothing is written."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 
 from hf_clm.checkpoints import catalog
@@ -13,7 +14,8 @@ from hf_clm.model import quantization
 from hf_clm.system import disk
 from hf_clm.system.types import Json, JsonObject
 
-_TRAINING_SOURCES = (
+KEYS_OF_TRAINING_DATA = ("train_file", "dataset_name", "datasets")
+TRAINING_SOURCES = (
     "train_file",
     "dataset_name",
     "dataset_config_name",
@@ -23,7 +25,7 @@ _TRAINING_SOURCES = (
     "test_split_size",
     "dataset_config",
 )
-_EVALUATION_SOURCES = (
+EVALUATION_SOURCES = (
     "validation_file",
     "validation_split",
     "dataset_test_split",
@@ -31,9 +33,9 @@ _EVALUATION_SOURCES = (
     "max_eval_samples",
 )
 _TRAINING_ONLY = ("streaming", "shuffle_buffer", "max_train_samples", "overwrite_cache")
-# Keys that run code, such as trust_remote_code and eval_metrics, are never taken from a folder.
+# Keys that run code, such as trust_remote_code, eval_metrics and eval_tasks, are never taken from a folder.
 _BESIDES_THE_DATA = ("cache_dir", "dtype", "per_device_eval_batch_size")
-_TRLS_WAY_OF_READING = (
+TRLS_WAY_OF_READING = (
     "recipe",
     "dataset_config",
     "dataset_text_field",
@@ -61,18 +63,44 @@ class StoredRun:
             return None
         return cls(folder, args_file.given_keys(args_json, str(folder / "args.json")))
 
-    def settings_for(self, model: Path, flags: Sequence[str]) -> JsonObject:
+    @cached_property
+    def record(self) -> JsonObject:
+        return RunFolder(self.folder).read()
+
+    @cached_property
+    def ledger(self) -> JsonObject:
+        return _read_if_there(self.folder / "ledger.json")
+
+    @property
+    def identity(self) -> JsonObject:
+        return self.record.get("identity", {})
+
+    @property
+    def started(self) -> JsonObject:
+        """What job/start_record.py wrote. It is empty in a run of an earlier release."""
+        return self.record.get("started", {})
+
+    def reading_settings(self, flags: Sequence[str]) -> JsonObject:
         """The run's way of reading, and its own evaluation data unless `flags` name other data."""
         keys = [field.name for field in dataclasses.fields(DataArguments)]
-        keys += [*_BESIDES_THE_DATA, *_TRLS_WAY_OF_READING]
+        keys += [*_BESIDES_THE_DATA, *TRLS_WAY_OF_READING]
+        names_tasks = "eval_tasks" in _keys_in(flags)
+        if names_tasks:
+            keys += ["eval_tasks_limit", "eval_tasks_num_fewshot"]
 
         left_out = set(_TRAINING_ONLY)
-        if _names_data(flags):
-            left_out.update(_TRAINING_SOURCES, _EVALUATION_SOURCES)
+        if _names_data(flags) or (names_tasks and not self._has_evaluation_data_at_hand()):
+            left_out.update(TRAINING_SOURCES, EVALUATION_SOURCES)
         elif self.given.get("validation_file"):  # The training data is not needed, and may be gone.
-            left_out.update(_TRAINING_SOURCES)
-        settings = {key: self.given[key] for key in keys if key in self.given and key not in left_out}
-        return settings | self.base_settings_for(model)
+            left_out.update(TRAINING_SOURCES)
+        return {key: self.given[key] for key in keys if key in self.given and key not in left_out}
+
+    def _has_evaluation_data_at_hand(self) -> bool:
+        """Data that came as an object from Python is not."""
+        if self.given.get("validation_file"):
+            return True
+        names_training_data = any(self.given.get(key) for key in KEYS_OF_TRAINING_DATA)
+        return names_training_data and bool(self.ledger.get("eval", {}).get("sources"))
 
     def base_settings_for(self, model: Path) -> JsonObject:
         """An adapter's base must be built as the run built it. A whole model needs nothing."""
@@ -86,28 +114,34 @@ class StoredRun:
 
     def _quantization(self) -> JsonObject:
         """The options that quantize a base as the run's was, also where that came to it quantized already."""
-        identity = RunFolder(self.folder).read().get("identity", {})
-        stored = identity.get("model config", {}).get("quantization_config")
-        options = quantization.as_options(stored) if stored else identity
+        stored = self.identity.get("model config", {}).get("quantization_config")
+        options = quantization.as_options(stored) if stored else self.identity
         return {key: options[key] for key in quantization.OPTION_NAMES if options.get(key)}
 
     def check_held_out(self, ledger: Mapping[str, Json], flags: Sequence[str]) -> None:
         """Without evaluation data, a share of the training data is scored. That is fair only if the run left it out."""
-        runs_ledger = _read_if_there(self.folder / "ledger.json")
-        if not runs_ledger or _names_data(flags):
+        if not self.ledger or _names_data(flags):
             return
-        if _has_held_out_tokens(ledger) and not _has_held_out_tokens(runs_ledger):
+        if _has_held_out_tokens(ledger) and not _has_held_out_tokens(self.ledger):
             raise UserError(
                 f"the run in {self.folder} names no evaluation files, and was trained on all of its training data. "
-                "Give --validation_file."
+                "Give --validation_file or --eval_tasks."
             )
+
+
+def settings_to_load(model: str, run: StoredRun | None) -> JsonObject:
+    """For scoring a model, which may be one of `run`'s."""
+    settings = run.base_settings_for(Path(model).expanduser()) if run else {}
+    if "adapter_name_or_path" not in settings:  # As for an adapter on a quantized base, which it cannot be merged into.
+        settings["model_name_or_path"] = model
+    return settings | {"do_eval": True, "do_train": False}
 
 
 def models_in(folder: Path) -> dict[str, Path]:
     """A run's models by name, the most advanced last. Empty for a folder that is just a model, and no run."""
     record = RunFolder(folder).read()
     status = record.get("status")
-    models = {path.name: _loadable_folder(path) for path in _epoch_exports(folder)}
+    models = {path.name: loadable_folder(path) for path in _epoch_exports(folder)}
     has_final_model = _is_a_model(folder)
     if has_final_model and (models or status):
         models["final"] = folder
@@ -115,7 +149,7 @@ def models_in(folder: Path) -> dict[str, Path]:
     if not has_final_model or status not in (None, "finished"):
         newest = catalog.newest_whole(catalog.current(folder, record), to_resume=False).checkpoint
         if newest is not None:
-            models[newest.path.name] = _loadable_folder(newest.path)
+            models[newest.path.name] = loadable_folder(newest.path)
     if status and not models:
         raise UserError(f"the run in {folder} has saved no model yet. Try again after its first checkpoint.")
     return models
@@ -130,7 +164,7 @@ def _is_a_model(folder: Path) -> bool:
     return (folder / "config.json").exists() or (folder / "adapter_config.json").exists()
 
 
-def _loadable_folder(folder: Path) -> Path:
+def loadable_folder(folder: Path) -> Path:
     """peft saves an adapter that is not named "default" in a subfolder of its name."""
     adapter_configs = list(folder.glob("*/adapter_config.json"))
     if len(adapter_configs) == 1 and not _is_a_model(folder):
@@ -145,16 +179,17 @@ def _read_if_there(path: Path) -> JsonObject:
         raise UserError(f"cannot read {path}: {first_line(error)}. Restore it, or move it away.") from error
 
 
+def key_of(flag: str) -> str:
+    key = flag.removeprefix("--").partition("=")[0].replace("-", "_")
+    return old_names.RENAMED[key].new if key in old_names.RENAMED else key
+
+
+def _keys_in(flags: Sequence[str]) -> set[str]:
+    return {key_of(flag) for flag in flags if flag.startswith("--")}
+
+
 def _names_data(flags: Sequence[str]) -> bool:
-    for flag in flags:
-        if not flag.startswith("--"):
-            continue
-        key = flag.removeprefix("--").partition("=")[0].replace("-", "_")
-        if key in old_names.RENAMED:
-            key = old_names.RENAMED[key].new
-        if key in ("validation_file", "train_file", "dataset_name", "datasets"):
-            return True
-    return False
+    return not _keys_in(flags).isdisjoint(("validation_file", *KEYS_OF_TRAINING_DATA))
 
 
 def _has_held_out_tokens(ledger: Mapping[str, Json]) -> bool:

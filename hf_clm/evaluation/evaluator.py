@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
@@ -14,7 +15,7 @@ from transformers import PreTrainedTokenizerBase
 from hf_clm.backends.backend import Backend
 from hf_clm.config.recipe import Recipe
 from hf_clm.config.training import ClmTrainingArguments
-from hf_clm.data.collator import Batch, ClmCollator, Collate, empty_batch, only_rows, rows_with_target
+from hf_clm.data.collator import Batch, ClmCollator, Collate, empty_batch, labels_in_loss, only_rows, rows_with_target
 from hf_clm.data.reading.rows import IGNORED
 from hf_clm.data.sampling.samples import Samples
 from hf_clm.data.sampling.workload import EvaluationRows, IndexedRows, Rows
@@ -27,6 +28,9 @@ from hf_clm.system.types import Row
 
 if TYPE_CHECKING:
     from evaluate import EvaluationModule
+
+# It gets a set's name, a sample's index, and each token's loss, which is 0 where the token is no target.
+OnSample = Callable[[str, int, np.ndarray], None]
 
 
 class Sums(NamedTuple):
@@ -63,15 +67,19 @@ class Evaluator:
         *,
         collate: Collate | None = None,
         after_batch: Callable[[], None] | None = None,
+        on_sample: OnSample | None = None,
     ) -> dict[str, float]:
-        """Metrics under Trainer's names. Of several named sets, each gets its own, and all together the plain ones."""
+        """Metrics under Trainer's names. Of several named sets, each gets its own, and all together the plain ones.
+
+        `on_sample` is called for this rank's samples. It needs our own collator, and makes each batch wait.
+        """
         started = time.monotonic()
         sets = datasets if isinstance(datasets, Mapping) else {"": datasets}
         sums_of_sets = []
         results: dict[str, float] = {}
         with undisturbed(self.objective.model, self.device), self.device.autocast(self.dtype):
             for name, dataset in sets.items():
-                sums = self._sums(dataset, name, collate or ClmCollator(), after_batch)
+                sums = self._sums(dataset, name, collate or ClmCollator(), after_batch, on_sample)
                 sums_of_sets.append(sums)
                 from_modules = self._results_of_modules()
                 if name:
@@ -94,7 +102,14 @@ class Evaluator:
         sizes = metrics.token_bytes(self.tokenizer, vocabulary_size(self.objective.model))
         return self.device.send(torch.from_numpy(sizes))
 
-    def _sums(self, dataset: Rows, name: str, collate: Collate, after_batch: Callable[[], None] | None) -> Sums:
+    def _sums(
+        self,
+        dataset: Rows,
+        name: str,
+        collate: Collate,
+        after_batch: Callable[[], None] | None,
+        on_sample: OnSample | None,
+    ) -> Sums:
         """They stay on the device until the end, so that no batch waits for it."""
         layout = self.objective.layout.for_any_shape()
         sums = torch.zeros(len(Sums._fields), dtype=self.device.sum_dtype, device=self.device.place)
@@ -105,7 +120,7 @@ class Evaluator:
         is_packed_whole = isinstance(dataset, Samples) and dataset.packing.whole
         title = f"Evaluating {name}".strip()
         with console.progress(title, batches, disable=self.hides_progress, leave=False, unit="batch") as bar:
-            for rows in self._own_rows(dataset):
+            for number, rows in enumerate(self._own_rows(dataset)):
                 batch = _with_targets_only(collate(rows)) if rows else empty_batch()
                 losses, likeliest, targets = self.objective.scores(layout.arrange(batch, self.device))
                 has_target = targets != IGNORED
@@ -118,6 +133,10 @@ class Evaluator:
                 if self.modules:
                     targets_per_row = _targets_per_row(batch, is_packed_whole)
                     self._feed_modules(targets_per_row, likeliest[has_target], targets[has_target])
+                if on_sample is not None:
+                    first_index = (number * ranks.world_size() + ranks.rank()) * self.batch_size
+                    for index, of_tokens in enumerate(_by_token(rows, losses[has_target]), first_index):
+                        on_sample(name, index, of_tokens)
                 bar.update()
                 if after_batch is not None:
                     after_batch()
@@ -152,6 +171,16 @@ def _with_targets_only(batch: Batch) -> Batch:
     if has_target is None or has_target.all():
         return batch
     return only_rows(batch, has_target) if has_target.any() else empty_batch()
+
+
+def _by_token(rows: list[Row], losses_of_targets: Tensor) -> Iterator[np.ndarray]:
+    """Every layout keeps the targets in the order of their rows."""
+    losses = losses_of_targets.float().cpu().numpy()
+    for row in rows:
+        is_target = labels_in_loss(row) != IGNORED
+        of_tokens = np.zeros(len(is_target))
+        of_tokens[is_target], losses = np.split(losses, [is_target.sum()])
+        yield of_tokens
 
 
 def _targets_per_row(batch: Batch, is_packed_whole: bool) -> list[int]:

@@ -70,9 +70,9 @@ def test_it_marks_what_the_loss_counts_in_each_step(more, settings, inspect, mon
     in_loss = []
     loss = Objective.loss
 
-    def recording(self, wrapped, batch):
+    def recording(self, wrapped, batch, *more):
         in_loss.append(sorted(batch.targets[batch.targets != -100].tolist()))
-        return loss(self, wrapped, batch)
+        return loss(self, wrapped, batch, *more)
 
     monkeypatch.setattr(Objective, "loss", recording)
     hf_clm.train(settings)

@@ -54,7 +54,7 @@ def load(options: DataArguments, hub: Mapping[str, Any]) -> NamedDataset:
         splits = _with_test_split(joined, options.test_split_size)
         test_rows = len(splits["test"])
     rows_by_entry = list(zip(labels, map(len, parts), strict=True))
-    names = {str(split): RowNames(label, joined=rows_by_entry, test_rows=test_rows, split=split) for split in splits}
+    names = {name: RowNames(label, joined=rows_by_entry, test_rows=test_rows, split=name) for name in map(str, splits)}
     return NamedDataset(splits, local_files, names)
 
 

@@ -22,10 +22,14 @@ from hf_clm.system.types import JsonObject
 ObjectInputs: TypeAlias = Input | dict[str, Input]
 
 
-def as_inputs(dataset: object, seeks: bool = False) -> ObjectInputs | None:
+def as_inputs(dataset: object, seeks: bool = False) -> ObjectInputs | Sources | None:
     """Wrap a data set object, or a mapping of them. Do so only once, since an input remembers what it has read."""
-    if dataset is None:
-        return None
+    if dataset is None or isinstance(dataset, Sources):
+        return dataset
+    return _wrapped(dataset, seeks)
+
+
+def _wrapped(dataset: object, seeks: bool) -> ObjectInputs:
     if isinstance(dataset, Mapping):
         return {name: object_input(split, label="", seeks=seeks) for name, split in dataset.items()}
     return object_input(dataset, label="", seeks=seeks)
@@ -35,17 +39,24 @@ def discover(
     options: DataArguments,
     hub: Mapping[str, Any],
     evaluate: bool,
-    train_set: ObjectInputs | None = None,
-    eval_set: ObjectInputs | None = None,
+    train_set: ObjectInputs | Sources | None = None,
+    eval_set: ObjectInputs | Sources | None = None,
 ) -> Sources:
-    """`train_set` and `eval_set` come from `as_inputs`. `hub` holds the cache folder, the token and the revision."""
+    """`train_set` and `eval_set` come from `as_inputs`. `hub` holds the cache folder, the token and the revision.
+
+    Sources that are known already, such as a stored run's, may be given in place of either.
+    """
+    if isinstance(train_set, Sources):
+        return train_set
+    if isinstance(eval_set, Sources):
+        return eval_set
     if options.dataset_test_split and options.validation_split:
         raise UserError("dataset_test_split and validation_split both choose the evaluation's split. Keep one of them.")
     sources = Sources()
     row_names: dict[str, RowNames] = {}
     if options.dataset_name or options.datasets:
         loaded = dataset_list.load(options, hub) if options.datasets else named_dataset.load(options, hub)
-        train_set = as_inputs(loaded.dataset, seeks=True)
+        train_set = _wrapped(loaded.dataset, seeks=True)
         sources.named_dataset_files = loaded.local_files
         row_names = loaded.row_names or {}
 

@@ -5,6 +5,7 @@ import os
 import re
 from pathlib import Path
 
+from hf_clm.system import sweep_record
 from hf_clm.system.ownership import written_by_a_run
 
 # A pattern for a folder's name, and the entries of which any one shows it to be a cache or a tracker's log.
@@ -23,7 +24,7 @@ def is_generated(path: Path) -> bool:
     """A run folder as a whole does not count as generated, since a user's files may lie in it too."""
     if path.is_dir():
         return _is_generated_folder(path)
-    return bool(_GENERATED_FILE.fullmatch(path.name)) or written_by_a_run(path)
+    return bool(_GENERATED_FILE.fullmatch(path.name)) or written_by_a_run(path) or sweep_record.wrote(path)
 
 
 def is_generated_match(pattern: Path, match: Path) -> bool:

@@ -1,12 +1,13 @@
 """From a token back to the row that it came from. Nothing is read until somebody asks."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from hf_clm.data.reading.remembered import RememberedInput
 from hf_clm.data.reading.row_names import RowNames
 from hf_clm.data.store.documents import Documents
 
@@ -15,6 +16,7 @@ CountLineBreaks = Callable[[np.ndarray], int]  # In the text of some ids.
 
 class RowPlace(NamedTuple):
     file: str  # Or a data set's name.
+    is_file: bool
     unit: str | None = None  # "line" or "row". This and the number are None where the token store lacks them.
     number: int | None = None  # Counted from 1.
 
@@ -35,12 +37,13 @@ class InputTokens:
         batch = self._batches[batch_number]
         entry, tokens_before = _find(_bounds(batch.lengths), token)
         if batch.numbers is None or not batch.numbers.values[entry]:
-            return RowPlace(self.names.label)
+            return RowPlace(self.names.label, self.names.is_file)
         number = int(batch.numbers.values[entry])
         if self.names.is_plain_text and count_line_breaks:
             number += count_line_breaks(batch.ids[token - tokens_before : token])
         file, number = self.names.locate(number)
-        return RowPlace(file, unit="line" if batch.numbers.are_lines[entry] else "row", number=number)
+        unit = "line" if batch.numbers.are_lines[entry] else "row"
+        return RowPlace(file, self.names.is_file, unit=unit, number=number)
 
     @cached_property
     def _batches(self) -> list[Documents]:
@@ -55,8 +58,9 @@ class InputTokens:
 class RowPlaces:
     """For the tokens of a corpus. Those are all of its inputs' tokens, unless `within` has chosen among them."""
 
-    inputs: Sequence[InputTokens] = ()
-    choices: Sequence["_Choice"] = field(default=())  # The latest first.
+    tokens: Sequence[InputTokens] = ()
+    inputs: Sequence[RememberedInput] = ()  # By these, the token store finds the same tokens again.
+    choices: Sequence["_Choice"] = ()  # The latest first.
 
     def within(self, stretches: np.ndarray) -> "RowPlaces":
         """For a corpus of only these stretches of tokens, each given as a start and an end."""
@@ -68,11 +72,19 @@ class RowPlaces:
             stretch, tokens_before = _find(choice.bounds, token)
             token = int(choice.stretches[stretch, 0]) + tokens_before
         number, token = _find(self._input_bounds, token)
-        return self.inputs[number].place_of(token, count_line_breaks)
+        return self.tokens[number].place_of(token, count_line_breaks)
 
     @cached_property
     def _input_bounds(self) -> np.ndarray:
-        return _bounds([each.tokens for each in self.inputs])
+        return _bounds([each.tokens for each in self.tokens])
+
+
+class RowsOfSample(NamedTuple):
+    """The lists have an entry for each row, or part of a row, that a sample holds."""
+
+    starts: list[int]  # In the sample.
+    first_tokens: list[int]  # Among those of `places`.
+    places: RowPlaces
 
 
 @dataclass

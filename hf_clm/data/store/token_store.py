@@ -16,6 +16,7 @@ from typing import NamedTuple
 import filelock
 
 from hf_clm.data.reading.inputs import StoredInput
+from hf_clm.data.reading.remembered import NotStored, RememberedInput
 from hf_clm.data.store import former_chats, recount
 from hf_clm.data.store.encoder import Encoder
 from hf_clm.data.store.filling import Missing, fill
@@ -66,6 +67,9 @@ class TokenStore:
     @classmethod
     def for_inputs(cls, cache: Path, encoder: Encoder, inputs: Sequence[StoredInput]) -> "TokenStore":
         store = cls(cache, encoder)
+        if isinstance(inputs[0], RememberedInput):
+            store.folder = inputs[0].store
+            return store
         if not former_chats.may_keep_former_tokens(encoder):
             return store
         with writing_to(store.root):
@@ -100,8 +104,18 @@ class TokenStore:
         batches = []
         for rows in _row_ranges(chains):
             batches += parts.sound[rows.part].documents(rows.first_row, rows.end_row)
-        verifier = Verifier(list(parts.sound.values()))
-        return StoredDocuments(batches, verifier, places=_row_places(inputs, chains, parts.sound)), tally
+        places = self._row_places(inputs, chains, parts.sound)
+        return StoredDocuments(batches, Verifier(list(parts.sound.values())), places), tally
+
+    def _row_places(self, inputs: Sequence[StoredInput], chains: list[_Chain], parts: dict[str, Part]) -> RowPlaces:
+        tokens = []
+        remembered = []
+        for item, chain in zip(inputs, chains, strict=True):
+            remembered.append(RememberedInput(item.names, digest=chain[0].input, store=self.folder))
+            for piece in chain:
+                read = partial(parts[piece.part].documents, piece.first_row, piece.end_row)
+                tokens.append(InputTokens(item.names, tokens=piece.tally.tokens, read=read))
+        return RowPlaces(tokens, inputs=remembered)
 
     def _checked_tally(self, inputs: Sequence[StoredInput], chains: list[_Chain]) -> Tally:
         """The tokens may have been stored under other settings, so the encoder checks each piece again."""
@@ -136,6 +150,8 @@ class TokenStore:
         chains = self._chains(fingerprints)
         if not overwrite and _all_complete(chains):
             return chains
+        if isinstance(inputs[0], RememberedInput):
+            raise NotStored
         _remove_damaged(self._read_indexes().damaged)
         self.folder.mkdir(parents=True, exist_ok=True)
         job = disk.digest_of(fingerprints)
@@ -224,15 +240,6 @@ def _row_ranges(chains: list[_Chain]) -> list[_RowRange]:
         elif piece.rows:
             ranges.append(_RowRange(piece.part, piece.first_row, piece.end_row))
     return ranges
-
-
-def _row_places(inputs: Sequence[StoredInput], chains: list[_Chain], parts: dict[str, Part]) -> RowPlaces:
-    tokens_of_inputs = []
-    for item, chain in zip(inputs, chains, strict=True):
-        for piece in chain:
-            read = partial(parts[piece.part].documents, piece.first_row, piece.end_row)
-            tokens_of_inputs.append(InputTokens(item.names, tokens=piece.tally.tokens, read=read))
-    return RowPlaces(tokens_of_inputs)
 
 
 def _remove_damaged(damaged: dict[Path, Damaged]) -> None:

@@ -1,14 +1,16 @@
 """A JSON array of rows, or indented objects one after another, read a piece at a time.
 
 The cursor is [byte offset, line number, whether the array's bracket is open].
+Where the array is all on one line, which tells no row from another, its rows are numbered in place of its lines.
 """
 
 import codecs
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 from hf_clm.config.row_shapes import IDS, LABELS, MESSAGES, TEXT
 from hf_clm.data.reading.formats import long_json
@@ -39,10 +41,35 @@ def recognises(head: bytes) -> bool:
     return bool(_FILE_START.match(head))
 
 
-def read(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
+def read(path: Path, reading: Reading, cursor: Cursor, head: bytes) -> Iterator[Chunk]:
     reader = _Reader(path, reading, cursor)
+    if b"\n" not in head.strip():
+        reader.unit = "row"
+        reader.rows_read = _rows_before(path, reading, reader.offset) if cursor else 0
     with open_utf8(path, reader.offset) as stream:
         yield from reader.chunks(stream)
+
+
+def _rows_before(path: Path, reading: Reading, offset: int) -> int:
+    """A cursor does not tell, and its form is fixed. Only a resume has to count them."""
+    reader = _Reader(path, reading, cursor=None)
+    with open_utf8(path) as stream:
+        for _ in reader.chunks(cast(BinaryIO, _Beginning(stream, size=offset))):
+            pass
+    return reader.rows_read
+
+
+@dataclass
+class _Beginning:
+    """The first `size` bytes of a stream."""
+
+    stream: BinaryIO
+    size: int
+
+    def read(self, count: int) -> bytes:
+        data = self.stream.read(min(count, self.size))
+        self.size -= len(data)
+        return data
 
 
 class _RowDecoder:
@@ -82,6 +109,8 @@ class _Reader:
         self.offset: int = offset
         self.line: int = line
         self.in_array: bool = in_array
+        self.unit = "line"
+        self.rows_read = 0
         self.text = ""  # read from `offset` on, and not yet parsed
         self.utf8_decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
         self.row_decoder = _RowDecoder(reading)
@@ -103,10 +132,15 @@ class _Reader:
 
             rows = self._parse_whole_rows(is_end_of_file)
             if is_end_of_file and (self.text or self.in_array):
-                rows.add_bad(self.line, _CUT_OFF)
+                rows.add_bad(self._number, _CUT_OFF)
                 self._drop_text(len(self.text))
                 self.in_array = False
             yield parsed_chunk(rows, end=self._cursor())
+
+    @property
+    def _number(self) -> int:
+        """Of the row that comes next."""
+        return self.line if self.unit == "line" else self.rows_read + 1
 
     def _cursor(self) -> Cursor:
         return [self.offset, self.line, self.in_array]
@@ -117,7 +151,7 @@ class _Reader:
 
     def _parse_whole_rows(self, is_end_of_file: bool) -> Rows:
         """Take the rows that `text` holds in full out of it."""
-        rows = Rows(self.reading)
+        rows = Rows(self.reading, unit=self.unit)
         text = self.text
         position = 0
         while True:
@@ -135,6 +169,7 @@ class _Reader:
             if end is None:
                 break
             self.line += text.count("\n", start, end)
+            self.rows_read += 1
             position = end
         self._drop_text(position)
         return rows
@@ -159,10 +194,10 @@ class _Reader:
         if end == len(text) and not is_end_of_file:  # A number may have more digits.
             return None
         if repeated_key_errors:
-            rows.add_bad(self.line, repeated_key_errors[0])
+            rows.add_bad(self._number, repeated_key_errors[0])
         else:
             has_raw_order = all(kept is row for kept in self.row_decoder.kept_in_order)
-            rows.add(self.line, row, may_be_plain=has_raw_order)
+            rows.add(self._number, row, may_be_plain=has_raw_order)
         return end
 
     def _is_within_long_row(self) -> bool:
@@ -176,20 +211,21 @@ class _Reader:
         self.text = ""
         size = self._read_to_end_of_row(data, stream)
 
-        rows = Rows(self.reading)
+        rows = Rows(self.reading, unit=self.unit)
         try:
-            rows.add(self.line, long_json.parse(memoryview(data)[:size], self.reading, errors="surrogateescape"))
+            rows.add(self._number, long_json.parse(memoryview(data)[:size], self.reading, errors="surrogateescape"))
         except long_json.InvalidJson as error:
             if not error.cut_off:
                 raise self._syntax_error(self.line + data.count(b"\n", 0, error.position), str(error)) from None
-            rows.add_bad(self.line, _CUT_OFF)
+            rows.add_bad(self._number, _CUT_OFF)
             self.in_array = False  # The array's missing bracket would otherwise be reported as a second cut.
         except RepeatedKey as error:
-            rows.add_bad(self.line, str(error))
+            rows.add_bad(self._number, str(error))
         except (RecursionError, ValueError) as error:
             raise self._unreadable_row_error(error) from None
         self.offset += size
         self.line += data.count(b"\n", 0, size)
+        self.rows_read += 1
         return parsed_chunk(rows, end=self._cursor(), size=size), bytes(data[size:])
 
     def _read_to_end_of_row(self, data: bytearray, stream: BinaryIO) -> int:

@@ -36,7 +36,7 @@ def read(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
     with open_utf8(path) as stream:
         head = stream.read(HEAD_BYTES).lstrip()
     if json_array.recognises(head):
-        yield from json_array.read(path, reading, cursor)
+        yield from json_array.read(path, reading, cursor, head)
     else:
         yield from line_chunks(path, reading, cursor, parse=_parse)
 
