@@ -24,9 +24,11 @@ if TYPE_CHECKING:
     from transformers.trainer_pt_utils import AcceleratorConfig
 
 DispatchMode = TorchDispatchMode
-# What torch, accelerate and transformers leave on a module when they hook into it or replace its forward.
+# What torch, accelerate, transformers and we leave on a module by hooking into it or replacing a method.
 _WRAPPING = (
     "forward",
+    "train",
+    "zero_grad",
     "_compiled_call_impl",
     "_original_forward",
     "_old_forward",
