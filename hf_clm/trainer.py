@@ -324,6 +324,10 @@ class ClmTrainer(Trainer):
 
     # Trainer's private steps, for which it has no public hook. tests/system/test_internals.py fails when one moves.
 
+    def _init_training_state(self, *arguments: Any, **options: Any) -> tuple[int, int]:
+        trainers_place = super()._init_training_state(*arguments, **options)
+        return batching.place_in_loop(self.workload, self.args, self.state.global_step) or trainers_place
+
     def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
         self.step_loss.add_up(self.state)
         self.store_flos()
