@@ -115,6 +115,7 @@ class Rows:
 
     reading: Reading
     unit: str = "line"  # what the numbers count: "line" or "row"
+    shared_line: int | None = None  # the line that holds them all, where a text file's rows are counted
     kind: str | None = None
     numbers: list[int] = field(default_factory=list)
     # By the kind of row: a str or a Fragment, an IdRow, a Conversation or a Completion. See also `raw_turns`.

@@ -152,6 +152,8 @@ class Encoder:
         if largest is not None:
             tally.largest_id = largest.value
             tally.largest_id_at = f"{rows.unit} {row_numbers[is_kept][largest.row]}"
+            if rows.shared_line:  # A stream's checkpoint stores these words, so they stay as released.
+                tally.largest_id_at = f"line {rows.shared_line}"
         # An id outside the vocabulary might not fit the stored type, so the check comes before the conversion.
         self.check(tally, label)
         documents = Documents(

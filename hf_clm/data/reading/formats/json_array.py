@@ -142,6 +142,9 @@ class _Reader:
         """Of the row that comes next."""
         return self.line if self.unit == "line" else self.rows_read + 1
 
+    def _new_rows(self) -> Rows:
+        return Rows(self.reading, unit=self.unit, shared_line=self.line if self.unit == "row" else None)
+
     def _cursor(self) -> Cursor:
         return [self.offset, self.line, self.in_array]
 
@@ -151,7 +154,7 @@ class _Reader:
 
     def _parse_whole_rows(self, is_end_of_file: bool) -> Rows:
         """Take the rows that `text` holds in full out of it."""
-        rows = Rows(self.reading, unit=self.unit)
+        rows = self._new_rows()
         text = self.text
         position = 0
         while True:
@@ -211,7 +214,7 @@ class _Reader:
         self.text = ""
         size = self._read_to_end_of_row(data, stream)
 
-        rows = Rows(self.reading, unit=self.unit)
+        rows = self._new_rows()
         try:
             rows.add(self._number, long_json.parse(memoryview(data)[:size], self.reading, errors="surrogateescape"))
         except long_json.InvalidJson as error:
