@@ -159,7 +159,7 @@ def test_what_a_bare_copy_leaves_behind():
     model.compile(backend="eager")
     hooks.add_hook_to_module(model, hooks.ModelHook())
     left = {key for module in model.modules() for key in vars(module)}
-    assert set(internals._WRAPPING) - left == {"_original_forward"}
+    assert set(internals._WRAPPING) - left == {"_original_forward", "train", "zero_grad"}  # The last two are ours.
     assert "_original_forward" in inspect.getsource(Accelerator.prepare_model)
 
     bare = internals.bare_copy(model)

@@ -6,20 +6,22 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from torch import nn
 
+from hf_clm.backends.backend import Backend
 from hf_clm.model.anatomy import has_adapters, language_model
 from hf_clm.system import ranks
 from hf_clm.system.attributes import replaced
 
 
 @contextmanager
-def in_lockstep(model: nn.Module, idle_forward: Callable[[], object]) -> Iterator[None]:
+def in_lockstep(model: nn.Module, backend: Backend, *, idle_forward: Callable[[], object]) -> Iterator[None]:
     """Within this, call the language model as often as this rank needs. It then idles until all ranks are done."""
 
     def announce_forward(*_module_and_inputs: object) -> None:
         ranks.largest(1)
 
-    with _through_adapters_wrapper(model):
-        with language_model(model).register_forward_pre_hook(announce_forward, prepend=True):
+    outermost = language_model(model) if backend.gathers_weights_in_hooks else model
+    with _through_adapters_wrapper(outermost):
+        with outermost.register_forward_pre_hook(announce_forward, prepend=True):
             yield
         while ranks.largest(0) == [1]:
             idle_forward()

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedTokenizerBase
 from transformers.modeling_outputs import CausalLMOutput
 
+from hf_clm.errors import RunError, first_line
 from hf_clm.evaluation.tasks.isolation import isolated
 from hf_clm.evaluation.tasks.request import Response, TaskRequest
 from hf_clm.model.anatomy import language_model
@@ -68,5 +69,9 @@ def respond(
             instances = [
                 Instance(kind, doc={}, arguments=requests[position].arguments, idx=0) for position in positions
             ]
-            responses.update(zip(positions, getattr(harness, kind)(instances), strict=True))
+            try:
+                responses.update(zip(positions, getattr(harness, kind)(instances), strict=True))
+            except (AssertionError, TypeError, ValueError) as error:
+                tasks = ", ".join(dict.fromkeys(requests[position].task for position in positions))
+                raise RunError(f"eval_tasks: lm_eval failed on an example of {tasks}: {first_line(error)}.") from error
     return [responses[position] for position in range(len(requests))]

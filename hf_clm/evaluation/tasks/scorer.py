@@ -76,13 +76,15 @@ class TaskScorer:
         )
         with ExitStack() as stack:
             bar = stack.enter_context(
-                console.progress("Scoring tasks", len(requests), disable=self.hides_progress, leave=False)
+                console.progress(
+                    "Scoring tasks", len(requests), disable=self.hides_progress, leave=False, unit="request"
+                )
             )
             stack.enter_context(undisturbed(self.model, self.device))
             stack.enter_context(internals.without_accelerates_autocast(self.model))
             if self.backend.sharding.weights:
                 two_tokens = torch.zeros(1, 2, dtype=torch.long, device=self.device.place)
-                stack.enter_context(in_lockstep(self.model, idle_forward=lambda: model(two_tokens)))
+                stack.enter_context(in_lockstep(self.model, self.backend, idle_forward=lambda: model(two_tokens)))
             responses = respond(
                 requests,
                 model,
