@@ -16,35 +16,40 @@ from hf_clm.system.attributes import replaced
 
 @contextmanager
 def listed_once(model: nn.Module) -> Iterator[None]:
-    """Within this, the two methods go by the lists. Those are made anew after any model has gained a part."""
+    """Within this, the two methods go by the lists. Those are made anew after the model has gained a part."""
     lists = _Lists(model)
     stand_ins = {"train": lists.train, "zero_grad": lists.zero_grad}
     if type(model).zero_grad is not nn.Module.zero_grad:
         del stand_ins["zero_grad"]
-    with on_new_module(lists.forget), on_new_parameter(lists.forget), replaced(model, **stand_ins):
+    with on_new_module(lists.on_new_part), on_new_parameter(lists.on_new_part), replaced(model, **stand_ins):
         yield
 
 
 class _Lists:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self.forget()
-
-    def forget(self, *_registered: object) -> None:
-        self.modules: list[nn.Module] = []
+        self.modules: set[nn.Module] = set()
         self.parameters: list[nn.Parameter] = []
+
+    def on_new_part(self, parent: nn.Module, _name: str, _part: object) -> None:
+        if parent in self.modules:
+            self.modules = set()
 
     def train(self, mode: bool = True) -> nn.Module:
         if self.modules and all(module.training == mode for module in self.modules):
             return self.model
-        result = type(self.model).train(self.model, mode)
-        self.modules = self.modules or list(self.model.modules())
-        return result
+        self._list_if_needed()
+        return type(self.model).train(self.model, mode)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if not set_to_none:
             nn.Module.zero_grad(self.model, set_to_none=False)
             return
-        self.parameters = self.parameters or list(self.model.parameters())
+        self._list_if_needed()
         for parameter in self.parameters:
             parameter.grad = None
+
+    def _list_if_needed(self) -> None:
+        if not self.modules:
+            self.modules = set(self.model.modules())
+            self.parameters = list(self.model.parameters())
