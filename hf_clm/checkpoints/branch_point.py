@@ -14,7 +14,7 @@ from hf_clm.backends.backend import Backend
 from hf_clm.checkpoints import catalog, manifests, trunk
 from hf_clm.checkpoints.branch import Branch
 from hf_clm.checkpoints.held_files import HeldFiles
-from hf_clm.checkpoints.identity import DATA, GLOBAL_BATCH
+from hf_clm.checkpoints.identity import DATA, GLOBAL_BATCH, STEPS
 from hf_clm.checkpoints.run_folder import RunFolder
 from hf_clm.checkpoints.state import STATE_KEY, BranchRecord, RunState, run_state
 from hf_clm.system.run_files import MANIFEST, TRAINER_STATE
@@ -38,7 +38,13 @@ def write(folder: RunFolder, branch: Branch, *, identity: JsonObject, backend: B
         if "seed" in changed:  # The trunk's random state would overrule the branch's seed.
             for path in staged.glob("rng_state*.pth"):
                 path.unlink()
-        _rewrite_state(staged / TRAINER_STATE, branch.record, backend.args, keeps_norms=changed.isdisjoint(_MOVE_NORMS))
+        _rewrite_state(
+            staged / TRAINER_STATE,
+            branch.record,
+            backend.args,
+            max_steps=identity[STEPS],
+            keeps_norms=changed.isdisjoint(_MOVE_NORMS),
+        )
         # Trainer reads this file, and the branch's scheduler ignores what it holds.
         torch.save({"last_epoch": branch.step}, staged / "scheduler.pt")
         manifest = {
@@ -69,7 +75,9 @@ def _copy(files: HeldFiles, staged: Path, *, original: Path) -> JsonObject | Non
     return manifest
 
 
-def _rewrite_state(path: Path, branch: BranchRecord, args: TrainingArguments, *, keeps_norms: bool) -> None:
+def _rewrite_state(
+    path: Path, branch: BranchRecord, args: TrainingArguments, *, max_steps: int, keeps_norms: bool
+) -> None:
     trunks = TrainerState.load_from_json(str(path))
     stored = run_state(trunks)
     own = RunState(tokens=branch["tokens"], branch=branch)
@@ -83,12 +91,9 @@ def _rewrite_state(path: Path, branch: BranchRecord, args: TrainingArguments, *,
         global_step=trunks.global_step,
         total_flos=trunks.total_flos,
         num_input_tokens_seen=trunks.num_input_tokens_seen,
-        # Trainer warns where these differ from its arguments.
         train_batch_size=args.train_batch_size,
-        logging_steps=args.logging_steps,
-        eval_steps=args.eval_steps,
-        save_steps=args.save_steps,
     )
+    state.compute_steps(args, max_steps)  # Trainer warns where the intervals differ from its arguments'.
     stateful = {"TrainerControl": TrainerControl().state(), STATE_KEY: {**inherited, **own}}
     fields = {**dataclasses.asdict(state), "stateful_callbacks": stateful}
     path.write_text(json.dumps(fields, sort_keys=True) + "\n", encoding="utf-8")

@@ -29,7 +29,7 @@ class BranchRecord(TypedDict):
     trunk: str  # The folder that held it.
     trunk_id: str | None  # That run's tracker id, by which it is known after a move.
     step: int
-    digest: str  # Of the weights.
+    digest: str  # Of the step and the weights.
     identity: JsonObject  # The trunk's. It is empty if no job of ours wrote the checkpoint.
     config: JsonObject  # The model's, as saved. Adapters are saved without one.
     has_adapters: bool

@@ -66,7 +66,7 @@ def _digest_of_weights(checkpoint: Checkpoint) -> str:
     else:
         paths = [*checkpoint.path.glob("*.safetensors"), *checkpoint.path.glob("*model*.bin")]
         digests = [disk.sampled_digest(path, _DIGEST_READS_WHOLE_UP_TO) for path in sorted(paths)]
-    return disk.digest_of(digests)
+    return disk.digest_of([checkpoint.step, digests])
 
 
 def refuse_unusable(path: Path, *, backend: Backend, processes: int, identity: JsonObject) -> None:

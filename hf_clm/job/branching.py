@@ -71,12 +71,9 @@ def _held_if_unchanged(named: Path, began_with: BranchRecord) -> tuple[BranchRec
     except UserError:
         return began_with, None
     if record["digest"] == began_with["digest"]:
-        return {
-            **began_with,
-            "checkpoint": record["checkpoint"],
-            "named": record["named"],
-            "trunk": record["trunk"],
-        }, files
+        moved = began_with.copy()
+        moved.update({"checkpoint": record["checkpoint"], "named": record["named"], "trunk": record["trunk"]})
+        return moved, files
     console.warn(
         f"{named} has other weights than when this branch began from it. The branch goes on as it began; to branch "
         "from the new ones, choose another run_name."
