@@ -20,7 +20,7 @@ from hf_clm.checkpoints.state import STATE_KEY, BranchRecord, RunState, run_stat
 from hf_clm.system.run_files import MANIFEST, TRAINER_STATE
 from hf_clm.system.types import JsonObject
 
-_PLACE_IN_THE_DATA = ("stream", "data", "sources")
+_PLACE_IN_THE_DATA = ("stream", "data")
 # After a change in these, the trunk's gradient norms say nothing about what a spike is.
 _MOVE_NORMS = (DATA, GLOBAL_BATCH, "block_size", "packing", "train_file weights")
 

@@ -30,18 +30,18 @@ def numbered_ahead(
     folder: Path, args: ClmTrainingArguments, recipe: Recipe, workload: Workload, *, first_step: int
 ) -> list[str]:
     """The checkpoints and exports that are there already, among those that the steps after `first_step` may write."""
-    steps_per_number = {}  # A checkpoint's number counts steps, and an export's counts epochs.
+    ranges = {}  # A checkpoint's number counts steps, and an export's counts epochs.
     if recipe.saves_automatically or args.save_strategy != "no":
-        steps_per_number["checkpoint"] = 1
-    if args.export_epochs and workload.order:
-        steps_per_number["epoch"] = workload.order.steps_per_epoch
+        ranges["checkpoint"] = range(first_step + 1, workload.steps + 1)
+    if args.export_epochs and (order := workload.order):
+        ranges["epoch"] = range(int(order.epochs_after(first_step)) + 1, int(order.epochs_after(workload.steps)) + 1)
     ahead = []
     for entry in _entries(folder):
         match = NUMBERED.fullmatch(entry)
         if match is None:
             continue
         kind, number = match.groups()
-        if kind in steps_per_number and first_step < int(number) * steps_per_number[kind] <= workload.steps:
+        if int(number) in ranges.get(kind, ()):
             ahead.append(entry)
     return ahead
 

@@ -20,7 +20,7 @@ from hf_clm.checkpoints.final_model import step_of_checkpoint
 from hf_clm.checkpoints.run_folder import RunFolder
 from hf_clm.checkpoints.snapshot import Snapshot, random_state
 from hf_clm.checkpoints.state import STATE_KEY, run_state, stopped_by
-from hf_clm.data.sampling.stream import Stream
+from hf_clm.data.sampling import branching
 from hf_clm.model.export import weights_saved_with_adapters, write_model
 from hf_clm.system import ranks
 from hf_clm.system.device import device_at
@@ -110,9 +110,8 @@ class Saver:
             state.best_model_checkpoint = str(self.folder.path / name)
         ranks.run_and_share(lambda: self.folder.open_staging(name), here=args.should_save)
 
-        if isinstance(trainer.train_dataset, Stream):
-            global_batch = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
-            run_state(state)["stream"] = trainer.train_dataset.position(state.global_step * global_batch)
+        workload = trainer.workload  # type: ignore[attr-defined]
+        branching.record(run_state(state), workload, trainer.train_dataset, step=state.global_step)
         contents = self._contents(trainer)
         if not args.save_only_model and not self.backend.keeps_plain_state:
             ranks.run_and_share(lambda: self._write_shards(name, write_backend_state))

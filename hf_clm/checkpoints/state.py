@@ -36,6 +36,7 @@ class BranchRecord(TypedDict):
     tokens: int  # Those trained on up to the step.
     last_rate: float | None  # The learning rate of that step.
     schedule: str | None  # The trunk's so far, in words.
+    data: JsonObject  # How far the trunk had read, as `data_of_trunk` gives it.
 
 
 class RunState(TypedDict, total=False):

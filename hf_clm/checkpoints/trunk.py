@@ -9,7 +9,8 @@ from hf_clm.backends.backend import Backend
 from hf_clm.checkpoints import catalog, manifests, optimizer_record, stock
 from hf_clm.checkpoints.catalog import Checkpoint
 from hf_clm.checkpoints.run_folder import RunFolder
-from hf_clm.checkpoints.state import BranchRecord, tokens_seen
+from hf_clm.checkpoints.state import BranchRecord, run_state, tokens_seen
+from hf_clm.data.sampling.branching import data_of_trunk
 from hf_clm.errors import UserError, first_line
 from hf_clm.system import disk
 from hf_clm.system.run_files import MANIFEST, TRAINER_STATE
@@ -50,6 +51,7 @@ def describe(named: Path) -> BranchRecord:
         tokens=tokens_seen(state),
         last_rate=last_update.rate if last_update else None,
         schedule=optimizer_record.in_words(state).get("Schedule"),
+        data=data_of_trunk(run_state(state), checkpoint.identity, step=state.global_step),
     )
 
 

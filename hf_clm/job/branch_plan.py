@@ -9,10 +9,14 @@ from hf_clm.job.job import Job
 
 def rows(branch: Branch, job: Job) -> Iterator[tuple[str, str]]:
     yield "Branch", f"from {job.args.branch_from}, with its weights and optimizer state after step {branch.step:,}"
+    yield "Unlike the trunk", _changes(branch, job)
+    yield "Its data", "\n".join(job.workload.branch_notes)
+
+
+def _changes(branch: Branch, job: Job) -> str:
     if not branch.record["identity"]:
-        yield "Unlike the trunk", "not known, since its checkpoint records no settings"
-        return
+        return "not known, since its checkpoint records no settings"
     changes = branch.changes(job.identity)
     if identity.DATA in changes:  # Its value is a row of digests.
         changes[identity.DATA] = "other training data"
-    yield "Unlike the trunk", "; ".join(changes.values()) or "nothing"
+    return "\n".join(changes.values()) or "nothing"

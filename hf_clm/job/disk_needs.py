@@ -50,7 +50,9 @@ def estimate(job: Job, model: nn.Module) -> DiskNeeds:
     if not args.save_only_model:
         # Adam has two moments for each weight. A backend that shards them also writes its own copies of the weights.
         checkpoint_bytes += trained_bytes * (2 if job.backend.keeps_plain_state else 4)
-    epochs = workload.steps // workload.order.steps_per_epoch if workload.order else 0
+    epochs = 0  # those that end in this run, and not in its trunk
+    if order := workload.order:
+        epochs = int(order.epochs_after(workload.steps)) - int(order.epochs_after(workload.first_step))
     return DiskNeeds(
         final_model=Folders(most=1, bytes_each=model_bytes * export_scale),
         epoch_export=Folders(most=epochs if args.export_epochs else 0, bytes_each=export_bytes),
@@ -66,9 +68,11 @@ def _most_checkpoints(job: Job, epochs: int) -> int:
         interval = args.save_steps or 1
         if interval < 1:  # It is then a share of the run.
             interval *= steps
-        requested = math.ceil(steps / max(1, int(interval)))
+        requested = math.ceil((steps - job.workload.first_step) / max(1, int(interval)))
     else:
         requested = epochs + 1
     if args.save_total_limit:  # One more is being written while those kept still stand.
         requested = min(requested, args.save_total_limit + 1)
-    return requested + (_AUTOMATIC_CHECKPOINTS if job.recipe.saves_automatically else 0)
+    if job.recipe.saves_automatically:
+        return requested + _AUTOMATIC_CHECKPOINTS
+    return requested + 1 if job.branch else requested  # A branch begins with a copy of its trunk's.

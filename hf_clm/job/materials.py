@@ -10,6 +10,7 @@ from hf_clm.config.arguments import ModelArguments
 from hf_clm.data.preparation import Preparation, cache_folder, check_block_size
 from hf_clm.data.preparation.targets import TargetSettings
 from hf_clm.data.reading.discovery import Sources, as_inputs, discover
+from hf_clm.data.sampling import branching
 from hf_clm.data.sampling.workload import describe_workload
 from hf_clm.errors import UserError
 from hf_clm.evaluation.tasks import fitting
@@ -62,6 +63,8 @@ class Materials:
         if len(set(digests_on_all_ranks)) > 1:
             raise UserError("the training data or the tokenizer differs between the nodes. Give each the same files.")
         workload = describe_workload(data.train if args.do_train else None, data.evaluation or None, recipe)
+        if branch:
+            workload = branching.continued(workload, recipe, branch.record["data"])
         return Job(
             self.request,
             model=self.model,

@@ -3,7 +3,7 @@
 import gc
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
@@ -13,6 +13,7 @@ from hf_clm.callbacks.progress import ProgressBarCallback
 from hf_clm.callbacks.stopwatch import StopwatchCallback
 from hf_clm.checkpoints.facts import RunFacts
 from hf_clm.checkpoints.state import run_state, stopped_by
+from hf_clm.data.sampling.workload import describe_workload
 from hf_clm.errors import RunError
 from hf_clm.evaluation.step_loss import StepLoss
 from hf_clm.job.job import Job
@@ -26,6 +27,7 @@ from hf_clm.system.types import JsonObject
 _DEFAULT_STEPS = 30
 _DEFAULT_STEPS_ON_CPU = 6
 _NOTHING_BUT_TRAINING: JsonObject = {
+    "branch_from": None,
     "eval_on_start": False,
     "eval_metrics": None,
     "export_epochs": False,
@@ -93,6 +95,7 @@ def measure(job: Job, steps: int | None) -> Measurement:
     device = job.recipe.device
     if steps is None:
         steps = _DEFAULT_STEPS_ON_CPU if device.is_cpu else _DEFAULT_STEPS
+    job = _without_trunk(job)
     steps = min(steps, job.workload.steps)
     warm_up = max(1, steps // 3) if steps > 1 else 0
     peak_flops = _peak_flops(job)
@@ -115,6 +118,14 @@ def measure(job: Job, steps: int | None) -> Measurement:
         tuned=tuned,
         plain=plain,
     )
+
+
+def _without_trunk(job: Job) -> Job:
+    """A branch is timed from the model's first weights, as a run of as many steps as it has of its own."""
+    if job.branch is None:
+        return job
+    workload = describe_workload(job.data.train, None, job.recipe)
+    return replace(job, workload=replace(workload, steps=job.workload.steps - job.branch.step))
 
 
 def _peak_flops(job: Job) -> float:

@@ -127,16 +127,19 @@ def _steps(job: Job, resumed_at: int) -> str:
     steps, order = job.workload.steps, job.workload.order
     text = f"{steps:,}"
     if order:
-        text += f" ({steps / order.steps_per_epoch:.3g} × the {order.steps_per_epoch:,} of an epoch)"
+        text += f" ({order.epochs_after(steps):.3g} × the {order.steps_per_epoch:,} of an epoch)"
+    if job.branch:
+        own_steps = steps - job.branch.step
+        tokens = _tokens_in(job, samples=own_steps * job.recipe.global_batch)
+        text += f"; the last {own_steps:,} are the branch's, with {tokens}"
+    elif order:
         # An epoch's last batch may be short, so whole epochs are counted by their samples.
         whole_epochs, further_steps = divmod(steps, order.steps_per_epoch)
         samples = whole_epochs * order.samples + further_steps * job.recipe.global_batch
+        text += f", {_tokens_in(job, samples=samples)} in all"
     else:
-        samples = steps * job.recipe.global_batch
-    text += f", {_tokens_in(job, samples=samples)} in all"
-    if job.branch:
-        text += f"; the last {steps - job.branch.step:,} are the branch's"
-    if resumed_at > (job.branch.step if job.branch else 0):
+        text += f", {_tokens_in(job, samples=steps * job.recipe.global_batch)} in all"
+    if resumed_at > job.workload.first_step:
         text += f"; resuming after step {resumed_at:,}"
     return text
 

@@ -73,7 +73,7 @@ class RunRecords:
     def write_ledger(self, trainer: ClmTrainer) -> None:
         data = self.job.data
         if isinstance(data.train, Stream):
-            samples = trainer.state.global_step * self.job.recipe.global_batch
+            samples = self.job.workload.samples_before(max(trainer.state.global_step, self.job.workload.first_step))
             ledger.set_streamed(data.ledger, data.train.tallies(), data.train.cuts(), samples)
         data.ledger["train"]["passed_over_steps"] = trainer.facts.omitted_steps
         data.ledger["train"]["skipped_steps"] = run_state(trainer.state).get("skipped_steps", [])

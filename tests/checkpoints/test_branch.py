@@ -177,6 +177,19 @@ def test_recent_norms_are_inherited_only_with_the_same_batches(settings, trunk):
         assert len(state.stateful_callbacks["hf_clm"]["recent_norms"]) == norms
 
 
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize(("length", "steps"), [({"max_tokens": 504}, 10), ({"num_train_epochs": 2}, 20)], ids=str)
+def test_tokens_and_epochs_count_from_the_trunks_step_0_with_another_batch(length, steps, settings):
+    settings = support.without(settings, "max_steps")
+    settings["train_file"] = support.write_jsonl("even.jsonl", support.id_rows(48, shortest=9, longest=9))
+    train_trunk(settings)
+    settings |= {**BRANCH, **length, "global_batch_size": 4, "export_epochs": True}
+    assert hf_clm.train(settings).state.global_step == steps
+    assert logged("out", "train/tokens")[-1] == settings.get("max_tokens", 2 * 48 * 9)
+    exports = {path.name: read(path, "manifest.json")["step"] for path in Path("out").glob("epoch-*")}
+    assert exports == ({"epoch-1": 8} if "max_tokens" in length else {"epoch-1": 8, "epoch-2": 20})
+
+
 def test_scores_and_patience_begin_anew(settings):
     settings |= {"eval_steps": 2, "eval_strategy": "steps", "load_best_model_at_end": True, "save_steps": 2}
     # The loss falls, so by this measure the first evaluation stays the best.
@@ -516,6 +529,7 @@ def test_check_shows_the_plan_and_writes_nothing(branch, capsys):
     output = " ".join(capsys.readouterr().out.split())
     assert "Branch from trunk/checkpoint-4, with its weights and optimizer state after step 4" in output
     assert "learning_rate was 0.001 and is now 0.002" in output
+    assert "Its data goes on with the next unseen sample" in output
     assert "the last 6 are the branch's" in output and "resuming" not in output
     assert "warmup_stable_decay, 0.002 at step 5, down to 0.001 at step 10" in output
     assert "jumps from 0.001 at step 4 to 0.002 at step 5" in output
@@ -545,6 +559,14 @@ def test_an_error_is_recorded_until_the_next_start(branch):
     killed(branch, 5)
     record = read("out", "run.json")
     assert (record["status"], record["cause"]) == ("running", None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("streaming", [False, True])
+def test_check_measures_the_branchs_own_steps(streaming, branch, capsys):
+    given = {**branch, "global_batch_size": 4, "streaming": streaming, "max_steps": 7}
+    assert command("check", given, "--measure", "--json") == 0
+    assert json.loads(capsys.readouterr().out)["run_steps"] == 3
 
 
 def test_the_card_names_the_trunk_and_only_the_branchs_own_exports_are_made(branch):
