@@ -326,6 +326,8 @@ class ClmTrainer(Trainer):
 
     def _init_training_state(self, *arguments: Any, **options: Any) -> tuple[int, int]:
         trainers_place = super()._init_training_state(*arguments, **options)
+        if Extensions.has_own_sampler(self):  # Trainer's own loader has its own epochs.
+            return trainers_place
         return batching.place_in_loop(self.workload, self.args, self.state.global_step) or trainers_place
 
     def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
