@@ -124,6 +124,7 @@ def conditions(run: Run, metric: Metric) -> JsonObject:
     if metric.name in task_metrics([run]):
         return {key: run.settings.get(key) for key in TASK_CONDITIONS}
     found = {key: run.identity.get(key) for key in ("block_size", "packing", "isolate_documents")}
+    found["compute_loss_func"] = run.identity.get("extensions", {}).get("compute_loss_func")
     if not metric.name.endswith("bits_per_byte"):
         found["tokenizer"] = run.identity.get("tokenizer")
     if not is_score(metric.name):

@@ -9,6 +9,7 @@ import pytest
 import hf_clm
 from hf_clm.cli import main
 from tests import support
+from tests.report.folders import Chart, logs_of, rows, write_run
 
 pytestmark = pytest.mark.charts
 
@@ -36,3 +37,32 @@ def test_the_report_of_a_long_run_is_small():
     support.write_jsonl("long/metrics.jsonl", logs)
     assert main(["report", "long"]) == 0
     assert Path("long/report.html").stat().st_size < 200_000
+
+
+def test_a_folders_report_is_written_there_and_replaces_only_a_report():
+    write_run("runs/a", logs_of([2.0]), given={"seed": 1}, identity={"block_size": 8})
+    write_run("runs/deep/b", logs_of([1.0]), given={"seed": 2})
+    before = support.contents("runs")
+    assert main(["report", "runs"]) == main(["report", "runs"]) == 0
+    page = Path("runs/report.html").read_text()
+    assert rows(page) == [
+        ["#", "run", "state", "step", "tokens", "best eval/loss", "seed"],
+        ["1", "deep/b", "finished", "1", "–", "1.0000 (a)", "2"],
+        ["2", "a", "finished", "1", "–", "2.0000 (b)", "1"],
+    ]
+    assert "not comparable. The runs differ in: block_size." in page
+    assert not re.search(r"<script|src=|href=|url\(|@import", page)
+    Path("runs/report.html").write_text("mine")
+    assert main(["report", "runs"]) == 2 and Path("runs/report.html").read_text() == "mine"
+    Path("runs/report.html").unlink()
+    assert support.contents("runs") == before
+
+
+def test_a_real_branch_starts_on_its_trunks_curve(settings):
+    settings |= {"max_steps": 4, "save_steps": 2, "export_epochs": False}
+    hf_clm.train(settings, output_dir="runs/trunk")
+    hf_clm.train(settings, output_dir="runs/branch", branch_from="runs/trunk/checkpoint-2", learning_rate=0.1)
+    assert main(["report", "runs"]) == 0
+    for report, trunk in (("runs/report.html", "trunk"), ("runs/branch/report.html", "trunk, the trunk")):
+        chart = Chart(Path(report).read_text(), "Training loss")
+        assert len(chart.places("branch")) == 3 and chart.places("branch")[0] == chart.places(trunk)[1]

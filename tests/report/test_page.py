@@ -10,6 +10,7 @@ import pytest
 from hf_clm.report.page import render_report
 from hf_clm.system.unrecorded import is_report
 from tests import support
+from tests.report.folders import rows, section
 
 
 def run_folder(name, metrics, **files):
@@ -20,21 +21,15 @@ def run_folder(name, metrics, **files):
     return Path(name)
 
 
-def section(page, heading):
-    return page.partition(f"<h2>{heading}</h2>")[2].partition("<h2>")[0]
-
-
-def rows(markup):
-    return [re.findall("<t[hd]>(.*?)</t[hd]>", row) for row in re.findall("<tr.*?</tr>", markup)]
-
-
+@pytest.mark.charts
 def test_text_from_every_file_stays_text():
     text = "<i>{{ 7 * 191 }}{% raw %}&\"'"
     folders = [
         run_folder(
             f"{text}{number}",
-            [{"optimizer_step": 1, "eval/loss": 1.0, f"eval/{text}/loss": 2.0}],
+            [{"optimizer_step": 1, "eval/loss": 1.0, f"eval/{text}/loss": 2.0, f"eval/t{text}/acc": 0.5}],
             args={text: f"{text}{number}"},
+            run={"format_version": 1, "identity": {}, "status": "failed", "cause": text},
             ledger={"train": {"sources": [{"path": text, "tokens_past_max_samples": 1}]}},
         )
         for number in range(2)
@@ -44,7 +39,8 @@ def test_text_from_every_file_stays_text():
     page = render_report(folders)
 
     assert "<i>" not in page and "1337" not in page
-    for heading in ("Evaluations", "Samples", "Ledger", "Settings given"):
+    assert '&"' not in page and "&'" not in page
+    for heading in ("Score by setting", "Loss", "Task scores", "Evaluations", "Samples", "Ledger", "Settings given"):
         assert text in html.unescape(section(page, heading))
     assert f"<figcaption>Evaluation loss {text}</figcaption>" in html.unescape(page)
 
