@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 _MOST_TICKS = 7
+_LEAST_RANGE = 1e-4  # of the values; ticks within a narrower range would all get the same label
 _MARGIN = 0.05  # of the range, on each side
 _SUFFIXES = ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k"))
 _LARGEST_UNABBREVIATED = 2000  # an axis that reaches higher is labelled as in 5k
-_LARGEST = 1e300  # A diverged run's perplexity can be so large that a margin would overflow.
+LARGEST = 1e100  # A diverged run's values are drawn no higher, since their sums and margins would overflow.
 
 
 class Tick(NamedTuple):
@@ -30,7 +31,7 @@ class Axis:
 
     def share(self, values: ArrayLike) -> np.ndarray:
         """Where values lie, from 0 at the low end to 1 at the high end."""
-        values = np.clip(values, -_LARGEST, _LARGEST)
+        values = np.clip(values, -LARGEST, LARGEST)
         if not self.is_log:
             return (values - self.low) / (self.high - self.low)
         low, high = math.log(self.low), math.log(self.high)
@@ -38,11 +39,12 @@ class Axis:
 
 
 def linear_axis(low: float, high: float, *, from_zero: bool = False, title: str = "") -> Axis:
-    low, high = max(low, -_LARGEST), min(high, _LARGEST)
+    low, high = np.clip([low, high], -LARGEST, LARGEST)
     if from_zero and low >= 0:
         low, high = 0, high * (1 + _MARGIN) or 1
     else:
-        margin = _MARGIN * (high - low if not math.isclose(low, high) else abs(high) or 1)
+        is_flat = math.isclose(low, high, rel_tol=_LEAST_RANGE, abs_tol=1 / LARGEST)
+        margin = _MARGIN * (max(abs(high), 1) if is_flat else high - low)
         low, high = low - margin, high + margin
     return Axis(low, high, _labelled(_round_values(low, high)), title=title)
 
@@ -54,8 +56,8 @@ def step_axis(first: float, last: float) -> Axis:
 
 
 def log_axis(low: float, high: float, *, title: str = "") -> Axis:
-    low, high = max(low, 1 / _LARGEST), min(high, _LARGEST)
-    margin = math.exp(min(1.0, _MARGIN * (math.log(high) - math.log(low))) or _MARGIN)
+    low, high = np.clip([low, high], 1 / LARGEST, LARGEST)
+    margin = np.clip((high / low) ** _MARGIN, 1 + _MARGIN, 2)
     low, high = low / margin, high * margin
     exponents = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
     for factors in ((1, 1.5, 2, 3, 5, 7), (1, 2, 5), (1, 3), (1,)):

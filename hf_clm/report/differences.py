@@ -16,7 +16,7 @@ def settings_that_differ(runs: Sequence[Run], swept_keys: Sequence[str]) -> list
     A key that no run was given differs only by following from others, or between releases, and is left out.
     """
     by_run = [{key: _value_at({**run.settings, **run.swept}, key) for key in swept_keys} for run in runs]
-    begun = [run for run in runs if run.settings]
+    begun = [run for run in runs if run.settings or run.identity]
     given = {key for run in begun for key in run.given_keys if key not in _NOT_COMPARED}
     for key in dict.fromkeys(key for run in begun for key in run.settings if key in given):
         for path in _differing_paths(key, [run.settings.get(key) for run in begun]):

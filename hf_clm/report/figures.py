@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hf_clm.report import scores
-from hf_clm.report.axes import Axis, linear_axis, log_axis, step_axis
+from hf_clm.report.axes import LARGEST, Axis, linear_axis, log_axis, step_axis
 from hf_clm.report.charts import Curve, Dot, Mark
 from hf_clm.report.drawn_runs import DrawnRun, line_style
 from hf_clm.report.files import Series
@@ -164,7 +164,7 @@ def _curves(lines: list[_Line], x: Axis) -> list[Curve]:
 
 
 def _curve(line: _Line, x: Axis, points_across: int) -> Curve | None:
-    steps, values = np.asarray(line.series.steps), np.asarray(line.series.values)
+    steps, values = np.asarray(line.series.steps), np.clip(line.series.values, -LARGEST, LARGEST)
     is_shown = steps >= x.low
     if not is_shown.any():
         return None

@@ -203,8 +203,10 @@ def _natural_order(name: str) -> list[str]:
 
 def _ranked(entries: list[Entry], metric: Metric) -> list[Entry]:
     def place(entry: Entry) -> tuple[bool, bool, float]:
-        value = entry.score.value if entry.score else 0.0
-        return entry.score is None, entry.run.state in _GIVEN_UP, -value if metric.greater_is_better else value
+        if entry.score is None:
+            return True, False, 0.0
+        value = entry.score.value
+        return False, entry.run.state in _GIVEN_UP, -value if metric.greater_is_better else value
 
     entries = sorted(entries, key=place)
     for rank, entry in enumerate(entries, start=1):

@@ -32,8 +32,7 @@ def thinned(steps: np.ndarray, values: np.ndarray, most_points: int) -> Thinned:
     sizes = np.diff(starts, append=len(steps))
     middles = np.add.reduceat(steps, starts) / sizes
     counts = np.add.reduceat(np.isfinite(values), starts, dtype=int)
-    shares_of_mean = np.nan_to_num(values) / np.repeat(np.maximum(counts, 1), sizes)  # A sum could overflow.
-    means = np.where(counts > 0, np.add.reduceat(shares_of_mean, starts), np.nan)
+    means = np.add.reduceat(np.nan_to_num(values), starts) / np.where(counts > 0, counts, np.nan)
     lowest = np.fmin.reduceat(values, starts)
     highest = np.fmax.reduceat(values, starts)
 
