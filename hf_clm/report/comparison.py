@@ -31,41 +31,21 @@ def ranking(study: Study) -> Table:
 
 
 def task_scores(study: Study) -> Table | None:
-    metrics = scores.task_metrics(study.runs)
-    if not metrics:
+    names = scores.task_metrics(study.runs)
+    if not names:
         return None
-    rows = [[_with_error(run, metric) for metric in metrics] for run in study.runs]
-    remarks = ["Each run's last scores, or under load_best_model_at_end those of the model that it saved."]
-    unequal = [key for key in scores.TASK_CONDITIONS if len({run.settings.get(key) for run in _scored(study)}) > 1]
+    rows = [[run.latest(name) for name in names] for run in study.runs]
+    remarks = ["The last scores, or under load_best_model_at_end those of the model that was saved."]
     best_cells = []
-    if unequal:
-        remarks.append(f"They are not comparable, since the runs differ in: {', '.join(unequal)}.")
-    else:
-        best_cells = _best_cells(study, metrics)
-    header = [metric.removeprefix("eval/") for metric in metrics]
-    return Table(header, rows, remarks=remarks, best_cells=best_cells)
-
-
-def _scored(study: Study) -> list[Run]:
-    return [run for run in study.runs if scores.task_metrics([run])]
-
-
-def _with_error(run: Run, metric: str) -> str | float | None:
-    value, error = run.latest(metric), run.latest(f"{metric}_stderr")
-    if value is None or error is None:
-        return value
-    return f"{value:.4f} ± {error:.4f}"
-
-
-def _best_cells(study: Study, metrics: list[str]) -> list[tuple[int, int]]:
-    cells = []
-    for column, name in enumerate(metrics):
+    for column, name in enumerate(names):
         metric = study.metric if name == study.metric.name else scores.metric_named(name)
-        values = {row: value for row, run in enumerate(study.runs) if (value := run.latest(name)) is not None}
-        if len(set(values.values())) > 1:
+        values = {number: value for number, row in enumerate(rows) if (value := row[column]) is not None}
+        if unequal := scores.unequal([scores.conditions(study.runs[number], metric) for number in values]):
+            remarks.append(f"The scores of {name} are not comparable. The runs differ in: {', '.join(unequal)}.")
+        elif len(set(values.values())) > 1:
             best = max(values.values()) if metric.greater_is_better else min(values.values())
-            cells += [(row, column) for row, value in values.items() if value == best]
-    return cells
+            best_cells += [(number, column) for number, value in values.items() if value == best]
+    return Table([name.removeprefix("eval/") for name in names], rows, remarks=remarks, best_cells=best_cells)
 
 
 def losses_by_source(study: Study) -> Table | None:

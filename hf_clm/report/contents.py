@@ -55,9 +55,11 @@ def overview(run: Run, origin: str | None) -> Table:
 
 
 def _state_in_words(run: Run) -> str:
-    words = "finished early" if run.state == State.STOPPED_EARLY else str(run.state)
-    if run.steps is not None and run.step < run.steps:
-        words += f", of {run.steps:,} steps"
+    words = str(run.state)
+    if run.state == State.STOPPED_EARLY:
+        words = f"finished early, of {run.steps:,} steps"
+    elif run.steps is not None and run.step < run.steps:
+        words += f", with {run.steps:,} steps planned"
     if run.best_step is not None:
         words += f", with the model and scores of step {run.best_step:,}"
     return words

@@ -10,13 +10,12 @@ from typing import NamedTuple
 from hf_clm.errors import UserError, suggestion
 from hf_clm.report.files import Series
 from hf_clm.report.records import Run
-from hf_clm.system.metric_names import STEP
+from hf_clm.system.metric_names import EXAMPLES, STEP, tasks_in
 from hf_clm.system.sweep_record import SweepRecord
 from hf_clm.system.types import JsonObject
 
-TASK_CONDITIONS = ("eval_tasks_limit", "eval_tasks_num_fewshot")
 _LOWER_IS_BETTER = ("loss", "perplexity", "bits_per_byte", "brier_score", "/ter", "/wer", "/cer")
-_NOT_SCORES = ("tokens", "runtime", "second", "_stderr")
+_NOT_SCORES = ("tokens", "runtime", "second", f"/{EXAMPLES}")
 
 
 class Metric(NamedTuple):
@@ -43,14 +42,10 @@ def logged_metrics(runs: Iterable[Run]) -> list[str]:
 
 
 def task_metrics(runs: Sequence[Run]) -> list[str]:
-    """Those named eval/TASK/METRIC. A named evaluation set has such names too, but it has a loss among them."""
+    """The scores named eval/TASK/METRIC."""
     logged = logged_metrics(runs)
-    of_tasks = []
-    for metric in logged:
-        owner = metric.rpartition("/")[0]
-        if is_score(metric) and owner != "eval" and f"{owner}/loss" not in logged:
-            of_tasks.append(metric)
-    return of_tasks
+    of_tasks = [f"eval/{task}" for task in tasks_in(logged)]
+    return [metric for metric in logged if is_score(metric) and metric.rpartition("/")[0] in of_tasks]
 
 
 def named_losses(runs: Sequence[Run], split: str) -> dict[str, str]:
@@ -60,7 +55,7 @@ def named_losses(runs: Sequence[Run], split: str) -> dict[str, str]:
 
 
 def choose_metric(runs: Sequence[Run], sweeps: Sequence[SweepRecord], asked_for: str | None) -> Metric:
-    """The one asked for, or the sweep's, or that by which most runs choose their best model, or else the loss."""
+    """The one asked for, or the sweep's, or that by which most runs choose their best model, or else any."""
     logged = logged_metrics(runs)
     stated = [Metric(sweep.metric, sweep.greater_is_better) for sweep in sweeps]
     of_runs = Counter(metric for run in runs if (metric := _metric_for_best_model(run)))
@@ -70,9 +65,8 @@ def choose_metric(runs: Sequence[Run], sweeps: Sequence[SweepRecord], asked_for:
         return next((metric for metric in stated if metric.name == name), metric_named(name))
     if stated:
         return stated[0]
-    if "eval/loss" not in logged and "train/loss" in logged:
-        return metric_named("train/loss")
-    return metric_named("eval/loss")
+    candidates = [name for name in ("eval/loss", *task_metrics(runs), "train/loss") if name in logged]
+    return metric_named(candidates[0] if candidates else "eval/loss")
 
 
 def metric_named(name: str) -> Metric:
@@ -121,8 +115,10 @@ def score_of(run: Run, metric: Metric) -> Score | None:
 
 def conditions(run: Run, metric: Metric) -> JsonObject:
     """What must be the same for two runs' scores to be comparable, under the words that name it to the user."""
+    owner = metric.name.rpartition("/")[0]
     if metric.name in task_metrics([run]):
-        return {key: run.settings.get(key) for key in TASK_CONDITIONS}
+        shots = run.settings.get("eval_tasks_num_fewshot")
+        return {"number of examples": run.latest(f"{owner}/{EXAMPLES}"), "eval_tasks_num_fewshot": shots}
     found = {key: run.identity.get(key) for key in ("block_size", "packing", "isolate_documents")}
     found["compute_loss_func"] = run.identity.get("extensions", {}).get("compute_loss_func")
     if not metric.name.endswith("bits_per_byte"):
@@ -131,7 +127,6 @@ def conditions(run: Run, metric: Metric) -> JsonObject:
         found["training data"] = [run.identity.get("training data"), run.identity.get("train_file weights")]
         found["label_smoothing_factor"] = run.identity.get("label_smoothing_factor")
         return found
-    owner = metric.name.rpartition("/")[0]
     set_name = owner.removeprefix("eval").removeprefix("/")
     sources = run.ledger.get("eval", {}).get("sources", [])
     scored = [source for source in sources if not set_name or source.get("name") == set_name]
@@ -139,3 +134,9 @@ def conditions(run: Run, metric: Metric) -> JsonObject:
     found["evaluation data"] = [[PurePath(source["path"]).name, source.get("documents")] for source in scored]
     found["number of tokens scored"] = run.latest(f"{owner}/tokens") if "tokenizer" in found else None
     return found
+
+
+def unequal(all_conditions: Sequence[JsonObject]) -> list[str]:
+    """The names of the conditions that are not the same for all."""
+    names = dict.fromkeys(name for found in all_conditions for name in found)
+    return [name for name in names if any(found.get(name) != all_conditions[0].get(name) for found in all_conditions)]

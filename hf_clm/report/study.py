@@ -222,5 +222,4 @@ def _group_by_conditions(scored: list[Entry], metric: Metric) -> list[str]:
         if conditions not in groups:
             groups.append(conditions)
         entry.group = groups.index(conditions) + 1
-    names = dict.fromkeys(name for group in groups for name in group)
-    return [name for name in names if any(group.get(name) != groups[0].get(name) for group in groups)]
+    return scores.unequal(groups)

@@ -58,6 +58,7 @@ def test_a_folders_report_is_written_there_and_replaces_only_a_report():
     assert support.contents("runs") == before
 
 
+@pytest.mark.slow
 def test_a_real_branch_starts_on_its_trunks_curve(settings):
     settings |= {"max_steps": 4, "save_steps": 2, "export_epochs": False}
     hf_clm.train(settings, output_dir="runs/trunk")

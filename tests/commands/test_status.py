@@ -43,6 +43,7 @@ class AfterStep(TrainerCallback):
             self.action(control)
 
 
+@pytest.mark.slow
 def test_one_run_through_all_its_states(settings, status):
     def state(folder="out"):
         before = support.contents(folder)

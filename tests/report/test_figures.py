@@ -155,14 +155,18 @@ def test_several_runs_have_a_chart_for_each_source_and_a_branchs_shares_are_its_
 
 def test_task_scores_have_a_table_with_the_best_in_bold_and_charts():
     for name, loss, accuracy, perplexity in (("a", 1.0, 0.25, 9.0), ("b", 2.0, 0.5, 12.0)):
-        scores = {"eval/quiz/acc": accuracy, "eval/quiz/acc_stderr": 0.01, "eval/text/word_perplexity": perplexity}
+        scores = {"eval/quiz/acc": accuracy, "eval/text/word_perplexity": perplexity}
+        scores |= {"eval/quiz/examples": 10, "eval/text/examples": 10}
         of_a_set = {"eval/web/loss": 1.0, "eval/web/accuracy": 0.3}
         write_run(f"runs/{name}", [{"optimizer_step": 5, "eval/loss": loss, **scores, **of_a_set}])
     tasks = section(page_of(), "Task scores")
     assert rows(tasks)[0] == ["#", "run", "quiz/acc", "text/word_perplexity"]
-    assert re.findall('<td class="best">(.*?)<', tasks) == ["9.0000", "0.5000 ± 0.0100"]
+    assert re.findall('<td class="best">(.*?)<', tasks) == ["9.0000", "0.5000"]
     assert Chart(tasks, "quiz/acc").points("b", "dots") == [near(5, 0.5)]
     assert rows(page_of(metric="quiz/acc"))[1][1] == "b"
+    write_run("runs/c", [{"optimizer_step": 5, "eval/quiz/acc": 1.0, "eval/quiz/examples": 2}])
+    tasks = section(page_of(), "Task scores")
+    assert re.findall('<td class="best">(.*?)<', tasks) == ["9.0000"] and "quiz/acc are not comparable" in tasks
 
 
 @pytest.mark.filterwarnings("error")
@@ -170,12 +174,12 @@ def test_task_scores_have_a_table_with_the_best_in_bold_and_charts():
     "values", [[0.0], [None] * 900, [5.0] * 900, [-1.0, -3.0] * 9, [1e-300, 1.7e308] * 450, [2.0] + [None] * 900]
 )
 def test_any_values_can_be_drawn(values):
-    metrics = ("train/loss", "eval/loss", "train/learning_rate", "train/grad_norm", "eval/quiz/acc")
+    metrics = ("train/loss", "eval/loss", "train/learning_rate", "train/grad_norm")
     logs = [{"optimizer_step": step, **dict.fromkeys(metrics, value)} for step, value in enumerate(values)]
     write_run("runs/a", logs, given={"learning_rate": 0})
     write_run("runs/b", logs[::2], given={"learning_rate": 1e-3})
     page = page_of()
-    assert page.count('<svg class="chart"') >= 5 and not re.search(r"\b(nan|inf)\b", page)
+    assert page.count('<svg class="chart"') >= len(metrics) and not re.search(r"\b(nan|inf)\b", page)
 
 
 @given(st.floats(1e-12, 1e12), st.floats(1, 1e6), st.sampled_from([linear_axis, log_axis]))

@@ -27,7 +27,15 @@ def test_text_from_every_file_stays_text():
     folders = [
         run_folder(
             f"{text}{number}",
-            [{"optimizer_step": 1, "eval/loss": 1.0, f"eval/{text}/loss": 2.0, f"eval/t{text}/acc": 0.5}],
+            [
+                {
+                    "optimizer_step": 1,
+                    "eval/loss": 1.0,
+                    f"eval/{text}/loss": 2.0,
+                    f"eval/t{text}/acc": 0.5,
+                    f"eval/t{text}/examples": 1,
+                }
+            ],
             args={text: f"{text}{number}"},
             run={"format_version": 1, "identity": {}, "status": "failed", "cause": text},
             ledger={"train": {"sources": [{"path": text, "tokens_past_max_samples": 1}]}},

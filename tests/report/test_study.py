@@ -86,7 +86,8 @@ def test_without_evaluations_the_last_training_loss_ranks_and_that_is_said():
 
 def two_runs_with_a_task(**given):
     for name, loss, accuracy in (("fluent", 1.0, 0.2), ("clever", 2.0, 0.9)):
-        write_run(f"runs/{name}", [{"optimizer_step": 1, "eval/loss": loss, "eval/my_quiz/acc": accuracy}], given=given)
+        log = {"optimizer_step": 1, "eval/loss": loss, "eval/my_quiz/acc": accuracy, "eval/my_quiz/examples": 10}
+        write_run(f"runs/{name}", [log], given=given)
 
 
 @pytest.mark.parametrize(
@@ -103,6 +104,13 @@ def two_runs_with_a_task(**given):
 def test_the_metric_and_its_direction(given, asked_for, best):
     two_runs_with_a_task(**given)
     assert names(study_of(metric=asked_for))[0] == best
+
+
+def test_with_tasks_and_no_evaluation_data_a_task_ranks():
+    for name, accuracy, examples in (("a", 0.2, 10), ("b", 0.9, 20)):
+        log = {"optimizer_step": 1, "train/loss": 1.0, "eval/quiz/acc": accuracy, "eval/quiz/examples": examples}
+        write_run(f"runs/{name}", [log])
+    assert names(study_of()) == ["b", "a"] and study_of().unequal_conditions == ["number of examples"]
 
 
 def test_a_metric_that_nobody_logged_is_refused():
@@ -125,14 +133,15 @@ def held_out(path, documents=5):
         ({"identity": {"tokenizer": "another"}}, "eval/loss", ["tokenizer"]),
         ({"identity": {"tokenizer": "another"}}, "eval/bits_per_byte", []),
         ({"identity": {"tokenizer": "another"}}, "eval/quiz/acc", []),
-        ({"given": {"eval_tasks_limit": 5}}, "eval/quiz/acc", ["eval_tasks_limit"]),
+        ({"given": {"eval_tasks_num_fewshot": 5}}, "eval/quiz/acc", ["eval_tasks_num_fewshot"]),
         ({"identity": {"training data": "other"}}, "eval/loss", []),
         ({"identity": {"training data": "other"}}, "train/loss", ["training data"]),
     ],
 )
 def test_scores_that_measure_different_things_are_marked(other, metric, unequal):
-    write_run("runs/a", logs_of([1.0], metric), ledger=held_out("held.txt"))
-    write_run("runs/b", logs_of([1.0], metric), **{"ledger": held_out("held.txt"), **other})
+    logs = [{"optimizer_step": 1, metric: 1.0, "eval/quiz/examples": 10}]
+    write_run("runs/a", logs, ledger=held_out("held.txt"))
+    write_run("runs/b", logs, **{"ledger": held_out("held.txt"), **other})
     study = study_of(metric=metric)
     assert study.unequal_conditions == unequal
     labels = [study.score_label(entry) for entry in study.entries]
