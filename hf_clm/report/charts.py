@@ -14,7 +14,6 @@ from hf_clm.report.thinning import Thinned
 WIDTH = 2000
 HEIGHT = 1100
 _MOST_MARKED_POINTS = 20
-_MOST_CURVES_WITH_BANDS = 4
 _MOST_NAMED_SPIKES = 5
 _TAG_WIDTH, _TAG_HEIGHT = 120, 52
 
@@ -43,6 +42,19 @@ class Dot:
 
 
 @dataclass
+class Figure:
+    title: str
+    x: Axis
+    y: Axis
+    curves: list[Curve] = field(default_factory=list)
+    dots: list[Dot] = field(default_factory=list)
+    links: list[list[Dot]] = field(default_factory=list)  # each is some dots to join with a line
+    legend: list[Mark] = field(default_factory=list)  # where the colours stand for something other than runs
+    remarks: list[str] = field(default_factory=list)
+    with_bands: bool = False  # from the lowest to the highest of the values that a point averages
+
+
+@dataclass
 class Shapes:
     """What is drawn for one mark. Each text is the `d` of an SVG path."""
 
@@ -65,17 +77,15 @@ class Chart:
     x_title: str
     y_title: str
     shapes: list[Shapes]  # the first is drawn last, on top
-    links: list[str] = field(default_factory=list)
+    links: list[str]
 
 
-def chart(
-    x: Axis, y: Axis, *, curves: Sequence[Curve] = (), dots: Sequence[Dot] = (), links: Sequence[Sequence[Dot]] = ()
-) -> Chart:
-    """Each of `links` is some dots to join with a line."""
+def chart(figure: Figure) -> Chart:
+    x, y = figure.x, figure.y
     plane = _Plane(x, y)
-    with_bands = len(curves) <= _MOST_CURVES_WITH_BANDS
-    shapes = [_shapes_of_curve(curve, plane, with_band=with_bands) for curve in curves]
-    shapes += [_shapes_of_dot(dot, plane) for dot in dots]
+    shapes = [_shapes_of_curve(curve, plane, with_band=figure.with_bands) for curve in figure.curves]
+    shapes += [_shapes_of_dot(dot, plane) for dot in figure.dots]
+    links = [plane.line([dot.x for dot in link], [min(dot.y, y.high) for dot in link]) for link in figure.links]
     _find_room_for_tags(shapes)
     return Chart(
         x_ticks=[(int(plane.across(tick.value)), tick.label) for tick in x.ticks],
@@ -83,7 +93,7 @@ def chart(
         x_title=_title(x),
         y_title=_title(y),
         shapes=shapes,
-        links=[plane.line([dot.x for dot in link], np.minimum([dot.y for dot in link], y.high)) for link in links],
+        links=links,
     )
 
 
@@ -132,9 +142,10 @@ def _shapes_of_curve(curve: Curve, plane: _Plane, *, with_band: bool) -> Shapes:
         step, value = curve.leaves_trunk_at
         shapes.line = plane.line(np.append(step, points.steps), np.append(value, points.means))
         shapes.rings = plane.spots([step], [value])
-    if len(steps) <= _MOST_MARKED_POINTS:
+    is_averaged = np.any(points.highest > points.lowest)
+    if len(steps) <= _MOST_MARKED_POINTS and not is_averaged:
         shapes.dots = plane.spots(steps, means)
-    if with_band and np.any(points.highest > points.lowest):
+    if with_band and is_averaged:
         outline = np.append(points.highest[is_finite], points.lowest[is_finite][::-1])
         shapes.band = plane.line(np.append(steps, steps[::-1]), outline)
     tallest_first = sorted(points.spikes, key=lambda spike: -abs(spike.value - points.means[spike.bin]))

@@ -1,5 +1,8 @@
 """The page's tables that have a row for each run."""
 
+import math
+import statistics
+
 from hf_clm.report import scores
 from hf_clm.report.contents import Table
 from hf_clm.report.files import Series
@@ -7,6 +10,9 @@ from hf_clm.report.records import Run
 from hf_clm.report.status_table import progress
 from hf_clm.report.study import Study
 from hf_clm.system import console
+
+_SCORE_COLUMN = 3
+_RECENT_SHARE = 0.1  # of a run's logs
 
 
 def ranking(study: Study) -> Table:
@@ -26,7 +32,7 @@ def ranking(study: Study) -> Table:
             row += [score.step if score else None, run.latest(study.metric.name)]
         rows.append([*row, *(by_entry[number] for by_entry in labels.values())])
     causes = [f"{run.name}, {run.state}: {run.cause}" for run in study.runs if run.cause]
-    best_cells = [(0, 3)] if study.entries[0].score else []
+    best_cells = [(number, _SCORE_COLUMN) for number, entry in enumerate(study.entries) if entry.rank == 1]
     return Table([*header, *labels], rows, remarks=[*study.remarks(), *causes], best_cells=best_cells)
 
 
@@ -62,10 +68,19 @@ def losses_by_source(study: Study) -> Table | None:
         tokens = {name: _own_tokens(run, name) for name in training}
         row: list[object] = []
         for name, metric in training.items():
-            row += [f"{tokens[name] / sum(tokens.values()):.1%}" if tokens[name] else None, run.latest(metric)]
+            row += [f"{tokens[name] / sum(tokens.values()):.1%}" if tokens[name] else None, _recent_mean(run, metric)]
         rows.append([*row, *(run.latest(metric) for metric in evaluation.values())])
-    remark = "The losses are the last that were logged." + (" A share is of the run's own tokens." if training else "")
-    return Table(header, rows, remarks=[remark])
+    remarks = []
+    if training:
+        remarks.append("A share is of the run's own tokens. A training loss is the mean of the last tenth of its logs.")
+    return Table(header, rows, remarks=remarks)
+
+
+def _recent_mean(run: Run, metric: str) -> float | None:
+    """One log of one source may be of a single sample."""
+    values = run.series.get(metric, Series()).values
+    recent = values[-math.ceil(_RECENT_SHARE * len(values)) :]
+    return statistics.fmean(recent) if recent and all(map(math.isfinite, recent)) else None
 
 
 def _own_tokens(run: Run, source: str) -> float:

@@ -89,11 +89,13 @@ def evaluations(run: Run) -> Table | None:
 
 def _has_a_column(metric: str, run: Run) -> bool:
     """Of a named set's built-in scores only the loss is shown, so that the table stays narrow."""
+    if not is_score(metric):
+        return False
     owner = metric.rpartition("/")[0]
     of_a_named_set = owner != "eval" and f"{owner}/loss" in run.series
     if of_a_named_set and metric.endswith(_BUILT_IN_SCORES):
         return metric.endswith("/loss")
-    return is_score(metric)
+    return True
 
 
 def _column_title(metric: str) -> str:

@@ -8,22 +8,32 @@ from hf_clm.system.types import Json, JsonObject
 
 # These say where a run is or how it was started, and not what it does.
 _NOT_COMPARED = ("output_dir", "run_name", "logging_dir", "overwrite_output_dir", "max_minutes")
+# The starts of the keys that say what a run logs and saves, and when.
+_BOOKKEEPING = (
+    *("logging_", "log_", "report_to", "project", "disable_tqdm", "profile_steps", "sample_", "cache_dir"),
+    *("save_", "export_", "hub_", "push_to_hub", "eval_on_start", "eval_steps", "eval_strategy", "eval_delay"),
+)
 
 
 def settings_that_differ(runs: Sequence[Run], swept_keys: Sequence[str]) -> list[JsonObject]:
-    """For each run, its value of each key that is swept or differs. The swept keys come first.
+    """For each run, its value of each key that is swept or differs. The swept keys come first, and bookkeeping last.
 
     A key that no run was given differs only by following from others, or between releases, and is left out.
     """
     by_run = [{key: _value_at({**run.settings, **run.swept}, key) for key in swept_keys} for run in runs]
     begun = [run for run in runs if run.settings or run.identity]
     given = {key for run in begun for key in run.given_keys if key not in _NOT_COMPARED}
-    for key in dict.fromkeys(key for run in begun for key in run.settings if key in given):
+    keys = dict.fromkeys(key for run in begun for key in run.settings if key in given)
+    for key in sorted(keys, key=lambda key: (key != "branch_from", is_bookkeeping(key))):
         for path in _differing_paths(key, [run.settings.get(key) for run in begun]):
             if not _is_shown_by_swept_keys(path, swept_keys, begun):
                 for run, settings in zip(runs, by_run, strict=True):
                     settings[path] = _value_at(run.settings, path)
     return by_run
+
+
+def is_bookkeeping(key: str) -> bool:
+    return key.startswith(_BOOKKEEPING)
 
 
 def _is_shown_by_swept_keys(path: str, swept_keys: Sequence[str], runs: Sequence[Run]) -> bool:

@@ -1,43 +1,35 @@
 """Which metrics the page draws over the steps, and on what axes."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from hf_clm.report import scores
 from hf_clm.report.axes import LARGEST, Axis, linear_axis, log_axis, step_axis
-from hf_clm.report.charts import Curve, Dot, Mark
+from hf_clm.report.charts import Curve, Figure, Mark
 from hf_clm.report.drawn_runs import DrawnRun, line_style
 from hf_clm.report.files import Series
+from hf_clm.report.records import Run
 from hf_clm.report.thinning import thinned
 from hf_clm.system.console import plural
 
-_MOST_POINTS = 400  # across a chart
-_MOST_POINTS_AMONG_MANY = 100  # Smoother curves are easier to follow through each other.
+# The most points across a chart. The fewer, the smoother a noisy curve is, and the easier to follow through others.
+_POINTS = 400
+_POINTS_AMONG_OTHERS = 150
+_POINTS_WHEN_MAGNIFIED = 40
 _LEAST_POINTS = 20
+_MOST_CURVES_WITH_BANDS = 4
 _FEW_CURVES = 8
 _LEAST_LOGS_TO_MAGNIFY = 8
 _RATIO_FOR_LOG_SCALE = 20  # of the highest value to the lowest
 _RATIO_OF_AN_OUTLIER = 1.5  # to the best run's loss
 
 
-@dataclass
-class Figure:
-    title: str
-    x: Axis
-    y: Axis
-    curves: list[Curve] = field(default_factory=list)
-    dots: list[Dot] = field(default_factory=list)
-    links: list[list[Dot]] = field(default_factory=list)
-    legend: list[Mark] = field(default_factory=list)  # where the colours stand for something other than runs
-    remarks: list[str] = field(default_factory=list)
-
-
 class _Line(NamedTuple):
     mark: Mark
     series: Series
+    is_noisy: bool  # as a training log is, unlike an evaluation
     trunk: "_Line | None" = None
     branch_step: int = 0
 
@@ -64,7 +56,7 @@ def source_figures(drawn: Sequence[DrawnRun]) -> Iterator[Figure]:
                 yield from _whole_and_magnified(f"{title} {name}", metric, drawn)
         elif metrics:
             names = list({**scores.named_losses(runs, "train"), **scores.named_losses(runs, "eval")})
-            lines = [_Line(_mark_of_source(name, names), runs[0].series[metrics[name]]) for name in metrics]
+            lines = [_line(_mark_of_source(name, names), runs[0], metrics[name]) for name in metrics]
             figure = _over_steps(f"{title} by source", lines)
             figure.legend = [line.mark for line in lines]
             yield figure
@@ -94,18 +86,23 @@ def training_figures(drawn: Sequence[DrawnRun]) -> Iterator[Figure]:
 
 def _lines_of_runs(drawn: Sequence[DrawnRun], metric: str) -> list[_Line]:
     with_metric = [item for item in drawn if metric in item.run.series]
-    by_folder = {item.run.folder: _Line(item.mark, item.run.series[metric]) for item in with_metric}
+    by_folder = {item.run.folder: _line(item.mark, item.run, metric) for item in with_metric}
     lines = []
     for item in with_metric:
         trunk = by_folder.get(item.trunk) if item.trunk else None
-        lines.append(_Line(item.mark, item.run.series[metric], trunk=trunk, branch_step=item.run.first_step))
+        lines.append(by_folder[item.run.folder]._replace(trunk=trunk))
     return lines
+
+
+def _line(mark: Mark, run: Run, metric: str) -> _Line:
+    is_noisy = metric.startswith("train/") and metric != "train/learning_rate"
+    return _Line(mark, run.series[metric], is_noisy=is_noisy, branch_step=run.first_step)
 
 
 def _over_steps(title: str, lines: list[_Line], *, from_zero: bool = False, may_be_log: bool = True) -> Figure:
     first_step = min(line.branch_step for line in lines)
     x = step_axis(first_step, max(max(line.series.steps) for line in lines))
-    curves = _curves(lines, x)
+    curves = _curves(lines, x, points_across=_POINTS if len(lines) == 1 else _POINTS_AMONG_OTHERS)
     starts = [[curve.leaves_trunk_at[1]] for curve in curves if curve.leaves_trunk_at]
     values = np.concatenate([*(line.series.values for line in lines), *starts])
     values = values[np.isfinite(values)]
@@ -116,7 +113,7 @@ def _over_steps(title: str, lines: list[_Line], *, from_zero: bool = False, may_
         y = linear_axis(low, high, from_zero=from_zero)
     has_crosses = any(len(curve.points.not_finite_at) for curve in curves)
     remarks = ["A cross marks a value that was not finite."] if has_crosses else []
-    return Figure(title, x, y, curves=curves, remarks=remarks)
+    return Figure(title, x, y, curves=curves, remarks=remarks, with_bands=len(curves) <= _MOST_CURVES_WITH_BANDS)
 
 
 def _magnified(title: str, lines: list[_Line]) -> Iterator[Figure]:
@@ -129,7 +126,8 @@ def _magnified(title: str, lines: list[_Line]) -> Iterator[Figure]:
     if is_short or first_step <= min(line.branch_step for line in lines):
         return
     x = step_axis(first_step, last_step)
-    curves = [curve for curve in _curves(lines, x) if np.isfinite(curve.points.means).any()]
+    curves = _curves(lines, x, points_across=_POINTS_WHEN_MAGNIFIED)
+    curves = [curve for curve in curves if np.isfinite(curve.points.means).any()]
     if not curves:
         return
     by_level = sorted(curves, key=_level)
@@ -140,6 +138,8 @@ def _magnified(title: str, lines: list[_Line]) -> Iterator[Figure]:
     y = linear_axis(np.nanmin(values), np.nanmax(values))
     above = sum(np.nanmin(curve.points.means) > y.high for curve in curves)
     remarks = [f"Above the chart: {plural(above, 'run')}."] if above else []
+    if any(np.any(curve.points.highest > curve.points.lowest) for curve in curves):
+        remarks.append("Each point is the mean of several logs.")
     yield Figure(f"{title} from step {first_step:,.0f}", x, y, curves=curves, remarks=remarks)
 
 
@@ -153,8 +153,7 @@ def _values_without_spikes(curve: Curve) -> np.ndarray:
     return np.append(values, curve.leaves_trunk_at[1]) if curve.leaves_trunk_at else values
 
 
-def _curves(lines: list[_Line], x: Axis) -> list[Curve]:
-    points_across = _MOST_POINTS if len(lines) <= _FEW_CURVES else _MOST_POINTS_AMONG_MANY
+def _curves(lines: list[_Line], x: Axis, *, points_across: int) -> list[Curve]:
     curves = []
     for line in lines:
         if curve := _curve(line, x, points_across):
@@ -169,7 +168,8 @@ def _curve(line: _Line, x: Axis, points_across: int) -> Curve | None:
     if not is_shown.any():
         return None
     steps, values = steps[is_shown], values[is_shown]
-    most_points = max(_LEAST_POINTS, round(points_across * np.ptp(steps) / (x.high - x.low)))
+    share_of_chart = np.ptp(steps) / (x.high - x.low)
+    most_points = max(_LEAST_POINTS, round(share_of_chart * (points_across if line.is_noisy else _POINTS)))
     return Curve(line.mark, thinned(steps, values, most_points))
 
 

@@ -1,6 +1,7 @@
 """Filling the page's template. Jinja escapes all text from data, settings or a model."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -68,6 +69,7 @@ def _template() -> jinja2.Template:
     )
     environment.filters["cell"] = _cell
     environment.filters["aligned_cell"] = _aligned_cell
+    environment.filters["breakable"] = _breakable
     environment.globals.update(chart=chart, WIDTH=WIDTH, HEIGHT=HEIGHT)
     return environment.get_template("page.html.jinja")
 
@@ -96,6 +98,11 @@ def _cell(value: object) -> str:
 def _aligned_cell(value: object) -> str:
     """With its trailing zeros, for a column whose numbers are compared."""
     return brief_number(value) if isinstance(value, float) else _cell(value)
+
+
+def _breakable(name: str) -> Markup:
+    """A long key may then wrap after each dot. Markup's join escapes the pieces."""
+    return Markup("<wbr/>").join(re.split(r"(?<=\.)", _as_printable(name)))
 
 
 def _by_run(runs: list[Run], content_of: Callable[[Run], object]) -> list[tuple[str, object]]:

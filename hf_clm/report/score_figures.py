@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from hf_clm.report.axes import Axis, Tick, category_axis, linear_axis, log_axis
-from hf_clm.report.charts import Dot, Mark
-from hf_clm.report.figures import Figure
+from hf_clm.report.charts import Dot, Figure, Mark
+from hf_clm.report.differences import is_bookkeeping
 from hf_clm.report.states import State
 from hf_clm.report.study import Study
 from hf_clm.system.types import Json
@@ -24,17 +24,21 @@ def score_figures(study: Study, marks: Sequence[Mark]) -> Iterator[Figure]:
     if len(scores) < 2:
         return
     entries = study.entries[: len(scores)]
-    labels = {key: all_labels[: len(scores)] for key, all_labels in study.setting_labels().items()}
+    labels = {}
+    for key, all_labels in study.setting_labels().items():
+        if len(set(all_labels[: len(scores)])) > 1 and (key in study.swept_keys or not is_bookkeeping(key)):
+            labels[key] = all_labels[: len(scores)]
+    companions = _companions(labels, study.swept_keys)
     y = _score_axis(scores, study)
-    for key in labels:
-        if len(set(labels[key])) < 2:
-            continue
+    for key in companions:
         values = [entry.settings[key] for entry in entries]
         if all(_is_number(value) for value in values):
             figure = Figure(f"Score by {key}", _number_axis(key, values, labels[key], study), y)
             places = values
         else:
             figure, places = _of_categories(key, values, labels[key], y)
+        if companions[key]:
+            figure.remarks.append(f"These change with it: {', '.join(companions[key])}.")
 
         alike = defaultdict(list)
         for number, entry in enumerate(entries):
@@ -43,12 +47,28 @@ def score_figures(study: Study, marks: Sequence[Mark]) -> Iterator[Figure]:
             dot.is_hollow = entry.run.state not in (State.FINISHED, State.STOPPED_EARLY, State.EVALUATION_ONLY)
             figure.dots.append(dot)
             if not dot.is_hollow:
-                other_settings = tuple(labels[other][number] for other in labels if other != key)
+                other_settings = tuple(labels[other][number] for other in companions if other != key)
                 alike[entry.group, other_settings].append(dot)
         for dots in alike.values():
             if len({dot.x for dot in dots}) == len(dots) > 1:
                 figure.links.append(sorted(dots, key=lambda dot: dot.x))
         yield figure
+
+
+def _companions(labels: dict[str, list[str]], swept_keys: list[str]) -> dict[str, list[str]]:
+    """The keys that get a chart, each with those that divide the runs in the same way and would only repeat it."""
+    companions: dict[str, list[str]] = {}
+    first_key_by_division: dict[tuple[int, ...], str] = {}
+    for key, by_run in labels.items():
+        division = tuple(by_run.index(label) for label in by_run)
+        first_key = first_key_by_division.setdefault(division, key)
+        # Two keys that have another value in each run divide them alike, but may put them in other orders.
+        is_different_in_each = len(set(by_run)) == len(by_run) > 2
+        if key == first_key or key in swept_keys or is_different_in_each:
+            companions[key] = []
+        else:
+            companions[first_key].append(key)
+    return companions
 
 
 def _is_number(value: Json) -> bool:

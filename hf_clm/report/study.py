@@ -24,7 +24,7 @@ class Entry:
     run: Run
     score: Score | None
     settings: JsonObject  # those that are swept or differ
-    rank: int | None = None  # from 1, for a run with a score
+    rank: int | None = None  # from 1, for a run with a score; equal scores share one
     group: int | None = None  # from 1; scores are comparable only within a group
 
 
@@ -209,8 +209,9 @@ def _ranked(entries: list[Entry], metric: Metric) -> list[Entry]:
         return False, entry.run.state in _GIVEN_UP, -value if metric.greater_is_better else value
 
     entries = sorted(entries, key=place)
-    for rank, entry in enumerate(entries, start=1):
-        entry.rank = rank if entry.score else None
+    places = [place(entry) for entry in entries]
+    for entry, its_place in zip(entries, places, strict=True):
+        entry.rank = places.index(its_place) + 1 if entry.score else None
     return entries
 
 

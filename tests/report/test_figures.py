@@ -109,6 +109,25 @@ def test_a_sweeps_scale_is_kept_and_a_diverged_or_pruned_trial_is_marked():
     assert kinds == [["dots"], ["rings"], ["crosses"]]
 
 
+def test_settings_that_change_together_share_a_chart_and_bookkeeping_has_none():
+    for number, (optim, rate) in enumerate([("sgd", 1), ("sgd", 2), ("muon", 1), ("muon", 2)]):
+        given = {"optim": optim, "optim_args": f"of {optim}", "rate": rate, "save_steps": number}
+        write_run(f"runs/{number}", logs_of([float(number)]), given=given)
+    page = page_of()
+    assert re.findall("<figcaption>Score by (.*?)<", page) == ["optim", "rate"] and "save_steps" in rows(page)[0]
+    chart = Chart(page, "Score by optim")
+    assert chart.remarks == ["These change with it: optim_args."]
+    assert len([path for path in chart.figure.iter("path") if path.get("class") == "link"]) == 2
+
+
+def test_the_ends_are_magnified_on_the_scale_of_the_runs_that_did_not_diverge():
+    for name, last_loss in (("good", 2.0), ("better", 1.98), ("diverged", 50.0)):
+        write_run(f"runs/{name}", logs_of([10.0] * 4 + [last_loss] * 6))
+    chart = Chart(page_of(), "Evaluation loss from step 5")
+    assert chart.places("better")[-1][1] - chart.places("good")[-1][1] > 900
+    assert chart.remarks == ["Above the chart: 1 run."]
+
+
 def test_long_categories_are_listed_below_the_chart():
     for name in "ab":
         write_run(f"runs/{name}", logs_of([1.0]), given={"train_file": name * 50})

@@ -73,7 +73,7 @@ def test_a_section_without_content_has_no_heading():
     ("value", "shown"), [(2.5, "2.5"), (3.0, "3"), (12345.6, "12,346"), (1.234e-5, "1.23e-05"), (None, "–")]
 )
 def test_numbers_are_shown_briefly(value, shown):
-    page = render_report([run_folder("run", [{"optimizer_step": 1000, "eval/loss": value}])])
+    page = render_report([run_folder("run", [{"optimizer_step": 1000, "eval/loss": value, "train/loss": 1.0}])])
     assert rows(section(page, "Evaluations")) == [["step", "epoch", "loss"], ["1,000", "–", shown]]
 
 

@@ -73,6 +73,12 @@ def test_runs_are_ranked_by_their_best_evaluation_after_the_baseline():
     ]
 
 
+def test_equal_scores_share_a_rank():
+    for name, loss in zip("abcd", (1.0, 2.0, 2.0, 3.0), strict=True):
+        write_run(f"runs/{name}", logs_of([loss]))
+    assert [entry.rank for entry in study_of().entries] == [1, 2, 2, 4]
+
+
 def test_an_early_evaluation_counts_though_only_the_recent_training_logs_are_read():
     write_run("runs/a", logs_of([1.0]) + logs_of([5.0] * 500, "train/loss", 2) + logs_of([2.0], first_step=501))
     assert study_of().entries[0].score == (1.0, 1)
