@@ -11,29 +11,29 @@ from hf_clm.report.status_table import progress
 from hf_clm.report.study import Study
 from hf_clm.system import console
 
-_SCORE_COLUMN = 3
 _RECENT_SHARE = 0.1  # of a run's logs
 
 
 def ranking(study: Study) -> Table:
     is_evaluated = scores.is_score(study.metric.name)
     labels = study.setting_labels()
-    header = ["state", "step", "tokens", f"{'best' if is_evaluated else 'last'} {study.metric.name}"]
+    header = [f"{'best' if is_evaluated else 'last'} {study.metric.name}"]
     # Most runs are at their best when they end, and then these two columns would say nothing.
     shows_final = is_evaluated and any(entry.score and entry.score.step != entry.run.step for entry in study.entries)
     if shows_final:
-        header += ["at step", "last"]
+        header += ["at step", "final"]
+    header += ["state", "step", "tokens", *labels]
     rows = []
     for number, entry in enumerate(study.entries):
-        run, score = entry.run, entry.score
-        row: list[object] = [run.state, progress(run), console.count(run.tokens) if run.tokens else None]
-        row.append(study.score_label(entry))
+        run = entry.run
+        row: list[object] = [study.score_label(entry)]
         if shows_final:
-            row += [score.step if score else None, run.latest(study.metric.name)]
+            row += [entry.score.step if entry.score else None, run.latest(study.metric.name)]
+        row += [run.state, progress(run), console.count(run.tokens) if run.tokens else None]
         rows.append([*row, *(by_entry[number] for by_entry in labels.values())])
     causes = [f"{run.name}, {run.state}: {run.cause}" for run in study.runs if run.cause]
-    best_cells = [(number, _SCORE_COLUMN) for number, entry in enumerate(study.entries) if entry.rank == 1]
-    return Table([*header, *labels], rows, remarks=[*study.remarks(), *causes], best_cells=best_cells)
+    best_cells = [(number, 0) for number, entry in enumerate(study.entries) if entry.rank == 1]
+    return Table(header, rows, remarks=[*study.remarks(), *causes], best_cells=best_cells)
 
 
 def task_scores(study: Study) -> Table | None:

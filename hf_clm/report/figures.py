@@ -21,7 +21,7 @@ _POINTS_WHEN_MAGNIFIED = 40
 _LEAST_POINTS = 20
 _MOST_CURVES_WITH_BANDS = 4
 _FEW_CURVES = 8
-_LEAST_LOGS_TO_MAGNIFY = 8
+_LEAST_LOGS_TO_MAGNIFY = 5
 _RATIO_FOR_LOG_SCALE = 20  # of the highest value to the lowest
 _RATIO_OF_AN_OUTLIER = 1.5  # to the best run's loss
 

@@ -12,10 +12,11 @@ from hf_clm.report.finding import folders_below, is_run
 from hf_clm.report.records import Run, read_run
 from hf_clm.report.scores import Metric, Score
 from hf_clm.report.states import CAN_GO_ON, State
-from hf_clm.system import sweep_record
+from hf_clm.system import console, sweep_record
 from hf_clm.system.sweep_record import SweepRecord, Trial
 from hf_clm.system.types import JsonObject
 
+_ADVICE = "Give a run's folder, or a folder with runs below it."
 _GIVEN_UP = (State.FAILED, State.PRUNED)
 
 
@@ -120,14 +121,19 @@ def _read_folders(
 ) -> tuple[list[Run], list[SweepRecord]]:
     runs: dict[str, Run] = {}  # by real path, since links and overlapping folders lead to a run twice
     sweeps: list[SweepRecord] = []
+    without_runs = []
     for top in folders:
         found = list(_runs_and_trials(top, sweeps, within_runs=within_runs))
         if not found:
-            raise UserError(f"{top} holds no run of hf-clm. Give a run's folder, or a folder with runs below it.")
+            without_runs.append(str(top))
         for folder, trial in found:
             name = _name(folder, top, is_only_top=len(folders) == 1)
             if os.path.realpath(folder) not in runs:
                 runs[os.path.realpath(folder)] = _read(folder, name, trial, all_of_training=all_of_training)
+    if not runs:
+        raise UserError(f"no run of hf-clm is in {', '.join(without_runs)}. {_ADVICE}")
+    if without_runs:  # A pattern such as runs/* also matches files and other folders.
+        console.warn(f"no run is in {', '.join(without_runs)}.")
     names = [run.name for run in runs.values()]
     if len(set(names)) < len(names):
         for run in runs.values():
@@ -137,7 +143,8 @@ def _read_folders(
 
 def _runs_and_trials(top: Path, sweeps: list[SweepRecord], *, within_runs: bool) -> Iterator[tuple[Path, Trial | None]]:
     """Each sweep on the way is added to `sweeps`. Its trials count even where they have no folder."""
-    _require_folder(top)
+    if not _is_folder(top):
+        return
     if is_run(top):
         yield top, _trial_in(top.resolve())
         if not within_runs:
@@ -158,12 +165,14 @@ def _trial_in(folder: Path) -> Trial | None:
     return next((trial for trial in trials if trial.name == folder.name), None)
 
 
-def _require_folder(path: Path) -> None:
+def _is_folder(path: Path) -> bool:
     try:
         os.scandir(path).close()
+    except NotADirectoryError:
+        return False
     except OSError as error:
-        advice = "Give a run's folder, or a folder with runs below it."
-        raise UserError(f"cannot read the folder {path}: {error.strerror}. {advice}") from error
+        raise UserError(f"cannot read the folder {path}: {error.strerror}. {_ADVICE}") from error
+    return True
 
 
 def _name(folder: Path, top: Path, *, is_only_top: bool) -> str:

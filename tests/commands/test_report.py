@@ -46,9 +46,9 @@ def test_a_folders_report_is_written_there_and_replaces_only_a_report():
     assert main(["report", "runs"]) == main(["report", "runs"]) == 0
     page = Path("runs/report.html").read_text()
     assert rows(page) == [
-        ["#", "run", "state", "step", "tokens", "best eval/loss", "seed"],
-        ["1", "deep/b", "finished", "1", "–", "1.0000 (a)", "2"],
-        ["2", "a", "finished", "1", "–", "2.0000 (b)", "1"],
+        ["#", "run", "best eval/loss", "state", "step", "tokens", "seed"],
+        ["1", "deep/b", "1.0000 (a)", "finished", "1", "–", "2"],
+        ["2", "a", "2.0000 (b)", "finished", "1", "–", "1"],
     ]
     assert "not comparable. The runs differ in: block_size." in page
     assert not re.search(r"<script|src=|href=|url\(|@import", page)

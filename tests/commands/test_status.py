@@ -160,8 +160,8 @@ def test_the_json_has_a_version_and_these_keys(status):
     [
         ([], "required: FOLDER"),
         (["nowhere"], "nowhere: No such file"),
-        (["runs/a/run.json"], "run.json: Not a directory"),
-        (["runs", "empty"], "empty holds no run"),
+        (["runs/a/run.json"], "no run of hf-clm is in runs/a/run.json"),
+        (["empty"], "no run of hf-clm is in empty"),
         (["runs", "--metric", "zzz"], "They have: eval/loss."),
         (["runs", "--jsn"], "--jsn"),
         (["damaged"], "not a whole record of a sweep"),
@@ -176,6 +176,14 @@ def test_bad_input_gets_one_error_and_changes_nothing(command, arguments, messag
     printed = capsys.readouterr()
     assert not printed.out and printed.err.count("\n") == 1 and message in printed.err
     assert support.contents(".") == before
+
+
+def test_what_else_a_pattern_matches_is_named_and_passed_over(capsys):
+    write_run("runs/a")
+    Path("runs/notes.txt").touch()
+    assert main(["status", "runs/a", "runs/notes.txt", "--json"]) == 0
+    printed = capsys.readouterr()
+    assert len(json.loads(printed.out)["runs"]) == 1 and printed.err == "warning: no run is in runs/notes.txt.\n"
 
 
 def test_neither_status_nor_a_folders_report_imports_torch():
