@@ -82,7 +82,7 @@ def in_brief(value: Json) -> str:
     if value is None:
         return "–"
     if isinstance(value, float):
-        return f"{value:.0f}" if value.is_integer() and abs(value) < 1e15 else f"{value:.4g}"
+        return f"{value:.0f}" if value.is_integer() and abs(value) < 1e9 else f"{value:.4g}"
     if _is_mixture(value):
         return " + ".join(_source_in_brief(source) for source in value)
     if isinstance(value, list) and value and all(isinstance(item, str) for item in value):

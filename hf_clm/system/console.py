@@ -87,6 +87,8 @@ def table(title: str, rows: Iterable[tuple[str, str]]) -> None:
 
 
 def _write(text: str, file: TextIO) -> None:
+    if getattr(file, "errors", None) == "strict":  # A terminal that lacks our dashes and arrows would raise an error.
+        text = text.encode(file.encoding, "replace").decode(file.encoding)
     with contextlib.ExitStack() as stack:
         if sys.stderr.isatty():
             # tqdm clears its bars first, and draws them again below the text.

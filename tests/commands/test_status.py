@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import io
 import json
 import os
 import shutil
@@ -139,6 +140,12 @@ def test_any_text_fits_the_terminal_whole_and_cannot_steer_it(columns, status, m
     assert "\x1b" not in output and "red\\x1b[31m\\nline" in unbroken
     assert f"key={names[0]}" in unbroken and f"key={names[1]}" in unbroken
     assert sorted(run["name"] for run in status("runs", "--json")["runs"]) == sorted(names)
+
+
+def test_a_terminal_that_has_only_ascii(monkeypatch):
+    write_run("runs/naïve")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
+    assert main(["status", "runs"]) == 0 and b"na?ve" in sys.stdout.buffer.getvalue()
 
 
 def test_the_json_has_a_version_and_these_keys(status):
