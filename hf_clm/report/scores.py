@@ -131,7 +131,7 @@ def conditions(run: Run, metric: Metric) -> JsonObject:
     sources = run.ledger.get("eval", {}).get("sources", [])
     scored = [source for source in sources if not set_name or source.get("name") == set_name]
     # Runs that were started in different folders spell the same file's path differently.
-    found["evaluation data"] = [[PurePath(source["path"]).name, source.get("documents")] for source in scored]
+    found["evaluation data"] = [[PurePath(str(source.get("path"))).name, source.get("documents")] for source in scored]
     found["number of tokens scored"] = run.latest(f"{owner}/tokens") if "tokenizer" in found else None
     return found
 
