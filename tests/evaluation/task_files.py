@@ -74,22 +74,22 @@ def write_group(members, folder="tasks", name="both", metric="acc"):
     return str(file)
 
 
-def write_all(folder="tasks"):
+def write_all(folder="tasks", **changes):
     """A task of each kind, and a group of two of them."""
     for kind in _KINDS:
-        write(kind, folder)
+        write(kind, folder, **changes)
     write_group(["choice", "last_word"], folder)
     return folder
 
 
-def by_lm_eval(model, names=("both", "prose", "writing"), folder="tasks", model_args=None, **options):
+def by_lm_eval(model, names=("both", "prose", "writing"), folder="tasks", **options):
     """The scores of a saved model, under the names of metrics.jsonl."""
     import lm_eval
     from lm_eval.tasks import TaskManager
 
     results = lm_eval.simple_evaluate(
         "hf",
-        {"pretrained": str(model), **(model_args or {})},
+        {"pretrained": str(model)},
         tasks=list(names),
         task_manager=TaskManager(include_path=folder, include_defaults=False),
         device="cpu",

@@ -1,17 +1,219 @@
-"""Task scores during training, against the real lm_eval on the exports."""
+"""Task scores in one process, against the real lm_eval on the exports."""
 
+import json
+import random
+import shutil
+from pathlib import Path
+
+import numpy as np
 import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
 import hf_clm
-from tests.evaluation.task_files import by_lm_eval, logged_scores, write_all
+from hf_clm.cli import main
+from hf_clm.system.metric_names import public_names, tasks_in
+from tests import support
+from tests.evaluation import task_files
+from tests.evaluation.task_files import by_lm_eval, logged_scores, task_scores, write, write_all
+from tests.speed.test_pretrained import downloaded
 
-pytestmark = pytest.mark.slow
+slow = pytest.mark.slow
+COUNTING_CODE = """
+import pathlib, random
+
+def count(name):
+    with open("calls.txt", "a") as file:
+        file.write(name + "\\n")
+
+def process_docs(dataset):
+    count("process_docs")
+    return dataset
+
+def doc_to_text(doc):
+    count("doc_to_text")
+    return doc["start"] + random.choice([" cat", " dog", " bird"])
+"""
 
 
+@slow
 def test_every_kind_of_task_scores_as_lm_eval_does_on_each_export(text_settings, capfd):
-    hf_clm.train(
-        text_settings, eval_tasks=[write_all()], num_train_epochs=2, eval_tasks_num_fewshot=2, eval_tasks_limit=5
-    )
+    options = {"eval_tasks_num_fewshot": 2, "eval_tasks_limit": 5, "num_train_epochs": 2}
+    hf_clm.train(text_settings, eval_tasks=[write_all()], disable_tqdm=True, **options)
+    output, errors = capfd.readouterr()
+    assert errors == "" and not Path("tasks/__pycache__").exists()
+    assert "choice: 5 examples" in output and "step 9: choice: acc" in output and "eval/both/acc  " in output
+    assert "exceed the model's context" not in output
+
     first, second = logged_scores("out")
     assert first == pytest.approx(by_lm_eval("out/epoch-1", num_fewshot=2, limit=5), rel=1e-4)
     assert second == pytest.approx(by_lm_eval("out", num_fewshot=2, limit=5), rel=1e-4)
+    assert support.logged("out", "eval/both/examples") == [10, 10]
+    assert support.read("out", "eval_results.json")["eval_choice/acc"] == second["eval/choice/acc"]
+    assert "prose" in Path("out/README.md").read_text()
+
+
+@slow
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"neftune_noise_alpha": 5},
+        {"lora_r": 2, "lora_dropout": 0.3},
+        {"lora_r": 2, "load_in_4bit": True},
+        {"bf16": True},
+        {"dtype": "bfloat16"},
+        {"torch_compile_backend": "eager"},
+    ],
+    ids=lambda changes: "+".join(changes),
+)
+def test_the_run_is_the_same_with_tasks_and_its_scores_are_the_exports(changes, text_settings):
+    write_all()
+    write("writing", generation_kwargs={"until": ["."], "max_gen_toks": 6, "do_sample": True, "temperature": 1.0})
+    draws = []
+
+    class Drawing(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            draws.append((random.random(), np.random.rand()))
+
+    settings = {**text_settings, **changes, "max_steps": 4, "eval_steps": 2, "per_device_eval_batch_size": 1}
+    settings["config_overrides"] = "attention_dropout=0.2"
+    hf_clm.train(settings, eval_tasks=["tasks"], callbacks=[Drawing])
+    hf_clm.train(settings, output_dir="without", callbacks=[Drawing])
+
+    assert support.distance("out", "without") == 0 and draws[:4] == draws[4:]
+    for name in ("tokenizer.json", "tokenizer_config.json", "config.json", "generation_config.json"):
+        assert Path("out", name).read_text() == Path("without", name).read_text()
+    assert logged_scores("out")[-1] == pytest.approx(by_lm_eval("out"), rel=1e-4)
+
+
+@slow
+def test_a_tasks_data_and_prompts_are_built_once(text_settings):
+    more = "process_docs: !function counting.process_docs\ndoc_to_text: !function counting.doc_to_text\n"
+    file = write("last_word", more=more)
+    Path("tasks/counting.py").write_text(COUNTING_CODE)
+    calls = []
+
+    class Counting(TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            calls.append(Path("calls.txt").read_text())
+
+    hf_clm.train(text_settings, eval_tasks=[file], max_steps=3, eval_steps=1, callbacks=[Counting])
+    assert "process_docs" in calls[0] and Path("calls.txt").read_text() == calls[0]
+    assert logged_scores("out")[-1] == pytest.approx(by_lm_eval("out", ["last_word"]), rel=1e-4)
+
+
+@slow
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"eval_steps": 3, "validation_split_percentage": 0}, {"eval_steps": 3, "streaming": True}],
+    ids=["after each epoch", "nothing held out", "streamed"],
+)
+def test_tasks_need_no_evaluation_data(changes, text_settings):
+    settings = support.without(text_settings, "validation_file")
+    hf_clm.train(settings, eval_tasks=[write("prose")], max_steps=9, **changes)
+    assert len(logged_scores("out")) == (3 if changes else 1) and support.logged("out", "eval/loss") == []
+    assert "eval_prose/bits_per_byte" in support.read("out", "all_results.json")
+
+
+@slow
+def test_tasks_do_not_change_what_is_held_out(text_settings):
+    settings = {**support.without(text_settings, "validation_file"), "max_steps": 2, "eval_steps": 1}
+    hf_clm.train(settings, eval_tasks=[write("prose")])
+    hf_clm.train(settings, output_dir="without")
+    assert support.distance("out", "without") == 0
+    assert support.logged("out", "eval/loss") == support.logged("without", "eval/loss") != []
+
+
+@slow
+@pytest.mark.parametrize(
+    ("spelling", "more", "choose"),
+    [
+        ("eval/last_word/perplexity", {}, min),
+        ("writing/checksum_first", {}, max),
+        ("eval_choice_brier_score", {}, min),  # Trainer would go by the name, and take the highest.
+        ("prose_bits_per_byte", {"greater_is_better": True}, max),
+    ],
+)
+def test_a_task_chooses_the_best_model(spelling, more, choose, text_settings):
+    options = {"max_steps": 4, "eval_steps": 1, "learning_rate": 0.1, "load_best_model_at_end": True, **more}
+    hf_clm.train(text_settings, eval_tasks=[write_all()], metric_for_best_model=spelling, **options)
+    (metric,) = [
+        name for name in logged_scores("out")[0] if name.replace("/", "_").endswith(spelling.replace("/", "_"))
+    ]
+    scores = support.logged("out", metric)
+    assert min(scores) < max(scores)
+    assert support.distance("out", f"out/checkpoint-{scores.index(choose(scores)) + 1}") == 0
+    assert support.read("out", "args.json")["greater_is_better"] is (choose is max)
+
+
+@slow
+def test_tasks_may_be_added_on_a_resume_and_keep_apart_from_sets(text_settings):
+    held = text_settings["validation_file"]
+    settings = {**text_settings, "validation_file": {"last": held, "other": held}, "num_train_epochs": 2}
+    settings["metric_for_best_model"] = "eval/last/loss"
+    hf_clm.train(settings)
+    shutil.move("out/model.safetensors", "model.safetensors")
+    shutil.rmtree("out/checkpoint-18")
+    hf_clm.train(settings, eval_tasks=[write("last_word")])
+    assert support.distance("out", ".") == 0
+    assert len(support.logged("out", "eval/last/loss")) == 2
+    assert len(support.logged("out", "eval/last_word/perplexity")) == 1
+
+
+def test_a_tasks_names_are_not_taken_for_a_sets():
+    logs = {"eval_arc_loss": 1, "eval_arc_rouge/1": 2, "eval_arc_easy/my_loss": 3, "eval_arc_easy/examples": 4}
+    names = list(public_names(logs, step=1))[1:]
+    assert names == ["eval/arc/loss", "eval/arc/rouge/1", "eval/arc_easy/my_loss", "eval/arc_easy/examples"]
+    assert tasks_in(names) == ["arc_easy"]
+
+
+@slow
+def test_a_trainer_on_its_own_scores_tasks(text_base):
+    args = hf_clm.ClmTrainingArguments("out", use_cpu=True, max_steps=2, eval_steps=1, eval_tasks=[write("prose")])
+    rows = [{"input_ids": row} for row in support.id_rows(16)]
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(text_base), AutoTokenizer.from_pretrained(text_base)
+    trainer = hf_clm.ClmTrainer(model, args, train_dataset=rows, processing_class=tokenizer)
+    trainer.train()
+    trainer.save_model("saved")
+    assert len(logged_scores("out")) == 2
+    scores = task_scores(public_names(trainer.evaluate(), step=2))
+    assert scores == pytest.approx(by_lm_eval("saved", ["prose"]), rel=1e-4)
+    assert not any("/" in name for name in trainer.evaluate(rows))
+
+
+@slow
+def test_the_eval_command_scores_task_files_without_any_data(text_base, capsys):
+    write_all()
+    flags = ["--eval_tasks", "tasks/both.yaml", "tasks/writing.yaml", "--eval_tasks_num_fewshot", "1", "--json"]
+    assert main(["eval", text_base, *flags, "--use_cpu"]) == 0
+    scores = task_scores(json.loads(capsys.readouterr().out))
+    assert scores == pytest.approx(by_lm_eval(text_base, ["both", "writing"], num_fewshot=1), rel=1e-4)
+
+
+@slow
+def test_running_short_of_memory_is_blamed_on_the_evaluations_batch(text_settings, monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("hf_clm.evaluation.tasks.responding.BorrowedModel.__call__", fail)
+    with pytest.raises(RuntimeError, match="Lower per_device_eval_batch_size"):
+        hf_clm.train(text_settings, eval_tasks=[write("prose")], max_steps=1)
+
+
+@slow
+def test_a_pretrained_model_on_real_text():
+    capitals = {"France": "Paris", "Japan": "Tokyo", "Italy": "Rome", "Germany": "Berlin", "Spain": "Madrid"}
+    cities = list(capitals.values())
+    rows = []
+    for answer, (land, city) in enumerate(capitals.items()):
+        start = f"The capital of {land} is"
+        rows.append({"start": start, "word": city, "text": f"{start} {city}.", "choices": cities, "answer": answer})
+    task_files.write_all(rows=rows, fewshot_split="test")
+    settings = {"block_size": 16, "per_device_train_batch_size": 1, "max_steps": 2, "use_cpu": True}
+    train_file = support.write_jsonl("facts.jsonl", [{"text": row["text"]} for row in rows])
+    model = downloaded("HuggingFaceTB/SmolLM2-135M")
+    settings |= {"train_file": train_file, "output_dir": "out", "save_strategy": "no", "export_epochs": False}
+    hf_clm.train(settings, model=model, lora_r=2, learning_rate=1e-3, eval_tasks=["tasks"], eval_tasks_num_fewshot=1)
+    scores = logged_scores("out")[-1]
+    assert scores["eval/choice/acc"] >= 0.8
+    assert scores == pytest.approx(by_lm_eval("out", num_fewshot=1, batch_size=8), rel=1e-3)

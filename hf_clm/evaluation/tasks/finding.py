@@ -103,8 +103,10 @@ def _names_matching(manager: TaskManager, entry: str) -> list[str]:
     return names
 
 
-def _members(manager: TaskManager, name: str, *, label: str) -> Iterator[str]:
+def _members(manager: TaskManager, name: str, *, label: str, holders: tuple[str, ...] = ()) -> Iterator[str]:
     """The names of all that a group or a tag holds, at any depth. Each is registered on the way."""
+    if name in holders:
+        raise UserError(f"eval_tasks: the group {label} holds itself. Remove {name} from its tasks.")
     entry = manager.task_index[name]
     if entry.yaml_path is None:  # a tag
         yield from entry.tags
@@ -120,8 +122,7 @@ def _members(manager: TaskManager, name: str, *, label: str) -> Iterator[str]:
                 "in that folder. Add its file to eval_tasks."
             )
         yield member
-        with errors_named(f"cannot load {label}"):  # A group may hold itself.
-            yield from _members(manager, member, label=label)
+        yield from _members(manager, member, label=label, holders=(*holders, name))
 
 
 def _names_in(members: Json) -> Iterator[str]:
