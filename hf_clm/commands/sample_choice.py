@@ -1,6 +1,7 @@
 """The samples that `hf-clm inspect` is asked for, just as a run would get them."""
 
 import itertools
+import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -67,6 +68,11 @@ def chosen_samples(job: Job, choice: Choice, seek: Seek | None = None) -> list[C
         return list(_of_evaluation(job, choice))
     if choice.step and choice.step > job.workload.steps:
         raise UserError(f"--step {choice.step} is past the run's {plural(job.workload.steps, 'step')}.")
+    if choice.step and job.branch and choice.step <= job.branch.step:
+        command = shlex.join(["hf-clm", "inspect", str(job.branch.trunk), "--step", str(choice.step)])
+        raise UserError(
+            f"this run branches after step {job.branch.step:,}, so step {choice.step:,} is its trunk's. See: {command}"
+        )
     if isinstance(dataset, Stream):
         return list(_of_stream(job, dataset, choice, seek))
     assert dataset is not None
@@ -99,25 +105,28 @@ def _of_stored_data(job: Job, dataset: Samples | Mixture, choice: Choice) -> Ite
 
 
 def _indices_and_steps(job: Job, choice: Choice) -> Iterator[tuple[int, int | None]]:
-    """Unless the user names a step or the samples, those of the first epoch in the order of training."""
+    """Unless the user names a step or the samples, an epoch's worth of the first in the order of training."""
     if choice.indices:
         yield from ((index, None) for index in choice.indices)
         return
     order = job.workload.order
     assert order is not None
-    steps = [choice.step] if choice.step else range(1, min(order.steps_per_epoch, job.workload.steps) + 1)
+    own_steps = range(job.workload.first_step + 1, job.workload.steps + 1)
+    steps = [choice.step] if choice.step else own_steps[: order.steps_per_epoch]
     for step in steps:
         yield from ((index, step) for index in order.step(step - 1).tolist())
 
 
 def _of_stream(job: Job, stream: Stream, choice: Choice, seek: Seek | None) -> Iterator[ChosenSample]:
     workload = job.workload
-    global_batch = job.recipe.global_batch
-    in_the_run = range(workload.steps * global_batch)
+    in_the_run = range(workload.samples_before(workload.first_step), workload.samples_before(workload.steps))
+    offered = in_the_run
     if choice.step:
-        in_the_run = in_the_run[(choice.step - 1) * global_batch : choice.step * global_batch]
-    indices = choice.indices or in_the_run[: choice.count]
-    _check_index(max(indices), workload.steps * global_batch, "the run")
+        offered = range(workload.samples_before(choice.step - 1), workload.samples_before(choice.step))
+    indices = choice.indices or offered[: choice.count]
+    _check_index(max(indices), in_the_run.stop, "the run")
+    if min(indices) < in_the_run.start:
+        raise UserError(f"--index {min(indices)} is the trunk's: this branch's samples count from {in_the_run.start}.")
 
     if seek:
         seek(min(indices))
@@ -125,7 +134,8 @@ def _of_stream(job: Job, stream: Stream, choice: Choice, seek: Seek | None) -> I
     accounts = job.data.ledger["train"]["sources"]
     for index in indices:
         sample, source, rows = traced[index]
-        yield _chosen(sample, rows, index, accounts[source], step=index // global_batch + 1)
+        step = workload.first_step + (index - in_the_run.start) // workload.global_batch + 1
+        yield _chosen(sample, rows, index, accounts[source], step=step)
 
 
 def _rows_of(samples: Samples, index: int) -> RowsOfSample:

@@ -150,6 +150,26 @@ def test_a_stream_is_read_from_the_checkpoint_before_the_step(two_files, inspect
     assert inspect("out", "--step", 12, "--json") == found and read == [0]
 
 
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize("more", [{"lora_r": 2, "optim": "sgd"}, STREAM], ids=str)
+def test_a_branch_with_other_data_whose_trunk_is_gone(more, two_files, inspect, monkeypatch):
+    watch = Watch(monkeypatch)
+    hf_clm.train(two_files | more, train_file="a.jsonl", output_dir="trunk", max_steps=3, save_steps=2)
+    changes = {"train_file": MIXTURE, "global_batch_size": 6, "block_size": 12, "max_steps": 7, "save_steps": 5}
+    hf_clm.train(two_files | more | changes, branch_from="trunk/checkpoint-2", callbacks=[watch])
+    shutil.rmtree("trunk")
+    for step in (3, 7):
+        found = inspect("out", "--step", step, "--json")
+        assert targets_in(found) == watch.targets[step] and {each["step"] for each in found["samples"]} == {step}
+        assert_rows_are_in_their_lines(found)
+    assert targets_in(inspect("out", "-n", 6, "--json")) == watch.targets[3]
+    scored = inspect("out", "--step", 6, "--score", "--json")
+    assert scored["loss"] == pytest.approx(support.logged("out", "train/loss")[3], abs=2e-5)
+    assert f"its trunk's. See: hf-clm inspect {Path('trunk').absolute()} --step 2" in inspect(
+        "out", "--step", 2, status=2
+    )
+
+
 def plain_losses(model, sample):
     """Each row that is isolated goes through the model alone."""
     starts = sample["row_starts"] if "position_ids" in sample else [0]
