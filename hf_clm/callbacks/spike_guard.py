@@ -162,9 +162,12 @@ class SpikeGuardCallback(TrainerCallback):
 def _advice(step: int, args: TrainingArguments) -> str:
     """It is empty where the folder does not tell the data, as that of a trainer that is used on its own."""
     folder = Path(os.path.abspath(str(args.output_dir)))  # So that the command works in any directory.
-    if not RunFolder(folder).read().get("started", {}).get("can_be_inspected"):
+    started = RunFolder(folder).read().get("started", {})
+    if not started.get("can_be_inspected"):
         return ""
     command = ["hf-clm", "inspect", str(folder), "--step", str(step), "--score", "-n", str(_SAMPLES_SHOWN)]
+    if started.get("trusts_remote_code"):  # The command takes that from no folder.
+        command.append("--trust_remote_code")
     return f" To find the rows behind it:\n  {shlex.join(command)}"
 
 

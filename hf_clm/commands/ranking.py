@@ -10,7 +10,7 @@ from hf_clm.commands import row_finder
 from hf_clm.commands.row_finder import FoundRow
 from hf_clm.commands.sample_view import LEGEND, SampleView, as_text, loss_in_words, one_line
 
-EXCERPT_CHARACTERS = 48
+_EXCERPT_CHARACTERS = 48
 _MOST_ROWS_RANKED = 10
 
 
@@ -112,4 +112,4 @@ def row_table(headings: list[str], figures: list[list[str]], rows: Sequence[RowW
 
 
 def _excerpt(text: str) -> str:
-    return one_line(text[:EXCERPT_CHARACTERS]) + ("…" if len(text) > EXCERPT_CHARACTERS else "")
+    return one_line(text[:_EXCERPT_CHARACTERS].rstrip(" ")) + ("…" if len(text) > _EXCERPT_CHARACTERS else "")

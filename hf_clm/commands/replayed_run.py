@@ -3,11 +3,10 @@
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
-from typing import cast
 
 from hf_clm.checkpoints import catalog, identity
 from hf_clm.checkpoints.branch import Branch
-from hf_clm.checkpoints.state import BranchRecord, stored_run_state
+from hf_clm.checkpoints.state import stored_run_state
 from hf_clm.commands.stored_run import (
     EVALUATION_SOURCES,
     KEYS_OF_TRAINING_DATA,
@@ -34,6 +33,7 @@ from hf_clm.job.start_record import RememberedSources
 from hf_clm.system import console
 from hf_clm.system.types import JsonObject
 
+_SAMPLES_READ_QUICKLY = 100_000
 _DATA_KEYS = {field.name for field in dataclasses.fields(DataArguments)}
 _TOKENIZER_KEYS = (
     "tokenizer_name",
@@ -74,7 +74,7 @@ class ReplayedRun:
         if identity.GLOBAL_BATCH not in run.identity:
             raise UserError(f"{run.folder} holds no run that has begun to train. Give the settings file in its place.")
         given = _parsed(flags)
-        settings = _with_saved_objects(run, _settings_of(run, with_evaluation=with_evaluation))
+        settings = _with_saved_model(run, _settings_of(run, with_evaluation=with_evaluation), given)
         remembered = None if given.keys() & _DATA_KEYS else start_record.remembered_sources(run.started)
         with launch.planning_for(1):
             job = _job_on_stored_tokens(run, settings, given, remembered) if remembered else None
@@ -96,6 +96,9 @@ class ReplayedRun:
                 positions.append(position)
         earlier = [position for position in positions if position["samples"] <= samples_before]
         stream.restore(max(earlier, key=lambda position: position["samples"]))
+        distance = samples_before - stream.position(samples_before)["samples"]
+        if distance > _SAMPLES_READ_QUICKLY:
+            console.note(f"the stream is read through {distance:,} samples first, since no checkpoint lies closer.")
 
     def has_changed(self, file: str) -> bool:
         """Whether the file may no longer be what the run read."""
@@ -170,29 +173,34 @@ def _job(run: StoredRun, settings: Settings, objects: Objects) -> Job:
 
 
 def _branch(run: StoredRun, settings: Settings) -> Branch | None:
-    """We load no weights, so the config need not be compared with the trunk's."""
     record = run.record.get("branch")
     if record is None:
         return None
-    trunks_identity = _without(record["identity"], [identity.MODEL_CONFIG]) or {identity.STEPS: record["step"]}
     tokenizer_json = None
     if settings.get("train_tokenizer_vocab_size") and (saved := _newest_model(run)):
         tokenizer_json = Path(saved, "tokenizer.json").read_text(encoding="utf-8")
-    return Branch(cast(BranchRecord, {**record, "identity": trunks_identity}), tokenizer_json=tokenizer_json)
+    return Branch(record, is_stored=True, is_checked_early=False, tokenizer_json=tokenizer_json)
 
 
-def _with_saved_objects(run: StoredRun, settings: JsonObject) -> JsonObject:
-    """What the run has saved stands in for a model or a tokenizer that it got from Python."""
-    lacks_model = settings.keys().isdisjoint(_MODEL_KEYS)
-    if not lacks_model and "tokenizer" not in run.started.get("objects", ()):
+def _with_saved_model(run: StoredRun, settings: JsonObject, given: JsonObject) -> JsonObject:
+    """What the run has saved stands in for a model or a tokenizer that it got from Python, or that is gone."""
+    if not given.keys().isdisjoint(_MODEL_KEYS):
         return settings
-    saved = _newest_model(run)
-    if saved is None:
+    names = [settings[key] for key in ("model_name_or_path", "config_name", "tokenizer_name") if key in settings]
+    from_the_hub = " ".join(run.identity.get(identity.COMMITS, {}))
+    is_gone = any(not Path(name).expanduser().exists() and f" {name}@" not in from_the_hub for name in names)
+    was_an_object = settings.keys().isdisjoint(_MODEL_KEYS) or "tokenizer" in run.started.get("objects", ())
+    if not is_gone and not was_an_object:
+        return settings
+    if saved := _newest_model(run):
+        replaced = (*_MODEL_KEYS, *_TOKENIZER_KEYS, "config_overrides", "model_revision")
+        return _without(settings, replaced) | {"model_name_or_path": saved}
+    if was_an_object:
         raise UserError(
             f"the run in {run.folder} got its model or tokenizer as an object from Python, and has saved neither yet. "
             "Try again after its first checkpoint."
         )
-    return _without(settings, _TOKENIZER_KEYS) | {"model_name_or_path" if lacks_model else "tokenizer_name": saved}
+    return settings
 
 
 def _newest_model(run: StoredRun) -> str | None:

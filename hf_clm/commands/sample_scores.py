@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from hf_clm.checkpoints import catalog, manifests
+from hf_clm.checkpoints.catalog import Checkpoint
 from hf_clm.commands.stored_run import StoredRun, loadable_folder, settings_to_load
 from hf_clm.config import launch
 from hf_clm.config.settings import from_python
@@ -40,29 +41,32 @@ _KEYS_FOR_SCORING = (
 
 def nearest_model(run: StoredRun | None, job: Job, step: int | None) -> str:
     """The run's latest model that has not seen this step, or else its earliest, or else the one that it began with."""
-    by_step = _saved_models(run) if run else {}
-    before = [saved_at for saved_at in by_step if step is None or saved_at < step]
-    if before:
-        return str(by_step[max(before)])
-    if by_step:
-        console.note(f"no model from before step {step:,} is kept, so a later one scores, which may have learned it.")
-        return str(by_step[min(by_step)])
-    if not job.settings.get("model_name_or_path"):
+    saved = _saved_models(run) if run else []
+    before = [model for model in saved if step is None or model.step < step]
+    for model in [*reversed(before), *saved[len(before) :]]:
+        is_checkpoint = "sequence" in model.manifest  # An export's files are the user's to edit.
+        if is_checkpoint and (damage := manifests.damage(model.path)):
+            console.warn(f"cannot use {model.path}: {damage}.")
+            continue
+        if model not in before:
+            console.note(f"no model from before step {step:,} is kept, so a later one scores, which may have seen it.")
+        return str(loadable_folder(model.path))
+
+    first = job.settings.get("adapter_name_or_path") or job.settings.get("model_name_or_path")
+    if job.branch:
+        first = str(job.branch.checkpoint)
+    if not first:
         raise UserError("the run starts from scratch and has saved no model yet. Wait for one, or give --model.")
     if run:
         console.note("the run has saved no model yet, so the one that it began with scores.")
-    return job.settings.get("model_name_or_path")
+    return first
 
 
-def _saved_models(run: StoredRun) -> dict[int, Path]:
-    paths = [run.folder, *run.folder.glob("epoch-*")]
-    paths += [checkpoint.path for checkpoint in catalog.current(run.folder, run.record)]
-    by_step = {}
-    for path in paths:
-        manifest = manifests.read_manifest(path) or {}
-        if "step" in manifest:
-            by_step[manifest["step"]] = loadable_folder(path)
-    return by_step
+def _saved_models(run: StoredRun) -> list[Checkpoint]:
+    """Its checkpoints and exports, by their steps. Of two with one step, the checkpoint comes last."""
+    exports = [Checkpoint.at(path) for path in [run.folder, *run.folder.glob("epoch-*")]]
+    models = [model for model in exports + catalog.current(run.folder, run.record) if "step" in model.manifest]
+    return sorted(models, key=lambda model: model.step)
 
 
 def token_losses(model: str, samples: Sequence[Sample], job: Job) -> list[np.ndarray]:

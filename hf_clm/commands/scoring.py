@@ -46,7 +46,8 @@ def score_and_show(model: str, flags: Sequence[str], *, stride: int | None, wors
             result = scorer.score(str(folder) if run else model).as_json()
             console.say("\n".join(describe(result)))
     if worst:
-        sample_view.show(hardest.as_text(result["worst"], model=list(models)[-1] if models else model))
+        latest = list(models)[-1] if models else model
+        sample_view.show(hardest.as_text(result["worst"], model="the final model" if latest == "final" else latest))
     return result
 
 

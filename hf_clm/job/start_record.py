@@ -28,6 +28,7 @@ def of_job(job: Job) -> JsonObject:
         "directory": str(Path.cwd()),
         "objects": [key for key in ("model", "tokenizer", "train_dataset") if getattr(job.objects, key) is not None],
         "inputs": inputs_file,
+        "trusts_remote_code": job.model.options.trust_remote_code,
         "can_be_inspected": job.objects.train_dataset is None or inputs_file is not None,
     }
 

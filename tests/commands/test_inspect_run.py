@@ -21,6 +21,7 @@ from hf_clm.speed.objective import Objective
 from tests import support
 from tests.callbacks.test_spike_guard import Poison
 from tests.callbacks.test_stop_signal import Send
+from tests.checkpoints.test_resume import flip
 from tests.support import without, write_jsonl
 
 
@@ -208,6 +209,8 @@ def test_a_checkpoint_or_an_export_scores_the_step(more, two_files, inspect):
     assert_scored_by("out", inspect("out", "--step", 7, "--model", "elsewhere", "--json"))
     assert inspect("out", "--step", 2, "--score", "--json")["model"] == "out/checkpoint-3"
     assert "no model from before step 2" in inspect.output.err
+    flip(next(Path("out/checkpoint-6").glob("*model.safetensors")))
+    assert inspect("out", "--step", 7, "--score", "--json")["model"] == "out/checkpoint-3"
 
 
 @pytest.mark.slow
@@ -305,9 +308,64 @@ def test_data_a_model_and_a_tokenizer_from_python(form, text_settings, text_base
     assert places_in(from_file) == [("c.jsonl", "line", number) for _, _, number in places_in(found)]
 
 
-def planted(seed=0):
-    """Rows that count up, and one of noise."""
-    rows = support.id_rows(400, 10, 30, seed=seed)
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"lora_r": 2, "add_tokens": ["<|im_start|>", "<|im_end|>"], "packing": "whole"},
+        {"lora_r": 2, "load_in_4bit": True},
+        {"model_name_or_path": None, "config_name": "base", "train_tokenizer_vocab_size": 280},
+    ],
+    ids=str,
+)
+def test_chats(more, text_settings, text_base, inspect):
+    answers = [text[:30].strip() for text in support.texts(40)]
+    chats = [[{"role": "user", "content": "the cat"}, {"role": "assistant", "content": answer}] for answer in answers]
+    rows = [{"messages": turns[:1] if number % 5 == 0 else turns} for number, turns in enumerate(chats)]
+    Path("chats.json").write_text(json.dumps(rows))
+    shutil.copytree(text_base, "base")
+    settings = without(text_settings, "validation_file") | {"train_file": "chats.json", "model_name_or_path": "base"}
+    settings |= {"chat_template": "chatml", "assistant_only_loss": True, "block_size": 64, "logging_steps": 1}
+    hf_clm.train(settings | more, max_steps=2, save_steps=1, learning_rate=2e-2, too_long="drop")
+    found = inspect("out", "--step", 2, "--score", "--json")
+    assert found["loss"] == pytest.approx(support.logged("out", "train/loss")[1], abs=2e-5)
+    for row in found["rows"]:
+        assert row["unit"] == "row" and row["text"].startswith(answers[row["row"] - 1])
+    assert inspect("out", "--step", 2, "--score", "--json", "--train_file", "chats.json") == found
+    shutil.rmtree("base")
+    assert sorted(places_in(inspect("out", "--step", 2, "--json"))) == sorted(places_in(found))
+
+
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize(
+    "more",
+    [
+        {
+            "datasets": [{"path": "one"}, {"path": "two"}],
+            "test_split_size": 0.2,
+            "eval_strategy": "epoch",
+            "recipe": "trl",
+        },
+        {"dataset_name": "one"},
+        {"dataset_name": "one", **STREAM},
+    ],
+    ids=str,
+)
+def test_data_sets(more, two_files, inspect):
+    rows = {"one": support.id_rows(30, 3, 12), "two": support.id_rows(20, 3, 12, seed=4)}
+    for name in rows:
+        write_jsonl(f"{name}/train.jsonl", rows[name])
+    hf_clm.train(without(two_files, "train_file") | more, max_steps=3, bf16=False)
+    found = inspect("out", "--step", 3, "--json")
+    for sample in found["samples"]:
+        (row,) = sample["rows"]
+        assert rows[row["file"].removesuffix(" (split train)")][row["row"] - 1] == sample["input_ids"]
+    assert inspect("out", "--step", 3, "--json", "--overwrite_cache") == found
+
+
+def planted():
+    """Rows that count up, and one that does not."""
+    rows = support.id_rows(400, 10, 30)
     rows[333] = [3, 90, 17, 41] * 12
     return rows
 
@@ -330,9 +388,11 @@ def test_the_command_in_a_spikes_message_ranks_the_planted_row_first(more, setti
 
 def test_an_omitted_step_and_the_one_after(two_files, inspect, monkeypatch, capsys):
     watch = Watch(monkeypatch)
-    hf_clm.train(two_files, spike_guard="rollback", max_steps=5, save_steps=2, callbacks=[Poison({4}), watch])
+    two_files |= {"spike_guard": "rollback", "max_steps": 5, "save_steps": 2, "trust_remote_code": True}
+    hf_clm.train(two_files, callbacks=[Poison({4}), watch])
     (command,) = [line for line in capsys.readouterr().err.splitlines() if "hf-clm inspect" in line]
     output = inspect(*shlex.split(command)[2:])
+    assert command.endswith("--trust_remote_code")
     assert "a rollback has omitted step 4" in output and "Under out/checkpoint-2 " in output
     assert targets_in(inspect("out", "--step", 5, "--json")) == watch.targets[5]
 
