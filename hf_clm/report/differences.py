@@ -8,10 +8,11 @@ from hf_clm.system.types import Json, JsonObject
 
 # These say where a run is or how it was started, and not what it does.
 _NOT_COMPARED = ("output_dir", "run_name", "logging_dir", "overwrite_output_dir", "max_minutes")
-# The starts of the keys that say what a run logs and saves, and when.
+# The starts of the keys that say what a run logs, scores and saves, and when.
 _BOOKKEEPING = (
     *("logging_", "log_", "report_to", "project", "disable_tqdm", "profile_steps", "sample_", "cache_dir"),
     *("save_", "export_", "hub_", "push_to_hub", "eval_on_start", "eval_steps", "eval_strategy", "eval_delay"),
+    *("eval_tasks", "metric_for_best_model", "greater_is_better"),
 )
 
 

@@ -36,7 +36,7 @@ def drawn_runs(study: Study) -> list[DrawnRun]:
         trunk = study.trunk_of(entry.run) or _trunk_elsewhere(entry.run, other_trunks)
         drawn.append(DrawnRun(entry.run, mark, trunk=trunk.folder if trunk else None))
     for trunk in other_trunks.values():
-        mark = Mark("run trunk", label=f"{trunk.name}, the trunk")
+        mark = Mark("run trunk", label=f"{trunk.name} (branched from)")
         drawn.append(DrawnRun(_as_background(trunk, study.runs), mark, trunk=None))
     return drawn
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hf_clm.report.differences import was_chosen
+from hf_clm.report.differences import is_bookkeeping, was_chosen
 from hf_clm.report.records import Run
 from hf_clm.report.states import State
 from hf_clm.report.study import Study
@@ -44,10 +44,13 @@ def status_table(study: Study, width: int | None = None) -> str:
     columns = [ranks, _Column("run", beside), *figures]
 
     settings_below = {}
+    only_named = []
     for key, labels in study.setting_labels().items():
         column = _Column(_one_line(key), [_one_line(label) for label in labels])
         if _total_width([*columns, column]) <= width:
             columns.append(column)
+        elif is_bookkeeping(key) and key not in study.swept_keys:
+            only_named.append(key)
         else:
             settings_below[key] = labels
 
@@ -68,7 +71,10 @@ def status_table(study: Study, width: int | None = None) -> str:
             words = _one_line(f"{entry.run.state}: {entry.run.cause}").split(" ")
             lines += _wrapped(words, width, first=indent + _GAP, later=indent + _GAP, gap=" ")
     lines.append("")
-    for remark in (_census(study.runs), *study.remarks()):
+    remarks = [_census(study.runs), *study.remarks()]
+    if only_named:
+        remarks.append(f"--json has the other settings that differ: {', '.join(only_named)}.")
+    for remark in remarks:
         lines += textwrap.wrap(_one_line(remark), width)
     return "\n".join(lines)
 

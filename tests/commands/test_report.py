@@ -64,6 +64,6 @@ def test_a_real_branch_starts_on_its_trunks_curve(settings):
     hf_clm.train(settings, output_dir="runs/trunk")
     hf_clm.train(settings, output_dir="runs/branch", branch_from="runs/trunk/checkpoint-2", learning_rate=0.1)
     assert main(["report", "runs"]) == 0
-    for report, trunk in (("runs/report.html", "trunk"), ("runs/branch/report.html", "trunk, the trunk")):
+    for report, trunk in (("runs/report.html", "trunk"), ("runs/branch/report.html", "trunk (branched from)")):
         chart = Chart(Path(report).read_text(), "Training loss")
         assert len(chart.places("branch")) == 3 and chart.places("branch")[0] == chart.places(trunk)[1]

@@ -112,7 +112,10 @@ def test_the_table(status, monkeypatch):
     speed = {"optimizer_step": 400, "train/tokens": 400_000, "train/tokens_per_second": 1000.0}
     for name, state, rate, loss, steps in (("low", "finished", 1e-4, 2.5, 400), ("high", "paused", 0.01, 2.25, 1000)):
         logs = [speed, {"optimizer_step": 400, "eval/loss": loss}]
-        given = {"learning_rate": rate, **({"lr_scheduler_type": "constant"} if name == "high" else {})}
+        given = {
+            "learning_rate": rate,
+            **({"lr_scheduler_type": "constant", "save_total_limit": 1} if name == "high" else {}),
+        }
         write_run(f"runs/{name}", logs, given=given, status=state, identity={"steps": steps})
     assert status("runs").splitlines() == [
         "#  run   state          step  tokens/s    left   score  learning_rate",
@@ -122,6 +125,7 @@ def test_the_table(status, monkeypatch):
         "",
         "2 runs: 1 paused, 1 finished.",
         "Ranked by each run's lowest eval/loss. An unfinished run has its score so far.",
+        "--json has the other settings that differ: save_total_limit.",
     ]
 
 

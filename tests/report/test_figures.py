@@ -74,7 +74,7 @@ def test_a_branch_alone_shows_its_trunk_while_that_can_be_found():
     Path("runs").rename("moved")
     page = page_of("moved/cooldown")
     chart = Chart(page, "Evaluation loss")
-    assert chart.points("cooldown")[0] == near(42, 3.9) and chart.points("trunk, the trunk")[0] == near(5, 5.75)
+    assert chart.points("cooldown")[0] == near(42, 3.9) and chart.points("trunk (branched from)")[0] == near(5, 5.75)
     assert "A branch from trunk/checkpoint-42." in page
     shutil.rmtree("moved/trunk")
     assert Chart(page_of("moved/cooldown"), "Evaluation loss").points("cooldown") == [near(50, 3), near(60, 2.5)]
