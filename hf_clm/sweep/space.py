@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from hf_clm.config import values
+from hf_clm.config import overrides, values
 from hf_clm.config.layer import Layer, kind_of_key
 from hf_clm.config.option import Option
 from hf_clm.config.registry import SECRETS, all_options
@@ -122,7 +122,7 @@ def _dimension(spelling: str, stated: Json, *, origin: str, is_variable: bool) -
         keys, ends = zip(typed(bounds["min"]), typed(bounds["max"]), strict=True)
         if not all(type(end) in (int, float, type(None)) for end in ends):
             raise UserError(f"{label} takes no number, so it cannot have a range. List its values.")
-        span = _range(bounds, is_integer=_takes_integers(keys[-1], stated, ends[1]), label=label)
+        span = _range(bounds, is_integer=_takes_integers(keys[-1], bounds, ends[1]), label=label)
     else:
         raise UserError(f"{label} is one value. {_FORMS} A setting that all trials share goes outside of sweep.")
     # An old key with a value that asks for nothing, such as warmup_ratio 0, does not show its new name.
@@ -163,9 +163,10 @@ def _bounds(stated: JsonObject, label: str) -> JsonObject:
     for name, value in stated.items():
         if name not in _RANGE_TYPES:
             raise UserError(f"{label}: unknown key {name!r}.{suggestion(str(name), _RANGE_TYPES)} {_FORMS}")
+        number = overrides.literal(value) if isinstance(value, str) else value
         option = Option(name, group="sweep", type=_RANGE_TYPES[name], default=None, metadata={})
         try:
-            bounds[name] = value if type(value) is int and name != "log" else values.convert(option, value)
+            bounds[name] = number if type(number) is int and name != "log" else values.convert(option, value)
         except ValueError as error:
             raise UserError(f"{label}: {name} {error}") from None
     if not {"min", "max"} <= bounds.keys():
@@ -173,12 +174,12 @@ def _bounds(stated: JsonObject, label: str) -> JsonObject:
     return bounds
 
 
-def _takes_integers(key: str, stated: JsonObject, typed_max: float | None) -> bool:
+def _takes_integers(key: str, bounds: JsonObject, typed_max: float | None) -> bool:
     """An option's type decides. An entry or a variable has none, so there the numbers as they are written do."""
     if key in all_options():
         return type(typed_max) is int or (key in _STEPS_OR_SHARE and (typed_max or 0) > 1)
-    are_whole = all(type(stated.get(name, 1)) is int for name in ("min", "max", "step"))
-    return are_whole and stated["max"] > 1 and not key.endswith(".weight")
+    are_whole = all(type(bounds.get(name, 1)) is int for name in ("min", "max", "step"))
+    return are_whole and bounds["max"] > 1 and not key.endswith(".weight")
 
 
 def _range(bounds: JsonObject, *, is_integer: bool, label: str) -> Range:

@@ -114,7 +114,7 @@ def test_an_edit_of_the_file_does_not_reach_a_sweep_that_has_read_it():
         ("block_size: {min: 16, max: 64, step: 16}", Range(16, 64, is_integer=True, step=16)),
         ("warmup_steps: {min: 0, max: 100}", Range(0, 100, is_integer=True)),
         ("warmup_ratio: {min: 0, max: 0.1}", Range(0.0, 0.1)),
-        ("config_overrides.n_layer: {min: 1, max: 4}", Range(1, 4, is_integer=True)),
+        ("config_overrides.n_layer: {min: 1, max: '4'}", Range(1, 4, is_integer=True)),
         ("config_overrides.dropout: {min: 0, max: 1}", Range(0.0, 1.0)),
     ],
 )
