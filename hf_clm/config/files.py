@@ -66,6 +66,11 @@ class SettingsFile:
                 lines.setdefault(key, number)
         return lines
 
+    def place_of(self, key: str, from_line: int = 1) -> str:
+        """As in "run.yaml, line 3"."""
+        line = self.key_lines(from_line).get(key)
+        return f"{self.path}, line {line}" if line else str(self.path)
+
     def interpolated_keys(self) -> set[str]:
         """Keys that others refer to as `${key}`. They need not be settings themselves."""
         return set(_INTERPOLATION.findall(_with_plain_text_hidden(self.text)))

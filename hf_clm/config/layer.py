@@ -58,12 +58,9 @@ class Layer:
         if isinstance(config, SettingsFile):
             label = str(config.path)
             lines = config.key_lines()
+            seen = top.seen_by_file()
             if top.swept is None:  # This comes first, since the other keys may lack what the sweep gives them.
-                for key in config.mapping(top.values, is_wanted=is_sweep_key):
-                    raise _not_a_sweep(key, origin=f"{label}, line {lines[key]}" if key in lines else label)
-            by_legacy_key = {old: top.values[new] for old, new in old_names.LEGACY.items() if new in top.values}
-            by_entry = {entry.key: entry.value for entry in top.entries}
-            seen = (top.swept or {}) | top.values | by_legacy_key | by_entry
+                _refuse_sweep_in(config, seen)
             mapping = config.mapping(seen, is_wanted=lambda key: not is_sweep_key(key))
             interpolated = config.interpolated_keys()
         else:
@@ -81,6 +78,12 @@ class Layer:
             elif not is_only_a_variable:
                 self.add(key, value, origin)
         self._add_legacy_defaults(mapping | (top.swept or {}))
+
+    def seen_by_file(self) -> JsonObject:
+        """What a `${key}` in the file below this layer sees in place of the file's own value."""
+        by_legacy_key = {old: self.values[new] for old, new in old_names.LEGACY.items() if new in self.values}
+        by_entry = {entry.key: entry.value for entry in self.entries}
+        return (self.swept or {}) | self.values | by_legacy_key | by_entry
 
     def _add_legacy_defaults(self, mapping: JsonObject) -> None:
         for legacy_key, defaults in old_names.LEGACY_DEFAULTS.items():
@@ -247,6 +250,13 @@ def kind_of_key(key: str) -> Kind:
     if bool in allowed_types:
         return "switch"
     return "list" if list in allowed_types else "value"
+
+
+def _refuse_sweep_in(file: SettingsFile, seen: JsonObject) -> None:
+    for key, value in file.mapping(seen, is_wanted=is_sweep_key).items():
+        is_only_a_variable = key in file.interpolated_keys() and not isinstance(value, dict)
+        if not is_only_a_variable:
+            raise _not_a_sweep(key, origin=file.place_of(key))
 
 
 def _not_a_sweep(key: str, origin: str) -> UserError:

@@ -7,6 +7,7 @@ from hf_clm.config import old_names, trl_options, values
 from hf_clm.config.arguments import DataArguments, ModelArguments
 from hf_clm.config.option import Option
 from hf_clm.config.registry import all_options
+from hf_clm.config.sweep_options import SWEEP_OPTIONS
 from hf_clm.config.training_options import TrainingOptions
 
 _COMMON_OPTIONS = (
@@ -66,6 +67,7 @@ _USAGE = """\
 usage: hf-clm {command} [FILE] [--key value ...]
 
 FILE is JSON or YAML with the keys below. Flags beat the file, and the file beats the defaults.
+--key.entry sets one entry of a mapping or a mixture, as in --config_overrides.n_layer 2.
 A command or a --config FILE for `trl sft` works too. Add --recipe trl for TRL's defaults and meanings.
 On several processes: torchrun --nproc_per_node N -m hf_clm.run [FILE] [--key value ...]"""
 _PAGE_HEAD = """\
@@ -124,6 +126,7 @@ def options_page() -> str:
     sections = [_PAGE_HEAD]
     for title, options in _our_options_by_title().items():
         sections.append(_options_section(title, options))
+    sections.append(_options_section("Only for `hf-clm sweep`", list(SWEEP_OPTIONS.values())))
     sections.append(_other_names_section())
     sections.append(_no_effect_section())
     return "\n\n".join(sections)

@@ -93,7 +93,7 @@ def read(argv: Sequence[str]) -> SweepRequest:
     top = _layer_of(shared_flags)
     raise_all(top.problems)
 
-    stated = file.mapping(top.values, is_wanted=is_sweep_key) if file else {}
+    stated = file.mapping(top.seen_by_file(), is_wanted=is_sweep_key) if file else {}
     options = _options(stated, file, own_flags)
     if not options.sweep:
         raise UserError(
@@ -143,10 +143,9 @@ def _is_settings_file(path: Path, list_key: str) -> bool:
 
 def _options(in_file: JsonObject, file: SettingsFile | None, own_flags: Sequence[Flag]) -> SweepOptions:
     """Flags beat the file. `--sweep.KEY` replaces one key of the mapping, and `--sweep` all of it."""
-    lines = file.key_lines() if file else {}
     stated = []
     for key, value in in_file.items():
-        stated.append((key, value, f"{file.path}, line {lines[key]}: {key}" if file and key in lines else key))
+        stated.append((key, value, f"{file.place_of(key)}: {key}" if file else key))
     for flag in own_flags:
         value = _values_of(flag) if flag.name.startswith("sweep.") else flag.value
         stated.append((flag.name, value, f"--{flag.name}"))
@@ -180,9 +179,9 @@ def _values_of(flag: Flag) -> Json:
 def _origin(spelling: str, file: SettingsFile | None, own_flags: Sequence[Flag]) -> str:
     if file is None or any(flag.name == "sweep" or flag.name == f"sweep.{spelling}" for flag in own_flags):
         return "the command line"
-    lines = file.key_lines(from_line=file.key_lines().get("sweep", 1))
-    line = lines.get(spelling) or lines.get(spelling.rpartition(".")[2])
-    return f"{file.path}, line {line}" if line else str(file.path)
+    first_line = file.key_lines().get("sweep", 1)
+    is_spelled_out = spelling in file.key_lines(first_line)  # Otherwise it is written as nested mappings.
+    return file.place_of(spelling if is_spelled_out else spelling.rpartition(".")[2], first_line)
 
 
 def _problems_of_sweep(request: SweepRequest, top: Layer) -> list[str]:

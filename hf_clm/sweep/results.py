@@ -8,6 +8,7 @@ from hf_clm.config.args_file import to_json_value
 from hf_clm.config.registry import SECRETS
 from hf_clm.errors import UserError, first_line
 from hf_clm.report.page import render_report
+from hf_clm.report.scores import is_score
 from hf_clm.report.status_table import status_table
 from hf_clm.report.study import read_study
 from hf_clm.sweep.request import described
@@ -41,17 +42,21 @@ def show_and_write(trials: Trials, record: SweepRecord) -> Trial | None:
     study = read_study([folder])
     console.say(f"\n{status_table(study)}")
     finished = {folder / trial.name: trial for trial in trials.all if trial.state == "finished"}
-    ranked = [finished[entry.run.folder] for entry in study.entries if entry.score and entry.run.folder in finished]
+    winner = next((entry for entry in study.entries if entry.score and entry.run.folder in finished), None)
+    best = finished[winner.run.folder] if winner else None
 
     rows = []
-    if ranked:
-        rows.append(("Best", f"{folder / ranked[0].name}, with {described(ranked[0].values)}"))
-        if _write_best_settings(trials, ranked[0], record):
+    if winner and winner.score and best:
+        text = f"{folder / best.name}, with {described(best.values)}"
+        if winner.score.step < winner.run.step and is_score(record.metric):
+            text += f"\nIts best score was at step {winner.score.step:,} of {winner.run.step:,}."
+        rows.append(("Best", text))
+        if _write_best_settings(trials, best, record):
             rows.append(("Train it", _command_for(folder / BEST_SETTINGS, trials.request.options.sweep_processes)))
     if _write_report(folder):
         rows.append(("Report", str(folder / _REPORT)))
     console.table("Result", rows)
-    return ranked[0] if ranked else None
+    return best
 
 
 def _write_best_settings(trials: Trials, best: Trial, record: SweepRecord) -> bool:

@@ -119,10 +119,11 @@ def _dimension(spelling: str, stated: Json, *, origin: str, is_variable: bool) -
         span = _choices(list(listed), label)
     elif isinstance(stated, dict):
         bounds = _bounds(stated, label)
-        keys, ends = zip(typed(bounds["min"]), typed(bounds["max"]), strict=True)
-        if not all(type(end) in (int, float, type(None)) for end in ends):
+        (key_at_min, _), (key_at_max, typed_max) = typed(bounds["min"]), typed(bounds["max"])
+        keys = (key_at_min, key_at_max)
+        if type(typed_max) not in (int, float):
             raise UserError(f"{label} takes no number, so it cannot have a range. List its values.")
-        span = _range(bounds, is_integer=_takes_integers(keys[-1], bounds, ends[1]), label=label)
+        span = _range(bounds, is_integer=_takes_integers(key_at_max, bounds, typed_max), label=label)
     else:
         raise UserError(f"{label} is one value. {_FORMS} A setting that all trials share goes outside of sweep.")
     # An old key with a value that asks for nothing, such as warmup_ratio 0, does not show its new name.
@@ -174,10 +175,10 @@ def _bounds(stated: JsonObject, label: str) -> JsonObject:
     return bounds
 
 
-def _takes_integers(key: str, bounds: JsonObject, typed_max: float | None) -> bool:
+def _takes_integers(key: str, bounds: JsonObject, typed_max: float) -> bool:
     """An option's type decides. An entry or a variable has none, so there the numbers as they are written do."""
     if key in all_options():
-        return type(typed_max) is int or (key in _STEPS_OR_SHARE and (typed_max or 0) > 1)
+        return type(typed_max) is int or (key in _STEPS_OR_SHARE and typed_max > 1)
     are_whole = all(type(bounds.get(name, 1)) is int for name in ("min", "max", "step"))
     return are_whole and bounds["max"] > 1 and not key.endswith(".weight")
 

@@ -9,6 +9,7 @@ import yaml
 
 import hf_clm
 from hf_clm.cli import main
+from hf_clm.config.settings import from_command_line
 from hf_clm.config.sweep_options import SweepOptions
 from hf_clm.errors import UserError
 from hf_clm.sweep import placement, request
@@ -192,6 +193,15 @@ def test_a_command_for_one_run_refuses_a_sweep_and_says_nothing_else(command, ca
     assert main([command, "s.yaml"]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert "s.yaml, line 2: sweep belongs to a sweep" in line and "`hf-clm sweep`" in line
+
+
+def test_a_runs_file_may_have_a_variable_named_sweep_and_keys_for_one_entry():
+    Path("a.jsonl").touch()
+    mixture = "train_file: [{path: a.jsonl, name: my-code, weight: 1}]\n"
+    Path("s.yaml").write_text(mixture + "model_type: gpt2\nsweep: a\nrun_name: ${sweep}-1\nconfig_overrides.n_head: 2")
+    given = from_command_line(["s.yaml", "--config-overrides.n_layer", "3", "--train_file.my-code.weight=2"]).given
+    assert (given["run_name"], given["config_overrides"]) == ("a-1", {"n_head": 2, "n_layer": 3})
+    assert given["train_file"] == [{"path": "a.jsonl", "name": "my-code", "weight": 2}]
 
 
 def test_python_and_flags_refuse_a_sweep_too(capsys):

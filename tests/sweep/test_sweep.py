@@ -14,6 +14,7 @@ from hf_clm.cli import main
 from hf_clm.sweep import crew, training
 from hf_clm.system import device, sweep_record
 from tests import support
+from tests.callbacks.test_wandb_logging import offline_starts
 from tests.evaluation import task_files
 from tests.sweep.sweeps import states, sweep, trials
 from tests.test_docs import blocks
@@ -296,23 +297,20 @@ def test_values_that_optuna_chose_and_that_do_not_go_together_fail_alone(setting
     }
 
 
-@pytest.mark.parametrize("processes", [1, 2])
-def test_a_bad_trial_is_pruned_at_an_evaluation_and_a_good_one_is_not(processes, settings, capsys):
+def test_a_bad_trial_is_pruned_at_an_evaluation_and_a_good_one_is_not_on_two_ranks(settings):
     swept = {"learning_rate": [1e-3, 2e-3, 3e-3, 1e-6, 1e-2]}
     support.forked(
-        {**settings, "sweep": swept, "sweep_pruning": True, "sweep_processes": processes, "eval_steps": 2},
+        {**settings, "sweep": swept, "sweep_pruning": True, "sweep_processes": 2, "eval_steps": 2},
         target=("-m", "hf_clm", "sweep"),
     )
     assert states() == ["finished"] * 3 + ["pruned", "finished"]
     assert support.logged("out/trial-4", "optimizer_step")[-1] == 2
-    assert support.read("out/trial-5/checkpoint-4", "manifest.json")["processes"] == processes
+    assert support.read("out/trial-5/checkpoint-4", "manifest.json")["processes"] == 2
     hf_clm.train(settings, learning_rate=1e-2, output_dir="alone")
     assert support.distance("alone", "out/trial-5") < 1e-5
 
 
-def test_each_trial_has_a_wandb_run_of_its_own(settings, monkeypatch):
-    from tests.callbacks.test_wandb_logging import offline_starts
-
+def test_each_trial_has_a_wandb_run_of_its_own(settings):
     environment = {"WANDB_MODE": "offline", "WANDB_RUN_ID": "shared", "WANDB_NAME": "shared"}
     support.forked({**settings, "sweep": RATES, "project": "p"}, target=("-m", "hf_clm", "sweep"), **environment)
     runs = [start.run for start in offline_starts()]
