@@ -17,6 +17,7 @@ from hf_clm.checkpoints.held_files import HeldFiles
 from hf_clm.checkpoints.identity import DATA, GLOBAL_BATCH, STEPS
 from hf_clm.checkpoints.run_folder import RunFolder
 from hf_clm.checkpoints.state import STATE_KEY, BranchRecord, RunState, run_state
+from hf_clm.system import disk
 from hf_clm.system.run_files import MANIFEST, TRAINER_STATE
 from hf_clm.system.types import JsonObject
 
@@ -33,11 +34,9 @@ def write(folder: RunFolder, branch: Branch, *, identity: JsonObject, backend: B
     name = f"checkpoint-{branch.step}"
     folder.open_staging(name)
     with folder.writing(name) as staged:
-        trunks_manifest = _copy(files, staged, original=branch.checkpoint)
         changed = branch.changes(identity).keys()
-        if "seed" in changed:  # The trunk's random state would overrule the branch's seed.
-            for path in staged.glob("rng_state*.pth"):
-                path.unlink()
+        # The trunk's random state would overrule another seed.
+        trunks_manifest = _copy(files, staged, original=branch.checkpoint, with_random_state="seed" not in changed)
         _rewrite_state(
             staged / TRAINER_STATE,
             branch.record,
@@ -62,16 +61,19 @@ def write(folder: RunFolder, branch: Branch, *, identity: JsonObject, backend: B
         folder.publish(name, manifest)
 
 
-def _copy(files: HeldFiles, staged: Path, *, original: Path) -> JsonObject | None:
+def _copy(files: HeldFiles, staged: Path, *, original: Path, with_random_state: bool) -> JsonObject | None:
     """Returns the checkpoint's manifest, if it has one. Files that the user has put beside those it lists stay out."""
     if MANIFEST in files.names:
         files.copy(MANIFEST, staged / MANIFEST)
     manifest = manifests.read_manifest(staged)
-    for name in files.names:
-        if manifest is None or name in manifest["files"]:
-            files.copy(name, staged / name)
-    if manifest is not None and (problem := manifests.damage(staged)):
-        raise trunk.damaged(original, problem)
+    for name in manifest["files"] if manifest else files.names:
+        if name.startswith("rng_state") and not with_random_state:
+            continue
+        if name not in files.names:
+            raise trunk.damaged(original, f"{name} is missing")
+        files.copy(name, staged / name)
+        if manifest and disk.file_digest(staged / name) != manifest["files"][name].get("xxh3"):
+            raise trunk.damaged(original, f"{name} has been altered")
     return manifest
 
 

@@ -463,6 +463,19 @@ def test_a_damaged_checkpoint_is_refused(name, harm, problem, branch):
     assert not Path("out").exists()
 
 
+def test_damage_after_the_first_look_is_found_in_the_copy(branch, monkeypatch):
+    make_job = materials.Materials.make_job
+
+    def harm_first(*arguments):
+        flip(Path("trunk/checkpoint-4/optimizer.pt"))
+        return make_job(*arguments)
+
+    monkeypatch.setattr(materials.Materials, "make_job", harm_first)
+    with pytest.raises(UserError, match=r"is damaged: optimizer\.pt has been altered"):
+        hf_clm.train(branch)
+    assert not list(Path("out").glob("*checkpoint*"))
+
+
 def test_a_checkpoint_without_its_optimizer_is_refused(settings):
     train_trunk(settings, save_only_model=True)
     with pytest.raises(UserError, match="lacks its optimizer's state"):
