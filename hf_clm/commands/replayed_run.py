@@ -75,6 +75,8 @@ class ReplayedRun:
             raise UserError(f"{run.folder} holds no run that has begun to train. Give the settings file in its place.")
         given = _parsed(flags)
         settings = _with_saved_model(run, _settings_of(run, with_evaluation=with_evaluation), given)
+        if "validation_file" in given:
+            settings["do_eval"] = True
         remembered = None if given.keys() & _DATA_KEYS else start_record.remembered_sources(run.started)
         with launch.planning_for(1):
             job = _job_on_stored_tokens(run, settings, given, remembered) if remembered else None

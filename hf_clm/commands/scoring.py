@@ -37,6 +37,8 @@ def score_and_show(model: str, flags: Sequence[str], *, stride: int | None, wors
         folder = Path(os.path.abspath(folder))
         run = replace(run, folder=Path(os.path.abspath(run.folder)))
     models = models_in(folder)
+    if run:
+        run.check_has_something_to_score(flags)
 
     with working_in(directory, flags) as flags_from_there:
         scorer = _Scorer(flags_from_there, run=run, stride=stride, worst=worst, users_directory=users_directory)

@@ -32,6 +32,7 @@ EVALUATION_SOURCES = (
     "validation_split_percentage",
     "max_eval_samples",
 )
+_KEYS_THAT_LEAD_TO_EVALUATION_DATA = ("validation_file", "dataset_test_split", "dataset_name", "datasets")
 _TRAINING_ONLY = ("streaming", "shuffle_buffer", "max_train_samples", "overwrite_cache")
 # Keys that run code, such as trust_remote_code, eval_metrics and eval_tasks, are never taken from a folder.
 _BESIDES_THE_DATA = ("cache_dir", "dtype", "per_device_eval_batch_size")
@@ -118,15 +119,26 @@ class StoredRun:
         options = quantization.as_options(stored) if stored else self.identity
         return {key: options[key] for key in quantization.OPTION_NAMES if options.get(key)}
 
+    def check_has_something_to_score(self, flags: Sequence[str]) -> None:
+        """Ahead of tokenizing. Unlike a data set, files of training data have no other split unless one is named."""
+        named = self.given.keys() | _keys_in(flags)
+        may_have_data = _names_data(flags) or not named.isdisjoint(_KEYS_THAT_LEAD_TO_EVALUATION_DATA)
+        may_have_held_out = not self.ledger or _has_held_out_tokens(self.ledger)
+        if not may_have_data and not may_have_held_out and "eval_tasks" not in _keys_in(flags):
+            raise self._nothing_held_out()
+
     def check_held_out(self, ledger: Mapping[str, Json], flags: Sequence[str]) -> None:
         """Without evaluation data, a share of the training data is scored. That is fair only if the run left it out."""
         if not self.ledger or _names_data(flags):
             return
         if _has_held_out_tokens(ledger) and not _has_held_out_tokens(self.ledger):
-            raise UserError(
-                f"the run in {self.folder} names no evaluation files, and was trained on all of its training data. "
-                "Give --validation_file or --eval_tasks."
-            )
+            raise self._nothing_held_out()
+
+    def _nothing_held_out(self) -> UserError:
+        return UserError(
+            f"the run in {self.folder} names no evaluation files, and was trained on all of its training data. "
+            "Give --validation_file or --eval_tasks."
+        )
 
 
 def settings_to_load(model: str, run: StoredRun | None) -> JsonObject:

@@ -15,6 +15,7 @@ from hf_clm.cli import main
 from tests import support
 from tests.callbacks.test_stop_signal import Send
 from tests.checkpoints.test_resume import flip, killed
+from tests.evaluation import task_files
 
 
 def scores(capsys, *arguments):
@@ -117,3 +118,25 @@ def test_a_run_is_not_scored_on_data_that_it_was_trained_on(settings, capsys):
 def test_adapters_are_scored_on_the_base_as_the_run_built_it(settings, capsys):
     hf_clm.train(settings, lora_r=2, config_overrides={"rms_norm_eps": 0.1})
     assert epochs_losses(scores(capsys, "out")) == pytest.approx(support.logged("out", "eval/loss"), abs=1e-5)
+
+
+@pytest.mark.slow
+def test_a_runs_models_are_compared_on_tasks_that_the_user_names(text_settings, capsys):
+    task = task_files.write("prose")
+    settings = support.without(text_settings, "validation_file") | {"validation_split_percentage": 0}
+    hf_clm.train(settings, eval_tasks=[task], eval_tasks_limit=3, num_train_epochs=2, lora_r=2)
+    assert main(["inspect", "out", "--step", "1"]) == 0
+    Path(settings["train_file"]).unlink()
+
+    found = scores(capsys, "out", "--eval_tasks", task, "--metric_for_best_model", "eval/prose/bits_per_byte")
+    by_epoch = [found["models"][name]["eval/prose/bits_per_byte"] for name in ("epoch-1", "epoch-2")]
+    assert by_epoch == pytest.approx(support.logged("out", "eval/prose/bits_per_byte"), rel=1e-4)
+    assert found["eval/prose/examples"] == 3 and "eval/loss" not in found
+    assert by_epoch[1] < by_epoch[0] and found["best"] != "epoch-1"
+
+    held = ["--validation_file", text_settings["validation_file"]]
+    assert {"eval/loss", "eval/prose/examples"} <= scores(capsys, "out/epoch-1", *held, "--eval_tasks", task).keys()
+    assert "eval/prose/examples" not in scores(capsys, "out/epoch-1", *held)
+    for flags, message in [(["--eval_tasks", task, "--worst", "2"], "only tasks"), ([], "--eval_tasks")]:
+        assert main(["eval", "out", *flags]) == 2
+        assert message in capsys.readouterr().err

@@ -224,6 +224,24 @@ def test_a_run_of_several_processes(backend, two_files, inspect):
     assert_scored_by("out/checkpoint-3", found)
 
 
+def test_settings_are_scored_by_their_base_model(two_files, base, inspect):
+    Path("run.json").write_text(json.dumps(two_files))
+    assert_scored_by(base, inspect("run.json", "--step", 2, "--score", "--json"))
+    assert not Path("out").exists()
+
+
+def test_a_loss_that_is_not_finite_comes_first(two_files, inspect):
+    write_jsonl("c.jsonl", [[3, 4, 5]] * 5 + [[3, 9, 5]] + [[3, 4, 5]] * 2)
+    hf_clm.train(two_files, train_file="c.jsonl", max_steps=1)
+    model = support.tiny_model("llama")
+    model.model.embed_tokens.weight.data[9] = float("nan")
+    model.save_pretrained("broken")
+    found = inspect("out", "--step", 1, "--model", "broken", "--json", "--per_device_eval_batch_size", 1)
+    assert (found["rows"][0]["row"], found["rows"][0]["loss"], found["samples"][0]["index"]) == (6, None, 5)
+    assert found["rows"][1]["loss"] > 0
+
+
+@pytest.mark.slow
 def test_a_run_that_is_still_running(two_files, inspect):
     Path("script.py").write_text("import sys\nfrom hf_clm.cli import main\nsys.exit(main(sys.argv[1:-1]))")
     outputs = []
@@ -374,13 +392,16 @@ def planted():
 @pytest.mark.parametrize(
     "more", [{"spike_guard": "skip"}, {"spike_guard": "rollback", "packing": "whole", **STREAM}], ids=str
 )
-def test_the_command_in_a_spikes_message_ranks_the_planted_row_first(more, settings, capsys, tmp_path):
+def test_the_command_in_a_spikes_message_ranks_the_planted_row_first(more, settings, inspect, capsys, tmp_path):
     settings = without(settings, "validation_file") | {"train_file": with_gaps("rows.jsonl", planted())}
     settings |= {"output_dir": "Jo's run; $HOME", "train_sampling_strategy": "sequential", "learning_rate": 1e-2}
     settings |= {"spike_factor": 2.5, "max_steps": 95, "global_batch_size": 4, "save_steps": 10, "save_total_limit": 4}
     hf_clm.train(settings | more, block_size=48, max_steps=48 if "packing" in more else 95)
     (command,) = [line for line in capsys.readouterr().err.splitlines() if "hf-clm inspect" in line]
-    output = support.finish(["sh", "-c", f"cd /; {command}"])
+    if "streaming" in more:  # One new interpreter is slow enough.
+        output = inspect(*shlex.split(command)[2:]).replace("rows.jsonl", str(tmp_path / "rows.jsonl"))
+    else:
+        output = support.finish(["sh", "-c", f"cd /; {command}"])
     line = Path("rows.jsonl").read_text().split("\n").index(json.dumps({"input_ids": planted()[333]})) + 1
     _title, _headings, first, *_ = output[output.index("Under ") :].splitlines()
     assert f"{tmp_path / 'rows.jsonl'}, line {line} " in first
