@@ -21,6 +21,7 @@ from hf_clm.checkpoints.state import Continuation, start_state, stopped_by
 from hf_clm.config.recipe import compute_dtype_of
 from hf_clm.config.training import ClmTrainingArguments
 from hf_clm.errors import UserError
+from hf_clm.evaluation.generation import without_auxiliary_loss
 from hf_clm.model.anatomy import context_length, language_model
 from hf_clm.model.chat_format import ChatFormat, stop_ids_in
 from hf_clm.model.undisturbed import undisturbed
@@ -96,6 +97,7 @@ class SampleCallback(TrainerCallback):
                 use_cache=True,
                 synced_gpus=args.world_size > 1,
                 pad_token_id=tokenizer.eos_token_id or 0,
+                **without_auxiliary_loss(model),
             )
         except RuntimeError as error:
             if "probability tensor" not in str(error):

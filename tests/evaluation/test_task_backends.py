@@ -42,3 +42,9 @@ def test_two_processes(backend, text_settings):
     assert final == pytest.approx(task_files.by_lm_eval("out", num_fewshot=1), rel=1e-4)
     assert before["eval/prose/bits_per_byte"] > halfway["eval/prose/bits_per_byte"] > final["eval/prose/bits_per_byte"]
     assert support.distance("out", "without") == 0
+
+
+def test_a_backend_that_casts_the_weights_comes_within_their_rounding(text_settings):
+    file = task_files.write("prose")
+    support.forked({**text_settings, "fsdp": True, "bf16": True, "max_steps": 2, "eval_tasks": [file]}, 2)
+    assert task_files.logged_scores("out") == [pytest.approx(task_files.by_lm_eval("out", ["prose"]), rel=3e-3)]

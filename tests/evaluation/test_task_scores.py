@@ -87,6 +87,16 @@ def test_the_run_is_the_same_with_tasks_and_its_scores_are_the_exports(changes, 
 
 
 @slow
+def test_a_mixture_of_experts_generates_though_it_trains_with_a_loss_for_balance(text_settings, tokenizer):
+    support.tiny_model("mixtral", vocab_size=len(tokenizer), eos_token_id=0, bos_token_id=0).save_pretrained("experts")
+    tokenizer.save_pretrained("experts")
+    settings = {**text_settings, "model_name_or_path": "experts", "router_aux_loss_coef": 0.01, "max_steps": 1}
+    hf_clm.train(settings, eval_tasks=[write("writing")], sample_prompts=["the cat"], sample_max_new_tokens=3)
+    assert logged_scores("out") == [by_lm_eval("out", ["writing"])]
+    assert len(support.lines("out", "samples.jsonl")) == 1
+
+
+@slow
 def test_a_tasks_data_and_prompts_are_built_once(text_settings):
     more = "process_docs: !function counting.process_docs\ndoc_to_text: !function counting.doc_to_text\n"
     file = write("last_word", more=more)

@@ -264,3 +264,17 @@ def test_a_planted_private_use_is_found(source, expected):
     namespace = {"torch": torch, "Trainer": Trainer}
     exec(source, namespace)
     assert private_uses(source, namespace) == expected
+
+
+def test_lm_evals_reader_of_task_files_and_its_progress_bars():
+    from lm_eval.api import model, task
+    from lm_eval.models import huggingface
+    from tqdm import tqdm
+
+    Path("task.yaml").write_text("task: mine\nprocess_docs: !function not_there.process")
+    entry = internals.task_file_entry(Path("task.yaml"))
+    assert (entry.name, entry.yaml_path) == ("mine", Path("task.yaml"))
+    assert model.tqdm is task.tqdm is huggingface.tqdm is tqdm
+    with internals.without_lm_evals_progress_bars():
+        assert task.tqdm([1], disable=False).disable
+    assert task.tqdm is tqdm

@@ -1,1 +1,4 @@
-"""Task scores, by lm-evaluation-harness. `finding`, `grading` and `responding` import that optional package."""
+"""Task scores, by lm-evaluation-harness, which is optional.
+
+`finding`, `grading`, `isolation` and `responding` import it, so they are imported only where a run has tasks.
+"""

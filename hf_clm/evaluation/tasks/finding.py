@@ -51,7 +51,10 @@ def errors_named(problem: str) -> Iterator[None]:
     except Exception as error:  # A task's own code and templates run here.
         # YAML's errors name the line on a later line of theirs, and a KeyError says nothing but the key.
         cause = textwrap.shorten(f"{type(error).__name__}: {error}", _LONGEST_CAUSE, placeholder=" …").rstrip(".")
-        raise UserError(f"eval_tasks: {problem}: {cause}. Correct the task or its data, or remove it.") from error
+        remedy = "Correct the task or its data, or remove it."
+        if isinstance(error, ConnectionError):
+            remedy = "Run `hf-clm check` once with the network, which caches its data, or remove it."
+        raise UserError(f"eval_tasks: {problem}: {cause}. {remedy}") from error
 
 
 def _as_path(entry: str) -> Path | None:
@@ -132,7 +135,7 @@ def _names_in(members: Json) -> Iterator[str]:
             yield member
         elif isinstance(member, dict) and isinstance(member.get("task"), list):
             yield from _names_in(member["task"])
-        elif isinstance(member, dict) and member.keys().isdisjoint({"dataset_path", "custom_dataset"}):
+        elif isinstance(member, dict) and member.keys().isdisjoint({"dataset_path", "custom_dataset", "include"}):
             yield str(member.get("group") or member.get("task"))
 
 

@@ -7,9 +7,10 @@ from functools import cache
 from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig, PreTrainedTokenizerBase
 
 from hf_clm.errors import UserError
-from hf_clm.evaluation.tasks.request import GENERATION, LIKELIHOOD, TaskRequest
+from hf_clm.evaluation.tasks.request import GENERATION, LIKELIHOOD, ROLLING_LIKELIHOOD, TaskRequest
 from hf_clm.evaluation.tasks.tasks import Tasks
 from hf_clm.system import console
+from hf_clm.system.device import cpu
 
 _TEXTS_AT_ONCE = 1024
 
@@ -17,6 +18,8 @@ _TEXTS_AT_ONCE = 1024
 def check(tasks: Tasks, tokenizer: PreTrainedTokenizerBase | None, config: PreTrainedConfig, vocabulary: int) -> None:
     """`vocabulary` is the number of the model's embeddings."""
     from lm_eval.models.utils import resolve_max_length
+
+    from hf_clm.evaluation.tasks.isolation import isolated
 
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise UserError("eval_tasks needs a tokenizer. Set tokenizer_name, or give the trainer a processing_class.")
@@ -31,11 +34,11 @@ def check(tasks: Tasks, tokenizer: PreTrainedTokenizerBase | None, config: PreTr
     context = resolve_max_length(config, tokenizer)
     length_of = _lengths(_texts_of(tasks.requests), tokenizer)
     cut_examples = set()
-    for request in tasks.requests:
-        if request.kind == LIKELIHOOD and _likelihood_length(request, length_of, context) > context:
-            cut_examples.add((request.task, request.example))
-        if request.kind == GENERATION and _generation_length(request, length_of, context) > context:
-            cut_examples.add((request.task, request.example))
+    with isolated(cpu()):
+        for request in tasks.requests:
+            measure = _likelihood_length if request.kind == LIKELIHOOD else _generation_length
+            if request.kind != ROLLING_LIKELIHOOD and measure(request, length_of, context) > context:
+                cut_examples.add((request.task, request.example))
     for task, count in Counter(task for task, _ in sorted(cut_examples)).items():
         console.note(
             f"{task}: {count:,} of {console.plural(tasks.examples[task], 'example')} exceed the model's context of "

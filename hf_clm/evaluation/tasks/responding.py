@@ -11,6 +11,7 @@ from transformers import GenerationMixin, PreTrainedTokenizerBase
 from transformers.modeling_outputs import CausalLMOutput
 
 from hf_clm.errors import RunError, first_line
+from hf_clm.evaluation.generation import without_auxiliary_loss
 from hf_clm.evaluation.tasks.isolation import isolated
 from hf_clm.evaluation.tasks.request import Response, TaskRequest
 from hf_clm.model.anatomy import language_model
@@ -35,6 +36,7 @@ class BorrowedModel:
         return CausalLMOutput(logits=logits.to(self.logits_dtype))
 
     def generate(self, **options: Any) -> object:
+        options |= without_auxiliary_loss(self.model)
         with self.autocast():
             # With sharded weights, transformers would wait for the other ranks in a way of its own.
             return cast(GenerationMixin, self.model).generate(**options, synced_gpus=False)
