@@ -5,6 +5,7 @@ import itertools
 import json
 from collections import Counter
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -76,7 +77,8 @@ class Run:
 
     @staticmethod
     def _streamed(label, packing):
-        support.write_jsonl(label.path, documents(label.path[0]))
+        if not Path(label.path).exists():  # Another stream may be reading it.
+            support.write_jsonl(label.path, documents(label.path[0]))
         inputs, encoder = opened(label.path, chunk_bytes=1500, vocabulary=30_000)
         return source_class(packing)(inputs, encoder, packing, label=label)
 
