@@ -53,19 +53,23 @@ class SourceLoss:
     def sources_of_targets(self, batch: Batch, laid_out: LaidOutBatch) -> np.ndarray | None:
         """For each target of a collated batch, row by row. Call it once for each pass, whose targets it counts."""
         sources = sources_of(batch)
-        is_target = has_target(batch).cpu().numpy()
-        targets_by_row = np.count_nonzero(is_target, axis=1)
-        of_tokens = sources.of_tokens if sources and targets_by_row.sum() == laid_out.predicted else None
-        if of_tokens is None or of_tokens.shape not in (is_target.shape, (len(is_target), 1)):
+        of_tokens = sources.of_tokens if sources else None
+        rows, length = batch["input_ids"].shape
+        if laid_out.predicted == rows * (length - 1):  # As in packed text, whose steps are the shortest.
+            targets_by_row = np.full(rows, length - 1)
+        else:
+            targets_by_row = np.count_nonzero(has_target(batch).cpu().numpy(), axis=1)
+        has_all_targets = targets_by_row.sum() == laid_out.predicted
+        if of_tokens is None or of_tokens.shape not in ((rows, 1), (rows, length)) or not has_all_targets:
             console.note("there is no loss by source, since your collator or training_step changes the samples.")
             self._untold_passes += 1
             return None
-        if of_tokens.shape == is_target.shape:
-            of_targets = of_tokens[is_target]
-            self._targets += np.bincount(of_targets, minlength=len(self.names))
-            return of_targets
-        np.add.at(self._targets, of_tokens[:, 0], targets_by_row)
-        return np.repeat(of_tokens[:, 0], targets_by_row)
+        if of_tokens.shape == (rows, 1):
+            np.add.at(self._targets, of_tokens[:, 0], targets_by_row)
+            return np.repeat(of_tokens[:, 0], targets_by_row)
+        of_targets = of_tokens[has_target(batch).cpu().numpy()]
+        self._targets += np.bincount(of_targets, minlength=len(self.names))
+        return of_targets
 
     def add(self, token_losses: Tensor, sources_of_targets: np.ndarray, batch: LaidOutBatch) -> None:
         sources = batch.at_selected_positions(sources_of_targets, fill=len(self.names))

@@ -1,18 +1,25 @@
 """Each source's loss and tokens, against a plain PyTorch loop that takes one sample at a time."""
 
+import dataclasses
 import itertools
 import random
 import shutil
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, BatchEncoding, DataCollatorWithFlattening
 
 import hf_clm
+from hf_clm.data.sampling.batch_sources import BatchSources, labelled
+from hf_clm.data.sampling.packing import Sample
+from hf_clm.evaluation.source_loss import SourceLoss
 from hf_clm.speed import usage
+from hf_clm.speed.layout import Layout
+from hf_clm.system import device
 from tests import support
 from tests.support import logged, zero
 
@@ -266,6 +273,47 @@ def test_names_that_look_like_other_metrics_or_like_each_other(mixture):
     assert list(log) == [f"train/{name}/{figure}" for name in in_logs for figure in ("loss", "tokens")]
     assert list(trainer.eval_dataset) == in_logs
     assert len(logged("out", "train/loss")) == 1
+
+
+@pytest.mark.slow
+def test_label_smoothing_counts_as_it_does_in_the_whole_loss(mixture):
+    hf_clm.train(mixture, label_smoothing_factor=0.3, block_size=8, packing=True, train_file=mixture["train_file"][::2])
+    first = logs_by_source("out")[0]
+    summed = sum(first[f"train/{name}/loss"] * first[f"train/{name}/tokens"] for name in ("web", "rare"))
+    assert summed / logged("out", "train/tokens")[0] == pytest.approx(logged("out", "train/loss")[0], abs=1e-5)
+
+
+@pytest.mark.slow
+def test_an_auxiliary_loss_belongs_to_no_source(mixture):
+    support.tiny_model("mixtral", num_local_experts=4).save_pretrained("experts")
+    trainer = hf_clm.train(mixture, model_name_or_path="experts", router_aux_loss_coef=1.0, logging_steps=1)
+    model = AutoModelForCausalLM.from_pretrained("experts")
+    results = [summed_loss(model, sample) for sample in steps_of(trainer)[0] if sample["input_ids"][0] in IDS["web"]]
+    wanted = sum(loss.item() for loss, _ in results) / sum(targets for _, targets in results)
+    assert logged("out", "train/web/loss")[0] == pytest.approx(wanted, abs=1e-5)
+    assert logged("out", "train/loss")[0] > wanted + 0.5
+
+
+def test_a_pass_reads_nothing_back_from_the_device():
+    """Any read of a tensor on the meta device raises."""
+    samples = [Sample(input_ids=np.arange(5)), Sample(input_ids=np.arange(3))]
+    samples[1].source = 1
+    collate = hf_clm.ClmCollator()
+    batch = labelled(collate(samples), BatchSources.of({}, samples, collate))
+    meta = dataclasses.replace(device.cpu(), place=torch.device("meta"))
+    laid_out = Layout().arrange(batch, meta)
+    by_source = SourceLoss(["a", "b"], meta)
+    sources = by_source.sources_of_targets(batch, laid_out)
+    by_source.add(torch.zeros(6, device="meta"), sources, laid_out)
+    assert sources.tolist() == [0, 0, 0, 0, 1, 1]
+
+
+def test_a_resume_may_rename_the_sources(mixture):
+    hf_clm.train(mixture, output_dir="whole")
+    hf_clm.train(mixture, max_steps=3)
+    hf_clm.train(mixture, train_file=[source | {"name": source["name"] + "2"} for source in mixture["train_file"]])
+    for name in IDS:
+        assert logged("out", f"train/{name}2/tokens") == logged("whole", f"train/{name}/tokens")[1:]
 
 
 def test_one_source_logs_nothing_more(mixture):

@@ -215,7 +215,7 @@ class _Batches(Dataset):
 
     def rows(self, indices: list[int]) -> list[Row]:
         if isinstance(self.dataset, Samples | Mixture):
-            return self.dataset.__getitems__(indices)
+            return list(self.dataset.__getitems__(indices))
         return [self.dataset[index] for index in indices]
 
     def collated(self, rows: list[Row]) -> _WithSources:

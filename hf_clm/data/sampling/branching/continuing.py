@@ -106,8 +106,9 @@ def _start_in_new_order(
         streams.go_on_changed(workload.dataset, earlier, samples=start["samples"], position=trunk["stream"])
     else:
         assert workload.order is not None
-        start["redraw"] = _redraw(workload.order, record, earlier)
-        start["epoch"] = start["redraw"]["epoch"]
+        redraw = _redraw(workload.order, record, earlier)
+        start["redraw"] = redraw
+        start["epoch"] = redraw["epoch"]
     return start
 
 

@@ -1,6 +1,7 @@
 """Noting in a checkpoint how far each source has been read."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import cast
 
 import numpy as np
@@ -18,6 +19,7 @@ from hf_clm.data.sampling.branching.schema import (
 from hf_clm.data.sampling.order import StepOrder
 from hf_clm.data.sampling.samples import Mixture, Samples
 from hf_clm.data.sampling.stream import Stream
+from hf_clm.data.sampling.streamed_source import StreamedSource
 from hf_clm.data.sampling.stretches import Stretches
 from hf_clm.data.sampling.workload import Workload
 from hf_clm.system.types import JsonObject
@@ -87,7 +89,7 @@ def order_settings(workload: Workload) -> OrderSettings:
 def source_records(workload: Workload) -> list[SourceRecord]:
     """What the sources are, without how far they have been read."""
     dataset = cast(Samples | Mixture | Stream, workload.dataset)
-    sources = [dataset] if isinstance(dataset, Samples) else dataset.sources
+    sources: Sequence[Samples | StreamedSource] = [dataset] if isinstance(dataset, Samples) else dataset.sources
     shares = [1.0] if isinstance(dataset, Samples) else dataset.shares.tolist()
     return [
         SourceRecord(
