@@ -11,8 +11,6 @@ _MODULES = [
     "hf_clm.run",
     "hf_clm.cli",
     "evaluate",
-    "matplotlib.backends.backend_svg",
-    "matplotlib.figure",
     "torch._dynamo",
     "torch._dynamo.backends.common",
     "torch._inductor.compile_fx",
