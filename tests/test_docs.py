@@ -20,8 +20,13 @@ from tests.speed.test_pretrained import downloaded
 
 PAGES = [support.ROOT / "README.md", *sorted((support.ROOT / "docs").glob("*.md"))]
 WALK = support.ROOT / "docs/one-step.md"
+STUDY = support.ROOT / "docs/study.md"
 ABOUT_THE_CODE = [page for page in PAGES if page.name in ("contributing.md", "glossary.md", "one-step.md")]
 MODELS = ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+def name_of(page):
+    return page.name
 
 
 def blocks(page, languages="sh|python|yaml"):
@@ -64,19 +69,48 @@ def example_files(text_base):
     Path("legacy.yaml").write_text(f"model_name: {MODELS[0]}\ndata_dir: ids\nbatch_size: 4\nnum_epochs: 1\n")
 
 
-@pytest.mark.slow_after_first
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page) and page != WALK], ids=lambda page: page.name)
-def test_the_examples_run(page, example_files, monkeypatch):
-    if "runs/mine" in page.read_text():
-        hf_clm.train("run.yaml")
+def run_examples(page, monkeypatch):
+    """A YAML block that begins with a file's name is saved under it, and any other is trained with."""
     for language, source in blocks(page):
         if language == "python":
             exec(source, {})
+        elif named := re.match(r"# (\S+\.yaml)\n", source):
+            Path(named[1]).write_text(source)
         elif language == "yaml":
             hf_clm.train({"model_name_or_path": MODELS[0], **yaml.safe_load(source)}, max_steps=2)
         else:
             for line in source.replace("\\\n", " ").splitlines():
                 run_line(line, monkeypatch)
+
+
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page) and page not in (WALK, STUDY)], ids=name_of)
+def test_the_examples_run(page, example_files, monkeypatch):
+    if "runs/mine" in page.read_text():
+        hf_clm.train("run.yaml")
+    run_examples(page, monkeypatch)
+
+
+@pytest.mark.slow
+@pytest.mark.charts
+def test_the_study_comes_out_as_its_page_says(monkeypatch):
+    run_examples(STUDY, monkeypatch)
+
+    def last(run, metric):
+        return support.logged(f"study/{run}", metric)[-1]
+
+    assert support.read("study/rates", "best.json")["learning_rate"] == 3e-3
+    assert (
+        last("more-prose", "eval/prose/loss") < last("more-code", "eval/prose/loss") < last("trunk", "eval/prose/loss")
+    )
+    assert last("more-code", "eval/code/loss") < last("more-prose", "eval/code/loss")
+    for run, prose_share in (("more-code", 0.2), ("more-prose", 0.8)):
+        assert support.logged(f"study/{run}", "optimizer_step")[0] == 410
+        prose_tokens = last(run, "train/prose/tokens") - last("trunk", "train/prose/tokens")
+        assert prose_tokens == pytest.approx(prose_share * 100 * 16 * 64, rel=0.01)
+        assert last(run, "eval/next_word/acc") > 0.3
+    page = Path("study.html").read_text()
+    assert all(name in page for name in ("trial-3", "trunk", "more-code", "more-prose", "next_word"))
 
 
 @pytest.mark.slow
@@ -110,7 +144,7 @@ def test_the_walk_through_one_step_prints_what_its_page_shows():
     assert outcome.attempted and not outcome.failed
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_the_modules_that_a_page_names_exist(page):
     """A path starts at the checkout or at the package. Pages for users also name files and folders of the user's."""
     if page in ABOUT_THE_CODE:
@@ -123,14 +157,14 @@ def test_the_modules_that_a_page_names_exist(page):
     assert [path for path in paths if not any((root / path).exists() for root in roots)] == []
 
 
-@pytest.mark.parametrize("page", ABOUT_THE_CODE, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", ABOUT_THE_CODE, ids=name_of)
 def test_the_classes_functions_and_keys_that_a_page_names_exist(page):
     files = [*support.ROOT.glob("hf_clm/**/*.py"), *support.ROOT.glob("tests/**/*.py"), support.ROOT / "Makefile"]
     in_the_code = {word for file in files for word in re.findall(r"\w+", file.read_text())}
     assert set(quoted(page, r"[A-Za-z_]\w+")) - in_the_code == set()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_and_make_targets_exist(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
