@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from transformers import TrainerCallback
 from transformers.trainer_utils import SaveStrategy
 
+from hf_clm.callbacks.best_model import BestModelCallback
 from hf_clm.callbacks.checkpoint_timing import CheckpointTimingCallback
 from hf_clm.callbacks.early_stopping import PatienceCallback
 from hf_clm.callbacks.epoch_export import EpochExportCallback
@@ -51,6 +52,8 @@ def standard_callbacks(
     if args.profile_steps:
         ours.append(ProfileCallback(args.profile_steps))
     ours += [PlanWatchCallback(step_loss), LearningRateCallback()]
+    if args.metric_for_best_model:
+        ours.append(BestModelCallback())
 
     # These decide what follows a step.
     if evaluates:

@@ -1,5 +1,6 @@
-"""Finding the best model's checkpoint again, after its folder has been moved or the checkpoint has been lost."""
+"""Finding the best model's checkpoint again, after it has been moved or lost, or the metric has changed."""
 
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,18 +44,35 @@ def verify(state: TrainerState, args: TrainingArguments, folder: RunFolder) -> N
     problem = ranks.run_and_share(lambda: _problem(wanted), here=ranks.is_main())
     if problem is None:
         return
+    step = _take_best_left(state, args, folder)
+    instead = "the last step's" if step is None else f"the best that is left, of step {step:,}"
+    console.warn(f"the best model was {wanted}, but {problem}. The final model is {instead}.")
+
+
+def follow_metric(state: TrainerState, args: TrainingArguments, folder: RunFolder) -> None:
+    """If the stored best score is of another metric, choose again among the checkpoints. Every rank must call this."""
+    logs = evaluations(state)
+    if not logs or state.best_metric is None or not math.isfinite(state.best_metric):
+        return
+    if any(entry.get(metric_name(args)) == state.best_metric for entry in logs):
+        return
+    step = _take_best_left(state, args, folder)
+    so_far = "no checkpoint has that score yet" if step is None else f"of the checkpoints, step {step:,}'s is the best"
+    console.note(f"metric_for_best_model has changed, and {so_far}.")
+
+
+def _take_best_left(state: TrainerState, args: TrainingArguments, folder: RunFolder) -> int | None:
+    """Returns its step."""
     best_left = ranks.run_and_share(lambda: _best_left(state, args, folder), here=ranks.is_main())
     if best_left is None:
         state.best_global_step = None
         state.best_metric = None
         state.best_model_checkpoint = None
-        instead = "the last step's"
-    else:
-        state.best_global_step = best_left.step
-        state.best_metric = best_left.score
-        state.best_model_checkpoint = str(folder.path / f"checkpoint-{best_left.step}")
-        instead = f"the best that is left, of step {best_left.step:,}"
-    console.warn(f"the best model was {wanted}, but {problem}. The final model is {instead}.")
+        return None
+    state.best_global_step = best_left.step
+    state.best_metric = best_left.score
+    state.best_model_checkpoint = str(folder.path / f"checkpoint-{best_left.step}")
+    return best_left.step
 
 
 def _problem(checkpoint: Path) -> str | None:

@@ -101,6 +101,16 @@ def test_a_run_that_it_ends_is_finished_until_it_gets_more_patience(settings, ca
 
 
 @slow
+def test_more_patience_goes_on_from_the_last_step_and_not_from_the_best(settings):
+    settings |= {"eval_steps": 2, "load_best_model_at_end": True, "greater_is_better": True, "save_total_limit": 1}
+    hf_clm.train(settings, early_stopping_patience=1)
+    assert distance("out", "out/checkpoint-2") == 0  # The loss falls, so the first is the highest.
+    hf_clm.train(settings, early_stopping_patience=3)
+    hf_clm.train(settings, early_stopping_patience=3, output_dir="whole")
+    assert distance("out/checkpoint-8", "whole/checkpoint-8") == 0 and distance("out", "whole") == 0
+
+
+@slow
 def test_without_a_checkpoint_it_stays_finished(settings, capsys):
     settings |= {**NEVER_BETTER, "save_strategy": "no"}
     hf_clm.train(settings, early_stopping_patience=1)

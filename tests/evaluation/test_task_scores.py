@@ -170,6 +170,17 @@ def test_tasks_may_be_added_on_a_resume_and_keep_apart_from_sets(text_settings):
     assert len(support.logged("out", "eval/last_word/perplexity")) == 1
 
 
+@slow
+def test_a_task_that_is_chosen_on_a_resume_is_not_compared_with_the_loss(text_settings, capsys):
+    settings = {**text_settings, "eval_steps": 1, "load_best_model_at_end": True, "lr_scheduler_type": "constant"}
+    hf_clm.train(settings, max_steps=2)
+    metric = "eval/prose/word_perplexity"  # It is far above any loss.
+    trainer = hf_clm.train(settings, max_steps=4, eval_tasks=[write("prose")], metric_for_best_model=metric)
+    assert "metric_for_best_model has changed" in capsys.readouterr().out
+    assert trainer.state.best_metric == min(support.logged("out", metric))
+    assert support.distance("out", "out/checkpoint-4") == 0
+
+
 def test_a_tasks_names_are_not_taken_for_a_sets():
     logs = {"eval_arc_loss": 1, "eval_arc_rouge/1": 2, "eval_arc_easy/my_loss": 3, "eval_arc_easy/examples": 4}
     names = list(public_names(logs, step=1))[1:]
