@@ -10,6 +10,7 @@ from hf_clm.checkpoints.catalog import Checkpoint
 from hf_clm.commands.stored_run import StoredRun, loadable_folder, settings_to_load
 from hf_clm.config import launch
 from hf_clm.config.settings import from_python
+from hf_clm.data.collator import labels_in_loss
 from hf_clm.data.reading.rows import IDS, Reading
 from hf_clm.data.reading.sources import Source, Sources
 from hf_clm.data.sampling.packing import Sample
@@ -33,6 +34,7 @@ _KEYS_FOR_SCORING = (
     "attn_implementation",
     "use_cpu",
     "bf16",
+    "fp16",
     "fast",
     "per_device_eval_batch_size",
     "disable_tqdm",
@@ -100,7 +102,8 @@ def token_losses(model: str, samples: Sequence[Sample], job: Job) -> list[np.nda
 def _check_fits(name: str, model: Blueprint, samples: Sequence[Sample], job: Job) -> None:
     ids = np.unique(np.concatenate([sample["input_ids"] for sample in samples])).tolist()
     ours, theirs = job.model.tokenizer, model.tokenizer
-    is_known = ids[-1] < model.vocabulary_size
+    largest_label = max(int(labels_in_loss(sample).max()) for sample in samples)
+    is_known = max(ids[-1], largest_label) < model.vocabulary_size
     if is_known and ours is not None and theirs is not None:
         is_known = ours.convert_ids_to_tokens(ids) == theirs.convert_ids_to_tokens(ids)
     if not is_known:
