@@ -6,12 +6,14 @@ import os
 import signal
 import socket
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import cast
 
+from hf_clm.errors import RunError
 from hf_clm.sweep import worker
 from hf_clm.sweep.placement import Slot
 from hf_clm.sweep.worker import Failure, Line, Task
@@ -19,6 +21,7 @@ from hf_clm.system import device
 
 # With any of these, all trials would log to one wandb run, or under one name.
 _VARIABLES_OF_ONE_RUN = ("WANDB_RUN_ID", "WANDB_NAME")
+_STACK_BYTES = 64 * 2**20  # A fork keeps its thread's stack, which by default may be far smaller than a process's.
 
 
 class Crew:
@@ -37,11 +40,7 @@ class Crew:
         context = multiprocessing.get_context("fork") if _may_fork() else multiprocessing.get_context("spawn")
         ours, theirs = context.Pipe()
         process = context.Process(target=worker.serve, args=(theirs, os.getpid(), environment))
-        signal.pthread_sigmask(signal.SIG_BLOCK, worker.STOP_SIGNALS)
-        try:
-            process.start()
-        finally:
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, worker.STOP_SIGNALS)
+        _start_from_new_thread(process)
         theirs.close()
         self._processes.append(process)
         self._connections.append(ours)
@@ -104,6 +103,24 @@ class Crew:
         self.kill()
         for connection in self._connections:
             connection.close()
+
+
+def _start_from_new_thread(process: BaseProcess) -> None:
+    """OpenMP keeps a pool for each thread that has used it, and in a fork of that thread waits for it for ever."""
+
+    def start() -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, worker.STOP_SIGNALS)
+        process.start()
+
+    thread = threading.Thread(target=start)
+    usual_stack = threading.stack_size(_STACK_BYTES)
+    try:
+        thread.start()
+    finally:
+        threading.stack_size(usual_stack)
+    thread.join()
+    if process.pid is None:
+        raise RunError("a process for a trial could not be started, for the reason above. Lower sweep_parallel.")
 
 
 def _may_fork() -> bool:

@@ -1,5 +1,6 @@
 """The life of a process that a sweep has started: it imports the libraries, waits for one task, does it and exits."""
 
+import atexit
 import contextlib
 import gc
 import importlib
@@ -75,6 +76,7 @@ def serve(connection: Connection, sweep_pid: int, environment: dict[str, str]) -
     gc.disable()  # The libraries create millions of lasting objects, and searching them for garbage takes seconds.
     importlib.import_module("hf_clm.run")
     gc.freeze()
+    atexit.register(gc.unfreeze)  # At exit, extension modules would report frozen objects as leaks.
     gc.enable()
     task = line.receive()
     if isinstance(task, Task):

@@ -262,11 +262,19 @@ def test_trials_spread_over_the_visible_gpus(settings, monkeypatch):
     assert (first, second) == ("5", "3") and third in ("5", "3")
 
 
-def test_trials_in_new_interpreters_as_on_a_gpu(settings, monkeypatch):
+def test_trials_in_new_interpreters_as_on_a_gpu(settings, monkeypatch, capfd):
     monkeypatch.setattr(crew, "_may_fork", lambda: False)
     sweep(settings, {"learning_rate": [1e-2]})
+    assert "leaked" not in capfd.readouterr().err + Path("out/trial-1.log").read_text()
     hf_clm.train(settings, learning_rate=1e-2, output_dir="alone")
     assert support.distance("alone", "out/trial-1") == 0
+
+
+def test_a_sweep_from_a_process_that_has_computed_on_several_threads(settings):
+    source = "torch.set_num_threads(2)\ntorch.ones(1000, 1000).exp()\n"
+    source += "sys.exit(hf_clm.cli.main(['sweep', sys.argv[1], '--sweep.seed', '1', '--max_steps', '1']))"
+    support.forked(settings, target=support.script(source))
+    assert states() == ["finished"]
 
 
 def test_branches_from_several_checkpoints(settings):
