@@ -38,8 +38,8 @@ _COMMANDS = {
     ),
     "inspect": _Command(
         module="hf_clm.commands.inspect",
-        synopsis="[FILE] [--key value ...]",
-        purpose="Print a run's first samples, with the tokens that it trains on marked.",
+        synopsis="RUN|FILE [--step N]",
+        purpose="Print a run's samples and the rows that they came from. --score ranks them.",
     ),
     "chat": _Command(
         module="hf_clm.commands.chat",
@@ -48,8 +48,8 @@ _COMMANDS = {
     ),
     "eval": _Command(
         module="hf_clm.commands.evaluate",
-        synopsis="MODEL --validation_file PATH",
-        purpose="Score a model, or compare the epochs of a run folder.",
+        synopsis="MODEL [--key value ...]",
+        purpose="Score a model on data or tasks, or compare the epochs of a run folder.",
     ),
     "report": _Command(
         module="hf_clm.commands.report",

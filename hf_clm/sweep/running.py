@@ -63,7 +63,7 @@ class Runner:
         self.stop = stop
         self.queue = [trial for trial in trials.wanted if not trial.has_ended]
         self.left_to_choose = 0 if self.request.is_grid else max(0, self.request.trial_count - len(trials.all))
-        self.stopped_trials: dict[str, int] = {}  # the exit status of each that a signal has stopped, by name
+        self.stopped_trials: list[str] = []  # by name
 
     @property
     def trials_to_start(self) -> int:
@@ -190,7 +190,7 @@ class Runner:
             verb = "is pruned" if trial.state == "pruned" else "is finished"
             console.say(f"{trial.name} {verb} after {console.duration(seconds)}, with {result}.")
         elif status in _STATUSES_OF_A_STOP or self.stop.cause():
-            self.stopped_trials[trial.name] = status
+            self.stopped_trials.append(trial.name)
             if not self.stop.cause():
                 console.warn(f"{trial.name} was stopped by {_in_words(status)}. The other trials go on.")
         else:

@@ -28,13 +28,16 @@ class Trials:
         for trial in self.all:
             if self._starts_again(trial, retry_failed=retry_failed):
                 trial.state, trial.error, trial.failed_with = "waiting", None, None
-        self.wanted = self._trials_of_grid() if request.is_grid else list(self.all)
+        self.wanted = list(self.all)  # without those of an earlier grid, which are ranked and not continued
+        if request.is_grid:
+            self.wanted = self._trials_of_grid()
         self.all = [trial for trial in self.all if trial in self.wanted or trial.state != "waiting"]
 
     def add(self, swept: JsonObject) -> Trial:
         unswept = {key: self._unswept_value(key, self.request.shared.given) for key in self.keys if key not in swept}
         trial = Trial(self.free_name(), values=swept | unswept)
         self.all.append(trial)
+        self.wanted.append(trial)
         return trial
 
     def free_name(self) -> str:

@@ -284,6 +284,8 @@ def test_branches_from_several_checkpoints(settings):
     sweep(trunk, {"branch_from": ["trunk/checkpoint-2", "trunk/checkpoint-4"]})
     assert [support.logged(f"out/trial-{number}", "optimizer_step")[0] for number in (1, 2)] == [3, 5]
     assert support.distance("trunk", "out/trial-1") == 0 and support.contents("trunk") == before
+    shutil.rmtree("trunk")
+    sweep(trunk, {"branch_from": ["trunk/checkpoint-2", "trunk/checkpoint-4"]})
 
 
 def test_optuna_chooses_the_trials_and_a_larger_count_adds_to_them(settings):
@@ -296,8 +298,9 @@ def test_optuna_chooses_the_trials_and_a_larger_count_adds_to_them(settings):
     assert rates == [trial.values["learning_rate"] for trial in trials()] and len(set(rates)) == 2
 
 
-def test_values_that_optuna_chose_and_that_do_not_go_together_fail_alone(settings):
+def test_values_that_optuna_chose_and_that_do_not_go_together_fail_alone(settings, capsys):
     sweep(settings, {"global_batch_size": {"min": 2, "max": 4}}, max_steps=1)
+    assert "1 trial failed. To try again" in capsys.readouterr().out
     assert {trial.values["global_batch_size"]: trial.state for trial in trials()} == {
         2: "finished",
         3: "failed",
