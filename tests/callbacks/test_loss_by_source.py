@@ -264,6 +264,7 @@ def test_where_the_loss_cannot_be_told_apart_only_the_tokens_are_logged(extensio
     check("out", [{key: value for key, value in log.items() if key.endswith("/tokens")} for log in logs])
 
 
+@pytest.mark.slow
 def test_names_that_look_like_other_metrics_or_like_each_other(mixture):
     names = ["eval_set", "train_loss", "loss", "a/b", "a b", "a_b_5", "?"]
     sources = [{"path": "web.jsonl", "name": name} for name in names]
@@ -308,6 +309,7 @@ def test_a_pass_reads_nothing_back_from_the_device():
     assert sources.tolist() == [0, 0, 0, 0, 1, 1]
 
 
+@pytest.mark.slow
 def test_a_resume_may_rename_the_sources(mixture):
     hf_clm.train(mixture, output_dir="whole")
     hf_clm.train(mixture, max_steps=3)

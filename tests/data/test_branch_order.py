@@ -157,7 +157,7 @@ def train_as_an_earlier_version(settings, monkeypatch):
 
 
 @pytest.mark.parametrize("reading", [{"max_train_samples": 70}, STREAMED], ids=["stored", "streamed"])
-def test_a_trunk_of_an_earlier_version(common, reading, monkeypatch):
+def test_a_trunk_of_an_earlier_version(common, reading, monkeypatch, capsys):
     trunk = common | reading | {"train_file": mixture(a=1, b=2), "max_steps": 6}
     hf_clm.train(trunk, output_dir="new")
     train_as_an_earlier_version(trunk | {"output_dir": "old"}, monkeypatch)
@@ -166,8 +166,15 @@ def test_a_trunk_of_an_earlier_version(common, reading, monkeypatch):
         hf_clm.train(branch, output_dir=f"from_{version}", branch_from=f"{version}/checkpoint-3")
     assert samples_of("from_old") == samples_of("from_new")
 
-    with pytest.raises(UserError, match="only with all the trunk's sources at hand"):
-        hf_clm.train(trunk, output_dir="fewer", branch_from="old/checkpoint-3", train_file="a.jsonl")
+    fewer = trunk | {"train_file": "a.jsonl", "output_dir": "fewer", "branch_from": "old/checkpoint-3"}
+    if "streaming" in reading:
+        with pytest.raises(UserError, match="only with all the trunk's sources at hand"):
+            hf_clm.train(fewer)
+    else:
+        hf_clm.train(fewer)
+        assert "how far the trunk had read is an estimate" in capsys.readouterr().out
+        hf_clm.train(fewer, output_dir="exact", branch_from="new/checkpoint-3")
+        assert samples_of("fewer") == samples_of("exact")
 
     hf_clm.train(trunk, output_dir="old", max_steps=8)
     assert len(logged("old", "train/b/loss")) == 2 and not logged("old", "train/b/tokens")

@@ -29,6 +29,11 @@ class StreamPosition(TypedDict):
     given: list[int]  # The tokens that each source has given.
 
 
+class _Drawn(NamedTuple):
+    sample: Sample
+    scan: int
+
+
 class _Window(NamedTuple):
     samples: list[Sample]
     end: StreamPosition
@@ -48,10 +53,14 @@ class Stream(IterableDataset[Sample]):
         self.typical_length = float(max(source.packing.block_size for source in sources))
         count = len(sources)
         beginning = StreamPosition(samples=0, window=0, places=[None] * count, given=[0] * count)
-        self.begin_at(beginning, skipped=[Stretches()] * count)
+        self.begin_at(beginning, skipped=[Stretches()] * count, scan_by_scan=False)
 
-    def begin_at(self, position: StreamPosition, skipped: list[Stretches]) -> None:
-        """A branch begins at a later position, and leaves out each sample with a token that its trunk has seen."""
+    def begin_at(self, position: StreamPosition, *, skipped: list[Stretches], scan_by_scan: bool) -> None:
+        """A branch begins at a later position, and leaves out each sample with a token that its trunk has seen.
+
+        A window may hold several scans of a small source. With `scan_by_scan`, the shuffle keeps them in their order.
+        """
+        self.scan_by_scan = scan_by_scan
         self._beginning = position
         self.skipped = skipped  # For each source.
         # While the stream is read, these are the start and the end of the window that samples are taken from.
@@ -62,7 +71,7 @@ class Stream(IterableDataset[Sample]):
         """A stream that mixes and shuffles these sources as this one does its own."""
         other = Stream(sources, self.shares.tolist(), window=self.window, seed=self.seed)
         other.shares = self.shares  # Dividing them again could round them, and so change whose turn it is.
-        other.begin_at(self._beginning, skipped=self.skipped)
+        other.begin_at(self._beginning, skipped=self.skipped, scan_by_scan=self.scan_by_scan)
         return other
 
     def position(self, samples_done: int) -> StreamPosition:
@@ -76,18 +85,14 @@ class Stream(IterableDataset[Sample]):
         is_of_trunk = position["window"] < self._beginning["window"]  # A branch's first checkpoint has such a one.
         self._known_positions = [self._beginning if is_of_trunk else position]
 
-    def taken_of_window(self, samples_done: int) -> list[Sample]:
-        """Those of so many samples that come after their `position`."""
+    def taken_of_window(self, samples_done: int) -> list[Sample] | None:
+        """Those of so many samples that come after their `position`. None unless that window is being read."""
         start = self.position(samples_done)
         wanted = samples_done - start["samples"]
         window = self._open_window
         if window and window.end["window"] == start["window"] + 1 and wanted <= len(window.samples):
             return window.samples[:wanted]
-        reader = _WindowReader(self, start)
-        taken: list[Sample] = []
-        while len(taken) < wanted:
-            taken += reader.read().samples
-        return taken[:wanted]
+        return None if wanted else []
 
     def tallies(self) -> list[Tally]:
         """For each source, the account of what has been read so far, with each row counted once."""
@@ -160,10 +165,10 @@ class _WindowReader:
         )
         return _Window(samples=[next(shuffled[source]) for source in turns], end=end)
 
-    def _draw(self) -> tuple[list[int], list[list[Sample]]]:
+    def _draw(self) -> tuple[list[int], list[list[_Drawn]]]:
         """Which source gives each sample of the window, and the samples that each source gives."""
         turns: list[int] = []
-        samples_by_source: list[list[Sample]] = [[] for _ in self._readers]
+        samples_by_source: list[list[_Drawn]] = [[] for _ in self._readers]
         is_mixed = len(self._readers) > 1
         for _ in range(self._stream.window):
             source = self._source_furthest_behind() if is_mixed else 0
@@ -182,13 +187,16 @@ class _WindowReader:
             drawn.source = source
             self._positions[source] = position
             self._tokens_given[source] += len(drawn["input_ids"])
-            samples_by_source[source].append(drawn)
+            samples_by_source[source].append(_Drawn(drawn, scan=position["round"]))
             turns.append(source)
         return turns, samples_by_source
 
     def _source_furthest_behind(self) -> int:
         return int((self._tokens_given / self._stream.shares).argmin())
 
-    def _shuffled(self, samples: list[Sample], source: int) -> Iterator[Sample]:
+    def _shuffled(self, samples: list[_Drawn], source: int) -> Iterator[Sample]:
         order = permutation(len(samples), seed=self._stream.seed, epoch=self._windows_read, source=source)
-        return iter([samples[index] for index in order.tolist()])
+        shuffled = [samples[index] for index in order.tolist()]
+        if self._stream.scan_by_scan:
+            shuffled.sort(key=lambda drawn: drawn.scan)
+        return (drawn.sample for drawn in shuffled)

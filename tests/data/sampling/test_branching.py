@@ -130,6 +130,7 @@ ORDERS = st.sampled_from(
 )
 
 
+@pytest.mark.slow
 @in_one_folder
 @given(MIXTURES, ORDERS, st.sampled_from(PACKINGS), st.sampled_from([None, 7, 150]), st.integers(1, 70), st.booleans())
 def test_an_unchanged_branch_takes_the_steps_that_the_trunk_would(weights, order, packing, window, step, drops):
@@ -142,6 +143,7 @@ def test_an_unchanged_branch_takes_the_steps_that_the_trunk_would(weights, order
     assert branch.workload.branch_notes == ("goes on with the next unseen sample",)
 
 
+@pytest.mark.slow
 @in_one_folder
 @given(
     MIXTURES, st.sampled_from([None, 7, 150]), st.lists(st.tuples(st.integers(1, 9), st.integers(1, 40)), min_size=2)
@@ -236,6 +238,7 @@ def test_under_another_block_size_an_epoch_keeps_its_tokens(block_size):
 STREAMED_RUNS = st.lists(st.tuples(MIXTURES, st.integers(1, 3), st.integers(1, 5), st.integers(1, 12)), min_size=2)
 
 
+@pytest.mark.slow
 @in_one_folder
 @given(STREAMED_RUNS, st.sampled_from(PACKINGS[:-1]))
 def test_streamed_sources_neither_repeat_nor_lose_a_sample_in_changed_mixtures(runs, packing):
@@ -252,6 +255,7 @@ def test_streamed_sources_neither_repeat_nor_lose_a_sample_in_changed_mixtures(r
     assert set(in_order[:55]) <= set(samples)
 
 
+@pytest.mark.slow
 @in_one_folder
 @given(st.lists(st.tuples(st.sampled_from(PACKINGS), st.integers(1, 3), st.integers(1, 9)), min_size=2, max_size=3))
 def test_a_stream_under_another_block_size_repeats_no_token(runs):
@@ -263,6 +267,7 @@ def test_a_stream_under_another_block_size_repeats_no_token(runs):
     assert len(set(tokens)) == len(tokens)
 
 
+@pytest.mark.slow
 @in_one_folder
 @given(st.sampled_from(PACKINGS), st.sampled_from(PACKINGS), st.integers(1, 30), st.integers(0, 30), st.integers(1, 40))
 def test_a_streamed_branch_resumes_at_any_step(before, after, step, done, window):
@@ -273,8 +278,25 @@ def test_a_streamed_branch_resumes_at_any_step(before, after, step, done, window
     resumed.dataset.restore((branch if done else trunk).state()["stream"])
     resumed.step = branch.step
     resumed.tokens = branch.tokens
-    assert resumed.state()["data"] == branch.state()["data"]
     assert resumed.train(20) == branch.train(20)
+    assert resumed.state() == branch.state()
+
+
+def test_a_checkpoint_does_not_read_a_stream_that_a_users_loader_has_read_elsewhere():
+    run = Run({"a": 1}, window=5)
+    run.step = 7
+    Path("a.jsonl").unlink()
+    assert run.state().keys() == {"tokens", "stream"}
+
+
+def test_a_stream_whose_window_holds_a_source_several_times_first_gives_what_is_unseen():
+    trunk = Run({"a": 1}, window=400)
+    samples = trunk.train(10)
+    branch = Run({"a": 1, "b": 1}, trunk=trunk.checkpoint(), window=400)
+    samples += branch.train(5)
+    samples += Run({"a": 1, "b": 1}, trunk=branch.checkpoint(), window=400, batch=3).train(80)
+    assert len(of_source("a", samples)) > len(all_samples("a"))
+    assert_read_through_before_repeating("a", samples)
 
 
 @pytest.mark.parametrize("window", [None, 10])

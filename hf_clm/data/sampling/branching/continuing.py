@@ -20,6 +20,7 @@ from hf_clm.data.sampling.workload import Branching, Workload
 from hf_clm.system.types import Json, JsonObject
 
 _NEXT_SAMPLE = "goes on with the next unseen sample"
+_ESTIMATED = "how far the trunk had read is an estimate, since an earlier version wrote its checkpoint"
 _UNKNOWN = "goes on as if these settings had held from step 0, since the trunk's are not known"
 
 
@@ -52,6 +53,8 @@ def continued(workload: Workload, recipe: Recipe, trunk: JsonObject) -> Workload
     else:
         start = _start_in_new_order(workload, record, trunk, matched.earlier)
         notes = matching.notes(own, matched, is_streamed=workload.order is None)
+        if "identity" in trunk and matched.resting and any(matched.earlier):
+            notes += (_ESTIMATED,)
     branch = Branching(
         step=step,
         tokens=tokens,

@@ -28,7 +28,10 @@ from hf_clm.system.types import JsonObject
 def record(state: DataState, workload: Workload, dataset: object, *, step: int) -> None:
     """Put into the run's state what a resume and a branch need to know of the data after that step."""
     if isinstance(dataset, Stream):
-        state["stream"] = dataset.position(workload.samples_before(step))
+        samples_done = workload.samples_before(step)
+        state["stream"] = dataset.position(samples_done)
+        if dataset.taken_of_window(samples_done) is None:  # A user's loader reads ahead, or in other processes.
+            return
     if dataset is workload.dataset and isinstance(dataset, Samples | Mixture | Stream):
         state["data"] = cast(JsonObject, record_of(workload, step=step, tokens=_tokens_by_source(state, workload)))
 
@@ -61,6 +64,7 @@ def record_of(workload: Workload, *, step: int, tokens: list[int | None]) -> Dat
         epoch=epoch,
         samples=samples,
         epoch_left=epoch_left,
+        scan_by_scan=isinstance(workload.dataset, Stream) and workload.dataset.scan_by_scan,
     )
 
 
@@ -114,13 +118,13 @@ def first_position(order: StepOrder, number: int) -> ScanPosition:
 def _note_places(sources: list[SourceRecord], stream: Stream, samples_done: int) -> None:
     places = stream.position(samples_done)["places"]
     taken = stream.taken_of_window(samples_done)
+    assert taken is not None
     for number, (source, place) in enumerate(zip(sources, places, strict=True)):
         spans = np.concatenate([np.zeros((0, 2), np.int64), *(each.spans for each in taken if each.source == number)])
         source["place"] = place
         source["seen"] = Stretches().joined_with(*spans.T).to_text()
-        source["skipped"] = (
-            stream.skipped[number].without_those_before(place.get("offset", 0) if place else 0).to_text()
-        )
+        offset = place.get("offset", 0) if place else 0
+        source["skipped"] = stream.skipped[number].without_those_before(offset).to_text()
 
 
 def _scan_positions(order: StepOrder, epoch: int, taken: int) -> list[ScanPosition]:
@@ -129,8 +133,8 @@ def _scan_positions(order: StepOrder, epoch: int, taken: int) -> list[ScanPositi
     sources = sources_of(dataset)
     bounds = np.cumsum([0, *map(len, sources)])
     # A source's samples keep their order in an epoch, so those that it has given follow from those that are to come.
-    drawn_up_to = order.end_of_group(epoch, taken)
-    samples = order.epoch(epoch) if taken or isinstance(order, BranchOrder) else None
+    left_in_group = order.end_of_group(epoch, taken) - taken
+    to_come = order.epoch(epoch)[taken:]
     if isinstance(order, BranchOrder):
         all_scans, by_epochs_end = order.scans, order.drawn_before(epoch + 1)
     else:
@@ -139,13 +143,11 @@ def _scan_positions(order: StepOrder, epoch: int, taken: int) -> list[ScanPositi
     positions = []
     for number, source in enumerate(sources):
         first, end = bounds[number : number + 2]
-        to_come, untrained = draws_of(dataset)[number], []
-        if samples is not None:
-            is_its = (first <= samples[taken:]) & (samples[taken:] < end)
-            untrained = (samples[taken:drawn_up_to][is_its[: drawn_up_to - taken]] - first).tolist()
-            to_come = int(np.count_nonzero(is_its)) - len(untrained)
+        is_its = (first <= to_come) & (to_come < end)
+        untrained = (to_come[:left_in_group][is_its[:left_in_group]] - first).tolist()
+        drawn = by_epochs_end[number] - int(np.count_nonzero(is_its[left_in_group:]))
         scans = all_scans[number] if all_scans else Scans(source, order.seed, first_position(order, number))
-        positions.append(scans.position_after(by_epochs_end[number] - to_come, untrained))
+        positions.append(scans.position_after(drawn, untrained))
     return positions
 
 

@@ -78,6 +78,7 @@ class DataRecord(TypedDict):
     epoch: int
     samples: int  # Those that have been taken, of that epoch or of a stream.
     epoch_left: float  # As a share of it.
+    scan_by_scan: bool  # See Stream.begin_at.
 
 
 class DataState(TypedDict, total=False):

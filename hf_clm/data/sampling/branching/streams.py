@@ -11,7 +11,8 @@ from hf_clm.data.sampling.stretches import Stretches
 
 
 def go_on_unchanged(stream: Stream, trunk: DataRecord, position: StreamPosition) -> None:
-    stream.begin_at(position, skipped=[Stretches.from_text(source["skipped"]) for source in trunk["sources"]])
+    skipped = [Stretches.from_text(source["skipped"]) for source in trunk["sources"]]
+    stream.begin_at(position, skipped=skipped, scan_by_scan=trunk["scan_by_scan"])
 
 
 def go_on_changed(
@@ -28,7 +29,7 @@ def go_on_changed(
     beginning = StreamPosition(
         samples=samples, window=position["window"] + 1 if position else 0, places=places, given=[0] * len(places)
     )
-    stream.begin_at(beginning, skipped=skipped)
+    stream.begin_at(beginning, skipped=skipped, scan_by_scan=True)
 
 
 def _place_and_seen(source: StreamedSource, record: SourceRecord) -> tuple[SourcePosition | None, Stretches]:

@@ -1,15 +1,20 @@
 """What a trunk had seen, where its checkpoint has no record of that. Its data is made again from the branch's."""
 
 import dataclasses
+import re
 from typing import cast
+
+import numpy as np
 
 from hf_clm.data.sampling.branching.branch_order import sources_of
 from hf_clm.data.sampling.branching.recording import record_of
 from hf_clm.data.sampling.branching.schema import DataRecord
+from hf_clm.data.sampling.corpus import Corpus
 from hf_clm.data.sampling.order import StepOrder
 from hf_clm.data.sampling.packing import SPLIT, Packing
 from hf_clm.data.sampling.pooled_source import with_packing
 from hf_clm.data.sampling.samples import Mixture, Samples, limited
+from hf_clm.data.sampling.source_label import SourceLabel
 from hf_clm.data.sampling.stream import Stream, StreamPosition
 from hf_clm.data.sampling.streamed_source import StreamedSource
 from hf_clm.data.sampling.workload import Workload
@@ -40,33 +45,46 @@ IDENTITY_KEYS = (
 def worked_out(
     branch: Workload, identity: JsonObject, *, step: int, tokens: int, position: StreamPosition | None
 ) -> DataRecord | None:
-    """`identity` and the rest are the trunk's. None if the branch has none of its sources."""
+    """`identity` and the rest are the trunk's. None if nothing of its data concerns the branch."""
     dataset = cast(Samples | Mixture | Stream, branch.dataset)
-    own = dataset.sources if isinstance(dataset, Stream) else sources_of(dataset)
-    by_content = {source.label.content: source for source in own}
-    contents = identity[CONTENTS].split("; ")
-    sources = [by_content[content] for content in contents if content in by_content]
-    if not sources:
+    if identity["streaming"] != isinstance(dataset, Stream):
         return None
-    if len(sources) < len(contents):
-        raise UserError(
-            "branch_from: an earlier version of hf-clm wrote that checkpoint, and how far it had read a source can be "
-            "told only with all the trunk's sources at hand. Keep them all in the mixture, if only with a tiny weight, "
-            "or continue the trunk and branch from its next checkpoint."
-        )
-
+    contents = identity[CONTENTS].split("; ")
     seed = identity["seed"] if identity["data_seed"] is None else identity["data_seed"]
     if identity["train_sampling_strategy"] == "sequential":
         seed = None
+
     if isinstance(dataset, Stream):
-        stream = _stream(cast(list[StreamedSource], sources), identity, seed)
+        streamed = {source.label.content: source for source in dataset.sources}
+        if streamed.keys().isdisjoint(contents):
+            return None
+        if not streamed.keys() >= set(contents):
+            raise UserError(
+                "branch_from: an earlier version of hf-clm wrote that checkpoint, and how far its stream had read a "
+                "source can be told only with all the trunk's sources at hand. Keep them all in the mixture, if only "
+                "with a tiny weight, or continue the trunk and branch from its next checkpoint."
+            )
+        stream = _stream([streamed[content] for content in contents], identity, seed)
         if position:
             stream.restore(position)
         trunk = dataclasses.replace(branch, dataset=stream, global_batch=identity["global batch"])
+        # Reading the last sample that the trunk took opens that sample's window.
+        if stream.taken_of_window(trunk.samples_before(step)) is None:
+            next(stream.starting_at(trunk.samples_before(step) - 1))
     else:
-        order = _order(cast(list[Samples], sources), identity, seed)
+        stored = {source.label.content: source for source in sources_of(dataset)}
+        sources = [stored[content] if content in stored else _stand_in(content) for content in contents]
+        order = _order(sources, identity, seed)
         trunk = dataclasses.replace(branch, dataset=order.dataset, order=order)
-    return record_of(trunk, step=step, tokens=[tokens if len(sources) == 1 else None] * len(sources))
+    return record_of(trunk, step=step, tokens=[tokens if len(contents) == 1 else None] * len(contents))
+
+
+def _stand_in(content: str) -> Samples:
+    """For a source that the branch lacks: as many tokens, in as many documents, which are all of one length."""
+    tokens, documents = map(int, re.findall(r"\d+", content)[:2])
+    bounds = np.linspace(0, tokens, documents + 1).round().astype(np.int64)
+    corpus = Corpus(segments=[], bounds=bounds, checksums=np.zeros(documents, np.uint32))
+    return Samples(corpus, Packing(block_size=tokens, packed=True), label=SourceLabel(content=content))
 
 
 def _order(sources: list[Samples], identity: JsonObject, seed: int | None) -> StepOrder:
