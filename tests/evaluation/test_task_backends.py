@@ -17,7 +17,7 @@ BACKENDS = {
     "fsdp-lora": {"fsdp": True, "lora_r": 2},
 }
 WITH_AND_WITHOUT = """
-hf_clm.train(settings, eval_tasks=["tasks"], eval_tasks_num_fewshot=1)
+hf_clm.train(settings, eval_tasks=["tasks"], eval_tasks_num_fewshot=1, eval_tasks_limit=3)
 hf_clm.train(settings, output_dir="without")
 """
 
@@ -39,12 +39,14 @@ def test_two_processes(backend, text_settings):
     support.forked(settings, 2, support.script(WITH_AND_WITHOUT))
 
     before, halfway, final = task_files.logged_scores("out")
-    assert final == pytest.approx(task_files.by_lm_eval("out", num_fewshot=1), rel=1e-4)
+    assert final == pytest.approx(task_files.by_lm_eval("out", num_fewshot=1, limit=3), rel=1e-4)
     assert before["eval/prose/bits_per_byte"] > halfway["eval/prose/bits_per_byte"] > final["eval/prose/bits_per_byte"]
     assert support.distance("out", "without") == 0
 
 
 def test_a_backend_that_casts_the_weights_comes_within_their_rounding(text_settings):
     file = task_files.write("prose")
-    support.forked({**text_settings, "fsdp": True, "bf16": True, "max_steps": 2, "eval_tasks": [file]}, 2)
-    assert task_files.logged_scores("out") == [pytest.approx(task_files.by_lm_eval("out", ["prose"]), rel=3e-3)]
+    settings = {**text_settings, "fsdp": True, "bf16": True, "max_steps": 2}
+    support.forked({**settings, "eval_tasks": [file], "eval_tasks_limit": 1}, 2)  # The second rank has no example.
+    expected = task_files.by_lm_eval("out", ["prose"], limit=1)
+    assert task_files.logged_scores("out") == [pytest.approx(expected, rel=3e-3)]

@@ -19,6 +19,7 @@ def in_lockstep(model: nn.Module, backend: Backend, *, idle_forward: Callable[[]
     def announce_forward(*_module_and_inputs: object) -> None:
         ranks.largest(1)
 
+    # ZeRO-3 has hooks on every module, and they must run in one order on all ranks. FSDP needs its root called.
     outermost = language_model(model) if backend.gathers_weights_in_hooks else model
     with _through_adapters_wrapper(outermost):
         with outermost.register_forward_pre_hook(announce_forward, prepend=True):
