@@ -17,17 +17,29 @@ from hf_clm.job.job import DEFAULT_ROOT, named_folder, settings_identity
 from hf_clm.job.request import Request
 from hf_clm.system import console, ranks
 
+_SCOPE = "weight_decay_scope"
+
 
 class _Stored(NamedTuple):
     record: BranchRecord
     folder: Path  # the branch's run folder, or one of its checkpoints
 
 
-def find(request: Request) -> Branch | None:
-    """None unless the run is a branch. Every rank must call this."""
+def with_branch(request: Request) -> Request:
+    """The same request, unless the run is a branch. Every rank must call this."""
     if not request.args.branch_from or not request.args.do_train:
-        return None
-    named = Path(request.args.branch_from).expanduser()
+        return request
+    branch = _find(request, Path(request.args.branch_from).expanduser())
+    settings = request.settings
+    # Its default depends on whether weight_decay is given, and the optimizer's groups must stay the trunk's.
+    trunks_scope = branch.record["identity"].get(_SCOPE)
+    if trunks_scope and _SCOPE not in settings.given:
+        settings = dataclasses.replace(settings, implied={**settings.implied, _SCOPE: trunks_scope})
+        request.args.weight_decay_scope = trunks_scope
+    return dataclasses.replace(request, settings=settings, branch=branch)
+
+
+def _find(request: Request, named: Path) -> Branch:
     files: HeldFiles | None = None  # They cannot be sent to another rank.
 
     def find_here() -> Branch:
@@ -92,7 +104,10 @@ def _stored_branch(request: Request, named: Path) -> _Stored | None:
     if folder is not None:
         folders = [folder] if catalog.models(folder) else []
     else:
-        runs = earlier_runs.in_default_folders(DEFAULT_ROOT, settings_identity(request))
+        known = settings_identity(request)
+        if _SCOPE not in request.settings.given:  # It will be the trunk's.
+            del known[_SCOPE]
+        runs = earlier_runs.in_default_folders(DEFAULT_ROOT, known)
         folders = [run.default_folder for run in runs if run.default_folder is not None]
     for candidate in folders:
         record = RunFolder(candidate).read().get("branch")

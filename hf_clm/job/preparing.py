@@ -1,6 +1,5 @@
 """From settings to a job, refusing all that can be refused without the weights."""
 
-import dataclasses
 from pathlib import Path
 
 from hf_clm.config.settings import Settings
@@ -19,8 +18,7 @@ from hf_clm.system import console, ranks
 
 def prepare_job(settings: Settings, objects: Objects | None = None) -> Job:
     """Every rank must call this."""
-    request = read_request(settings, objects or Objects())
-    request = dataclasses.replace(request, branch=branching.find(request))
+    request = branching.with_branch(read_request(settings, objects or Objects()))
     if request.branch:
         branch_checks.before_loading(request.branch, request)
     ranks.run_and_share(lambda: check_cache_folder(request.model_options.cache_dir))

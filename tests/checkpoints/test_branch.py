@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, EarlyStoppingCallback, Trainer, T
 
 import hf_clm
 from hf_clm import UserError
+from hf_clm.cli import main
 from hf_clm.config.settings import from_python
 from hf_clm.errors import RunError
 from hf_clm.job import materials
@@ -113,7 +114,7 @@ def by_hand(model, optimizer, rows, rates, *, batch, clip):
 # From a trunk at the rate 1e-3, every setting of the optimizer changes.
 OTHER_OPTIMIZER = {
     "learning_rate": 4e-3, "adam_beta1": 0.7, "adam_beta2": 0.9, "adam_epsilon": 1e-4, "weight_decay": 0.5,
-    "weight_decay_scope": "all", "max_grad_norm": 0.05, "lr_scheduler_type": "linear", "max_steps": 6,
+    "max_grad_norm": 0.05, "lr_scheduler_type": "linear", "max_steps": 6,
 }  # fmt: skip
 
 
@@ -137,6 +138,19 @@ def test_the_moments_are_the_trunks_and_all_settings_the_branchs_own(batch, sett
     killed(branch, 5)
     hf_clm.train(branch)
     assert distance("out", weights_by_hand(base, batch=batch)) < 1e-6
+
+
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize(("before", "after", "scope"), [(None, 0.1, "all"), (0.1, None, "matrices")])
+def test_the_scope_of_weight_decay_stays_the_trunks(before, after, scope, settings):
+    train_trunk(settings, weight_decay=before)
+    settings = {**support.without(settings, "output_dir"), **BRANCH, "weight_decay": after, "max_steps": 6}
+    killed(settings, 5)
+    shutil.rmtree("trunk")
+    folder = hf_clm.train(settings).args.output_dir
+    stored = read(folder, "args.json")
+    assert (stored["weight_decay_scope"], stored["weight_decay"]) == (scope, after or 0.01)
+    assert main(["inspect", folder, "--step", "6"]) == 0
 
 
 class Updates(TrainerCallback):
