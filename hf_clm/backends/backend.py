@@ -154,6 +154,9 @@ class Backend(ABC):
         """
         return None
 
+    def before_state_loads(self, optimizer: object) -> None:  # noqa: B027
+        """A checkpoint's state is about to be loaded into this optimizer, which may be wrapped."""
+
     def after_evaluation(self, model: nn.Module) -> None:  # noqa: B027
         """The model has run forward with no backward."""
 

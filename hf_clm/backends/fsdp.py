@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from transformers import TrainingArguments
 
 from hf_clm.backends.backend import Backend, ModelSize, Sharding, StateBytes
@@ -15,6 +16,7 @@ from hf_clm.config import fsdp_config
 from hf_clm.errors import UserError, raise_all
 from hf_clm.model.anatomy import has_tied_head, language_model
 from hf_clm.model.merging import untie
+from hf_clm.optim.wrappers import inner_optimizer
 from hf_clm.system import console, internals
 
 _FLOAT32_BYTES = 4
@@ -90,6 +92,12 @@ class Fsdp(Backend):
     def whole_tensor(value: Tensor, parameter: nn.Parameter | None) -> Tensor | None:
         return value.full_tensor() if hasattr(value, "full_tensor") else None
 
+    def before_state_loads(self, optimizer: object) -> None:
+        """torch finds the device for a whole state by the optimizer's tensors, and SGD without momentum has none."""
+        state_dict_type = fsdp_config.load(vars(self.args)).get("state_dict_type", "FULL_STATE_DICT")
+        if state_dict_type.upper() == "FULL_STATE_DICT":
+            _show_a_tensor_until_loaded(inner_optimizer(optimizer), self.args.device)
+
     def after_evaluation(self, model: nn.Module) -> None:
         """Without a backward, FSDP leaves the weights gathered."""
         from torch.distributed.fsdp import FSDPModule
@@ -102,3 +110,20 @@ class Fsdp(Backend):
     def wrote_optimizer_state(checkpoint: Path) -> bool:
         has_shards = any(checkpoint.glob("optimizer*")) and not (checkpoint / "optimizer.pt").exists()
         return has_shards and (checkpoint / "scheduler.pt").exists()
+
+
+def _show_a_tensor_until_loaded(optimizer: Optimizer, device: torch.device) -> None:
+    """An optimizer that has state is left as it is."""
+    placeholder = "placeholder"
+
+    def add(optimizer: Optimizer, state_dict: dict) -> None:
+        if not any(state_dict["state"].values()):
+            state_dict["state"] = {0: {placeholder: torch.zeros(1, device=device)}}
+
+    def remove(optimizer: Optimizer) -> None:
+        adding.remove()
+        for state in optimizer.state.values():
+            state.pop(placeholder, None)
+
+    adding = optimizer.register_state_dict_post_hook(add)
+    optimizer.register_load_state_dict_post_hook(remove)

@@ -72,6 +72,8 @@ def prepared(trainer: OurTrainer, checkpoint: Path | None) -> Iterator[None]:
 
 def before_state_loads(trainer: OurTrainer) -> None:
     """The trainer has made its optimizer and its scheduler, and will load any checkpoint's state into them next."""
+    if trainer.saver.resumed_from:
+        trainer.backend.before_state_loads(trainer.optimizer)
     for resuming in trainer.callback_handler.of_class(ResumingCallback):
         resuming.before_state_loads(trainer.optimizer, trainer.lr_scheduler)
 

@@ -87,6 +87,13 @@ def test_another_number_of_processes_continues(backend, before, after, settings)
     assert distance("out", ".") < 1e-5
 
 
+def test_fsdp_resumes_an_optimizer_without_state(settings):
+    output = support.forked({**settings, "fsdp": True, "optim": "sgd"}, 2, support.script(TWICE))
+    assert "resuming after step 6" in output
+    assert distance("out", "uninterrupted") == 0
+    assert not any(torch.load("out/checkpoint-12/optimizer.bin")["state"].values())
+
+
 def test_three_processes_resume_bit_for_bit(settings):
     """With more than two, the order in which DDP sums the ranks shows in the last bit."""
     settings |= {"per_device_train_batch_size": 1, "global_batch_size": 3, "max_train_samples": 18}
