@@ -3,6 +3,7 @@
 import argparse
 import json
 import random
+import shutil
 import sys
 import sysconfig
 import tempfile
@@ -20,6 +21,10 @@ from hf_clm.system.types import JsonObject
 class Setup(NamedTuple):
     settings: JsonObject  # beside SETTINGS
     processes: int = 0  # 0 runs without a launcher
+
+    @property
+    def is_branch(self) -> bool:
+        return "branch_from" in self.settings
 
 
 class Phase(NamedTuple):
@@ -52,6 +57,8 @@ _BEST = {"load_best_model_at_end": True, "eval_steps": 2, "eval_strategy": "step
 _ROLLBACK = {"spike_guard": "rollback", "spike_factor": 1.1, "max_rollbacks": 30, "learning_rate": 0.01}
 _EARLY_BEST = {"greater_is_better": True}  # The highest loss counts as the best.
 _ZERO_3 = {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}
+_TRUNK = {"branch_from": None, "lr_scheduler_type": "constant", "max_steps": 8, "output_dir": "../trunk"}
+_BRANCH = {"branch_from": "trunk/checkpoint-8", "lr_scheduler_type": "linear", "global_batch_size": 12, "max_steps": 24}
 SETUPS = {
     "one process": Setup({}),
     "two processes": Setup({}, processes=2),
@@ -61,9 +68,13 @@ SETUPS = {
     "best model": Setup({**_BEST, "save_total_limit": 1}),
     "rollback": Setup({**_ROLLBACK, "save_total_limit": 1}),
     "all together": Setup({**_LORA, **_BEST, **_ROLLBACK, **_EARLY_BEST, "save_total_limit": 3}, processes=2),
+    "branch": Setup(_BRANCH),
+    "branch under ZeRO-3": Setup({**_BRANCH, "deepspeed": _ZERO_3}, processes=2),
 }
 PHASES = {
     "preparing": Phase("cache/hf-clm/tokens-*/*/_*-*", longest_wait=0.5, comes_once=True),
+    "copying": Phase("out/_partial-checkpoint-8", longest_wait=0.005, comes_once=True),  # the trunk's checkpoint
+    "after the copy": Phase("out/checkpoint-8", longest_wait=0.05, comes_once=True),
     "training": Phase("out/checkpoint-*", longest_wait=0.3),
     "saving": Phase("out/_partial-checkpoint-*", longest_wait=0.03),
     "pruning": Phase("out/checkpoint-*", longest_wait=0.005),  # It follows a new checkpoint at once.
@@ -75,12 +86,14 @@ USERS_FILES = ("notes.txt", "model.safetensors.bak", "profile/mine.txt", "checkp
 _MOST_KILLS_OF_A_RUN = 6
 _CHANCE_OF_A_KILL_WHILE_PREPARING = 0.7
 _CHANCE_OF_A_KILL_AT_EACH_OCCASION = 0.6
+_CHANCE_THAT_THE_TRUNK_GOES = 0.5  # after each kill of a branch that has a checkpoint of its own
 
 
 @dataclass
 class Outcome:
     kills: list[str] = field(default_factory=list)  # the phase of each
     runs: int = 0
+    trunks_removed: int = 0
     problems: list[str] = field(default_factory=list)
 
 
@@ -89,6 +102,9 @@ def run_setup(root: Path, name: str, kills: int, seed: int) -> Outcome:
     draw = random.Random(f"{seed} {name}")
     _write_inputs(root)
     uninterrupted = root / f"{name}, whole"
+    if setup.is_branch:
+        _train_trunk(root, setup)
+        shutil.copytree(root / "trunk", uninterrupted / "trunk")
     _run_to_the_end(uninterrupted, setup)
     outcome = Outcome(problems=_not_exercised(uninterrupted / "out", setup))
 
@@ -97,6 +113,8 @@ def run_setup(root: Path, name: str, kills: int, seed: int) -> Outcome:
         folder = root / f"{name}, {outcome.runs}"
         run = folder / "out"
         _write_users_files(run)
+        if setup.is_branch:
+            shutil.copytree(root / "trunk", folder / "trunk")
         had_a_checkpoint = False
         for phase in _draw_phases(setup, min(_MOST_KILLS_OF_A_RUN, kills - len(outcome.kills)), draw):
             if not _run_and_kill(folder, setup, phase=PHASES[phase], draw=draw):
@@ -107,20 +125,28 @@ def run_setup(root: Path, name: str, kills: int, seed: int) -> Outcome:
             if had_a_checkpoint and not has_a_checkpoint:
                 outcome.problems.append(f"{folder}: no checkpoint is left after a kill while {phase}")
             had_a_checkpoint = has_a_checkpoint
+            if (folder / "trunk").exists() and has_a_checkpoint and draw.random() < _CHANCE_THAT_THE_TRUNK_GOES:
+                outcome.problems += _changed_trunk(folder / "trunk", root / "trunk")
+                shutil.rmtree(folder / "trunk")
+                outcome.trunks_removed += 1
         _run_to_the_end(folder, setup)
         outcome.problems += _unloadable_models(run)
         outcome.problems += _differences(run, uninterrupted / "out")
         outcome.problems += _harmed_users_files(run)
+        if (folder / "trunk").exists():
+            outcome.problems += _changed_trunk(folder / "trunk", root / "trunk")
     return outcome
 
 
 def _draw_phases(setup: Setup, kills: int, draw: random.Random) -> list[str]:
-    """The phases in which one run is killed, in order. Only the first can be preparing, and the last finishing."""
+    """The phases in which one run is killed, in order. Those that come once are at the beginning or the end."""
     recurring = ["training", "saving", "saving", "pruning", "exporting"]
     if "spike_guard" in setup.settings:
         recurring += ["rolling back", "rolling back"]
     phases = draw.choices(recurring, k=kills)
-    if draw.random() < _CHANCE_OF_A_KILL_WHILE_PREPARING and kills > 1:
+    if setup.is_branch:
+        phases[:2] = ["copying", "after the copy"][:kills]
+    elif draw.random() < _CHANCE_OF_A_KILL_WHILE_PREPARING and kills > 1:
         phases[0] = "preparing"
     phases[-1] = draw.choice(["finishing", phases[-1]])
     return phases
@@ -141,6 +167,12 @@ def _write_inputs(root: Path) -> None:
     texts = [file.read_text("utf-8") for file in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))]
     from_bpe(train_bpe(texts[:5], 512)).save_pretrained(root / "tokenizer")
     (root / "corpus.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+
+
+def _train_trunk(root: Path, branch: Setup) -> None:
+    """Into root/trunk, on the branch's backend and with another batch."""
+    settings = {**branch.settings, **_TRUNK, "global_batch_size": SETTINGS["global_batch_size"]}
+    _run_to_the_end(root / "making the trunk", Setup(settings, processes=branch.processes))
 
 
 def _write_users_files(run: Path) -> None:
@@ -218,6 +250,14 @@ def _harmed_users_files(run: Path) -> list[str]:
     return [f"{run / name} was the user's, and has been changed" for name in harmed]
 
 
+def _changed_trunk(trunk: Path, original: Path) -> list[str]:
+    return [] if _contents(trunk) == _contents(original) else [f"{trunk} has been changed by its branch"]
+
+
+def _contents(folder: Path) -> dict[Path, bytes]:
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def _unloadable_models(run: Path) -> list[str]:
     from transformers import AutoModelForCausalLM
 
@@ -255,6 +295,8 @@ def _metrics_without_timings(run: Path) -> list[JsonObject]:
 
 def _in_words(name: str, outcome: Outcome) -> str:
     phases = ", ".join(f"{count} {phase}" for phase, count in Counter(outcome.kills).items())
+    if outcome.trunks_removed:
+        phases += f"; {outcome.trunks_removed} lost their trunk on the way"
     if outcome.problems:
         verdict = "\n  ".join(["FAILED", *outcome.problems])
     else:
