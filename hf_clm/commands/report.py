@@ -19,11 +19,13 @@ def command(argv: Sequence[str]) -> int:
     parser.add_argument(
         "-o", "--output", type=Path, metavar="FILE", help="default: report.html in the folder, or here for several"
     )
-    flags = parser.parse_args(argv)
+    flags = parser.parse_intermixed_args(argv)
     from hf_clm.report.page import render_report  # It is slow to import, so --help comes first.
 
     default_folder = flags.folders[0] if len(flags.folders) == 1 else Path()
     output = flags.output or default_folder / _REPORT
+    if os.path.isdir(output):
+        raise UserError(f"{output} is a folder. Give --output a file, such as {output / _REPORT}.")
     page = render_report(flags.folders, metric=flags.metric)
     try:
         _write(output, page)

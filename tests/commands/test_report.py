@@ -39,6 +39,13 @@ def test_the_report_of_a_long_run_is_small():
     assert Path("long/report.html").stat().st_size < 200_000
 
 
+def test_flags_may_stand_between_folders_and_the_output_is_no_folder(capsys):
+    write_run("runs/a", logs_of([2.0]))
+    write_run("runs/b", logs_of([1.0]))
+    assert main(["report", "runs/a", "--output", "runs", "runs/b"]) == 2
+    assert "runs is a folder. Give --output a file, such as runs/report.html." in capsys.readouterr().err
+
+
 def test_a_folders_report_is_written_there_and_replaces_only_a_report():
     write_run("runs/a", logs_of([2.0]), given={"seed": 1}, identity={"block_size": 8})
     write_run("runs/deep/b", logs_of([1.0]), given={"seed": 2})
