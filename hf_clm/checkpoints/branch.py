@@ -13,7 +13,7 @@ from hf_clm.errors import UserError
 from hf_clm.system.types import Json, JsonObject
 
 # The keys of an identity that decide what the weights and the optimizer's state mean, or how they are stored.
-_FIXED_KEYS = (
+FIXED_KEYS = (
     "tokenizer",
     "optim",
     "optim_args",
@@ -38,6 +38,7 @@ _FIXED_KEYS = (
     "add_tokens",
     "freeze",
 )
+_OWN_RATE = "embedding_learning_rate"
 _SETTING_OF_POSITIONS = ("max_position_embeddings", "rope_parameters")
 
 
@@ -83,15 +84,14 @@ class Branch:
         changed = self.changes(own)
         if None in (trunks.get("tokenizer"), own.get("tokenizer")):  # Rows of input_ids need none.
             changed.pop("tokenizer", None)
-        refused = [words for key, words in changed.items() if key in _FIXED_KEYS]
+        refused = [words for key, words in changed.items() if key in FIXED_KEYS]
         if identity.BASE_MODEL in changed and self.record["has_adapters"]:  # Other checkpoints hold all the weights.
             refused.append(changed[identity.BASE_MODEL])
         # It gives the optimizer more groups of parameters. Its value may change.
-        if "embedding_learning_rate" in changed and not all("embedding_learning_rate" in one for one in (trunks, own)):
-            refused.append(changed["embedding_learning_rate"])
-        for key in ("deepspeed optimizer", identity.EXTENSIONS):
-            if key in changed and _optimizer_class(trunks) != _optimizer_class(own):
-                refused.append(changed[key])
+        if _OWN_RATE in changed and (_OWN_RATE in trunks) != (_OWN_RATE in own):
+            refused.append(changed[_OWN_RATE])
+        if _optimizer_class(trunks) != _optimizer_class(own):
+            refused += [changed[key] for key in ("deepspeed optimizer", identity.EXTENSIONS) if key in changed]
         if identity.MODEL_CONFIG in changed:
             refused += config_changes(trunks[identity.MODEL_CONFIG], own[identity.MODEL_CONFIG])
         if refused:

@@ -6,8 +6,9 @@ from typing import NoReturn
 
 from hf_clm.backends.backend import Backend
 from hf_clm.checkpoints import catalog, stock
+from hf_clm.checkpoints.branch import FIXED_KEYS
 from hf_clm.checkpoints.catalog import Checkpoint
-from hf_clm.checkpoints.identity import GLOBAL_BATCH, LEARNING_RATE, STEPS, differences
+from hf_clm.checkpoints.identity import BASE_MODEL, BRANCH, GLOBAL_BATCH, LEARNING_RATE, STEPS, differences
 from hf_clm.checkpoints.run_folder import RunFolder
 from hf_clm.errors import UserError
 from hf_clm.system.types import JsonObject
@@ -80,10 +81,15 @@ def changed_settings(
             f" To go on, pass `--global_batch_size {trained_with[GLOBAL_BATCH]}`, with a per_device_train_batch_size "
             "that divides each process's share of it."
         )
+    # A branch would refuse these changes too. And a command that names another trunk has only the wrong folder.
+    if changed.keys().isdisjoint({*FIXED_KEYS, BASE_MODEL, BRANCH}):
+        hint += (
+            " To go on with another schedule, batch or data as a new run, pass "
+            f"`--branch_from {checkpoint.path}` with another output_dir or run_name."
+        )
     return UserError(
-        f"{where} holds a different run: {'; '.join(changed.values())}.{hint} To go on with another schedule, batch or "
-        f"data as a new run, pass `--branch_from {checkpoint.path}` with another output_dir. Otherwise restore the "
-        "settings, or choose another output_dir or run_name (model_name_or_path can start from this run's weights)"
+        f"{where} holds a different run: {'; '.join(changed.values())}.{hint} Otherwise restore the settings, or "
+        "choose another output_dir or run_name (model_name_or_path can start from this run's weights)"
         f"{or_start_over(folder)}."
     )
 

@@ -31,6 +31,8 @@ class BranchRecord(TypedDict):
     step: int
     digest: str  # Of the step and the weights.
     identity: JsonObject  # The trunk's. It is empty if no job of ours wrote the checkpoint.
+    backend: str | None  # The one that wrote the optimizer's state, if the checkpoint says so.
+    processes: int | None
     config: JsonObject  # The model's, as saved. Adapters are saved without one.
     has_adapters: bool
     tokens: int  # Those trained on up to the step.

@@ -46,6 +46,8 @@ def describe(named: Path) -> BranchRecord:
         step=state.global_step,
         digest=_digest_of_weights(checkpoint),
         identity=checkpoint.identity,
+        backend=checkpoint.manifest.get("backend"),
+        processes=checkpoint.manifest.get("processes"),
         config=config,
         has_adapters=(path / "adapter_config.json").exists(),
         tokens=tokens_seen(state),
@@ -71,14 +73,14 @@ def _digest_of_weights(checkpoint: Checkpoint) -> str:
     return disk.digest_of([checkpoint.step, digests])
 
 
-def refuse_unusable(path: Path, *, backend: Backend, processes: int, identity: JsonObject) -> None:
+def refuse_unusable(record: BranchRecord, *, backend: Backend, processes: int, identity: JsonObject) -> None:
     """Raise if a branch with this backend and these settings cannot start from it. This reads all of it."""
-    checkpoint = Checkpoint.at(path)
+    path = Path(record["checkpoint"])  # The trunk may have pruned it since the record was made.
     if stock.is_stock(path):
         stock.check(path, backend, identity, key=KEY)
         return
-    written_by = checkpoint.manifest.get("backend", backend.name)
-    then = checkpoint.manifest.get("processes", processes)
+    written_by = record["backend"] or backend.name
+    then = record["processes"] or processes
     if not backend.can_read_state(written_by, then=then, now=processes):
         raise UserError(
             f"{KEY}: {path} holds {written_by}'s optimizer state for {then} processes, which {backend.name} on "

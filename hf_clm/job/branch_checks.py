@@ -57,7 +57,7 @@ def _check_settings(branch: Branch, request: Request) -> None:
     if request.args.push_to_hub and request.args.hub_model_id:
         _refuse_trunks_repository(request.args.hub_model_id, branch.trunk)
     own = settings_identity(request)
-    trunk.refuse_unusable(branch.checkpoint, backend=request.backend, processes=request.recipe.processes, identity=own)
+    trunk.refuse_unusable(branch.record, backend=request.backend, processes=request.recipe.processes, identity=own)
     branch.refuse_changes(own)
 
 
@@ -65,11 +65,15 @@ def _refuse_folder_in_trunk(folder: Path, checkpoint: Path) -> None:
     """A checkpoint that was copied to some folder does not make a run of that, so other runs may lie below it."""
     folder = folder.resolve()
     run = checkpoint.parent
-    is_a_run = (run / RECORD).exists() or (run / "run.json").exists()
-    if folder == run or folder.is_relative_to(run if is_a_run else checkpoint):
-        relation = "is" if folder == run else "lies in"
+    if folder == run:
         raise UserError(
-            f"a branch never changes its trunk, and this one would write to {folder}, which {relation} the trunk's "
+            f"a branch never changes its trunk, and this one would write to {folder}, which is the trunk's folder. "
+            "Give it a run_name or an output_dir of its own."
+        )
+    is_a_run = (run / RECORD).exists() or (run / "run.json").exists()
+    if folder.is_relative_to(run if is_a_run else checkpoint):
+        raise UserError(
+            f"a branch never changes its trunk, and this one would write to {folder}, which lies in the trunk's "
             f"folder. Give an output_dir outside of it, such as {run}-branch."
         )
 

@@ -27,8 +27,10 @@ class _Stored(NamedTuple):
 
 def with_branch(request: Request) -> Request:
     """The same request, unless the run is a branch. Every rank must call this."""
-    if not request.args.branch_from or not request.args.do_train:
+    if request.args.branch_from is None or not request.args.do_train:
         return request
+    if not request.args.branch_from:  # A shell variable may be unset, and the run would begin at step 0.
+        raise UserError("branch_from is empty. Give a checkpoint-N folder, or remove it.")
     branch = _find(request, Path(request.args.branch_from).expanduser())
     settings = request.settings
     # Its default depends on whether weight_decay is given, and the optimizer's groups must stay the trunk's.
@@ -69,6 +71,10 @@ def _held(named: Path) -> tuple[BranchRecord, HeldFiles]:
         files = HeldFiles(named)
     except FileNotFoundError:
         raise trunk.no_checkpoint(named) from None
+    except UserError:
+        if not named.exists():  # It only looked damaged, because it was pruned while it was read.
+            raise trunk.no_checkpoint(named) from None
+        raise
     except OSError as error:
         raise UserError(f"branch_from: cannot read {error.filename or named}: {error.strerror}.") from error
     if not named.is_dir():  # Pruning renames a checkpoint before it removes any file, so otherwise all are held.

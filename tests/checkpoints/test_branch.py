@@ -11,10 +11,11 @@ from transformers import AutoModelForCausalLM, EarlyStoppingCallback, Trainer, T
 
 import hf_clm
 from hf_clm import UserError
+from hf_clm.checkpoints.catalog import Checkpoint
 from hf_clm.cli import main
 from hf_clm.config.settings import from_python
 from hf_clm.errors import RunError
-from hf_clm.job import materials
+from hf_clm.job import branch_checks, materials
 from hf_clm.job.preparing import prepare_job
 from hf_clm.system import ownership
 from tests import support
@@ -436,8 +437,9 @@ def branch(shared_trunk):
         ({"branch_from": "trunk/epoch-1"}, "epoch-1 is not a checkpoint"),
         ({"branch_from": "trunk/checkpoint-5"}, "does not exist.*checkpoint-4, checkpoint-6"),
         ({"branch_from": "nowhere/checkpoint-5"}, "does not exist"),
+        ({"branch_from": ""}, "branch_from is empty"),
         ({"branch_from": "trunk/run.json"}, "is not a checkpoint"),
-        ({"output_dir": "trunk"}, "write to .*trunk, which is the trunk's folder"),
+        ({"output_dir": "trunk"}, "write to .*trunk, which is the trunk's folder. Give it a run_name"),
         ({"output_dir": "trunk", "resume_from_checkpoint": False, "overwrite_output_dir": True}, "is the trunk's"),
         ({"output_dir": "trunk", "run_name": "cooldown"}, "cooldown, which lies in the trunk's folder"),
         ({"output_dir": "trunk/checkpoint-4"}, "lies in the trunk's folder"),
@@ -538,6 +540,41 @@ def test_the_error_for_changed_settings_points_here(branch):
     changed = {**support.without(branch, "branch_from"), "max_steps": 10}
     with pytest.raises(UserError, match="`--branch_from trunk/checkpoint-8` with another output_dir"):
         hf_clm.train(changed, output_dir="trunk")
+
+
+@pytest.mark.parametrize("given", [{"optim": "sgd"}, {"branch_from": "other/checkpoint-4"}], ids=str)
+def test_the_error_advises_no_branch_where_that_would_not_help(given, branch):
+    shutil.copytree("trunk", "other")
+    changed = {**support.without(branch, "branch_from"), "max_steps": 10, **given}
+    with pytest.raises(UserError, match="holds a different run") as refusal:
+        hf_clm.train(changed, output_dir="trunk")
+    assert "--branch_from" not in str(refusal.value)
+
+
+def test_a_checkpoint_that_is_pruned_while_it_is_read_is_not_called_damaged(branch, monkeypatch):
+    at = Checkpoint.at
+
+    def prune_first(path):
+        shutil.rmtree("trunk/checkpoint-4", ignore_errors=True)
+        return at(path)
+
+    monkeypatch.setattr(Checkpoint, "at", prune_first)
+    with pytest.raises(UserError, match=r"checkpoint-4 does not exist.*checkpoint-6, checkpoint-8"):
+        hf_clm.train(branch)
+
+
+def test_another_backends_state_is_refused_also_once_it_is_pruned(branch, monkeypatch):
+    manifest = read("trunk/checkpoint-4", "manifest.json") | {"backend": "FSDP2", "processes": 2}
+    Path("trunk/checkpoint-4/manifest.json").write_text(json.dumps(manifest))
+    before_loading = branch_checks.before_loading
+
+    def prune_first(*arguments):
+        shutil.rmtree("trunk/checkpoint-4")
+        before_loading(*arguments)
+
+    monkeypatch.setattr(branch_checks, "before_loading", prune_first)
+    with pytest.raises(UserError, match="holds FSDP2's optimizer state for 2 processes"):
+        hf_clm.train(branch)
 
 
 def test_a_trainer_alone_does_not_ignore_it(base):
