@@ -1,5 +1,6 @@
 """Filling the page's template. Jinja escapes all text from data, settings or a model."""
 
+import functools
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -28,6 +29,7 @@ def render_report(folders: Sequence[Path], *, metric: str | None = None) -> str:
     marks = [item.mark for item in drawn[: len(runs)]]
     several_runs = len(runs) > 1
     return _template().render(
+        chart=chart,
         title=_title(folders, runs),
         several_runs=several_runs,
         rows=list(zip(study.entries, marks, strict=True)),
@@ -57,6 +59,7 @@ def _title(folders: Sequence[Path], runs: list[Run]) -> str:
     return plural(len(runs), "run")
 
 
+@functools.cache  # Compiling it takes longer than filling it for one run.
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("hf_clm", "report"),
@@ -70,7 +73,7 @@ def _template() -> jinja2.Template:
     environment.filters["cell"] = _cell
     environment.filters["aligned_cell"] = _aligned_cell
     environment.filters["breakable"] = _breakable
-    environment.globals.update(chart=chart, WIDTH=WIDTH, HEIGHT=HEIGHT)
+    environment.globals.update(WIDTH=WIDTH, HEIGHT=HEIGHT)
     return environment.get_template("page.html.jinja")
 
 
