@@ -30,20 +30,24 @@ hf_clm.train(last)
 
 @pytest.fixture
 def settings(settings):
-    return {**support.without(settings, "num_train_epochs", "validation_file"), "train_sampling_strategy": "sequential"}
+    """On two processes a step is one pass."""
+    settings |= {"per_device_train_batch_size": 4, "train_sampling_strategy": "sequential", "export_epochs": False}
+    return support.without(settings, "num_train_epochs", "validation_file")
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_the_moments_are_the_trunks_and_all_settings_the_branchs_own(backend, settings, base):
     settings |= BACKENDS[backend]
-    branch = {**settings, **OTHER_OPTIMIZER, **BRANCH, "global_batch_size": 4}
+    branch = {**settings, **OTHER_OPTIMIZER, **BRANCH, "global_batch_size": 4, "per_device_train_batch_size": 2}
     support.forked([{**settings, **TRUNK}, branch], 2, support.script(IN_TURN))
     assert distance("out", weights_by_hand(base, batch=4)) < 1e-5
 
 
 @pytest.mark.parametrize("backend", [{"deepspeed": zero(3)}, SHARDED_FSDP], ids=["zero3", "fsdp"])
 def test_a_cooldown_of_adapters_is_the_run_that_was_never_branched(backend, settings):
-    settings |= {**backend, "lora_r": 2, "lora_dropout": 0.1}
+    support.tiny_model("llama", num_hidden_layers=1).save_pretrained("one-layer")
+    settings |= {**backend, "model_name_or_path": "one-layer", "lora_r": 2, "lora_dropout": 0.1}
+    settings["lora_target_modules"] = ["q_proj", "down_proj"]
     trunk = {**settings, **TRUNK, "lr_scheduler_type": "constant_with_warmup", "warmup_steps": 2}
     settings |= cooldown(8, 4)
     support.forked([trunk, {**settings, "output_dir": "whole"}, {**settings, **BRANCH}], 2, support.script(IN_TURN))

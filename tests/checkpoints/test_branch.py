@@ -43,21 +43,41 @@ def train_trunk(settings, **more):
     return hf_clm.train(settings, **{**CONSTANT, "max_steps": 8, "save_steps": 4, "output_dir": "trunk", **more})
 
 
-@pytest.fixture
-def settings(settings):
-    """With dropout, so that the random state counts."""
-    support.tiny_model("gpt2", resid_pdrop=0.2, attn_pdrop=0.2).save_pretrained("dropout")
-    settings |= {"model_name_or_path": "dropout", "export_epochs": False, "max_steps": 9}
-    return support.without(settings, "num_train_epochs")
+def quick_settings(model, folder):
+    """A step is one pass, and nothing is evaluated."""
+    settings = support.without(support.standard_settings(model, folder), "num_train_epochs", "validation_file")
+    return settings | {"per_device_train_batch_size": 8}
+
+
+@pytest.fixture(scope="module")
+def with_dropout(tmp_path_factory):
+    """The settings of a model with dropout, so that the random state counts, and a trunk that they have trained."""
+    folder = tmp_path_factory.mktemp("dropout")
+    support.tiny_model("gpt2", num_hidden_layers=1, resid_pdrop=0.2, attn_pdrop=0.2).save_pretrained(folder / "model")
+    settings = quick_settings(str(folder / "model"), folder) | {"export_epochs": False, "max_steps": 9}
+    train_trunk(settings, output_dir=str(folder / "trunk"))
+    return folder / "trunk", settings
 
 
 @pytest.fixture
-def trunk(settings):
-    train_trunk(settings)
+def settings(with_dropout):
+    _, settings = with_dropout
+    return {**settings, "output_dir": "out"}
+
+
+@pytest.fixture
+def trunk(with_dropout):
+    trunk, _ = with_dropout
+    shutil.copytree(trunk, "trunk")
+
+
+def held_out():
+    return {"validation_file": support.write_jsonl("held.jsonl", support.id_rows(7, seed=1))}
 
 
 @pytest.mark.slow
 def test_a_cooldown_from_step_40_ends_on_the_weights_of_a_60_step_run(settings):
+    settings |= {**held_out(), "per_device_train_batch_size": 4}
     hf_clm.train(settings, **cooldown(60, 20), output_dir="whole")
     train_trunk(settings, max_steps=50, save_steps=40)
     before = contents("trunk")
@@ -79,7 +99,7 @@ def test_a_cooldown_from_step_40_ends_on_the_weights_of_a_60_step_run(settings):
         {"lora_r": 2, "lora_dropout": 0.1},
         {"optim": "muon"},
         {"streaming": True, "shuffle_buffer": 11},
-        {"embedding_learning_rate": 3e-4, "freeze": ["*.h.0.*"]},
+        {"embedding_learning_rate": 3e-4, "freeze": ["*.h.0.mlp.*"]},
         {"dataloader_drop_last": False, "recipe": "trainer"},
     ],
     ids=str,
@@ -133,7 +153,7 @@ def weights_by_hand(base, *, batch=8):
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize("batch", [8, 4])
 def test_the_moments_are_the_trunks_and_all_settings_the_branchs_own(batch, settings, base):
-    settings |= {"model_name_or_path": base, "train_sampling_strategy": "sequential"}
+    settings |= {"model_name_or_path": base, "train_sampling_strategy": "sequential", "per_device_train_batch_size": 4}
     train_trunk(settings, lr_scheduler_type="constant", warmup_steps=0)
     branch = {**settings, **OTHER_OPTIMIZER, **BRANCH, "global_batch_size": batch, "save_steps": 5}
     killed(branch, 5)
@@ -167,7 +187,7 @@ class Updates(TrainerCallback):
     ("before", "after"), [("onecycle", "cosine"), ("cosine", "onecycle"), ("onecycle", "reduce_lr_on_plateau")]
 )
 def test_the_schedule_is_read_at_the_global_step(before, after, settings, capsys):
-    settings |= {"eval_strategy": "steps", "eval_steps": 100, "embedding_learning_rate": 1e-4}
+    settings |= {**held_out(), "eval_strategy": "steps", "eval_steps": 100, "embedding_learning_rate": 1e-4}
     train_trunk(settings, lr_scheduler_type=before)
     settings |= {"lr_scheduler_type": after, "learning_rate": 0.02, "embedding_learning_rate": 0.005}
     whole, branch = Updates(), Updates()
@@ -187,7 +207,7 @@ def test_another_seed_gives_other_dropout(settings, trunk):
 
 def test_recent_norms_are_inherited_only_with_the_same_batches(settings, trunk):
     for name, batch, norms in (("same", 8, 5), ("other", 2, 1)):
-        given = {"output_dir": name, "global_batch_size": batch, "max_steps": 5}
+        given = {"output_dir": name, "global_batch_size": batch, "per_device_train_batch_size": batch, "max_steps": 5}
         state = hf_clm.train(settings, **BRANCH, **given).state
         assert len(state.stateful_callbacks["hf_clm"]["recent_norms"]) == norms
 
@@ -196,6 +216,7 @@ def test_recent_norms_are_inherited_only_with_the_same_batches(settings, trunk):
 @pytest.mark.parametrize(("length", "steps"), [({"max_tokens": 504}, 10), ({"num_train_epochs": 2}, 20)], ids=str)
 def test_tokens_and_epochs_count_from_the_trunks_step_0_with_another_batch(length, steps, settings):
     settings = support.without(settings, "max_steps")
+    settings["per_device_train_batch_size"] = 4
     settings["train_file"] = support.write_jsonl("even.jsonl", support.id_rows(48, shortest=9, longest=9))
     train_trunk(settings)
     settings |= {**BRANCH, **length, "global_batch_size": 4, "export_epochs": True}
@@ -205,7 +226,18 @@ def test_tokens_and_epochs_count_from_the_trunks_step_0_with_another_batch(lengt
     assert exports == ({"epoch-1": 8} if "max_tokens" in length else {"epoch-1": 8, "epoch-2": 20})
 
 
+def test_eval_on_start_scores_the_trunks_weights_once(settings, trunk):
+    settings |= {**held_out(), **CONSTANT, **BRANCH, "eval_on_start": True, "save_steps": 5, "max_steps": 6}
+    killed(settings, 4)
+    killed(settings, 5)
+    hf_clm.train(settings)
+    scores = [(line["optimizer_step"], line["eval/loss"]) for line in support.lines("out") if "eval/loss" in line]
+    assert [step for step, _ in scores] == [4, 6]
+    assert scores[0][1] == pytest.approx(support.mean_loss("trunk/checkpoint-4", support.id_rows(7, seed=1)), abs=1e-5)
+
+
 def test_scores_and_patience_begin_anew(settings):
+    settings |= held_out()
     settings |= {"eval_steps": 2, "eval_strategy": "steps", "load_best_model_at_end": True, "save_steps": 2}
     # The loss falls, so by this measure the first evaluation stays the best.
     settings |= {"metric_for_best_model": "loss", "greater_is_better": True, "max_steps": 20}
@@ -227,7 +259,7 @@ def test_scores_and_patience_begin_anew(settings):
     ("step", "given"), [(4, {}), (5, {"save_strategy": "no"}), (7, {"save_steps": 3, "save_total_limit": 1})], ids=str
 )
 def test_it_resumes_once_the_trunk_is_gone(step, given, settings, trunk, capsys):
-    settings |= {**cooldown(9, 5), **BRANCH, "learning_rate": 5e-3, "adam_beta2": 0.9, **given}
+    settings |= {**held_out(), **cooldown(9, 5), **BRANCH, "learning_rate": 5e-3, "adam_beta2": 0.9, **given}
     hf_clm.train(settings, output_dir="whole")
     killed(settings, step)
     shutil.rmtree("trunk")
@@ -319,7 +351,7 @@ def test_a_replaced_or_moved_checkpoint_leaves_the_branch_as_it_began(settings, 
 
 
 def test_a_rollback_and_running_out_of_memory_go_back_to_where_it_began(settings, base):
-    settings["model_name_or_path"] = base
+    settings |= {"model_name_or_path": base, "per_device_train_batch_size": 2}
     train_trunk(settings)
     settings |= {**cooldown(9, 5), **BRANCH, "learning_rate": 5e-3, "save_strategy": "no"}
     hf_clm.train(settings, output_dir="skipped", callbacks=[Poison({7})])
@@ -378,8 +410,7 @@ def test_a_stock_trainers_checkpoint(recipe, settings, base):
 
 
 def test_a_model_object_that_the_trunk_has_trained(settings, capsys):
-    settings = support.without(settings, "model_name_or_path")
-    model = AutoModelForCausalLM.from_pretrained("dropout")
+    model = AutoModelForCausalLM.from_pretrained(settings.pop("model_name_or_path"))
     train_trunk(settings, model=model)
     hf_clm.train(settings, **CONSTANT, **BRANCH, max_steps=8, model=model)
     assert distance("out", "trunk") == 0
@@ -417,7 +448,7 @@ def test_rotary_positions_may_change_for_a_longer_block(text_settings):
 @pytest.fixture(scope="module")
 def shared_trunk(tmp_path_factory, base):
     folder = tmp_path_factory.mktemp("shared")
-    settings = support.without(support.standard_settings(base, folder), "num_train_epochs")
+    settings = quick_settings(base, folder)
     train_trunk(settings, output_dir=str(folder / "trunk"))
     return folder / "trunk", settings
 
@@ -598,7 +629,7 @@ def test_check_shows_the_plan_and_writes_nothing(branch, capsys):
     assert "warmup_stable_decay, 0.002 at step 5, down to 0.001 at step 10" in output
     assert "jumps from 0.001 at step 4 to 0.002 at step 5" in output
     assert contents("trunk") == before and not Path("out").exists()
-    assert command("check", {**branch, "fsdp": True}, "--world_size", "2") == 2
+    assert command("check", {**branch, "fsdp": True, "global_batch_size": 16}, "--world_size", "2") == 2
     assert "which FSDP2 on 2 cannot read" in capsys.readouterr().err
     assert command("prepare", {**branch, "fsdp": True}) == 0
 
@@ -628,7 +659,7 @@ def test_an_error_is_recorded_until_the_next_start(branch):
 @pytest.mark.slow
 @pytest.mark.parametrize("streaming", [False, True])
 def test_check_measures_the_branchs_own_steps(streaming, branch, capsys):
-    given = {**branch, "global_batch_size": 4, "streaming": streaming, "max_steps": 7}
+    given = {**branch, "global_batch_size": 4, "per_device_train_batch_size": 4, "streaming": streaming, "max_steps": 7}
     assert command("check", given, "--measure", "--json") == 0
     assert json.loads(capsys.readouterr().out)["run_steps"] == 3
 
