@@ -25,11 +25,12 @@ from hf_clm.callbacks import around_training
 from hf_clm.callbacks.handler import Callbacks
 from hf_clm.callbacks.spike_guard import SpikeGuardCallback
 from hf_clm.callbacks.standard import standard_callbacks
-from hf_clm.checkpoints import hub, stock, without_job
+from hf_clm.checkpoints import best, hub, stock, without_job
 from hf_clm.checkpoints.exports import Exporter, tokenizer_of
 from hf_clm.checkpoints.facts import RunFacts
 from hf_clm.checkpoints.run_folder import RunFolder
 from hf_clm.checkpoints.saver import Saver
+from hf_clm.checkpoints.state import steps_of_trunk
 from hf_clm.config.extensions import Extensions
 from hf_clm.config.recipe import Recipe, announce_our_defaults
 from hf_clm.config.training import ClmTrainingArguments
@@ -39,13 +40,12 @@ from hf_clm.data.collator import ClmCollator, Collate
 from hf_clm.data.sampling.loader import StepLoader
 from hf_clm.data.sampling.workload import EvaluationRows, Rows, describe_workload
 from hf_clm.errors import UserError
-from hf_clm.evaluation import best_metric, for_trainer
+from hf_clm.evaluation import for_trainer
 from hf_clm.evaluation.evaluator import Evaluator
 from hf_clm.evaluation.step_loss import TUNED, Count, StepLoss
-from hf_clm.evaluation.tasks import fitting
-from hf_clm.evaluation.tasks.scorer import TaskScorer
-from hf_clm.evaluation.tasks.tasks import Tasks, load_tasks
-from hf_clm.model.anatomy import language_model, vocabulary_size
+from hf_clm.evaluation.tasks.setting_up import set_up_tasks
+from hf_clm.evaluation.tasks.tasks import Tasks
+from hf_clm.model.anatomy import language_model
 from hf_clm.model.model_init import first_model
 from hf_clm.model.origin import ModelOrigin, remember_origin
 from hf_clm.optim import embedding_rate, muon, stand_in
@@ -86,11 +86,10 @@ class ClmTrainer(Trainer):
         self.recipe = Recipe.of(self.args)
         if args is not None and args is not self.args:
             announce_our_defaults(self.args, self.recipe)
-        self.tasks = tasks or load_tasks(self.args, self.recipe)
-        best_metric.settle(self.args, self.tasks)
         model = first_model(model, model_init, self.args, optimizers=options.get("optimizers"))
-        if self.tasks and tasks is None:  # A job has checked its own.
-            fitting.check(self.tasks, processing_class, language_model(model).config, vocabulary_size(model))
+        self.task_scorer = set_up_tasks(
+            tasks, model, self.args, self.recipe, backend=self.backend, tokenizer=processing_class
+        )
         facts = facts or RunFacts()
         self.origin = facts.origin or ModelOrigin.of(model)
         self.workload = describe_workload(train_dataset, eval_dataset, self.recipe, known=facts.workload)
@@ -110,11 +109,10 @@ class ClmTrainer(Trainer):
             workload=self.workload,
             step_loss=self.step_loss,
             saver=self.saver,
-            evaluates=(eval_dataset is not None or self.tasks is not None) and not self.recipe.evaluation_declined,
+            can_evaluate=eval_dataset is not None or self.task_scorer is not None,
         )
-        options.update(train_dataset=train_dataset, eval_dataset=eval_dataset, processing_class=processing_class)
-        if self.tasks and eval_dataset is None:
-            options["eval_dataset"] = {}  # Trainer's constructor refuses an eval_strategy without one.
+        options.update(train_dataset=train_dataset, processing_class=processing_class)
+        options["eval_dataset"] = for_trainer.dataset_for_constructor(eval_dataset, self.task_scorer)
         with self.backend.building_accelerator():
             super().__init__(model, self.args, cast(DataCollator, data_collator or ClmCollator()), **options)
         self.eval_dataset = eval_dataset  # type: ignore[assignment]
@@ -140,11 +138,6 @@ class ClmTrainer(Trainer):
         self.evaluator = Evaluator(
             self.tuning.objective, self.args, self.recipe, backend=self.backend, tokenizer=tokenizer
         )
-        self.task_scorer = None
-        if self.tasks:
-            self.task_scorer = TaskScorer(
-                self.tasks, model, self.args, self.recipe, backend=self.backend, tokenizer=tokenizer
-            )
 
     def _extensions(self) -> Extensions:
         """As they are now. A user may add one after the constructor."""
@@ -163,6 +156,8 @@ class ClmTrainer(Trainer):
         model = super().call_model_init()
         model.config.use_cache = self.args.use_cache  # type: ignore[union-attr]
         self._tune(model, self._extensions())
+        if self.task_scorer:
+            self.task_scorer.model = model
         return model
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, *more: Any, **options: Any) -> TrainOutput:
@@ -240,7 +235,7 @@ class ClmTrainer(Trainer):
     # The loss
 
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, Count]:
-        if self.control.should_training_stop:  # as this start began; Trainer would look only after a step
+        if self.saver.resumed_at and self.control.should_training_stop:  # Trainer would look only after another step.
             return [], None
         micro_batches = list(itertools.islice(epoch_iterator, num_batches))
         return micro_batches, self.step_loss.count(self, micro_batches)
@@ -267,22 +262,17 @@ class ClmTrainer(Trainer):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> dict[str, float]:
-        """Tasks are scored unless the caller asks for a particular data set."""
-        for_trainer.use_averaged_weights(self)
-        task_scorer = self.task_scorer if eval_dataset is None else None
-        scores = {}
-        if self.eval_dataset is not None or task_scorer is None:
-            scores = for_trainer.scores(
-                self,
-                self.evaluator,
-                for_trainer.chosen_dataset(self, eval_dataset, self.workload),
-                collate=self._collator(),
-                extensions=self._extensions(),
-                ignore_keys=ignore_keys,
-                prefix=metric_key_prefix,
-            )
-        if task_scorer:
-            scores |= task_scorer(metric_key_prefix)
+        scores = for_trainer.scores(
+            self,
+            eval_dataset,
+            evaluator=self.evaluator,
+            task_scorer=self.task_scorer,
+            workload=self.workload,
+            collate=self._collator(),
+            extensions=self._extensions(),
+            ignore_keys=ignore_keys,
+            prefix=metric_key_prefix,
+        )
         self.log(scores)
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, scores)
         return scores
@@ -329,6 +319,15 @@ class ClmTrainer(Trainer):
         if Extensions.has_own_sampler(self):  # Trainer's own loader has its own epochs.
             return trainers_place
         return batching.place_in_loop(self.workload, self.args, self.state.global_step) or trainers_place
+
+    def _evaluate(self, trial: None, ignore_keys_for_eval: list[str] | None, skip_scheduler: bool = False) -> dict:
+        if not skip_scheduler or self.state.global_step == steps_of_trunk(self.state):
+            return super()._evaluate(trial, ignore_keys_for_eval, skip_scheduler)
+        # A resume makes up an evaluation as eval_on_start, which Trainer keeps from the schedule and the best model.
+        scores = super()._evaluate(trial, ignore_keys_for_eval)
+        self._determine_best_metric(scores, trial)
+        best.adopt_if_best(self.state, self.saver.resumed_from)
+        return scores
 
     def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
         self.step_loss.add_up(self.state)

@@ -2,9 +2,11 @@
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from hf_clm.checkpoints import early_stop
-from hf_clm.checkpoints.state import evaluated_now, run_state
+from hf_clm.callbacks.events import Event
+from hf_clm.checkpoints import best, early_stop
+from hf_clm.checkpoints.state import evaluated_now, evaluations, run_state
 from hf_clm.config.training import ClmTrainingArguments
+from hf_clm.system import console
 
 
 class PatienceCallback(TrainerCallback):
@@ -25,7 +27,20 @@ class PatienceCallback(TrainerCallback):
     def on_evaluate(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
     ) -> None:
-        if self._is_training:
+        if not self._is_training:
+            return
+        self._stop_if_due(state, control)
+        metric = best.metric_name(args)
+        # Trainer has found the metric among what an earlier `evaluate` returned.
+        if state.best_metric is not None and not any(metric in log for log in evaluations(state)):
+            console.note(
+                f"early_stopping_patience cannot stop this run, since {metric} is never logged. "
+                "Have your `evaluate` pass it to `self.log`."
+            )
+
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object) -> None:
+        """A subclass's `evaluate` may log the metric after on_evaluate."""
+        if self._is_training and best.metric_name(args) in Event(kwargs).logs:
             self._stop_if_due(state, control)
 
     def on_epoch_end(

@@ -29,6 +29,7 @@ from hf_clm.config.recipe import Recipe
 from hf_clm.config.training import ClmTrainingArguments
 from hf_clm.data.reading.rows import CHAT_KINDS
 from hf_clm.data.sampling.workload import Workload
+from hf_clm.evaluation import best_metric
 from hf_clm.evaluation.step_loss import StepLoss
 
 
@@ -41,10 +42,12 @@ def standard_callbacks(
     workload: Workload,
     step_loss: StepLoss,
     saver: Saver,
-    evaluates: bool,
+    can_evaluate: bool,
 ) -> list[TrainerCallback]:
     """Ours, and then the user's. A user's callback of one of our classes takes the place of ours."""
     given = [callback() if isinstance(callback, type) else callback for callback in users_callbacks]
+    evaluates = can_evaluate and not recipe.evaluation_declined
+    best_metric.settle_for_early_stopping(args)
     allow_early_stopping(given, args=args, recipe=recipe, workload=workload, evaluates=evaluates)
     check_patience(args, recipe, workload, evaluates=evaluates)
 

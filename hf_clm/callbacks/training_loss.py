@@ -23,6 +23,7 @@ class TrainingLossCallback(TrainerCallback):
         self.omitted_steps = omitted_steps
         self.began_after = 0
         self.last_logged = 0
+        self._is_in_step = False
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
@@ -32,11 +33,21 @@ class TrainingLossCallback(TrainerCallback):
         loader = kwargs.get("train_dataloader")
         self.step_loss.begin(state, loader if isinstance(loader, StepLoader) else None)
 
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
+        self._is_in_step = True
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
+        self._is_in_step = False
+
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object) -> None:
         logs = Event(kwargs).logs
         corrected = {}
-        # A user's step may log a "loss" of its own, before the step is counted.
-        if "loss" in logs and state.global_step > self.last_logged:
+        # A user's step may log a "loss" of its own, perhaps on one rank alone, which must not wait for the others.
+        if "loss" in logs and not self._is_in_step and state.global_step > self.last_logged:
             self.step_loss.add_up(state)
             if self.step_loss.extensions.training_loss:
                 corrected["loss"] = self._over_steps_with_data(logs["loss"], self.last_logged, state.global_step)

@@ -36,6 +36,12 @@ def relocate(state: TrainerState, resumed_from: Path) -> None:
         state.best_model_checkpoint = str(sibling) if sibling.is_dir() else stored_path
 
 
+def adopt_if_best(state: TrainerState, resumed_from: Path | None) -> None:
+    """The step that a run resumes from has been evaluated only now. Its checkpoint may be the best model."""
+    if resumed_from is not None and state.best_global_step == state.global_step:
+        state.best_model_checkpoint = str(resumed_from)
+
+
 def verify(state: TrainerState, args: TrainingArguments, folder: RunFolder) -> None:
     """If the best model is gone or damaged, have Trainer load the best that is left. Every rank must call this."""
     if state.best_model_checkpoint is None:
@@ -51,10 +57,12 @@ def verify(state: TrainerState, args: TrainingArguments, folder: RunFolder) -> N
 
 def follow_metric(state: TrainerState, args: TrainingArguments, folder: RunFolder) -> None:
     """If the stored best score is of another metric, choose again among the checkpoints. Every rank must call this."""
-    logs = evaluations(state)
-    if not logs or state.best_metric is None or not math.isfinite(state.best_metric):
+    if state.best_metric is None or not math.isfinite(state.best_metric):
         return
-    if any(entry.get(metric_name(args)) == state.best_metric for entry in logs):
+    # No log has a score that a subclass's `evaluate` only returns, and then nothing shows a change.
+    at_best_step = [entry for entry in evaluations(state) if state.best_global_step in (None, entry["step"])]
+    logged_as = {key for entry in at_best_step for key in entry if entry[key] == state.best_metric} - {"step", "epoch"}
+    if not logged_as or metric_name(args) in logged_as:
         return
     step = _take_best_left(state, args, folder)
     so_far = "no checkpoint has that score yet" if step is None else f"of the checkpoints, step {step:,}'s is the best"

@@ -12,6 +12,7 @@ from hf_clm.data.collator import Batch, Collate
 from hf_clm.data.sampling.workload import EvaluationRows, Rows, Workload
 from hf_clm.errors import UserError
 from hf_clm.evaluation.evaluator import Evaluator
+from hf_clm.evaluation.tasks.scorer import TaskScorer
 from hf_clm.model.anatomy import language_model
 from hf_clm.model.undisturbed import undisturbed
 from hf_clm.system import internals
@@ -19,7 +20,39 @@ from hf_clm.system.attributes import replaced
 from hf_clm.system.types import Row
 
 
-def chosen_dataset(trainer: Trainer, given: EvaluationRows | str | None, workload: Workload) -> EvaluationRows:
+def dataset_for_constructor(given: EvaluationRows | None, task_scorer: TaskScorer | None) -> EvaluationRows | None:
+    """Trainer's constructor refuses an eval_strategy without evaluation data, and tasks need none."""
+    return {} if given is None and task_scorer else given
+
+
+def scores(
+    trainer: Trainer,
+    given: EvaluationRows | str | None,
+    *,
+    evaluator: Evaluator,
+    task_scorer: TaskScorer | None,
+    workload: Workload,
+    collate: Collate,
+    extensions: Extensions,
+    ignore_keys: list[str] | None,
+    prefix: str,
+) -> dict[str, float]:
+    """Tasks are scored unless the caller asks for other data than the trainer's own, or for one of its sets."""
+    if use_averaged_weights := getattr(trainer.optimizer, "eval", None):  # of a schedule-free optimizer
+        use_averaged_weights()
+    is_whole_evaluation = given is None or given is trainer.eval_dataset
+    if task_scorer and is_whole_evaluation and trainer.eval_dataset is None:
+        return task_scorer(prefix)
+    dataset = _chosen_dataset(trainer, given, workload)
+    results = _scores_on_data(
+        trainer, evaluator, dataset, collate=collate, extensions=extensions, ignore_keys=ignore_keys, prefix=prefix
+    )
+    if task_scorer and is_whole_evaluation:
+        results |= task_scorer(prefix)
+    return results
+
+
+def _chosen_dataset(trainer: Trainer, given: EvaluationRows | str | None, workload: Workload) -> EvaluationRows:
     """`given` is a data set, the name of one of the trainer's, or None for all of those."""
     dataset = cast(EvaluationRows | None, trainer.eval_dataset)
     if isinstance(given, str):
@@ -33,13 +66,7 @@ def chosen_dataset(trainer: Trainer, given: EvaluationRows | str | None, workloa
     return workload.all_rows_of(dataset)
 
 
-def use_averaged_weights(trainer: Trainer) -> None:
-    """A schedule-free optimizer trains on other weights than those to evaluate."""
-    if switch := getattr(trainer.optimizer, "eval", None):
-        switch()
-
-
-def scores(
+def _scores_on_data(
     trainer: Trainer,
     evaluator: Evaluator,
     dataset: EvaluationRows,

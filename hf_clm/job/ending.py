@@ -27,7 +27,7 @@ def pause(job: Job, records: RunRecords, trainer: ClmTrainer, cause: str) -> Non
 
 def finish(job: Job, records: RunRecords, trainer: ClmTrainer, training_results: Mapping[str, float]) -> None:
     # A callback may have ended the run before its last evaluation was due.
-    evaluates = trainer.eval_dataset is not None or trainer.tasks is not None
+    evaluates = trainer.eval_dataset is not None or trainer.task_scorer is not None
     if evaluates and not final_scores(trainer.args, trainer.state):
         with contextlib.closing(trainer), ranks.keeping_pace(job.args.ddp_timeout):
             trainer.evaluate()

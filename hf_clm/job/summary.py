@@ -36,7 +36,8 @@ def summary_rows(trainer: ClmTrainer, seconds: float) -> Iterator[tuple[str, str
     if omitted_steps:
         yield "Omitted", f"the data of {plural(len(omitted_steps), 'step')}, listed in ledger.json"
     yield from _evaluation_loss_rows(state, final_step)
-    yield from _task_rows(trainer.tasks, state, final_step)
+    if trainer.task_scorer:
+        yield from _task_rows(trainer.task_scorer.tasks, state, final_step)
     yield from _best_rows(args, state, final_step)
     if final_step == state.global_step:
         yield "Model", str(folder)
@@ -86,9 +87,9 @@ def _evaluation_loss_rows(state: TrainerState, final_step: int) -> Iterator[tupl
             yield key, _first_and_final(logs, key, higher_is_better=False)
 
 
-def _task_rows(tasks: Tasks | None, state: TrainerState, final_step: int) -> Iterator[tuple[str, str]]:
+def _task_rows(tasks: Tasks, state: TrainerState, final_step: int) -> Iterator[tuple[str, str]]:
     logs = [_under_public_names(entry) for entry in evaluations(state) if entry["step"] <= final_step]
-    if not tasks or not logs:
+    if not logs:
         return
     for score, higher_is_better in tasks.higher_is_better.items():
         if f"eval/{score}" in logs[-1]:

@@ -264,6 +264,24 @@ def test_where_the_loss_cannot_be_told_apart_only_the_tokens_are_logged(extensio
     check("out", [{key: value for key, value in log.items() if key.endswith("/tokens")} for log in logs])
 
 
+LOGS_ON_ONE_RANK = """
+class Logging(hf_clm.ClmTrainer):
+    def compute_loss(self, *arguments, **options):
+        loss = super().compute_loss(*arguments, **options)
+        if self.is_world_process_zero():
+            self.log({"loss": loss.item()})
+        return loss
+
+hf_clm.train(settings, trainer_class=Logging)
+"""
+
+
+@pytest.mark.slow
+def test_a_users_loss_may_be_logged_by_one_rank_alone(mixture):
+    support.forked(mixture | {"max_steps": 3, "ddp_timeout": 60}, 2, support.script(LOGS_ON_ONE_RANK))
+    assert sum(logged("out", f"train/{name}/tokens")[-1] for name in IDS) == logged("out", "train/tokens")[-1]
+
+
 @pytest.mark.slow
 def test_names_that_look_like_other_metrics_or_like_each_other(mixture):
     names = ["eval_set", "train_loss", "loss", "a/b", "a b", "a_b_5", "?"]

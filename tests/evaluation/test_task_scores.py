@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from transformers import AutoModelForCausalLM, AutoTokenizer, CompileConfig, TrainerCallback
 
 import hf_clm
 from hf_clm.cli import main
@@ -200,6 +200,79 @@ def test_a_trainer_on_its_own_scores_tasks(text_base):
     scores = task_scores(public_names(trainer.evaluate(), step=2))
     assert scores == pytest.approx(by_lm_eval("saved", ["prose"]), rel=1e-4)
     assert not any("/" in name for name in trainer.evaluate(rows))
+
+
+@slow
+def test_a_subclass_may_have_tasks_of_its_own_and_hand_its_data_to_evaluate(text_settings):
+    class MultiTask(hf_clm.ClmTrainer):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.tasks = ["translation", "summary"]
+
+        def evaluate(self, eval_dataset=None, **options):
+            return super().evaluate(eval_dataset or self.eval_dataset, **options)
+
+    hf_clm.train(text_settings, trainer_class=MultiTask, max_steps=1, eval_tasks=[write("prose")])
+    assert len(logged_scores("out")) == 1
+
+
+@slow
+def test_the_model_of_model_init_is_the_one_that_is_scored(text_base):
+    args = hf_clm.ClmTrainingArguments("out", use_cpu=True, max_steps=2, eval_steps=1, eval_tasks=[write("prose")])
+    trainer = hf_clm.ClmTrainer(
+        args=args,
+        model_init=lambda: AutoModelForCausalLM.from_pretrained(text_base),
+        train_dataset=[{"input_ids": row} for row in support.id_rows(16)],
+        processing_class=AutoTokenizer.from_pretrained(text_base),
+    )
+    trainer.train()
+    first, second = logged_scores("out")
+    assert first != second
+
+
+def trainer_for(file, model, tokenizer, **options):
+    args = hf_clm.ClmTrainingArguments("out", use_cpu=True, do_eval=True, eval_tasks=[file], **options)
+    return hf_clm.ClmTrainer(model, args, processing_class=tokenizer)
+
+
+@slow
+@pytest.mark.parametrize("kind", ["last_word", "prose"])
+def test_a_batch_has_fewer_texts_where_its_logits_would_be_too_many(kind, text_base, tokenizer, monkeypatch):
+    model = AutoModelForCausalLM.from_pretrained(text_base)
+    trainer = trainer_for(write(kind), model, tokenizer)
+    sizes = []
+    model.lm_head.register_forward_hook(lambda _module, _inputs, logits: sizes.append(logits.numel()))
+    scores = trainer.evaluate()
+    limit = max(sizes) // 2
+    monkeypatch.setattr("hf_clm.evaluation.tasks.responding._LOGITS_PER_BATCH", limit)
+    sizes.clear()
+    assert trainer.evaluate() == pytest.approx(scores, rel=1e-4)
+    assert max(sizes) <= limit
+
+
+@slow
+def test_flash_attention_is_not_given_float32(text_base, tokenizer, monkeypatch):
+    """It has no kernel for a CPU, so only its name is set, and for as long as the trainer is made."""
+    model = AutoModelForCausalLM.from_pretrained(text_base)
+    with monkeypatch.context() as patch:
+        patch.setattr("hf_clm.system.internals.attention_of", lambda _config: "flash_attention_2")
+        trainer = trainer_for(write("prose"), model, tokenizer, bf16=True, fast=False)
+    types = set()
+    query = model.model.layers[0].self_attn.q_proj
+    query.register_forward_hook(lambda _module, _inputs, output: types.add(output.dtype))
+    trainer.evaluate()
+    assert types == {torch.bfloat16}
+
+
+@slow
+def test_a_model_with_a_static_cache_generates_without_compiling(text_base, tokenizer, monkeypatch):
+    model = AutoModelForCausalLM.from_pretrained(text_base)
+    model.generation_config.cache_implementation = "static"
+    model.generation_config.compile_config = CompileConfig()
+    model.generation_config.compile_config._compile_all_devices = True  # as on a GPU
+    trainer = trainer_for(write("writing"), model, tokenizer)
+    monkeypatch.setattr(model, "get_compiled_call", lambda *_: pytest.fail("it compiles"))
+    assert "eval_writing/checksum_first" in trainer.evaluate()
 
 
 @slow

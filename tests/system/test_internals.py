@@ -17,6 +17,7 @@ PACKAGE = Path(hf_clm.__file__).parent
 MAY_USE_PRIVATE_PARTS = ("system/internals.py", "trainer.py")
 # Trainer's parameters for the private methods that we call, or override with `*args` and `**kwargs`.
 PINNED_PARAMETERS = {
+    "_determine_best_metric": ["metrics", "trial"],
     "_init_training_state": [
         "max_steps",
         "num_update_steps_per_epoch",

@@ -1,11 +1,13 @@
 """A model's responses to requests. lm_eval's own class for Hugging Face models tokenizes, batches and generates."""
 
+import heapq
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
+from lm_eval.models.utils import resolve_max_length
 from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedTokenizerBase
 from transformers.modeling_outputs import CausalLMOutput
@@ -13,9 +15,12 @@ from transformers.modeling_outputs import CausalLMOutput
 from hf_clm.errors import RunError, first_line
 from hf_clm.evaluation.generation import without_auxiliary_loss
 from hf_clm.evaluation.tasks.isolation import isolated
-from hf_clm.evaluation.tasks.request import Response, TaskRequest
-from hf_clm.model.anatomy import language_model
+from hf_clm.evaluation.tasks.request import GENERATION, Response, TaskRequest
+from hf_clm.model.anatomy import language_model, vocabulary_size
 from hf_clm.system.device import Device
+
+_LOGITS_PER_BATCH = 2**29  # 2 GiB in float32, or 4,096 tokens with a vocabulary of 128k
+_LONGEST_TEXTS_TOKENIZED = 64  # The text with the most bytes need not have the most tokens.
 
 
 class BorrowedModel:
@@ -37,9 +42,10 @@ class BorrowedModel:
 
     def generate(self, **options: Any) -> object:
         options |= without_auxiliary_loss(self.model)
+        options["synced_gpus"] = False  # With sharded weights, transformers would wait for the other ranks in its way.
+        options["disable_compile"] = True  # With a static cache, it would record CUDA graphs for each shape of a batch.
         with self.autocast():
-            # With sharded weights, transformers would wait for the other ranks in a way of its own.
-            return cast(GenerationMixin, self.model).generate(**options, synced_gpus=False)
+            return cast(GenerationMixin, self.model).generate(**options)
 
 
 class _Progress:
@@ -64,10 +70,11 @@ def respond(
     """lm_eval may change the tokenizer's padding."""
     responses: dict[int, Response] = {}
     with isolated(device):
-        harness = HFLM(model, tokenizer=tokenizer, backend="causal", batch_size=batch_size)
-        harness.set_cache_hook(_Progress(after_response))
         for kind in dict.fromkeys(request.kind for request in requests):
             positions = [position for position, request in enumerate(requests) if request.kind == kind]
+            size = _batch_size([requests[position] for position in positions], model, tokenizer, at_most=batch_size)
+            harness = HFLM(model, tokenizer=tokenizer, backend="causal", batch_size=size)
+            harness.set_cache_hook(_Progress(after_response))
             instances = [
                 Instance(kind, doc={}, arguments=requests[position].arguments, idx=0) for position in positions
             ]
@@ -77,3 +84,17 @@ def respond(
                 tasks = ", ".join(dict.fromkeys(requests[position].task for position in positions))
                 raise RunError(f"eval_tasks: lm_eval failed on an example of {tasks}: {first_line(error)}.") from error
     return [responses[position] for position in range(len(requests))]
+
+
+def _batch_size(
+    requests: list[TaskRequest], model: BorrowedModel, tokenizer: PreTrainedTokenizerBase, *, at_most: int
+) -> int:
+    """For requests of one kind. lm_eval holds all the logits of a batch three times over, unless it generates."""
+    if requests[0].kind == GENERATION:
+        return at_most
+    texts = ["".join(request.arguments) for request in requests]
+    candidates = heapq.nlargest(_LONGEST_TEXTS_TOKENIZED, texts, key=lambda text: len(text.encode(errors="replace")))
+    longest = max(len(ids) for ids in tokenizer(candidates, verbose=False)["input_ids"])
+    tokens = min(longest, resolve_max_length(model.config, tokenizer))
+    logits_of_one = max(1, tokens) * vocabulary_size(model.model)
+    return max(1, min(at_most, _LOGITS_PER_BATCH // logits_of_one))

@@ -15,6 +15,7 @@ from hf_clm.errors import RunError
 from hf_clm.evaluation.tasks.lockstep import in_lockstep
 from hf_clm.evaluation.tasks.request import Response, TaskRequest
 from hf_clm.evaluation.tasks.tasks import Tasks
+from hf_clm.model.anatomy import language_model
 from hf_clm.model.undisturbed import undisturbed
 from hf_clm.system import console, internals, ranks
 from hf_clm.system.device import is_out_of_memory
@@ -40,8 +41,7 @@ class TaskScorer:
         self.device = recipe.device
         self.batch_size = args.per_device_eval_batch_size
         self.hides_progress = bool(args.disable_tqdm)
-        # lm_eval computes in the type of an export's weights, whatever training computed in.
-        self.autocast_dtype = recipe.eval_dtype if args.bf16_full_eval or args.fp16_full_eval else None
+        self.autocast_dtype = _autocast_dtype(model, args, recipe)
         self.logits_dtype = next(weight.dtype for weight in model.parameters() if weight.is_floating_point())
 
     def __call__(self, prefix: str = "eval") -> dict[str, float]:
@@ -95,6 +95,14 @@ class TaskScorer:
             )
         self.backend.after_evaluation(self.model)
         return responses
+
+
+def _autocast_dtype(model: nn.Module, args: ClmTrainingArguments, recipe: Recipe) -> torch.dtype | None:
+    """lm_eval computes in the type of an export's weights, whatever training computed in."""
+    needs_half_precision = "flash" in (internals.attention_of(language_model(model).config) or "")
+    if args.bf16_full_eval or args.fp16_full_eval or needs_half_precision:
+        return recipe.eval_dtype
+    return None
 
 
 def _share_of_this_rank(requests: list[TaskRequest]) -> list[int]:
