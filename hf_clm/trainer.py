@@ -43,7 +43,7 @@ from hf_clm.errors import UserError
 from hf_clm.evaluation import for_trainer
 from hf_clm.evaluation.evaluator import Evaluator
 from hf_clm.evaluation.step_loss import TUNED, Count, StepLoss
-from hf_clm.evaluation.tasks.setting_up import set_up_tasks
+from hf_clm.evaluation.task_setup import set_up_tasks
 from hf_clm.evaluation.tasks.tasks import Tasks
 from hf_clm.model.anatomy import language_model
 from hf_clm.model.model_init import first_model

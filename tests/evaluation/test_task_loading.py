@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from huggingface_hub.errors import LocalEntryNotFoundError
 from lm_eval.tasks import TaskManager
 
 import hf_clm
@@ -144,6 +145,18 @@ def test_settings_that_do_not_go_with_the_tasks(changes, message, text_settings)
     with pytest.raises(UserError, match=message):
         hf_clm.train({**text_settings, **changes}, eval_tasks=[write("choice")])
     assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("is_offline", [True, False], ids=["offline", "the hub refuses"])
+def test_data_that_cannot_be_downloaded_is_blamed_on_the_network(is_offline, monkeypatch):
+    def refuse(*_, **__):
+        raise LocalEntryNotFoundError("cannot find the requested files")
+
+    if not is_offline:
+        monkeypatch.setattr("huggingface_hub.HfApi.hf_hub_download", refuse)
+        monkeypatch.setattr("datasets.load._raise_if_offline_mode_is_enabled", lambda: None)
+    with pytest.raises(UserError, match=r"cannot load choice.*once with the network"):
+        loaded(write("choice", dataset_path="someone/questions", dataset_kwargs={}))
 
 
 def test_a_metric_without_a_direction_needs_one_from_the_user(text_settings):

@@ -31,9 +31,12 @@ PINNED_PARAMETERS = {
 
 def train_save_and_resume(trainer_class, folder):
     rows = [{"input_ids": row, "labels": row} for row in support.id_rows(8, shortest=6, longest=6)]
+    evaluation = {"eval_strategy": "steps", "eval_steps": 2}
     for checkpoint in (None, f"{folder}/checkpoint-1"):
-        args = TrainingArguments(folder, use_cpu=True, per_device_train_batch_size=2, max_steps=2, save_steps=1)
-        trainer_class(support.tiny_model("llama"), args, train_dataset=rows).train(checkpoint)
+        args = TrainingArguments(
+            folder, use_cpu=True, per_device_train_batch_size=2, max_steps=2, save_steps=1, **evaluation
+        )
+        trainer_class(support.tiny_model("llama"), args, train_dataset=rows, eval_dataset=rows).train(checkpoint)
 
 
 def never_called(hooks):

@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
+from huggingface_hub.errors import LocalEntryNotFoundError
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks.manager import TaskDict
 
@@ -52,9 +53,14 @@ def errors_named(problem: str) -> Iterator[None]:
         # YAML's errors name the line on a later line of theirs, and a KeyError says nothing but the key.
         cause = textwrap.shorten(f"{type(error).__name__}: {error}", _LONGEST_CAUSE, placeholder=" …").rstrip(".")
         remedy = "Correct the task or its data, or remove it."
-        if isinstance(error, ConnectionError):
+        if _is_for_lack_of_network(error):
             remedy = "Run `hf-clm check` once with the network, which caches its data, or remove it."
         raise UserError(f"eval_tasks: {problem}: {cause}. {remedy}") from error
+
+
+def _is_for_lack_of_network(error: BaseException) -> bool:
+    """`datasets` raises a FileNotFoundError in place of the hub's own."""
+    return any(isinstance(each, ConnectionError | LocalEntryNotFoundError) for each in (error, error.__context__))
 
 
 def _as_path(entry: str) -> Path | None:
