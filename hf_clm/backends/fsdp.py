@@ -122,8 +122,8 @@ def _show_a_tensor_until_loaded(optimizer: Optimizer, device: torch.device) -> N
 
     def remove(optimizer: Optimizer) -> None:
         adding.remove()
-        for state in optimizer.state.values():
-            state.pop(placeholder, None)
+        if any(placeholder in state for state in optimizer.state.values()):
+            optimizer.state.clear()  # Even an empty entry would be saved, and torch would then miss the others.
 
     adding = optimizer.register_state_dict_post_hook(add)
     optimizer.register_load_state_dict_post_hook(remove)

@@ -91,7 +91,7 @@ def test_fsdp_resumes_an_optimizer_without_state(settings):
     output = support.forked({**settings, "fsdp": True, "optim": "sgd"}, 2, support.script(TWICE))
     assert "resuming after step 6" in output
     assert distance("out", "uninterrupted") == 0
-    assert not any(torch.load("out/checkpoint-12/optimizer.bin")["state"].values())
+    assert torch.load("out/checkpoint-12/optimizer.bin")["state"] == {}  # or a second resume would fail
 
 
 def test_three_processes_resume_bit_for_bit(settings):
