@@ -1,6 +1,7 @@
 """Keeping the files of a checkpoint readable while the run that owns it may prune it."""
 
 import os
+import resource
 import shutil
 import weakref
 from pathlib import Path
@@ -14,9 +15,10 @@ class HeldFiles:
     def __init__(self, folder: Path) -> None:
         self._descriptors: dict[str, int] = {}
         self.release = weakref.finalize(self, _close_all, self._descriptors)
-        for path in sorted(folder.rglob("*")):
-            if path.is_file():
-                self._descriptors[path.relative_to(folder).as_posix()] = os.open(path, os.O_RDONLY)
+        paths = [path for path in sorted(folder.rglob("*")) if path.is_file()]
+        _allow_open_files(len(paths))
+        for path in paths:
+            self._descriptors[path.relative_to(folder).as_posix()] = os.open(path, os.O_RDONLY)
 
     @property
     def names(self) -> list[str]:
@@ -28,6 +30,16 @@ class HeldFiles:
         with open(self._descriptors[name], "rb", closefd=False) as source, open(destination, "wb") as copy:
             source.seek(0)
             shutil.copyfileobj(source, copy, _COPIED_AT_ONCE)
+
+
+def _allow_open_files(count: int) -> None:
+    """ZeRO-3 writes three files for each rank, and a process may usually have 1,024 open until it asks for more."""
+    limit, highest_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if limit != resource.RLIM_INFINITY and count > limit // 2:
+        wanted = limit + count
+        if highest_limit != resource.RLIM_INFINITY:
+            wanted = min(wanted, highest_limit)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, highest_limit))
 
 
 def _close_all(descriptors: dict[str, int]) -> None:

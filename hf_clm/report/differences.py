@@ -7,7 +7,7 @@ from hf_clm.report.records import Run
 from hf_clm.system.types import Json, JsonObject
 
 # These say where a run is or how it was started, and not what it does.
-_NOT_COMPARED = ("output_dir", "run_name", "logging_dir", "overwrite_output_dir", "max_minutes")
+_NOT_COMPARED = ("output_dir", "run_name", "overwrite_output_dir", "max_minutes")
 # The starts of the keys that say what a run logs, scores and saves, and when.
 _BOOKKEEPING = (
     *("logging_", "log_", "report_to", "project", "disable_tqdm", "profile_steps", "sample_", "cache_dir"),

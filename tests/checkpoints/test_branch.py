@@ -1,6 +1,7 @@
 """A new run from another's checkpoint: what it takes over, and what is its own."""
 
 import json
+import resource
 import shutil
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from transformers import AutoModelForCausalLM, EarlyStoppingCallback, Trainer, T
 import hf_clm
 from hf_clm import UserError
 from hf_clm.checkpoints.catalog import Checkpoint
+from hf_clm.checkpoints.held_files import HeldFiles
 from hf_clm.cli import main
 from hf_clm.config.settings import from_python
 from hf_clm.errors import RunError
@@ -321,6 +323,22 @@ def test_the_trunk_may_prune_the_checkpoint_while_the_branch_prepares(moment, se
     monkeypatch.setattr(subject, name, prune_first)
     hf_clm.train(settings, **CONSTANT, **BRANCH, max_steps=8)
     assert distance("out", "trunk") == 0
+
+
+def test_a_checkpoint_may_have_more_files_than_a_process_may_open_at_first():
+    Path("shards").mkdir()
+    for rank in range(1500):
+        Path(f"shards/{rank}.pt").write_text(str(rank))
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
+    try:
+        files = HeldFiles(Path("shards"))
+        shutil.rmtree("shards")
+        files.copy("999.pt", Path("copy.pt"))
+        files.release()
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert Path("copy.pt").read_text() == "999"
 
 
 @pytest.mark.slow
