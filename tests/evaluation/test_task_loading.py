@@ -111,6 +111,9 @@ BAD_TASKS = {
     "cannot load choice.*no_module": lambda: [write("choice", more="process_docs: !function no_module.f\n")],
     "cannot score writing.*ZeroDivisionError": failing_in_its_metric,
     "cannot score choice.*larger than population": lambda: [write("choice", num_fewshot=20)],
+    r"choice \(tasks/choice.yaml\) names no data": lambda: [write("choice", dataset_path=None)],
+    "in 7 of 7 examples of choice, the answer is neither": lambda: [write("choice", doc_to_target="{{start}}?")],
+    "choice .* has no doc_to_text": lambda: [write("choice", doc_to_text=None)],
     "writing is marked as unsafe": lambda: [write("writing", unsafe_code=True)],
     "holds 'nowhere', which is neither": lambda: [write("choice"), write_group(["choice", "nowhere"])],
     "the group both .* holds itself": lambda: [write("choice"), write_group(["choice", "both"])],
@@ -157,6 +160,26 @@ def test_data_that_cannot_be_downloaded_is_blamed_on_the_network(is_offline, mon
         monkeypatch.setattr("datasets.load._raise_if_offline_mode_is_enabled", lambda: None)
     with pytest.raises(UserError, match=r"cannot load choice.*once with the network"):
         loaded(write("choice", dataset_path="someone/questions", dataset_kwargs={}))
+
+
+@pytest.mark.parametrize("answer", [3, -1])
+def test_some_answers_that_are_no_choice_get_a_warning(answer, capsys):
+    rows = examples(3, seed=2)
+    rows[1]["answer"] = answer
+    loaded(write("choice", rows=rows, metric_list=[{"metric": "acc"}]))
+    errors = capsys.readouterr().err
+    assert "in 1 of 3 examples of choice, the answer is neither" in errors
+    assert f"Example 2 has {answer}." in errors
+
+
+def test_a_mistyped_column_gets_a_warning(capsys):
+    loaded(write("last_word", doc_to_text="strat"))
+    assert "its doc_to_text is that very word in every example. Did you mean 'start'?" in capsys.readouterr().err
+
+
+def test_a_task_may_get_its_data_from_a_file_that_it_includes():
+    write("choice")
+    assert loaded(text_file("tasks/again.yaml", "include: choice.yaml\ntask: again")).examples == {"again": 7}
 
 
 def test_a_metric_without_a_direction_needs_one_from_the_user(text_settings):

@@ -1,4 +1,4 @@
 """Task scores, by lm-evaluation-harness, which is optional.
 
-`finding`, `grading`, `isolation` and `responding` import it, so they are imported only where a run has tasks.
+`finding`, `grading`, `isolation`, `responding` and `slips` import it, so only a run with tasks imports them.
 """

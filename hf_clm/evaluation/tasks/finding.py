@@ -13,7 +13,7 @@ from lm_eval.tasks.manager import TaskDict
 from hf_clm.config.files import YAML_SUFFIXES
 from hf_clm.errors import UserError, suggestion
 from hf_clm.system import internals
-from hf_clm.system.types import Json
+from hf_clm.system.types import Json, JsonObject
 
 _LONGEST_CAUSE = 400  # characters
 
@@ -35,6 +35,8 @@ def load(entries: Sequence[str]) -> dict[str, TaskDict]:
     for name, label in labels.items():
         if name in members:  # Its group scores it.
             continue
+        if label != name:  # It is from a file of the user's.
+            _check_keys(manager.task_index[name].cfg, label)
         with errors_named(f"cannot load {label}"):
             loaded[label] = manager.load([name])
         for task in loaded[label]["tasks"]:
@@ -51,16 +53,31 @@ def errors_named(problem: str) -> Iterator[None]:
         raise
     except Exception as error:  # A task's own code and templates run here.
         # YAML's errors name the line on a later line of theirs, and a KeyError says nothing but the key.
-        cause = textwrap.shorten(f"{type(error).__name__}: {error}", _LONGEST_CAUSE, placeholder=" …").rstrip(".")
+        cause = textwrap.shorten(f"{type(error).__name__}: {error}", _LONGEST_CAUSE, placeholder=" …").rstrip(".:")
         remedy = "Correct the task or its data, or remove it."
         if _is_for_lack_of_network(error):
             remedy = "Run `hf-clm check` once with the network, which caches its data, or remove it."
         raise UserError(f"eval_tasks: {problem}: {cause}. {remedy}") from error
 
 
-def _is_for_lack_of_network(error: BaseException) -> bool:
+def _is_for_lack_of_network(error: BaseException | None) -> bool:
     """`datasets` raises a FileNotFoundError in place of the hub's own."""
-    return any(isinstance(each, ConnectionError | LocalEntryNotFoundError) for each in (error, error.__context__))
+    while error is not None:
+        if isinstance(error, ConnectionError | LocalEntryNotFoundError):
+            return True
+        error = error.__context__
+    return False
+
+
+def _check_keys(config: JsonObject, label: str) -> None:
+    """Without these, lm_eval raises an error that names nothing."""
+    if "group" in config or "class" in config:
+        return
+    if not config.get("dataset_path") and not config.get("custom_dataset"):
+        raise UserError(f"eval_tasks: {label} names no data. Set its dataset_path, such as `json` for local files.")
+    for key in ("doc_to_text", "doc_to_target"):
+        if config.get(key) is None and not config.get("use_prompt"):
+            raise UserError(f"eval_tasks: {label} has no {key}. Set it to a column's name or a template.")
 
 
 def _as_path(entry: str) -> Path | None:

@@ -16,7 +16,7 @@ from lm_eval.defaults import DEFAULT_OTHER_SEED
 from lm_eval.tasks.manager import TaskDict
 
 from hf_clm.errors import RunError, UserError
-from hf_clm.evaluation.tasks import finding
+from hf_clm.evaluation.tasks import finding, slips
 from hf_clm.evaluation.tasks.isolation import isolated
 from hf_clm.evaluation.tasks.request import GENERATION, LIKELIHOOD, ROLLING_LIKELIHOOD, Response, TaskRequest
 from hf_clm.system import console
@@ -61,7 +61,11 @@ class Grader:
         return lm_eval.evaluate(_Responder(respond), loaded, limit=self.limit, bootstrap_iters=0, log_samples=False)
 
     def _rehearse(self, label: str, loaded: TaskDict, shots: int | None) -> None:
+        unchecked = dict(loaded["tasks"])
+
         def record(instance: Instance) -> Response:
+            if instance.task_name in unchecked:  # This comes ahead of the grading, where a slip may raise anything.
+                slips.check(instance.task_name, unchecked.pop(instance.task_name))
             self.requests.append(TaskRequest(instance.request_type, instance.task_name, instance.doc_id, instance.args))
             return _MADE_UP_RESPONSES[instance.request_type]
 
