@@ -43,8 +43,8 @@ def _whole_value(given: Mapping[str, Json], name: str) -> Json:
     elif name in LISTS_OF_MAPPINGS:
         items = [value] if isinstance(value, str) else value or []
         value = [{"path": item} if isinstance(item, str) else item for item in items]
-    elif name == "validation_file" and value and not isinstance(value, dict):
-        raise UserError("validation_file has no named sets. Make it a mapping of names to paths.")
+    elif name == "validation_file" and not isinstance(value, dict):
+        value = {}  # Named sets take the place of the one without a name.
     else:
         value = files.mapping_of(given, name)
     return copy.deepcopy(value)

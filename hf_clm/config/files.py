@@ -197,6 +197,8 @@ def _parse_yaml(file: SettingsFile, overrides: Mapping[str, Json], is_wanted: Ca
             raise UserError(f"{path} must hold `key: value` lines. To train on this file, pass it as --train_file.")
         config = cast(DictConfig, OmegaConf.create(_with_plain_text_hidden(text)))
         wanted_keys = [key for key in config if is_wanted(str(key))]
+        if not wanted_keys:
+            return {}
         interpolated = file.interpolated_keys()
         for key in set(config) - {*wanted_keys, *interpolated}:
             del config[key]  # It may refer to a key that only a trial of a sweep has.

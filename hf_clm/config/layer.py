@@ -110,7 +110,9 @@ class Layer:
 
         name, _, entry = _translated(key).partition(".")
         if name not in all_options():
-            known = [*all_options(), *old_names.RENAMED, *SWEEP_OPTIONS]
+            known = [*all_options(), *old_names.RENAMED]
+            if key.startswith("sw"):  # Otherwise `step` would be taken for a misspelled `sweep`.
+                known += SWEEP_OPTIONS
             hint = suggestion(key.partition(".")[0], known) or " `hf-clm train --help` lists the keys."
             self._add_problem(f"unknown key {origin if _is_flag(origin) else repr(key)}.{hint}", origin)
             return
@@ -242,7 +244,7 @@ def kind_of_key(key: str) -> Kind:
     if option is None:
         return "unknown"
     if "." in key:
-        return "value"
+        return "list" if option.name == "validation_file" else "value"  # A named set may have several files.
     renamed = old_names.RENAMED.get(key)
     if renamed and renamed.type:
         option = dataclasses.replace(option, type=renamed.type)
@@ -253,10 +255,10 @@ def kind_of_key(key: str) -> Kind:
 
 
 def _refuse_sweep_in(file: SettingsFile, seen: JsonObject) -> None:
-    for key, value in file.mapping(seen, is_wanted=is_sweep_key).items():
-        is_only_a_variable = key in file.interpolated_keys() and not isinstance(value, dict)
-        if not is_only_a_variable:
-            raise _not_a_sweep(key, origin=file.place_of(key))
+    """A key that the file refers to as `${key}` is a variable, whatever its name."""
+    variables = file.interpolated_keys()
+    for key in file.mapping(seen, is_wanted=lambda key: is_sweep_key(key) and key not in variables):
+        raise _not_a_sweep(key, origin=file.place_of(key))
 
 
 def _not_a_sweep(key: str, origin: str) -> UserError:

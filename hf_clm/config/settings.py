@@ -88,7 +88,9 @@ def from_command_line(argv: Sequence[str], defaults: Mapping[str, Json] | None =
     if defaults is not None and line.file is not None:
         line.problems.append(f"{line.file} is one argument too many. Write a setting as --key value.")
     top = Layer()
-    if line.agents_file:
+    if line.agents_file and line.file is None and defaults is None:  # It holds all the settings then.
+        line.file = line.agents_file
+    elif line.agents_file:
         for key, value in read_mapping(line.agents_file).items():
             top.add(key, value, origin=wandb_agent.ORIGIN)
     for flag in line.flags:

@@ -13,6 +13,7 @@ from typing import Literal
 
 import yaml
 
+from hf_clm.config import wandb_agent
 from hf_clm.config.option import Option
 from hf_clm.config.overrides import literal
 from hf_clm.errors import suggestion
@@ -35,6 +36,8 @@ _LABEL_OPTIONS = ("run_name", "project", "model_revision", "hub_revision")
 _SHORT_MAPPINGS = ("columns", "chat_template_kwargs", "model_init_kwargs", "dataset_kwargs")
 # The entries of these hold names and the user's own text, where "1.10" is no number.
 _MAPPINGS_KEPT_AS_GIVEN = ("columns", "chat_template_kwargs", "env")
+# An item of these may look like a Python list, and still be meant as text.
+_LISTS_OF_FREE_TEXT = ("sample_prompts", "add_tokens")
 _BETWEEN_PAIRS = re.compile(r",(?=\s*[\w.-]+\s*=)")
 _PYTHON_START = re.compile(r"[\[{]+'")
 _INTEGER = re.compile(r"-?\d+")
@@ -112,7 +115,8 @@ def convert(option: Option, value: object) -> Json:
                 return spelling
         if value in _NONE_WORDS and types.NoneType in allowed_types:
             return None
-        if list in allowed_types or dict in allowed_types:
+        may_be_python = option.name not in (*_LISTS_OF_FREE_TEXT, *_SHORT_MAPPINGS) or wandb_agent.run_id()
+        if may_be_python and (list in allowed_types or dict in allowed_types):
             value = as_json_if_python(value)
         if option.name in _SHORT_MAPPINGS:
             value = _parsed_as_short_mapping(value, holds_names=option.name == "columns")

@@ -1,6 +1,7 @@
 """A wandb sweep that drives `hf-clm train`: wandb's own agent and client, against a stand-in for its server."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import yaml
 from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 from wandb.sdk.lib.config_util import save_config_file_from_dict
 
+from hf_clm.checkpoints import lock
 from hf_clm.config.settings import from_command_line
 from tests import support
 from tests.servers import serving
@@ -61,7 +63,6 @@ def test_the_agents_parameters_beat_the_file_in_each_of_their_forms(macro, agent
         "config_overrides": {"num_hidden_layers": 1, "attention_bias": True},
         "per_device_train_batch_size": 4,
         "report_to": ["wandb"],
-        "output_dir": "runs/s1/r1",
     }
     assert settings.notices == []
 
@@ -71,9 +72,40 @@ def test_a_parameter_that_the_command_lacks_gets_a_note(agent):
     assert "the wandb sweep chose use_rslora False, and this run has True" in notice
 
 
-@pytest.mark.parametrize(("given", "folder"), [("out", "out/r1"), ("mine-r1", "mine-r1")])
-def test_a_trial_gets_a_folder_of_its_own_unless_it_has_one(given, folder, agent):
-    assert from_command_line(["run.yaml", "--output_dir", given]).get("output_dir") == folder
+@pytest.mark.parametrize(
+    ("flags", "output_dir"),
+    [
+        ("--output_dir free", "free"),
+        ("--output_dir runs/taken", "runs/taken/r1"),
+        ("--run_name taken", "runs/r1"),
+        ("--output_dir runs/taken-r1", "runs/taken-r1"),
+        ("--output_dir runs/taken --overwrite_output_dir --resume_from_checkpoint false", "runs/taken"),
+    ],
+)
+def test_a_trial_leaves_the_named_folder_only_if_another_run_has_it(flags, output_dir, agent):
+    for folder in ("runs/taken", "runs/taken-r1"):
+        with lock.locked(Path(folder)):
+            pass
+    assert from_command_line(["run.yaml", *flags.split()]).get("output_dir") == output_dir
+
+
+def test_a_file_can_name_each_trials_folder_as_the_page_says(agent):
+    (line,) = re.findall(r"`(run_name: \$.*?)`", (support.ROOT / "docs/sweeps.md").read_text())
+    Path("run.yaml").write_text(Path("run.yaml").read_text() + line)
+    assert from_command_line(["run.yaml"]).get("run_name") == "r1"
+
+
+def test_the_agents_file_alone_is_the_settings_file(agent):
+    (file,) = agent["args_json_file"]
+    Path(file).write_text(json.dumps({"model_name_or_path": "base", "train_file": "rows.jsonl", "batch_size": 4}))
+    assert from_command_line([file, "--per_device_train_batch_size", "2"]).get("per_device_train_batch_size") == 2
+
+
+@pytest.mark.parametrize("path", ["", "empty.yaml"])
+def test_a_variable_that_names_no_parameters_is_no_obstacle(path, agent, monkeypatch):
+    Path("empty.yaml").touch()
+    monkeypatch.setenv("WANDB_SWEEP_PARAM_PATH", path)
+    assert from_command_line(["run.yaml"]).notices == []
 
 
 class Server:
@@ -120,7 +152,7 @@ class Server:
 
 
 @pytest.mark.slow
-def test_the_real_agent_runs_the_pages_sweep(settings):
+def test_the_real_agent_runs_the_pages_sweep(settings, monkeypatch):
     ((_, config),) = [block for block in blocks(support.ROOT / "docs/sweeps.md", "yml") if "command:" in block[1]]
     Path("run.yaml").write_text(yaml.dump({**settings, "output_dir": "out", "max_steps": 2}))
     server = Server(config, {"r1": {"learning_rate": 1e-05}})
@@ -130,6 +162,12 @@ def test_the_real_agent_runs_the_pages_sweep(settings):
         output = support.finish(command, WANDB_BASE_URL=address, WANDB_API_KEY="k" * 40)
 
     assert (server.exit_codes, server.sweep_of_run) == ({"r1": 0}, {"r1": "s1"}), output
-    assert support.read("out/r1", "args.json")["learning_rate"] == 1e-05
+    assert support.read("out", "args.json")["learning_rate"] == 1e-05
     metric = yaml.safe_load(config)["metric"]["name"]
-    assert server.summaries["r1"][metric] == support.logged("out/r1", "eval/loss")[-1]
+    assert server.summaries["r1"][metric] == support.logged("out", "eval/loss")[-1]
+
+    # The same trial would resume there, and the next one gets a folder of its own.
+    monkeypatch.setenv("WANDB_SWEEP_ID", "s1")
+    for run_id, folder in [("r1", "out"), ("r2", "out/r2")]:
+        monkeypatch.setenv("WANDB_RUN_ID", run_id)
+        assert from_command_line(["run.yaml"]).get("output_dir") == folder
