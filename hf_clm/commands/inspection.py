@@ -5,18 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hf_clm.checkpoints import catalog
 from hf_clm.commands import ranking, sample_choice, sample_scores, sample_view
 from hf_clm.commands.ranking import Findings
 from hf_clm.commands.replayed_run import ReplayedRun
 from hf_clm.commands.row_finder import RowFinder
 from hf_clm.commands.run_directory import directory_of, working_in
 from hf_clm.commands.sample_choice import Choice
-from hf_clm.commands.stored_run import StoredRun, loadable_folder, models_in
+from hf_clm.commands.stored_run import StoredRun, loadable_folder, models_in, refuse_mistaken_path
 from hf_clm.errors import UserError
 from hf_clm.job.job import Job
 from hf_clm.system import console
-from hf_clm.system.run_files import NUMBERED
 
 
 @dataclass(frozen=True)
@@ -26,8 +24,9 @@ class Scoring:
 
 def findings(arguments: Sequence[str], choice: Choice, scoring: Scoring | None) -> Findings:
     users_directory = Path.cwd()
+    if arguments and not arguments[0].startswith("-"):
+        refuse_mistaken_path(Path(arguments[0]).expanduser())
     if not names_a_folder(arguments):
-        _refuse_missing_model(arguments)
         job = sample_choice.job_to_inspect(arguments)
         return _findings(job, None, choice, scoring, RowFinder(job.model.tokenizer, users_directory))
 
@@ -53,17 +52,6 @@ def findings(arguments: Sequence[str], choice: Choice, scoring: Scoring | None) 
 
 def names_a_folder(arguments: Sequence[str]) -> bool:
     return bool(arguments) and os.path.isdir(os.path.expanduser(arguments[0]))
-
-
-def _refuse_missing_model(arguments: Sequence[str]) -> None:
-    """A checkpoint may have been pruned since the user saw it."""
-    named = Path(arguments[0] if arguments else "").expanduser()
-    if NUMBERED.fullmatch(named.name) and not named.exists() and StoredRun.around(named.parent):
-        kept = ", ".join(path.name for path in catalog.models(named.parent) if path.is_dir())
-        raise UserError(
-            f"there is no {named}. The run holds {kept or 'no checkpoint or export'}. "
-            f"To let hf-clm choose, give {named.parent} with --score."
-        )
 
 
 def _findings(

@@ -73,7 +73,7 @@ class ReplayedRun:
         """Call it in the run's directory. Raises UserError unless the samples are known to be the run's."""
         if identity.GLOBAL_BATCH not in run.identity:
             raise UserError(f"{run.folder} holds no run that has begun to train. Give the settings file in its place.")
-        given = _parsed(flags)
+        given = _parsed(flags, run)
         settings = _with_saved_model(run, _settings_of(run, with_evaluation=with_evaluation), given)
         if "validation_file" in given:
             settings["do_eval"] = True
@@ -107,15 +107,19 @@ class ReplayedRun:
         return self.remembered is not None and self.remembered.stamps[file] != start_record.stamp_of(Path(file))
 
 
-def _parsed(flags: Sequence[str]) -> JsonObject:
+def _parsed(flags: Sequence[str], run: StoredRun) -> JsonObject:
+    """A key for one entry, such as train_file.code.path, changes the value that the run had."""
     line = split(flags, kind_of_key, is_settings_file=lambda _path, _key: False)
     if line.file is not None:
         line.problems.append(f"{line.file} is one argument too many. Write a setting as --key value.")
     layer = Layer()
     for flag in line.flags:
         layer.add(flag.name, flag.value, origin=f"--{flag.name}")
+    with_entries = {entry.key.partition(".")[0] for entry in layer.entries}
+    given = {name: value for name, value in run.given.items() if name in with_entries} | layer.values
+    layer.set_entries_in(given, layer.origins)
     raise_all(line.problems + layer.problems)
-    return layer.values
+    return given
 
 
 def _settings_of(run: StoredRun, *, with_evaluation: bool) -> JsonObject:

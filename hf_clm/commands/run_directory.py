@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from hf_clm.commands.stored_run import StoredRun, key_of
-from hf_clm.job.job import DEFAULT_ROOT
+from hf_clm.config.folder import DEFAULT_ROOT, folder_named_by
 from hf_clm.system.types import Json
 
 _KEYS_OF_PATHS = (
@@ -31,7 +31,7 @@ _KEYS_OF_PATHS = (
 def directory_of(run: StoredRun) -> Path:
     """The run may have been moved, alone or with its project. So we take where most of its paths lead somewhere."""
     folder = Path(os.path.abspath(run.folder))
-    as_named = _folder_as_named(run, folder.name)
+    as_named = folder_named_by(run.given) or DEFAULT_ROOT / folder.name
     candidates = []
     if not as_named.is_absolute():
         candidates += [parent for parent in (folder, *folder.parents) if parent / as_named == folder]
@@ -44,13 +44,6 @@ def directory_of(run: StoredRun) -> Path:
         return sum(_exists(path, directory) for path in paths)
 
     return max([*candidates, Path.cwd()], key=paths_found_from)
-
-
-def _folder_as_named(run: StoredRun, default_name: str) -> Path:
-    root, run_name = run.given.get("output_dir"), run.given.get("run_name")
-    if not root and not run_name:
-        return DEFAULT_ROOT / default_name
-    return Path(root or DEFAULT_ROOT).expanduser() / (run_name or "")
 
 
 @contextlib.contextmanager
@@ -74,9 +67,14 @@ def _with_absolute_paths(flags: Sequence[str]) -> Iterator[str]:
             key = key_of(name)
         if value and key == "cache_dir":  # It need not exist yet.
             value = os.path.abspath(os.path.expanduser(value))
-        elif value and key in _KEYS_OF_PATHS:
+        elif value and _takes_paths(key):
             value = _absolute_in_flag(value)
         yield flag + value
+
+
+def _takes_paths(key: str) -> bool:
+    """Of the keys for one entry, those of a named evaluation set and of a source's path do."""
+    return key in _KEYS_OF_PATHS or key.startswith("validation_file.") or key.endswith(".path")
 
 
 def _absolute_in_flag(text: str) -> str:

@@ -13,7 +13,7 @@ from hf_clm.commands import hardest, sample_view
 from hf_clm.commands.hardest import HardDocument
 from hf_clm.commands.row_finder import RowFinder
 from hf_clm.commands.run_directory import directory_of, working_in
-from hf_clm.commands.stored_run import StoredRun, models_in, settings_to_load
+from hf_clm.commands.stored_run import StoredRun, models_in, refuse_mistaken_path, settings_to_load
 from hf_clm.config.settings import from_command_line
 from hf_clm.data.sampling.packing import SPLIT
 from hf_clm.data.sampling.samples import Samples, Windows
@@ -31,7 +31,13 @@ def score_and_show(model: str, flags: Sequence[str], *, stride: int | None, wors
     """Returns what --json prints: the model's scores, or those of a run's latest model with all others beside them."""
     users_directory = Path.cwd()
     folder = Path(model).expanduser()
+    refuse_mistaken_path(folder)
     run = StoredRun.around(folder)
+    if run is None and not flags:
+        raise UserError(
+            f"no data is given, and {model} is no run folder, which would name its own. "
+            "Give a run, or --validation_file or --eval_tasks."
+        )
     directory = directory_of(run) if run else users_directory
     if run and not directory.samefile(users_directory):
         folder = Path(os.path.abspath(folder))

@@ -11,7 +11,8 @@ from hf_clm.config import args_file, old_names
 from hf_clm.config.arguments import DataArguments
 from hf_clm.errors import UserError, first_line
 from hf_clm.model import quantization
-from hf_clm.system import disk
+from hf_clm.system import disk, sweep_record
+from hf_clm.system.run_files import NUMBERED
 from hf_clm.system.types import Json, JsonObject
 
 KEYS_OF_TRAINING_DATA = ("train_file", "dataset_name", "datasets")
@@ -141,6 +142,18 @@ class StoredRun:
         )
 
 
+def refuse_mistaken_path(path: Path) -> None:
+    """Two things look like a run's: a checkpoint that was pruned since the user saw it, and a sweep's folder."""
+    if NUMBERED.fullmatch(path.name) and not path.exists() and StoredRun.around(path.parent):
+        kept = ", ".join(model.name for model in catalog.models(path.parent) if model.is_dir())
+        raise UserError(
+            f"there is no {path}. The run holds {kept or 'no checkpoint or export'}. "
+            f"Give one of those, or {path.parent} itself."
+        )
+    if (path / sweep_record.FILE).exists() and not _is_a_model(path):
+        raise UserError(f"{path} holds a sweep. Give one of its trials, which `hf-clm status {path}` lists.")
+
+
 def settings_to_load(model: str, run: StoredRun | None) -> JsonObject:
     """For scoring a model, which may be one of `run`'s."""
     settings = run.base_settings_for(Path(model).expanduser()) if run else {}
@@ -197,7 +210,8 @@ def key_of(flag: str) -> str:
 
 
 def _keys_in(flags: Sequence[str]) -> set[str]:
-    return {key_of(flag) for flag in flags if flag.startswith("--")}
+    """`--validation_file.code` counts as validation_file."""
+    return {key_of(flag).partition(".")[0] for flag in flags if flag.startswith("--")}
 
 
 def _names_data(flags: Sequence[str]) -> bool:

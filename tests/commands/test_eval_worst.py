@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import hf_clm
 from hf_clm.cli import main
+from hf_clm.system import sweep_record
 from tests import support
 from tests.commands.test_eval import scores
 from tests.commands.test_inspect_run import with_gaps
@@ -105,8 +106,22 @@ def test_a_runs_latest_model_from_another_directory(settings, base, capsys, monk
     shutil.copy("project/a.jsonl", "a.jsonl")
     assert_worst(found, "project/out", in_pieces, count=4)
 
-    named = scores(capsys, "project/out/epoch-1", "--worst", "4", "--validation_file", '{"mine": "a.jsonl"}')
-    assert {(each["eval_set"], each["file"]) for each in named["worst"]} == {("mine", str(tmp_path / "a.jsonl"))}
+    for flags in (["--validation_file", '{"mine": "a.jsonl"}'], ["--validation_file.mine", "a.jsonl"]):
+        named = scores(capsys, "project/out/epoch-1", "--worst", "4", *flags)
+        assert {(each["eval_set"], each["file"]) for each in named["worst"]} == {("mine", str(tmp_path / "a.jsonl"))}
+
+
+def test_what_only_looks_like_a_run_is_named(settings, capsys):
+    hf_clm.train(settings, max_steps=1)
+    Path("rates").mkdir()
+    sweep_record.write(Path("rates"), sweep_record.SweepRecord("eval/loss", greater_is_better=False, keys=[]))
+    errors = {"out/checkpoint-9": "The run holds checkpoint-1", "rates": "Give one of its trials"}
+    for command, flag in [("eval", "--worst"), ("inspect", "--step")]:
+        for path, error in errors.items():
+            assert main([command, path, flag, "1"]) == 2
+            assert error in capsys.readouterr().err
+    assert main(["eval", "otu", "--worst", "1"]) == 2
+    assert "otu is no run folder" in capsys.readouterr().err
 
 
 def test_chats_of_several_sets_are_listed_by_their_answers(text_base, capsys):

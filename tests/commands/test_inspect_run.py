@@ -286,6 +286,19 @@ def test_a_project_that_has_been_moved(two_files, inspect, monkeypatch, tmp_path
     assert not Path("cache").exists()
 
 
+def test_a_key_for_one_entry_says_where_a_source_is_now(settings, inspect, monkeypatch):
+    mixture = [{"path": write_jsonl(f"{seed}.jsonl", support.id_rows(20, seed=seed)), "weight": 1} for seed in (1, 2)]
+    hf_clm.train(settings, train_file=mixture, max_steps=1)
+    Path("elsewhere").mkdir()
+    Path("2.jsonl").rename("elsewhere/moved.jsonl")
+    monkeypatch.chdir("elsewhere")
+    found = inspect("../out", "--step", 1, "--train_file.1.path", "moved.jsonl", "--json")
+    assert {Path(file).name for file, _, _ in places_in(found)} == {"1.jsonl", "moved.jsonl"}
+    assert "would not be the samples" in inspect(
+        "../out", "--step", 1, "--train_file.1.path", "../rows.jsonl", status=2
+    )
+
+
 def test_data_that_has_changed_since(two_files, inspect):
     hf_clm.train(two_files, max_steps=2, cache_dir="cache")
     found = inspect("out", "--step", 2, "--json")
