@@ -1,6 +1,7 @@
 """What the user has asked of a sweep, and from that the settings of any trial."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,19 +10,23 @@ from pathlib import Path
 from hf_clm.config import flags, launch, overrides, settings, values
 from hf_clm.config.args_file import to_json_value
 from hf_clm.config.files import SettingsFile
-from hf_clm.config.flags import Flag, Kind
+from hf_clm.config.flags import CommandLine, Flag, Kind
+from hf_clm.config.folder import DEFAULT_ROOT, folder_named_by
 from hf_clm.config.layer import Layer, kind_of_key
 from hf_clm.config.settings import Settings
 from hf_clm.config.sweep_options import SWEEP_OPTIONS, SweepOptions, is_sweep_key
 from hf_clm.errors import UserError, missing_package, raise_all
-from hf_clm.job.job import DEFAULT_ROOT
 from hf_clm.sweep import space
 from hf_clm.sweep.space import Space
 from hf_clm.system.types import Json, JsonObject
 
+_NUMBERS_WITH_COMMAS = re.compile(r"-?[\d.][\d.eE+-]*(,-?[\d.][\d.eE+-]*)+")
 _DEFAULT_TRIALS = 20
 _LARGEST_GRID = 1000
 _LONGEST_VALUE_SHOWN = 60  # characters
+_HOW_TO_SWEEP = (
+    "Add `sweep: {learning_rate: [1e-4, 3e-4]}` to the settings file, or pass `--sweep.learning_rate 1e-4 3e-4`."
+)
 
 
 @dataclass(frozen=True)
@@ -55,10 +60,7 @@ class SweepRequest:
 
     @property
     def folder(self) -> Path:
-        root, run_name = self.shared.get("output_dir"), self.shared.get("run_name")
-        if not root and not run_name:
-            return DEFAULT_ROOT / (self.file.path.stem if self.file else "sweep")
-        return Path(root or DEFAULT_ROOT).expanduser() / (run_name or "")
+        return folder_named_by(self.shared.in_effect) or DEFAULT_ROOT / (self.file.path.stem if self.file else "sweep")
 
     def settings_of(self, swept: Mapping[str, Json]) -> Settings:
         """The swept values are put over the file as flags are, so that a `${key}` in it sees them."""
@@ -85,7 +87,7 @@ class SweepRequest:
 
 def read(argv: Sequence[str]) -> SweepRequest:
     """Raises unless the settings of each foreseen trial are valid. It loads no model and reads no data."""
-    line = flags.split(argv, _kind_of_key, _is_settings_file)
+    line = _split(argv)
     raise_all(line.problems)
     file = SettingsFile.read(line.file) if line.file else None
     own_flags = [flag for flag in line.flags if is_sweep_key(flag.name)]
@@ -96,10 +98,7 @@ def read(argv: Sequence[str]) -> SweepRequest:
     stated = file.mapping(top.seen_by_file(), is_wanted=is_sweep_key) if file else {}
     options = _options(stated, file, own_flags)
     if not options.sweep:
-        raise UserError(
-            f"{line.file or 'the command'} has nothing to sweep. Add `sweep: {{learning_rate: [1e-4, 3e-4]}}` to the "
-            "settings file, or pass `--sweep.learning_rate 1e-4 3e-4`."
-        )
+        raise UserError(f"{line.file or 'the command'} has nothing to sweep. {_HOW_TO_SWEEP}")
     swept = space.parse(
         options.sweep,
         origin_of=lambda spelling: _origin(spelling, file, own_flags),
@@ -122,6 +121,22 @@ def shown(value: Json) -> str:
     return text if len(text) <= _LONGEST_VALUE_SHOWN else text[: _LONGEST_VALUE_SHOWN - 1] + "…"
 
 
+def _split(argv: Sequence[str]) -> CommandLine:
+    """Swept values may be JSON or YAML files, such as DeepSpeed's. After the settings file, none is taken for it."""
+    starts_with_file = bool(argv) and not argv[0].startswith("-")
+
+    def is_settings_file(path: Path, list_key: str) -> bool:
+        return not starts_with_file and settings.is_settings_file(path, list_key.removeprefix("sweep."))
+
+    line = flags.split(argv, _kind_of_key, is_settings_file)
+    for place, flag in enumerate(line.flags):
+        if flag.name.startswith("sweep."):
+            key, dot, entry = flag.name.removeprefix("sweep.").partition(".")
+            if kind_of_key(key.replace("-", "_")) != "unknown":  # A variable's name may have a dash.
+                line.flags[place] = flag._replace(name=f"sweep.{key.replace('-', '_')}{dot}{entry}")
+    return line
+
+
 def _layer_of(given_flags: Sequence[Flag]) -> Layer:
     layer = Layer()
     for flag in given_flags:
@@ -135,10 +150,6 @@ def _kind_of_key(key: str) -> Kind:
     if key in SWEEP_OPTIONS:
         return "switch" if key == "sweep_pruning" else "value"
     return kind_of_key(key)
-
-
-def _is_settings_file(path: Path, list_key: str) -> bool:
-    return settings.is_settings_file(path, list_key.removeprefix("sweep."))
 
 
 def _options(in_file: JsonObject, file: SettingsFile | None, own_flags: Sequence[Flag]) -> SweepOptions:
@@ -160,17 +171,21 @@ def _options(in_file: JsonObject, file: SettingsFile | None, own_flags: Sequence
             try:
                 given[key] = values.convert(SWEEP_OPTIONS[key], value)
             except ValueError as error:
-                raise UserError(f"{label} {error}") from None
+                advice = f" {_HOW_TO_SWEEP}" if key == "sweep" else ""
+                raise UserError(f"{label} {error}{advice}") from None
     return SweepOptions(**given)
 
 
 def _values_of(flag: Flag) -> Json:
     """What follows `--sweep.KEY`: several values, or a range such as min=1e-5,max=1e-3,log=true, or JSON for either."""
     words = flag.value if isinstance(flag.value, list) else [str(flag.value)]
-    if len(words) == 1 and words[0].startswith(("min=", "max=", "log=", "step=")):
-        return overrides.parse(words[0])
+    if words[0].startswith(("min=", "max=", "log=", "step=")):
+        pairs = [pair.partition("=") for word in words for pair in word.split(",") if pair]
+        return {name: value for name, _, value in pairs}
     if len(words) == 1 and isinstance(overrides.literal(words[0]), list | dict):
         return overrides.literal(words[0])
+    if len(words) == 1 and _NUMBERS_WITH_COMMAS.fullmatch(words[0]):
+        raise UserError(f"--{flag.name} takes its values with spaces between them: {words[0].replace(',', ' ')}")
     key = flag.name.removeprefix("sweep.")
     has_a_type = "." not in key and kind_of_key(key) != "unknown"  # Then a revision such as 1.10 stays text.
     return words if has_a_type else [overrides.literal(word) for word in words]

@@ -22,6 +22,9 @@ _REPORT = "report.html"
 
 def refuse_collisions(folder: Path, stored: SweepRecord | None) -> None:
     """A file of best settings that the user has edited since is no obstacle. It just stays as it is."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    if not existing.is_dir():
+        raise UserError(f"{existing} is a file, and a sweep needs a folder for its trials. Choose another output_dir.")
     if os.path.lexists(folder / "run.json"):
         raise UserError(f"{folder} holds a run, and a sweep needs a folder for its trials. Choose another output_dir.")
     if os.path.lexists(folder / BEST_SETTINGS) and not (stored and stored.best_digests):

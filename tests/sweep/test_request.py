@@ -15,6 +15,7 @@ from hf_clm.errors import UserError
 from hf_clm.sweep import placement, request
 from hf_clm.sweep.space import Range
 from hf_clm.system import device
+from tests import support
 
 BASE = "model_name_or_path: base\ntrain_file: a.jsonl\noutput_dir: out\n"
 MIXTURE = "train_file: [{path: a.jsonl, weight: 1}, {path: b.jsonl, weight: 1, name: my-code}]\n"
@@ -125,8 +126,9 @@ def test_a_range_is_of_whole_numbers_where_its_key_takes_those(swept, span):
     assert not sweep.is_grid and sweep.prunes and sweep.trial_count == 20
 
 
-def test_a_range_as_a_flag():
-    sweep = read("", "--sweep.learning_rate", "min=1e-5,max=1e-3,log=true", "--sweep_trials", "3", "--no_sweep_pruning")
+@pytest.mark.parametrize("words", ["min=1e-5,max=1e-3,log=true", "min=1e-5 max=1e-3 log=true"])
+def test_a_range_as_a_flag(words):
+    sweep = read("", "--sweep.learning-rate", *words.split(), "--sweep_trials", "3", "--no_sweep_pruning")
     assert (sweep.space[0].span, sweep.trial_count, sweep.prunes) == (Range(1e-5, 1e-3, log=True), 3, False)
 
 
@@ -174,6 +176,27 @@ def test_a_mistake_gets_one_error_that_names_it(text, error):
         read(text)
 
 
+@pytest.mark.parametrize(
+    ("flags", "error"),
+    [
+        ("--sweep.learning_rate 1e-4,1e-2", "with spaces between them: 1e-4 1e-2"),
+        ("--sweep.learning_rate min=1e-5,max", "sweep's learning_rate: max must be a number"),
+        ("--sweep learning_rate=1e-4", "must be a mapping.* pass `--sweep.learning_rate 1e-4 3e-4`"),
+    ],
+)
+def test_a_mistake_in_a_flag_gets_the_right_form(flags, error):
+    with pytest.raises(UserError, match=error):
+        read("", *flags.split())
+
+
+def test_swept_values_may_be_json_files():
+    for stage in (2, 3):
+        Path(f"zero{stage}.json").write_text(json.dumps({"zero_optimization": {"stage": stage}}))
+    sweep = read("", "--sweep.deepspeed", "zero2.json", "zero3.json")
+    assert sweep.foreseen == [{"deepspeed": "zero2.json"}, {"deepspeed": "zero3.json"}]
+    assert request.read(["--sweep.seed", "1", "2", "s.yaml"]).foreseen == [{"seed": 1}, {"seed": 2}]
+
+
 def test_a_key_cannot_be_both_swept_and_a_flag():
     with pytest.raises(UserError, match="batch_size is both swept and given as a flag"):
         read("sweep: {batch_size: [1, 2]}", "--per_device_train_batch_size", "4")
@@ -202,6 +225,31 @@ def test_a_runs_file_may_have_a_variable_named_sweep_and_keys_for_one_entry():
     given = from_command_line(["s.yaml", "--config-overrides.n_layer", "3", "--train_file.my-code.weight=2"]).given
     assert (given["run_name"], given["config_overrides"]) == ("a-1", {"n_head": 2, "n_layer": 3})
     assert given["train_file"] == [{"path": "a.jsonl", "name": "my-code", "weight": 2}]
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "key", "value"),
+    [
+        ("sweep: {name: a}\nrun_name: ${sweep.name}", [], "run_name", "a"),
+        ("seed: 3\nrun_name: a${oc.select:seed}\nproject: ${run_name}", [], "project", "a3"),
+        ("sample_prompts: \"['a', 'b']\"", [], "sample_prompts", ["['a', 'b']"]),
+        ("", ["--add_tokens", "['x']"], "add_tokens", ["['x']"]),
+        ("", ["--columns", "{'text': 1}"], "columns", {"text": "1"}),
+        ("validation_file: a.jsonl", ["--validation_file.b", "b.jsonl"], "validation_file", {"b": "b.jsonl"}),
+        ("", ["--validation_file.all", "a.jsonl", "b.jsonl"], "validation_file", {"all": ["a.jsonl", "b.jsonl"]}),
+    ],
+)
+def test_a_runs_settings_mean_what_they_did_before_there_were_sweeps(text, flags, key, value):
+    Path("a.jsonl").touch()
+    Path("b.jsonl").touch()
+    Path("s.yaml").write_text(BASE + text)
+    assert from_command_line(["s.yaml", *flags]).given[key] == value
+
+
+def test_a_key_for_steps_is_not_taken_for_a_misspelled_sweep():
+    with pytest.raises(UserError, match="unknown key --step") as error:
+        from_command_line(["--step", "2"])
+    assert "sweep" not in str(error.value)
 
 
 def test_python_and_flags_refuse_a_sweep_too(capsys):
@@ -246,6 +294,12 @@ def test_the_slots_of_the_visible_gpus(variable, count, options, slots, monkeypa
     monkeypatch.setattr(device, "accelerator_count", lambda: count)
     found = placement.slots(SweepOptions(**options), placement.visible_gpus())
     assert [slot.environment.get("CUDA_VISIBLE_DEVICES") for slot in found] == slots
+
+
+def test_a_new_worker_imports_no_torch_before_it_knows_its_gpus():
+    """CUDA reads CUDA_VISIBLE_DEVICES once. These are what a spawned process imports before `serve` sets it."""
+    source = "import sys, hf_clm.cli, hf_clm.sweep.worker; print('torch' in sys.modules)"
+    assert support.finish([sys.executable, "-c", source]) == "False\n"
 
 
 def test_a_trial_cannot_have_more_gpus_than_there_are():

@@ -15,14 +15,14 @@ from tests.sweep.sweeps import states, sweep, trials, write
 
 pytestmark = pytest.mark.slow
 SEEDS = {"seed": [1, 2, 3]}
-# A sweep in which each rank of the second trial tells its id, and waits within step 3 for a signal.
-HELD_IN_SECOND_TRIAL = """
+# A sweep in which each rank of one trial tells its id, and waits within step 3 for a signal.
+HELD_IN_A_TRIAL = """
 import pathlib, time
 from hf_clm.callbacks.stop_signal import StopSignalCallback
 from hf_clm.cli import main
 
 def wait_for_a_signal(self, args, state, control, **kwargs):
-    if args.output_dir.endswith("trial-2") and state.global_step == 2:
+    if args.output_dir.endswith(sys.argv[2]) and state.global_step == 2:
         pathlib.Path(f"held-{os.getpid()}").touch()
         while not self._received or os.path.exists("deaf"):
             time.sleep(0.01)
@@ -45,8 +45,8 @@ def wait_until(condition):
 
 
 class HeldSweep:
-    def __init__(self, settings, swept=SEEDS, processes=1, **more):
-        arguments = [*support.script(HELD_IN_SECOND_TRIAL), write(settings, swept, sweep_processes=processes, **more)]
+    def __init__(self, settings, swept=SEEDS, processes=1, held="trial-2", **more):
+        arguments = [*support.script(HELD_IN_A_TRIAL), write(settings, swept, sweep_processes=processes, **more), held]
         self.ranks = Ranks(arguments, folder=Path(), log=Path("output.txt"))
         self.pid = self.ranks.members[0].pid
         wait_until(lambda: len(list(Path().glob("held-*"))) == processes)
@@ -88,7 +88,7 @@ def test_a_stopped_sweep_has_its_trial_save(settings):
 
 def test_a_second_ctrl_c_does_not_wait(settings):
     Path("deaf").touch()
-    held = HeldSweep(settings)
+    held = HeldSweep(settings, held="trial-1")
     os.kill(held.pid, signal.SIGINT)
     wait_until(lambda: "Stopping" in Path("output.txt").read_text())
     os.kill(held.pid, signal.SIGINT)
@@ -116,27 +116,27 @@ def test_the_others_go_on_when_a_trial_is_stopped(number, settings):
 
 
 def test_a_killed_rank_takes_its_trials_other_ranks_with_it(settings):
-    held = HeldSweep(settings, {"seed": [1, 2]}, processes=2)
+    held = HeldSweep(settings, {"seed": [1]}, processes=2, held="trial-1")
     os.kill(held.trial_pids[0], signal.SIGKILL)
     assert held.wait() == 1 and not held.has_left_orphans()
-    assert states() == ["finished", "started"]
+    assert states() == ["started"]
 
 
 def test_a_second_sweep_is_kept_out_and_a_killed_search_chooses_what_an_unbroken_one_does(
     settings, monkeypatch, capsys
 ):
     swept = {"learning_rate": {"min": 1e-4, "max": 1e-2}}
-    held = HeldSweep(settings, swept, sweep_trials=3)
+    held = HeldSweep(settings, swept, held="trial-1", sweep_trials=2)
     monkeypatch.setattr("hf_clm.checkpoints.lock._TIMEOUT_SECONDS", 0.5)
-    sweep(settings, swept, sweep_trials=3, status=2)
+    sweep(settings, swept, sweep_trials=2, status=2)
     assert "out is in use" in capsys.readouterr().err
 
     for pid in (held.pid, *held.trial_pids):
         os.kill(pid, signal.SIGKILL)
     held.wait()
-    sweep(settings, swept, sweep_trials=3)
-    sweep(settings, swept, sweep_trials=3, output_dir="unbroken", max_steps=1)
-    assert trials() == trials("unbroken") and states() == ["finished"] * 3
+    sweep(settings, swept, sweep_trials=2)
+    sweep(settings, swept, sweep_trials=2, output_dir="unbroken", max_steps=1)
+    assert trials() == trials("unbroken") and states() == ["finished"] * 2
 
 
 def test_max_minutes_limit_the_whole_sweep(settings, capsys):

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -87,6 +88,7 @@ def test_the_trials_share_one_tokenization_also_under_overwrite_cache(text_setti
         ({"block_size": {"min": 8, "max": 4096}}, {}, "the trial with block_size 4096"),
         ({"branch_from": ["nowhere/checkpoint-2"]}, {}, "nowhere/checkpoint-2"),
         ({"metric_for_best_model": ["loss", "accuracy"]}, {}, "would not be ranked alike"),
+        (RATES, {"output_dir": "rows.jsonl/out"}, "rows.jsonl is a file"),
         (RATES, {"metric_for_best_model": "bleu"}, "'bleu' is never computed"),
         (RATES, {"validation_file": None, "logging_steps": 9}, "there would be no score"),
     ],
@@ -252,18 +254,21 @@ def test_trials_spread_over_the_visible_gpus(settings, monkeypatch):
     def note_gpu_and_meet(trial):
         Path(f"seed-{trial.get('seed')}").write_text(os.environ["CUDA_VISIBLE_DEVICES"])
         while not (Path("seed-1").exists() and Path("seed-2").exists()):
-            pass
+            time.sleep(0.01)
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
     monkeypatch.setattr(device, "accelerator_count", lambda: 2)
     before_each_trial(monkeypatch, note_gpu_and_meet)
+    used_here = []  # The sweep's own process would keep a share of a GPU's memory for as long as it runs.
+    monkeypatch.setattr(device, "describe", lambda place: used_here.append(place) or device.cpu())
     sweep(support.without(settings, "use_cpu"), {"seed": [1, 2, 3]}, max_steps=1)
     first, second, third = (Path(f"seed-{seed}").read_text() for seed in (1, 2, 3))
-    assert (first, second) == ("5", "3") and third in ("5", "3")
+    assert (first, second) == ("5", "3") and third in ("5", "3") and not used_here
 
 
 def test_trials_in_new_interpreters_as_on_a_gpu(settings, monkeypatch, capfd):
-    monkeypatch.setattr(crew, "_may_fork", lambda: False)
+    forks = iter([False, crew._may_fork()])  # for the trial's process, and then for the one that checks
+    monkeypatch.setattr(crew, "_may_fork", lambda: next(forks))
     sweep(settings, {"learning_rate": [1e-2]})
     assert "leaked" not in capfd.readouterr().err + Path("out/trial-1.log").read_text()
     hf_clm.train(settings, learning_rate=1e-2, output_dir="alone")
@@ -309,11 +314,10 @@ def test_values_that_optuna_chose_and_that_do_not_go_together_fail_alone(setting
 
 
 def test_a_bad_trial_is_pruned_at_an_evaluation_and_a_good_one_is_not_on_two_ranks(settings):
+    pruning = {**settings, "sweep_pruning": True, "eval_steps": 2}
+    sweep(pruning, {"learning_rate": [1e-3, 2e-3, 3e-3]})
     swept = {"learning_rate": [1e-3, 2e-3, 3e-3, 1e-6, 1e-2]}
-    support.forked(
-        {**settings, "sweep": swept, "sweep_pruning": True, "sweep_processes": 2, "eval_steps": 2},
-        target=("-m", "hf_clm", "sweep"),
-    )
+    support.forked({**pruning, "sweep": swept, "sweep_processes": 2}, target=("-m", "hf_clm", "sweep"))
     assert states() == ["finished"] * 3 + ["pruned", "finished"]
     assert support.logged("out/trial-4", "optimizer_step")[-1] == 2
     assert support.read("out/trial-5/checkpoint-4", "manifest.json")["processes"] == 2
