@@ -1,6 +1,7 @@
 """The settings in which runs differ, and their values in few words."""
 
 import json
+import re
 from collections.abc import Sequence
 
 from hf_clm.report.records import Run
@@ -100,6 +101,11 @@ def _is_mixture(value: Json) -> bool:
 def _source_in_brief(source: JsonObject) -> str:
     name = in_brief(source.get("name") or source.get("path"))
     return name if source.get("weight") is None else f"{in_brief(source['weight'])} {name}"
+
+
+def natural_order(name: str) -> list[str]:
+    """trial-2 comes before trial-10."""
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
 
 
 def labels(values: Sequence[Json]) -> list[str]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from hf_clm.report.axes import Axis, Tick, category_axis, linear_axis, log_axis
 from hf_clm.report.charts import Dot, Figure, Mark
-from hf_clm.report.differences import is_bookkeeping
+from hf_clm.report.differences import is_bookkeeping, natural_order
 from hf_clm.report.states import State
 from hf_clm.report.study import Study
 from hf_clm.system.types import Json
@@ -99,7 +99,8 @@ def _number_axis(key: str, values: list[float], labels: list[str], study: Study)
 def _of_categories(key: str, values: list[Json], labels: list[str], y: Axis) -> tuple[Figure, list[float]]:
     """The figure without its dots, and each run's place across it. Long names are listed below the chart."""
     value_of = dict(zip(labels, values, strict=True))
-    categories = sorted(value_of, key=lambda label: (value_of[label] if _is_number(value_of[label]) else 0, label))
+    categories = sorted(value_of, key=natural_order)
+    categories.sort(key=lambda label: value_of[label] if _is_number(value_of[label]) else 0)
     names = ["not set" if value_of[label] is None else label for label in categories]
     remarks = []
     if len(names) * (max(map(len, names)) + 1) > _CHARACTERS_ACROSS:

@@ -1,6 +1,5 @@
 """The runs in some folders, ranked. `hf-clm status`, the report and a sweep's end all show this."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -101,7 +100,7 @@ def read_study(
 ) -> Study:
     """`metric` is as the user spelled it. The charts need `all_of_training`, which is slower to read."""
     runs, sweeps = read_folders(folders, all_of_training=all_of_training, within_runs=within_runs)
-    runs.sort(key=lambda run: _natural_order(run.name))
+    runs.sort(key=lambda run: differences.natural_order(run.name))
     chosen = scores.choose_metric(runs, sweeps, asked_for=metric)
     swept_keys = list(dict.fromkeys(key for sweep in sweeps for key in sweep.keys))
     entries = []
@@ -111,11 +110,6 @@ def read_study(
     unequal_conditions = _group_by_conditions([entry for entry in entries if entry.score], chosen)
     log_keys = {key for sweep in sweeps for key in sweep.log_keys}
     return Study(chosen, entries, swept_keys=swept_keys, log_keys=log_keys, unequal_conditions=unequal_conditions)
-
-
-def _natural_order(name: str) -> list[str]:
-    """trial-2 comes before trial-10."""
-    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
 
 
 def _ranked(entries: list[Entry], metric: Metric) -> list[Entry]:

@@ -135,6 +135,13 @@ def test_long_categories_are_listed_below_the_chart():
     assert list(chart.ticks("x")) == ["A", "B"] and chart.remarks == [f"A: {'a' * 50}", f"B: {'b' * 50}"]
 
 
+def test_categories_are_in_the_order_of_their_numbers():
+    for step in (1000, 200):
+        write_run(f"runs/{step}", logs_of([1.0]), given={"model_name_or_path": f"checkpoint-{step}"})
+    chart = Chart(page_of(), "Score by model_name_or_path")
+    assert list(chart.ticks("x")) == ["checkpoint-200", "checkpoint-1000"]
+
+
 def test_each_of_thirty_runs_has_a_look_of_its_own_and_can_be_picked():
     for number in range(30):
         write_run(f"runs/trial-{number}", logs_of([9.0, 2 + (29 - number) / 10]))
