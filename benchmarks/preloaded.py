@@ -31,6 +31,9 @@ try:
 finally:
     gc.enable()
 
+# A process's first from_pretrained would compile all the patterns in this mapping.
+importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
+
 if importlib.util.find_spec("deepspeed"):
     import cpuinfo
 

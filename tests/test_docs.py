@@ -25,6 +25,11 @@ ABOUT_THE_CODE = [page for page in PAGES if page.name in ("contributing.md", "gl
 MODELS = ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
+def anchor_of(title):
+    """As GitHub makes it."""
+    return re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-")
+
+
 def name_of(page):
     return page.name
 
@@ -170,9 +175,7 @@ def test_links_and_make_targets_exist(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:
-            assert anchor in [
-                title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", target.read_text(), re.M)
-            ]
+            assert anchor in map(anchor_of, re.findall(r"^#+ (.*)", target.read_text(), re.M))
     for name in re.findall(r"(?:`|^)make ([a-z-]+)", page.read_text(), re.MULTILINE):
         assert f"\n{name}:" in (support.ROOT / "Makefile").read_text()
 
