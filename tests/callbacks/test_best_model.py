@@ -14,6 +14,12 @@ pytestmark = pytest.mark.slow
 FIRST_IS_BEST = {"eval_steps": 1, "max_steps": 4, "load_best_model_at_end": True, "greater_is_better": True}
 
 
+@pytest.fixture
+def settings(settings):
+    """The same steps, in one pass each."""
+    return settings | {"per_device_train_batch_size": 8, "per_device_eval_batch_size": 8, "export_epochs": False}
+
+
 def kill_and_resume(settings, event, step, **objects):
     with pytest.raises(Killed):
         hf_clm.train(settings, callbacks=[KillAt(event, step)], **objects)
@@ -87,4 +93,4 @@ def test_a_callback_that_stops_a_new_run_as_it_begins_gets_one_step_as_on_a_trai
         def on_train_begin(self, _args, _state, control, **_):
             control.should_training_stop = True
 
-    assert hf_clm.train(settings, global_batch_size=2, callbacks=[Stops]).state.global_step == 1
+    assert hf_clm.train(settings, callbacks=[Stops]).state.global_step == 1

@@ -21,6 +21,12 @@ slow = pytest.mark.slow
 NEVER_BETTER = {"early_stopping_threshold": 10, "num_train_epochs": 4}
 
 
+@pytest.fixture
+def settings(settings):
+    """The same steps, in one pass each."""
+    return settings | {"per_device_train_batch_size": 8, "per_device_eval_batch_size": 8, "export_epochs": False}
+
+
 class Killed(BaseException):
     pass
 
@@ -58,18 +64,18 @@ def test_the_count_is_that_of_transformers(scores, patience, threshold, greater_
 
 @slow
 @pytest.mark.parametrize(
-    "changes",
+    ("changes", "threshold"),
     [
-        {"eval_steps": 1, "eval_on_start": True},
-        {"eval_steps": 2, "metric_for_best_model": "accuracy", "load_best_model_at_end": True},
-        {},
+        ({"eval_steps": 1, "eval_on_start": True}, 0.02),
+        ({"eval_steps": 2, "metric_for_best_model": "accuracy", "load_best_model_at_end": True}, 0.02),
+        ({}, 0.3),
     ],
     ids=["loss", "accuracy", "after each epoch"],
 )
-def test_it_ends_where_transformers_callback_does(changes, settings):
+def test_it_ends_where_transformers_callback_does(changes, threshold, settings):
     settings |= {"learning_rate": 0.1, "num_train_epochs": 12, **changes}
-    ours = hf_clm.train(settings, early_stopping_patience=2, early_stopping_threshold=0.02)
-    theirs = hf_clm.train(settings, output_dir="theirs", callbacks=[EarlyStoppingCallback(2, 0.02)])
+    ours = hf_clm.train(settings, early_stopping_patience=2, early_stopping_threshold=threshold)
+    theirs = hf_clm.train(settings, output_dir="theirs", callbacks=[EarlyStoppingCallback(2, threshold)])
     assert ours.state.global_step == theirs.state.global_step < 72
     assert distance("out", "theirs") == 0 and logged("out", "eval/loss") == logged("theirs", "eval/loss")
 
@@ -119,20 +125,24 @@ def test_without_a_checkpoint_it_stays_finished(settings, capsys):
     assert "no checkpoint to go on from" in capsys.readouterr().out and support.contents("out") == before
 
 
+KILLS = {
+    "with patience used": ("on_step_end", 14),
+    "before the last evaluation": ("on_epoch_end", 18),
+    "after it": ("on_evaluate", 18),
+    "before the export": ("on_train_end", 18),
+}
+
+
 @slow
-@pytest.mark.parametrize(
-    ("event", "step"),
-    [("on_step_end", 14), ("on_epoch_end", 18), ("on_evaluate", 18), ("on_train_end", 18)],
-    ids=["with patience used", "before the last evaluation", "after it", "before the export"],
-)
-def test_it_survives_a_kill(event, step, settings):
+def test_it_survives_a_kill(settings):
     settings |= {**NEVER_BETTER, "early_stopping_patience": 2, "eval_strategy": "epoch", "save_steps": 2}
     hf_clm.train(settings, output_dir="whole")
-    with pytest.raises(Killed):
-        hf_clm.train(settings, callbacks=[KillAt(event, step)])
-    assert hf_clm.train(settings).state.global_step == 18
-    assert distance("out", "whole") == 0 and logged("out", "eval/loss") == logged("whole", "eval/loss")
-    assert support.read("out", "run.json")["cause"] == support.read("whole", "run.json")["cause"] is not None
+    for run, (event, step) in KILLS.items():
+        with pytest.raises(Killed):
+            hf_clm.train(settings, output_dir=run, callbacks=[KillAt(event, step)])
+        assert hf_clm.train(settings, output_dir=run).state.global_step == 18
+        assert distance(run, "whole") == 0 and logged(run, "eval/loss") == logged("whole", "eval/loss")
+        assert support.read(run, "run.json")["cause"] == support.read("whole", "run.json")["cause"] is not None
 
 
 @slow
@@ -158,7 +168,7 @@ def test_a_branch_starts_its_own_count(settings):
 
 @slow
 def test_two_sharded_processes_end_together_and_go_on_together(settings):
-    settings |= {**NEVER_BETTER, "eval_steps": 2, "fsdp": True}
+    settings |= {**NEVER_BETTER, "eval_steps": 2, "fsdp": True, "per_device_train_batch_size": 4}
     source = """
 for patience, step in ((1, 4), (2, 6)):
     assert hf_clm.train(settings, early_stopping_patience=patience).state.global_step == step

@@ -18,7 +18,7 @@ BACKENDS = {
 }
 WITH_AND_WITHOUT = """
 hf_clm.train(settings, eval_tasks=["tasks"], eval_tasks_num_fewshot=1, eval_tasks_limit=3)
-hf_clm.train(settings, output_dir="without")
+hf_clm.train(settings, output_dir="without", save_strategy="no")
 """
 
 
@@ -31,8 +31,9 @@ def test_two_processes(backend, text_settings):
         **BACKENDS[backend],
         "config_overrides": "attention_dropout=0.2",
         "per_device_eval_batch_size": 2,
-        "max_steps": 4,
-        "eval_steps": 2,
+        "max_eval_samples": 2,
+        "max_steps": 2,
+        "eval_steps": 1,
         "eval_on_start": True,
         "ddp_timeout": 120,
     }

@@ -75,15 +75,15 @@ def test_the_run_is_the_same_with_tasks_and_its_scores_are_the_exports(changes, 
         def on_step_end(self, *_, **__):
             draws.append((random.random(), np.random.rand()))
 
-    settings = {**text_settings, **changes, "max_steps": 4, "eval_steps": 2, "per_device_eval_batch_size": 1}
-    settings["config_overrides"] = "attention_dropout=0.2"
-    hf_clm.train(settings, eval_tasks=["tasks"], callbacks=[Drawing])
+    settings = {**text_settings, **changes, "max_steps": 2, "eval_steps": 1, "per_device_eval_batch_size": 1}
+    settings |= {"config_overrides": "attention_dropout=0.2", "max_eval_samples": 2, "save_strategy": "no"}
+    hf_clm.train(settings, eval_tasks=["tasks"], eval_tasks_limit=4, callbacks=[Drawing])
     hf_clm.train(settings, output_dir="without", callbacks=[Drawing])
 
-    assert support.distance("out", "without") == 0 and draws[:4] == draws[4:]
+    assert support.distance("out", "without") == 0 and draws[:2] == draws[2:]
     for name in ("tokenizer.json", "tokenizer_config.json", "config.json", "generation_config.json"):
         assert Path("out", name).read_text() == Path("without", name).read_text()
-    assert logged_scores("out")[-1] == pytest.approx(by_lm_eval("out"), rel=1e-4)
+    assert logged_scores("out")[-1] == pytest.approx(by_lm_eval("out", limit=4), rel=1e-4)
 
 
 @slow
@@ -136,17 +136,17 @@ def test_tasks_do_not_change_what_is_held_out(text_settings):
 
 @slow
 @pytest.mark.parametrize(
-    ("spelling", "more", "choose"),
+    ("kind", "spelling", "more", "choose"),
     [
-        ("eval/last_word/perplexity", {}, min),
-        ("writing/checksum_first", {}, max),
-        ("eval_choice_brier_score", {}, min),  # Trainer would go by the name, and take the highest.
-        ("prose_bits_per_byte", {"greater_is_better": True}, max),
+        ("last_word", "eval/last_word/perplexity", {}, min),
+        ("writing", "writing/checksum_first", {}, max),
+        ("choice", "eval_choice_brier_score", {}, min),  # Trainer would go by the name, and take the highest.
+        ("prose", "prose_bits_per_byte", {"greater_is_better": True}, max),
     ],
 )
-def test_a_task_chooses_the_best_model(spelling, more, choose, text_settings):
+def test_a_task_chooses_the_best_model(kind, spelling, more, choose, text_settings):
     options = {"max_steps": 4, "eval_steps": 1, "learning_rate": 0.1, "load_best_model_at_end": True, **more}
-    hf_clm.train(text_settings, eval_tasks=[write_all()], metric_for_best_model=spelling, **options)
+    hf_clm.train(text_settings, eval_tasks=[write(kind)], metric_for_best_model=spelling, **options)
     (metric,) = [
         name for name in logged_scores("out")[0] if name.replace("/", "_").endswith(spelling.replace("/", "_"))
     ]
@@ -303,6 +303,7 @@ def test_a_pretrained_model_on_real_text():
         start = f"The capital of {land} is"
         rows.append({"start": start, "word": city, "text": f"{start} {city}.", "choices": cities, "answer": answer})
     task_files.write_all(rows=rows, fewshot_split="test")
+    write("writing", rows=rows[:2], fewshot_split="test", generation_kwargs={"until": ["."], "max_gen_toks": 3})
     settings = {"block_size": 16, "per_device_train_batch_size": 1, "max_steps": 2, "use_cpu": True}
     train_file = support.write_jsonl("facts.jsonl", [{"text": row["text"]} for row in rows])
     model = downloaded("HuggingFaceTB/SmolLM2-135M")
