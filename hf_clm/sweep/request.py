@@ -84,6 +84,10 @@ class SweepRequest:
         trial.give("output_dir", str(self.folder / name), origin="sweep")
         return trial
 
+    def needs_launcher(self, trial: Settings) -> bool:
+        """FSDP2 and DeepSpeed need one also for a single process."""
+        return self.options.sweep_processes > 1 or bool(trial.get("fsdp") or trial.get("deepspeed"))
+
 
 def read(argv: Sequence[str]) -> SweepRequest:
     """Raises unless the settings of each foreseen trial are valid. It loads no model and reads no data."""

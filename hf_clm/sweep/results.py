@@ -55,7 +55,7 @@ def show_and_write(trials: Trials, record: SweepRecord) -> Trial | None:
             text += f"\nIts best score was at step {winner.score.step:,} of {winner.run.step:,}."
         rows.append(("Best", text))
         if _write_best_settings(trials, best, record):
-            rows.append(("Train it", _command_for(folder / BEST_SETTINGS, trials.request.options.sweep_processes)))
+            rows.append(("Train it", _command_for(trials, best)))
     if _write_report(folder):
         rows.append(("Report", str(folder / _REPORT)))
     console.table("Result", rows)
@@ -78,9 +78,11 @@ def _write_best_settings(trials: Trials, best: Trial, record: SweepRecord) -> bo
     return True
 
 
-def _command_for(settings_file: Path, processes: int) -> str:
-    launch = "hf-clm train" if processes == 1 else f"torchrun --nproc_per_node {processes} -m hf_clm.run"
-    return f"{launch} {shlex.quote(str(settings_file))}"
+def _command_for(trials: Trials, best: Trial) -> str:
+    launch = "hf-clm train"
+    if trials.request.needs_launcher(trials.settings_of(best)):
+        launch = f"torchrun --nproc_per_node {trials.request.options.sweep_processes} -m hf_clm.run"
+    return f"{launch} {shlex.quote(str(trials.folder / BEST_SETTINGS))}"
 
 
 def _write_report(folder: Path) -> bool:

@@ -114,8 +114,7 @@ class Runner:
             may_be_pruned=self.request.prunes,
             processes_at_once=sum(each.slot.processes for each in self.stations),
         )
-        is_sharded = bool(settings.get("fsdp") or settings.get("deepspeed"))
-        station.crew.assign(task, log=self.trials.log(trial.name), as_ranks=station.slot.processes > 1 or is_sharded)
+        station.crew.assign(task, log=self.trials.log(trial.name), as_ranks=self.request.needs_launcher(settings))
         if self.trials_to_start:
             station.prepare_crew()
 

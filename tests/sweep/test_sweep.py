@@ -325,6 +325,12 @@ def test_a_bad_trial_is_pruned_at_an_evaluation_and_a_good_one_is_not_on_two_ran
     assert support.distance("alone", "out/trial-5") < 1e-5
 
 
+def test_a_sweep_on_fsdp2_gives_a_command_with_a_launcher_also_for_one_process(settings):
+    sharded = {**settings, "sweep": {"seed": [1]}, "fsdp": True, "max_steps": 1}
+    output = support.forked(sharded, target=("-m", "hf_clm", "sweep"))
+    assert "torchrun --nproc_per_node 1 -m hf_clm.run out/best.json" in output
+
+
 def test_each_trial_has_a_wandb_run_of_its_own(settings):
     environment = {"WANDB_MODE": "offline", "WANDB_RUN_ID": "shared", "WANDB_NAME": "shared"}
     support.forked({**settings, "sweep": RATES, "project": "p"}, target=("-m", "hf_clm", "sweep"), **environment)
