@@ -1,7 +1,7 @@
 """What the launcher set up: whether there is one, and how many processes it started."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -34,6 +34,10 @@ def is_launched() -> bool:
 def world_size() -> int:
     """The number of processes, known before they have met."""
     return _planned_processes.get() or int(os.environ.get("WORLD_SIZE", 1))
+
+
+def is_needed_for_one_process(settings: Mapping[str, object]) -> bool:
+    return bool(settings.get("fsdp") or settings.get("deepspeed"))
 
 
 def require_launcher(key: str) -> None:

@@ -141,7 +141,10 @@ def _deepspeed(given: JsonObject) -> Iterator[str]:
 def _model(given: JsonObject, covered: Set[str]) -> Iterator[str]:
     present = given.keys() | covered
     if present.isdisjoint({"model_name_or_path", "config_name", "model_type", "adapter_name_or_path"}):
-        yield "no model is given. Set model_name_or_path, or model_type or config_name to start from scratch."
+        if given.get("branch_from"):
+            yield "no model is given. A branch needs its trunk's settings: start with that file, or its args.json."
+        else:
+            yield "no model is given. Set model_name_or_path, or model_type or config_name to start from scratch."
     for key in ("model_name_or_path", "tokenizer_name"):
         if given.get("train_tokenizer_vocab_size") and key in given:
             yield f"train_tokenizer_vocab_size trains a tokenizer for a model from scratch. Remove it, or {key}."

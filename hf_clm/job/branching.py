@@ -11,9 +11,10 @@ from hf_clm.checkpoints.held_files import HeldFiles
 from hf_clm.checkpoints.run_folder import RunFolder
 from hf_clm.checkpoints.state import BranchRecord, stored_run_state
 from hf_clm.config import launch
+from hf_clm.config.folder import DEFAULT_ROOT
 from hf_clm.errors import UserError
 from hf_clm.job import earlier_runs
-from hf_clm.job.job import DEFAULT_ROOT, named_folder, settings_identity
+from hf_clm.job.job import named_folder, settings_identity
 from hf_clm.job.request import Request
 from hf_clm.system import console, ranks
 

@@ -12,11 +12,12 @@ from pathlib import Path
 from transformers import PreTrainedConfig
 
 from hf_clm.checkpoints import identity
+from hf_clm.config.folder import DEFAULT_ROOT
 from hf_clm.data.reading.sources import Sources
 from hf_clm.errors import UserError
 from hf_clm.job import earlier_runs
 from hf_clm.job.earlier_runs import EarlierRun
-from hf_clm.job.job import DEFAULT_ROOT, Job, named_folder, settings_identity
+from hf_clm.job.job import Job, named_folder, settings_identity
 from hf_clm.job.materials import Materials, MaterialsLoader
 from hf_clm.job.request import Request
 from hf_clm.model import commits, fingerprint, loading

@@ -8,6 +8,7 @@ from pathlib import Path
 from hf_clm.backends.backend import Backend
 from hf_clm.checkpoints import identity
 from hf_clm.checkpoints.branch import Branch
+from hf_clm.config.folder import DEFAULT_ROOT, folder_named_by
 from hf_clm.config.recipe import Recipe
 from hf_clm.config.settings import Settings
 from hf_clm.config.training import ClmTrainingArguments
@@ -20,8 +21,6 @@ from hf_clm.model import fingerprint
 from hf_clm.model.origin import LoadedModel
 from hf_clm.system import disk, ranks
 from hf_clm.system.types import JsonObject
-
-DEFAULT_ROOT = Path("runs")
 
 
 @dataclass(frozen=True)
@@ -101,9 +100,6 @@ def settings_identity(request: Request) -> JsonObject:
 
 def named_folder(request: Request) -> Path | None:
     """None where the user left it to us."""
-    root, run_name = request.settings.get("output_dir"), request.settings.get("run_name")
     if request.args.keeps_trainers_defaults:
-        return Path(root or "trainer_output").expanduser()
-    if not root and not run_name:
-        return None
-    return Path(root or DEFAULT_ROOT).expanduser() / (run_name or "")
+        return Path(request.settings.get("output_dir") or "trainer_output").expanduser()
+    return folder_named_by(request.settings.in_effect)

@@ -85,8 +85,7 @@ class SweepRequest:
         return trial
 
     def needs_launcher(self, trial: Settings) -> bool:
-        """FSDP2 and DeepSpeed need one also for a single process."""
-        return self.options.sweep_processes > 1 or bool(trial.get("fsdp") or trial.get("deepspeed"))
+        return self.options.sweep_processes > 1 or launch.is_needed_for_one_process(trial.in_effect)
 
 
 def read(argv: Sequence[str]) -> SweepRequest:

@@ -585,6 +585,11 @@ def test_a_branch_and_a_plain_run_are_not_taken_for_each_other(branch):
         hf_clm.train(plain)
 
 
+def test_a_branch_without_settings_is_pointed_to_its_trunks():
+    with pytest.raises(UserError, match=r"A branch needs its trunk's settings: .* args\.json"):
+        hf_clm.train(branch_from="trunk/checkpoint-4")
+
+
 def test_the_error_for_changed_settings_points_here(branch):
     changed = {**support.without(branch, "branch_from"), "max_steps": 10}
     with pytest.raises(UserError, match="`--branch_from trunk/checkpoint-8` with another output_dir"):
