@@ -79,6 +79,14 @@ def _in_own_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def _wandb_forgets():
+    """It reads its variables once, so one test's WANDB_MODE would hold for the next."""
+    yield
+    if wandb := sys.modules.get("wandb"):
+        wandb.teardown()
+
+
+@pytest.fixture(autouse=True)
 def _no_charts(request, monkeypatch):
     """The report's charts take most of a tiny run's time."""
     if not request.node.get_closest_marker("charts"):
