@@ -65,7 +65,8 @@ def prepared(trainer: OurTrainer, checkpoint: Path | None) -> Iterator[None]:
     )
     backend_start = BackendStartCallback(trainer.backend, trainer.step_loss, lambda: trainer.model_wrapped)
     keeps_its_parameters = trainer.backend.keeps_plain_state  # The sharding backends swap them in each pass.
-    lists = listed_once(trainer.model) if trainer.args.fast and keeps_its_parameters else nullcontext()
+    may_list = trainer.args.fast and keeps_its_parameters
+    lists = listed_once(trainer.model, lambda: trainer.optimizer) if may_list else nullcontext()
     with handler.led_by(resuming, backend_start), lists:
         yield
 

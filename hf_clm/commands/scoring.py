@@ -27,7 +27,7 @@ from hf_clm.system import console, metric_names
 from hf_clm.system.types import JsonObject
 
 
-def score_and_show(model: str, flags: Sequence[str], *, stride: int | None, worst: int | None) -> JsonObject:
+def score_and_show(model: str, flags: Sequence[str], *, stride: int | None, worst: int | None = None) -> JsonObject:
     """Returns what --json prints: the model's scores, or those of a run's latest model with all others beside them."""
     users_directory = Path.cwd()
     folder = Path(model).expanduser()

@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import torch
 from torch import nn
@@ -25,11 +26,10 @@ def has_gradients(model):
 
 def test_later_steps_walk_no_modules(monkeypatch):
     model = layers()
-    with listed_once(model):
+    with listed_once(model, lambda: None):
         model.train()
         model.zero_grad()
         backward(model)
-        layers()  # Another model's new parts do not count.
         with monkeypatch.context() as patch:
             patch.delattr(nn.Module, "named_modules")
             patch.delattr(nn.Module, "named_children")
@@ -41,30 +41,29 @@ def test_later_steps_walk_no_modules(monkeypatch):
 
 def test_a_part_that_was_put_in_another_mode_is_put_back():
     model = layers()
-    with listed_once(model):
+    with listed_once(model, lambda: None):
         model.train()
         model[1][0].eval()
         assert modes(model.train()) == {True}
         assert modes(model.eval()) == {False}
 
 
-def test_parts_that_are_added_during_the_run_are_served():
+def test_parameters_that_the_optimizer_gains_during_the_run_are_zeroed():
     model = layers()
-    with listed_once(model):
+    optimizer = torch.optim.SGD(model.parameters())
+    with listed_once(model, lambda: optimizer):
         model.train()
-        model.zero_grad()
-        model[1].append(nn.Linear(2, 2).eval())
-        assert modes(model.train()) == {True}
-        model.zero_grad()
-        model[0].bias = nn.Parameter(torch.zeros(2))
+        model.append(nn.Linear(2, 2))
+        optimizer.add_param_group({"params": model[-1].parameters()})
         backward(model)
         model.zero_grad()
         assert not has_gradients(model)
+        assert modes(model.eval()) == {False}
 
 
 def test_gradients_can_be_zeroed_in_place():
     model = layers()
-    with listed_once(model):
+    with listed_once(model, lambda: None):
         backward(model)
         model.zero_grad(set_to_none=False)
     assert not any(parameter.grad.any() for parameter in model.parameters())
@@ -72,8 +71,8 @@ def test_gradients_can_be_zeroed_in_place():
 
 def test_a_copy_leaves_the_original_alone():
     model = layers()
-    with listed_once(model):
+    with listed_once(model, lambda: None):
         model.train()
-        for twin in (copy.deepcopy(model), internals.bare_copy(model)):
+        for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), internals.bare_copy(model)):
             assert modes(twin.eval()) == {False}
             assert modes(model) == {True}
