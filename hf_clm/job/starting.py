@@ -95,9 +95,9 @@ def _has_ended_at(start: Start, job: Job) -> bool:
     is_newly_named = "resumed_from" in start.record_changes  # Naming a checkpoint asks to go on from it.
     if start.checkpoint is None or is_newly_named:
         return False
-    if early_stop.is_lifted(job.args, start.checkpoint.path):
+    if start.checkpoint.manifest.get("ends_a_run_of") != job.workload.steps:
         return False
-    return start.checkpoint.manifest.get("ends_a_run_of") == job.workload.steps
+    return not early_stop.is_lifted(job.args, start.checkpoint.path)  # It comes last, since it reads all the logs.
 
 
 def begin(job: Job, records: RunRecords, trainer: ClmTrainer, start: Start) -> None:
