@@ -1,17 +1,14 @@
 """The hf-clm command. Nothing heavy is imported until a command needs it."""
 
-import atexit
-import gc
 import sys
 from collections.abc import Sequence
-from importlib import import_module
 from pathlib import Path
-from types import ModuleType
 from typing import NamedTuple
 
 from hf_clm import __version__
 from hf_clm.errors import UserError, suggestion
 from hf_clm.system.exit_status import exit_status
+from hf_clm.system.imports import import_without_collecting_garbage
 
 
 class _Command(NamedTuple):
@@ -119,18 +116,5 @@ def _run_command(name: str, arguments: list[str]) -> int:
         return 0
     if name == "quickstart":
         arguments = [str(_QUICKSTART_SETTINGS), *arguments]
-    module = _import_without_collecting_garbage(_COMMANDS[name].module)
+    module = import_without_collecting_garbage(_COMMANDS[name].module)
     return module.command(arguments)
-
-
-def _import_without_collecting_garbage(module: str) -> ModuleType:
-    """The libraries create millions of lasting objects, and searching them for garbage takes seconds."""
-    imports_the_libraries = "torch" not in sys.modules
-    gc.disable()
-    try:
-        return import_module(module)
-    finally:
-        if imports_the_libraries:
-            gc.freeze()  # Later collections leave these objects out too.
-            atexit.register(gc.unfreeze)  # At exit, extension modules would report frozen objects as leaks.
-        gc.enable()

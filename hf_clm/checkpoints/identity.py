@@ -48,8 +48,8 @@ _TRAINING_KEYS = (
     "average_tokens_across_devices",
 )
 _LORA_KEYS = ("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules")
-# An identity has one of these only where the setting differs from its default, so a lacking one is a value too.
-_KEYS_WHERE_SET = (
+# Which other kinds of adapter there are, and how their base is quantized.
+ADAPTER_AND_BASE_KEYS = (
     "lora_target_parameters",
     "use_dora",
     "use_rslora",
@@ -60,6 +60,10 @@ _KEYS_WHERE_SET = (
     "load_in_8bit",
     "bnb_4bit_quant_type",
     "use_bnb_nested_quant",
+)
+# An identity has one of these only where the setting differs from its default, so a lacking one is a value too.
+_KEYS_WHERE_SET = (
+    *ADAPTER_AND_BASE_KEYS,
     "add_tokens",
     "eos_token",
     "freeze",

@@ -18,14 +18,14 @@ def rows(job: Job) -> Iterator[tuple[str, str]]:
             lines = [*lines[-_TASKS_SHOWN:], f"and {len(lines) - _TASKS_SHOWN:,} more"]
         yield "Tasks", "\n".join(lines)
     if args.early_stopping_patience is not None:
-        metric = _public_name_of_best_metric(job)
+        metric = public_name_of_best_metric(job)
         change = "higher" if args.greater_is_better else "lower"
         margin = f", by more than {args.early_stopping_threshold:g}" if args.early_stopping_threshold else ""
         evaluations = plural(args.early_stopping_patience, "evaluation")
         yield "Early stopping", f"after {evaluations} in a row without a {change} {metric}{margin}"
 
 
-def _public_name_of_best_metric(job: Job) -> str:
+def public_name_of_best_metric(job: Job) -> str:
     """A log's other keys tell which names are those of evaluation sets and of tasks."""
     keys = [f"eval_{name}_loss" for name in job.data.evaluation if name]
     if job.request.tasks:

@@ -12,7 +12,7 @@ from hf_clm.config import args_file, launch
 from hf_clm.config.registry import all_options
 from hf_clm.config.settings import Settings
 from hf_clm.errors import UserError
-from hf_clm.job import footprint, starting
+from hf_clm.job import footprint, score_plan, starting
 from hf_clm.job.job import Job
 from hf_clm.job.preparing import prepare_job
 from hf_clm.report.files import read_object
@@ -20,7 +20,6 @@ from hf_clm.report.records import read_run
 from hf_clm.report.scores import Metric
 from hf_clm.sweep.worker import Line
 from hf_clm.system import console, disk
-from hf_clm.system.metric_names import public_name
 
 # These leave a run's identity as it is, and change its score.
 _KEYS_OF_THE_SCORE = (
@@ -96,15 +95,11 @@ def _metric_of(job: Job, *, prunes: bool) -> Metric:
         return _training_loss(job, prunes=prunes)
     if prunes and not _evaluates_on_the_way(job):
         console.note("a trial that is evaluated only at its end cannot be pruned. Set eval_steps, such as 0.2.")
-    name = best.metric_name(args).removeprefix("eval_")
-    if tasks and name in tasks.higher_is_better:
-        return Metric(f"eval/{name}", greater_is_better=bool(args.greater_is_better))
-    if tasks and not job.data.evaluation:
+    if tasks and not job.data.evaluation and best.metric_name(args).removeprefix("eval_") not in tasks.higher_is_better:
         choices = ", ".join(tasks.higher_is_better)
         raise UserError(f"no score is chosen to rank the trials. Set metric_for_best_model to one of {choices}.")
-    losses_of_sets = {f"eval_{set_name}_loss": 0.0 for set_name in job.data.evaluation if set_name}
     greater_is_better = bool(args.metric_for_best_model and args.greater_is_better)
-    return Metric(public_name(f"eval_{name}", losses_of_sets), greater_is_better=greater_is_better)
+    return Metric(score_plan.public_name_of_best_metric(job), greater_is_better=greater_is_better)
 
 
 def _training_loss(job: Job, *, prunes: bool) -> Metric:

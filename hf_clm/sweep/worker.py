@@ -1,9 +1,6 @@
 """The life of a process that a sweep has started: it imports the libraries, waits for one task, does it and exits."""
 
-import atexit
 import contextlib
-import gc
-import importlib
 import multiprocessing
 import os
 import signal
@@ -19,6 +16,7 @@ from typing import NamedTuple
 
 from hf_clm.errors import RunError, UserError, first_line
 from hf_clm.system.console import printable
+from hf_clm.system.imports import import_without_collecting_garbage
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 SECONDS_TO_SAVE = 120  # for a trial whose sweep has been killed
@@ -73,11 +71,7 @@ def serve(connection: Connection, sweep_pid: int, environment: dict[str, str]) -
     line = Line(connection, sweep_pid)
     threading.Thread(target=_end_after_the_sweep, args=(line,), daemon=True).start()
 
-    gc.disable()  # The libraries create millions of lasting objects, and searching them for garbage takes seconds.
-    importlib.import_module("hf_clm.run")
-    gc.freeze()
-    atexit.register(gc.unfreeze)  # At exit, extension modules would report frozen objects as leaks.
-    gc.enable()
+    import_without_collecting_garbage("hf_clm.run")
     task = line.receive()
     if isinstance(task, Task):
         sys.exit(_do(task, line))
