@@ -16,6 +16,13 @@ os.environ["WANDB_BASE_URL"] = "http://127.0.0.1:9"
 os.environ["PATH"] = str(Path(sys.executable).parent) + os.pathsep + os.environ["PATH"]
 for name in ("WANDB_API_KEY", "WANDB_MODE", "WANDB_PROJECT", "WANDB_DIR", "HF_TOKEN"):
     os.environ.pop(name, None)
+# The clients of object storage must reach only the servers that tests start, and never ask a cloud for credentials.
+for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_", "GOOGLE_"))]:
+    del os.environ[name]
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_ENDPOINT_URL="http://127.0.0.1:9")
+os.environ.update(AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull)
+os.environ.update(NO_GCE_CHECK="true", FSSPEC_GCS_TOKEN="anon", STORAGE_EMULATOR_HOST="http://127.0.0.1:9")
+os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"
 
 # The server that forks processes starts in some test's folder, and must find this checkout from there.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent.parent), os.getenv("PYTHONPATH")]))

@@ -158,6 +158,10 @@ class DataArguments:
         None, "Data sets to join, each with a path and any of name, data_dir, data_files, split, columns and fraction."
     )
     test_split_size: float | None = option(None, "The share or number of rows of datasets to evaluate on.", above=0)
+    token_dtype: Literal["uint8", "uint16", "int32", "uint32", "int64"] | None = option(
+        None, "The type of the ids in token files that do not state it, such as nanoGPT's .bin."
+    )
+    remote_cache_gb: float = option(20.0, "The most that a node keeps on its disk of data from URLs, in GB.", above=0)
 
     def for_evaluation(self) -> "DataArguments":
         """The options by which evaluation data becomes samples."""

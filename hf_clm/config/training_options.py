@@ -133,6 +133,9 @@ class TrainingOptions(TrainingArguments):
         None, "End the run after this many evaluations in a row without an improvement.", at_least=1
     )
     early_stopping_threshold: float = option(0.0, "An improvement must be larger than this.", at_least=0)
+    mirror_to: str | None = option(
+        None, "A URL or folder that gets a copy of each checkpoint, export and record, and that a run continues from."
+    )
 
     @property
     def keeps_trainers_defaults(self) -> bool:
