@@ -4,7 +4,7 @@ from transformers import PreTrainedConfig
 
 from hf_clm.config.arguments import NO_LENGTH_LIMIT, DataArguments
 from hf_clm.data.reading.discovery import Source
-from hf_clm.data.reading.rows import IDS, TEXT
+from hf_clm.data.reading.rows import IDS
 from hf_clm.data.sampling.packing import SPLIT, TRUNCATE, Packing
 from hf_clm.errors import UserError
 from hf_clm.model.anatomy import context_length
@@ -23,7 +23,7 @@ def check_block_size(block_size: int | None, config: PreTrainedConfig) -> None:
 
 def packing_of(source: Source, options: DataArguments, config: PreTrainedConfig, like_trl: bool = False) -> Packing:
     whole = options.packing == "whole"
-    packed = source.reading.kind == TEXT if options.packing is None else options.packing is True
+    packed = source.is_packed_by_default if options.packing is None else options.packing is True
     default_block_size = _default_block_size(
         source, fills_blocks=packed or whole, max_length=options.max_length, context=context_length(config)
     )

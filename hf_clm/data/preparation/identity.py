@@ -9,7 +9,6 @@ from typing import TypeVar
 from hf_clm.data.preparation.block_size import packing_of
 from hf_clm.data.preparation.source_tokens import SourceTokens
 from hf_clm.data.reading.discovery import Source
-from hf_clm.data.reading.rows import IDS
 from hf_clm.data.sampling.corpus import Corpus
 from hf_clm.data.sampling.packing import SPLIT
 from hf_clm.system import disk
@@ -21,7 +20,7 @@ Value = TypeVar("Value")
 def identity_of(sources: Sequence[Source], contents: Sequence[str], tokens: SourceTokens) -> JsonObject:
     """`contents` has each training source's description, from `describe_stored` or `describe_streamed`."""
     options = tokens.options
-    uses_tokenizer = any(source.reading.kind != IDS for source in sources)
+    uses_tokenizer = any(source.needs_tokenizer for source in sources)
     packings = [packing_of(source, options, tokens.config) for source in sources]
     identity: JsonObject = {
         "tokenizer": tokens.text_encoder.fingerprint if uses_tokenizer else None,

@@ -25,6 +25,7 @@ from hf_clm.data.sampling.samples import Mixture, Samples, limited
 from hf_clm.data.sampling.source_label import SourceLabel
 from hf_clm.data.sampling.stream import Stream
 from hf_clm.data.sampling.survey import nothing_to_predict
+from hf_clm.data.tokenized import TokenizedSource
 from hf_clm.errors import UserError
 from hf_clm.system.types import JsonObject
 
@@ -109,8 +110,7 @@ class Preparation:
         if reads_training_data and not sources.train:
             raise UserError(sources.no_train_split or "there is no training data. Set train_file or dataset_name.")
         for source in sources.train + sources.evaluation:
-            # This raises for an unfit tokenizer or chat template, which the user should learn before the slow work.
-            self._tokens.encoder(source).token_rules()
+            self._tokens.check_source(source)
 
         train: TrainingSet | None = None
         train_accounts: list[Account] = []
@@ -120,6 +120,7 @@ class Preparation:
         if trains and self.options.streaming:
             if percentage:
                 raise UserError("streaming cannot hold documents out. Give a validation_file, or do not evaluate.")
+            _check_streamable(sources.train)
             train_accounts = [self._new_account(source, self._packing(source)) for source in sources.train]
             contents = [describe_streamed(source, self._tokens) for source in sources.train]
             train = self._stream(sources.train, train_accounts, _labels(sources.train, contents), seed)
@@ -157,15 +158,15 @@ class Preparation:
             name=source.name,
             path=source.label,
             column=str(source.reading.kind),
-            files=len(source.inputs),
+            files=source.file_count,
             packing=packing,
             left_out=source.left_out,
-            trained_on=self._tokens.targets.describe(source.reading.kind),
+            trained_on=self._tokens.trained_on(source),
             notes=source.notes,
         )
 
     def _load(self, source: Source, packing: Packing) -> _LoadedSource:
-        corpus, tally = self._tokens.load(source)
+        corpus, tally = self._tokens.load(source, packing)
         account = self._new_account(source, packing)
         account.tally = tally
         return _LoadedSource(source, corpus, account)
@@ -236,6 +237,15 @@ class Preparation:
         stream = Stream(streamed_sources, weights, window=self.options.shuffle_buffer, seed=seed)
         stream.typical_length = sum(lengths) / len(lengths)
         return stream
+
+
+def _check_streamable(sources: list[Source]) -> None:
+    for source in sources:
+        if isinstance(source, TokenizedSource):
+            raise UserError(
+                f"streaming tokenizes rows as it trains, and {source.label} holds tokens already. "
+                "They are read in place, only as they are needed, so set streaming: false."
+            )
 
 
 def _has_target(sample: Sample) -> bool:

@@ -19,6 +19,7 @@ from hf_clm.data.reading.objects import ObjectInput, RecordedInput
 from hf_clm.data.reading.rows import CHAT_KINDS, IDS, MESSAGES, PROMPT, Reading
 from hf_clm.data.reading.settling import FIRST_ROWS_BYTES
 from hf_clm.data.sampling.corpus import Corpus
+from hf_clm.data.sampling.packing import Packing
 from hf_clm.data.store.chat_encoder import RULES_VERSION, ChatEncoder
 from hf_clm.data.store.encoder import Encoder
 from hf_clm.data.store.former_chats import may_keep_former_tokens
@@ -26,6 +27,7 @@ from hf_clm.data.store.location import writing_to
 from hf_clm.data.store.tally import Tally
 from hf_clm.data.store.text_encoder import TextEncoder
 from hf_clm.data.store.token_store import TokenStore
+from hf_clm.data.tokenized import Loading, TokenizedSource
 from hf_clm.errors import UserError
 from hf_clm.model.chat_template.rendering import check_variables
 from hf_clm.model.tokenizer import end_of_text
@@ -54,6 +56,18 @@ class SourceTokens:
         assert self.tokenizer is not None
         return TextEncoder(self.tokenizer, end_of_text(self.tokenizer, self.config))
 
+    @cached_property
+    def loading(self) -> Loading:
+        return Loading(
+            options=self.options,
+            tokenizer=self.tokenizer,
+            tokenizer_fingerprint=lambda: self.text_encoder.fingerprint,
+            config=self.config,
+            vocab_size=self.vocab_size,
+            cache=self.cache,
+            quiet=self.quiet,
+        )
+
     def encoder(self, source: Source) -> Encoder:
         encoder = Encoder(
             reading=source.reading,
@@ -72,6 +86,8 @@ class SourceTokens:
 
     def holds_chats(self, source: Source) -> bool:
         """Whether its rows go through the chat template. Prompts may be texts or turns, and the first row tells."""
+        if isinstance(source, TokenizedSource):
+            return source.holds_chats()
         reading = source.reading
         if reading.kind == MESSAGES:
             return True
@@ -86,6 +102,18 @@ class SourceTokens:
                     return isinstance(value, Conversation)
         return False
 
+    def trained_on(self, source: Source) -> str | None:
+        if isinstance(source, TokenizedSource):
+            return source.trained_on()
+        return self.targets.describe(source.reading.kind)
+
+    def check_source(self, source: Source) -> None:
+        """Raise for an unfit tokenizer or chat template, which the user should learn before the slow work."""
+        if isinstance(source, TokenizedSource):
+            source.check(self.loading)
+        else:
+            self.encoder(source).token_rules()
+
     def check_settings(self, sources: Sources) -> None:
         """Refuse or note what cannot act on these sources, before the slow work."""
         self.targets.check(sources.kinds())
@@ -95,7 +123,8 @@ class SourceTokens:
         except ValueError as error:
             raise UserError(str(error)) from error
 
-        encoders = [self.encoder(source) for source in sources.train + sources.evaluation if self.holds_chats(source)]
+        of_rows = [source for source in sources.train + sources.evaluation if not isinstance(source, TokenizedSource)]
+        encoders = [self.encoder(source) for source in of_rows if self.holds_chats(source)]
         # Asking for a template refuses an unfit one. All the sources have the same.
         templates = [encoder.chats.template for encoder in encoders if encoder.chats]
         if variables and not encoders:
@@ -116,11 +145,15 @@ class SourceTokens:
         return {}
 
     def is_stored(self, source: Source) -> bool:
+        if isinstance(source, TokenizedSource):
+            return True
         inputs = self._stored_inputs(source)
         return TokenStore.for_inputs(self.cache, self.encoder(source), inputs).has_all(inputs)
 
-    def load(self, source: Source) -> tuple[Corpus, Tally]:
+    def load(self, source: Source, packing: Packing) -> tuple[Corpus, Tally]:
         """The source's documents, after tokenizing those that the store lacks."""
+        if isinstance(source, TokenizedSource):
+            return source.load(self.loading, packing)
         inputs = self._stored_inputs(source)
         store = TokenStore.for_inputs(self.cache, self.encoder(source), inputs)
         documents, tally = store.load(inputs, overwrite=self.overwrite, quiet=self.quiet)

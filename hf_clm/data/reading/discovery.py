@@ -1,7 +1,7 @@
 """From settings to sources: which inputs there are for training and evaluation, and what their rows hold."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from hf_clm.config import sources as path_settings
@@ -14,6 +14,7 @@ from hf_clm.data.reading.settling import Candidates
 from hf_clm.data.reading.shape_review import ShapeReview, Use, idle_settings
 from hf_clm.data.reading.sources import Source, Sources
 from hf_clm.data.reading.splits import SplitChoice, declared_split, suggested_split
+from hf_clm.data.reading.wanted import Finder, Wanted
 from hf_clm.errors import UserError, raise_all
 from hf_clm.system import console
 from hf_clm.system.types import JsonObject
@@ -41,6 +42,7 @@ def discover(
     evaluate: bool,
     train_set: ObjectInputs | Sources | None = None,
     eval_set: ObjectInputs | Sources | None = None,
+    finders: Sequence[Finder] = (),
 ) -> Sources:
     """`train_set` and `eval_set` come from `as_inputs`. `hub` holds the cache folder, the token and the revision.
 
@@ -60,7 +62,7 @@ def discover(
         sources.named_dataset_files = loaded.local_files
         row_names = loaded.row_names or {}
 
-    finder = _SourceFinder(options)
+    finder = _SourceFinder(options, finders)
     if isinstance(train_set, dict):
         for split, data_input in train_set.items():
             data_input.names = row_names.get(split) or RowNames(f"{finder.train_label} (split {split})")
@@ -73,6 +75,8 @@ def discover(
         sources.train = finder.training_sources(train_set)
     if evaluate:
         sources.evaluation = finder.evaluation_sources(train_set, eval_set)
+        if not sources.evaluation and not options.validation_split_percentage:
+            sources.evaluation = [own for source in sources.train for own in source.own_evaluation]
 
     idle = idle_settings(finder.uses_of_settings)
     if sources.train:
@@ -83,8 +87,9 @@ def discover(
 
 
 class _SourceFinder:
-    def __init__(self, options: DataArguments) -> None:
+    def __init__(self, options: DataArguments, finders: Sequence[Finder]) -> None:
         self.options = options
+        self.finders = finders
         self.reading = Reading(
             text_column=options.text_column,
             text_split=options.text_split,
@@ -168,13 +173,30 @@ class _SourceFinder:
     def _sources_of_paths(
         self, entries: list[path_settings.Source], preferred_splits: tuple[str, ...], choice: SplitChoice
     ) -> list[Source]:
-        selections = [files.select(entry.paths, preferred_splits, choice) for entry in entries]
-        if not any(selection.folders for selection in selections):
-            choice.check_unset(", ".join(entries[0].paths))
-        return [
-            self._source_of_files(entry, selection, choice)
-            for entry, selection in zip(entries, selections, strict=True)
+        all_wanted = [
+            Wanted(
+                entry=entry,
+                options=self.options,
+                is_for_training=choice is self.train_choice,
+                preferred_splits=preferred_splits,
+                choice=choice,
+            )
+            for entry in entries
         ]
+        tokenized = [self._tokenized_sources(wanted) for wanted in all_wanted]
+        of_rows = [wanted for wanted, found in zip(all_wanted, tokenized, strict=True) if not found]
+        if not any(wanted.selection.folders for wanted in of_rows):
+            choice.check_unset(all_wanted[0].label)
+        sources: list[Source] = []
+        for wanted, found in zip(all_wanted, tokenized, strict=True):
+            sources += found or [self._source_of_files(wanted.entry, wanted.selection, choice)]
+        return sources
+
+    def _tokenized_sources(self, wanted: Wanted) -> Sequence[Source]:
+        for find in self.finders:
+            if found := find(wanted):
+                return found
+        return []
 
     def _source_of_files(self, entry: path_settings.Source, selection: files.Selection, choice: SplitChoice) -> Source:
         candidates = Candidates([FileInput(path) for path in selection.files], frozenset(selection.found_in_folders))

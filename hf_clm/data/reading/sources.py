@@ -9,7 +9,7 @@ from pathlib import Path
 from hf_clm.data.reading.conversation import Completion, Conversation
 from hf_clm.data.reading.inputs import Input
 from hf_clm.data.reading.objects import ObjectInput
-from hf_clm.data.reading.rows import CHAT_KINDS, MESSAGES, Fragment, Reading
+from hf_clm.data.reading.rows import CHAT_KINDS, IDS, MESSAGES, TEXT, Fragment, Reading
 from hf_clm.data.reading.settling import Candidates
 from hf_clm.errors import UserError
 
@@ -27,6 +27,28 @@ class Source:
     known_by_pickle: bool = False  # whether the token store knows an object by its pickle, and not by its rows
     is_new_shape: bool = False  # whether the rows become chats, and are not `messages` with roles
     candidates: Candidates | None = None  # what the inputs were chosen from, if that is more
+    # The sets that were stored with it. They are evaluated on where the settings give no others.
+    own_evaluation: list["Source"] = field(default_factory=list)
+
+    @property
+    def needs_tokenizer(self) -> bool:
+        return self.reading.kind != IDS
+
+    @property
+    def is_packed_by_default(self) -> bool:
+        return self.reading.kind == TEXT
+
+    @property
+    def file_count(self) -> int:
+        """For the ledger, where a data set counts as a file."""
+        return len(self.inputs)
+
+    def files(self) -> list[Path]:
+        """The local files that are read."""
+        files = []
+        for data_input in self.inputs:
+            files += data_input.files()
+        return files
 
     def outline(self) -> "SourceOutline":
         return SourceOutline(self.name, self.label, self.reading, weight=self.weight, is_new_shape=self.is_new_shape)
@@ -129,6 +151,6 @@ class Sources:
     def files(self) -> list[Path]:
         """The local files that are read, each listed once."""
         files = []
-        for data_input in self.inputs():
-            files += data_input.files()
+        for source in self.train + self.evaluation:
+            files += source.files()
         return list(dict.fromkeys(files + self.named_dataset_files))
