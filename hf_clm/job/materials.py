@@ -7,9 +7,9 @@ from transformers import PreTrainedConfig
 
 from hf_clm.config import task_rules
 from hf_clm.config.arguments import ModelArguments
-from hf_clm.data.preparation import Preparation, cache_folder, check_block_size
+from hf_clm.data.preparation import Preparation, cache_folder, check_block_size, discover
 from hf_clm.data.preparation.targets import TargetSettings
-from hf_clm.data.reading.discovery import Sources, as_inputs, discover
+from hf_clm.data.reading.discovery import Sources, as_inputs
 from hf_clm.data.sampling import branching
 from hf_clm.data.sampling.workload import describe_workload
 from hf_clm.errors import UserError
@@ -78,8 +78,9 @@ class Materials:
 class MaterialsLoader:
     """It loads again only for other commits than the last time. Every rank must call its methods."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, share_trained_tokenizer: job_tokenizer.Share | None = None) -> None:
         self.request = request
+        self._share_trained_tokenizer = share_trained_tokenizer
         self.repositories = commits.repositories(request.model_options, request.settings.data)
         # A data set object may give its rows only once, so all loads share these.
         self._train_set = as_inputs(request.objects.train_dataset)
@@ -107,7 +108,9 @@ class MaterialsLoader:
         continued = self._continued_adapter(options)
         if continued and continued.has_tokenizer and not request.settings.get("tokenizer_name"):
             options = dataclasses.replace(options, tokenizer_name=str(continued.folder))
-        tokenizer, new_tokens = job_tokenizer.tokenizer_for(request, options, config, sources)
+        tokenizer, new_tokens = job_tokenizer.tokenizer_for(
+            request, options, config, sources, share=self._share_trained_tokenizer
+        )
         is_wanted = job_tokenizer.is_needed(request, sources) or options.tokenizer_name or objects.tokenizer
         fitted_to = tokenizer if is_wanted else None
         if objects.model is None:

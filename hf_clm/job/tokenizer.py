@@ -2,6 +2,9 @@
 
 import copy
 import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
@@ -18,13 +21,17 @@ from hf_clm.model.tokenizer import from_bpe, load_tokenizer, set_chat_template, 
 from hf_clm.system import console, disk, ranks
 
 _TRAINING_CHARACTERS = 500_000_000
+# Given the function that trains a tokenizer, it returns the JSON of the one that separate jobs agree on.
+Share: TypeAlias = Callable[[Callable[[], str]], str]
 
 
 def is_needed(request: Request, sources: Sources) -> bool:
     """Rows of input_ids can do without one."""
     options = request.model_options
     is_changed = bool(options.chat_template) or _changes_its_tokens(options)
-    return sources.kinds() != {IDS} or bool(request.args.sample_prompts) or is_changed
+    all_sources = sources.train + sources.evaluation
+    are_all_ids = bool(all_sources) and not any(source.needs_tokenizer for source in all_sources)
+    return not are_all_ids or bool(request.args.sample_prompts) or is_changed
 
 
 def _changes_its_tokens(options: ModelArguments) -> bool:
@@ -32,7 +39,7 @@ def _changes_its_tokens(options: ModelArguments) -> bool:
 
 
 def tokenizer_for(
-    request: Request, options: ModelArguments, config: PreTrainedConfig, sources: Sources
+    request: Request, options: ModelArguments, config: PreTrainedConfig, sources: Sources, share: Share | None = None
 ) -> tuple[PreTrainedTokenizerBase | None, tuple[NewToken, ...]]:
     """Also returns the tokens that add_tokens has added to it. Every rank must call this."""
     tokenizer = request.objects.tokenizer
@@ -41,7 +48,8 @@ def tokenizer_for(
     if request.branch and request.branch.tokenizer_json:
         tokenizer = from_bpe(request.branch.tokenizer_json)
     elif options.train_tokenizer_vocab_size:
-        tokenizer = from_bpe(ranks.run_and_share(lambda: _trained_bpe(request, sources), here=ranks.is_main()))
+        train = partial(_trained_bpe, request, sources)
+        tokenizer = from_bpe(ranks.run_and_share(partial(share, train) if share else train, here=ranks.is_main()))
     elif tokenizer is None:
         if request.objects.model is not None:
             options = dataclasses.replace(options, model_name_or_path=config.name_or_path or None)
