@@ -60,12 +60,14 @@ def stamp_of(file: Path) -> list[int] | None:
 
 
 def _remember_sources(job: Job) -> str | None:
-    """The file that lists them, unless they are streamed or the token store is read-only."""
+    """The file that lists them, unless they are streamed, are tokens already, or the token store is read-only."""
     dataset = job.data.train
     if not isinstance(dataset, Samples | Mixture):
         return None
     train = dataset.sources if isinstance(dataset, Mixture) else [dataset]
     evaluation = [job.data.evaluation[outline.name] for outline in job.outlines.evaluation]
+    if not all(samples.corpus.places.inputs for samples in train + evaluation):
+        return None
     inputs = [item for samples in train + evaluation for item in samples.corpus.places.inputs]
     stored = {
         "train": [_source_to_json(*pair) for pair in zip(job.outlines.train, train, strict=True)],

@@ -97,6 +97,10 @@ class StepOrder:
         size = _STEPS_SORTED_TOGETHER * self.global_batch
         return min(math.ceil(taken / size) * size, self.trained_in(epoch))
 
+    def stated_lengths(self, samples: np.ndarray) -> np.ndarray | None:
+        """None for a data set that would have to be read for them."""
+        return self.dataset.lengths[samples] if hasattr(self.dataset, "lengths") else None
+
     def sample_lengths(self) -> np.ndarray:
         if hasattr(self.dataset, "lengths"):
             return self.dataset.lengths

@@ -61,6 +61,12 @@ class Samples(Dataset[Sample]):
     def lengths(self) -> np.ndarray:
         return np.diff(self.bounds)
 
+    def lengths_of(self, indices: np.ndarray) -> np.ndarray:
+        return self.bounds[indices + 1] - self.bounds[indices]
+
+    def fetch_ahead(self, indices: Sequence[int] | np.ndarray) -> None:
+        """Say which samples will be read soon, so that those at a URL can be on their way."""
+
     def __getitem__(self, index: int) -> Sample:
         self.corpus.verifier.notice_changes()
         return self.read(index)
@@ -141,6 +147,12 @@ class Mixture(Dataset[Sample]):
     @property
     def verified(self) -> bool:
         return all(source.verified for source in self.sources)
+
+    def lengths_of(self, indices: np.ndarray) -> np.ndarray:
+        return self.lengths[indices]
+
+    def fetch_ahead(self, indices: Sequence[int] | np.ndarray) -> None:
+        """Say which samples will be read soon, so that those at a URL can be on their way."""
 
     def __getitem__(self, index: int) -> Sample:
         return self.__getitems__([index])[0]

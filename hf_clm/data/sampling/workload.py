@@ -110,7 +110,11 @@ class Workload:
 
 
 def describe_workload(
-    train_dataset: Rows | None, eval_dataset: EvaluationRows | None, recipe: Recipe, known: Workload | None = None
+    train_dataset: Rows | None,
+    eval_dataset: EvaluationRows | None,
+    recipe: Recipe,
+    known: Workload | None = None,
+    keeps_former_order: bool = False,
 ) -> Workload:
     """Of the training set, or else of the first evaluation set. `known` is returned if it describes that very set."""
     dataset = train_dataset
