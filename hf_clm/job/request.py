@@ -91,6 +91,15 @@ class Objects:
 
 
 @dataclass(frozen=True)
+class MirroredRun:
+    """A run in the mirror that the command may be continuing. Its folder here may still be empty."""
+
+    folder: Path
+    record: JsonObject  # its run.json
+    tokenizer_json: str | None = None  # of a branch that keeps its trunk's trained tokenizer
+
+
+@dataclass(frozen=True)
 class Request:
     settings: Settings
     objects: Objects
@@ -101,6 +110,7 @@ class Request:
     adapter: str | None  # the folder of an adapter that model_name_or_path named
     tasks: Tasks | None
     branch: Branch | None = None  # branching.py finds it
+    mirrored_runs: Sequence[MirroredRun] = ()  # mirroring.py finds them
 
 
 def read_request(settings: Settings, objects: Objects) -> Request:
