@@ -1,0 +1,103 @@
+"""The manifest, which says what a prepared corpus holds. It is written last, and its keys are a stored format."""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Literal, TypeAlias, TypedDict
+
+from hf_clm.data.prepared import damage
+from hf_clm.data.prepared.folder import CorpusFolder
+from hf_clm.data.prepared.layout import FORMAT_VERSION, MANIFEST
+from hf_clm.data.store.tally import StoredTally
+from hf_clm.errors import UserError
+from hf_clm.system import disk
+from hf_clm.system.types import JsonObject
+
+Role: TypeAlias = Literal["train", "evaluation"]
+_PLAIN_NAME = re.compile(r"\w[\w.+ -]*")  # It cannot lead out of a folder.
+
+
+class Facts(TypedDict):
+    """All that decided a source's tokens."""
+
+    kind: str
+    is_new_shape: bool
+    holds_chats: bool
+    trained_on: str | None
+    id_type: str
+    end_of_text: int | None  # For rows of ids it is None if the model had none, and the rows then got none.
+    tokenizer: str | None  # The fingerprint in a run's identity. None for rows of ids.
+    tokenizer_traits: dict[str, str] | None  # A digest of each part, which saving it again does not change.
+    options: JsonObject  # By their names, as they applied to this source.
+    settings: JsonObject  # The options for all sources, where they were given.
+
+
+class Counts(TypedDict):
+    documents: int
+    tokens: int
+    digest: str
+
+
+class StoredFile(TypedDict):
+    bytes: int
+    digest: str
+
+
+class StoredSource(TypedDict):
+    folder: str  # Within sources/.
+    role: Role
+    name: str
+    label: str
+    weight: float | None
+    inputs: int
+    left_out: dict[str, str]
+    notes: list[str]
+    facts: Facts
+    tally: StoredTally
+    has_labels: bool
+    unit_bytes: int
+    counts: Counts
+    given_counts: Counts | None  # For rows of ids that got an end-of-text token: the documents without it.
+    files: dict[str, StoredFile]
+
+
+class Manifest(TypedDict):
+    format_version: int
+    units: int
+    tokenizer: dict[str, StoredFile] | None  # Its files.
+    sources: list[StoredSource]
+
+
+def write(folder: CorpusFolder, manifest: Manifest) -> None:
+    stored = json.loads(disk.to_json(manifest))
+    stored["checksum"] = disk.digest_of(stored)
+    folder.write_bytes(MANIFEST, (json.dumps(stored, indent=1, sort_keys=True) + "\n").encode())
+
+
+def read(folder: CorpusFolder) -> Manifest:
+    label = folder.label_of(MANIFEST)
+    try:
+        stored = json.loads(folder.read_bytes(MANIFEST).decode("utf-8-sig"))
+        is_later = stored["format_version"] > FORMAT_VERSION
+    except FileNotFoundError:
+        raise damage.missing(label) from None
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise damage.damaged(label, "it is not the JSON that was written") from error
+    if is_later:
+        raise UserError(
+            f"{label} has format version {stored['format_version']}, and this hf-clm reads up to {FORMAT_VERSION}. "
+            "Upgrade hf-clm."
+        )
+    checksum = stored.pop("checksum", None)
+    if checksum != disk.digest_of(stored):
+        raise damage.damaged(label, "it does not match its checksum")
+    manifest: Manifest = stored
+    _check_names([source["folder"] for source in manifest["sources"]], label)
+    _check_names([part for name in manifest["tokenizer"] or {} for part in name.split("/")], label)
+    return manifest
+
+
+def _check_names(names: Iterable[str], label: str) -> None:
+    for name in names:
+        if not _PLAIN_NAME.fullmatch(name):
+            raise damage.damaged(label, f"{name!r} is not a name within the corpus")
