@@ -36,6 +36,7 @@ class Materials:
     sources: Sources
     preparation: Preparation
     rehearsal: Rehearsal | None  # of the optimizer and the schedule
+    keeps_former_order: bool = False  # A stored run that an earlier release began needs it.
 
     def split_choice_errors(self) -> list[str]:
         """Advice for each source that holds files which may or may not be meant as data."""
@@ -62,7 +63,12 @@ class Materials:
         digests_on_all_ranks = ranks.gather(disk.digest_of(data.identity))
         if len(set(digests_on_all_ranks)) > 1:
             raise UserError("the training data or the tokenizer differs between the nodes. Give each the same files.")
-        workload = describe_workload(data.train if args.do_train else None, data.evaluation or None, recipe)
+        workload = describe_workload(
+            data.train if args.do_train else None,
+            data.evaluation or None,
+            recipe,
+            keeps_former_order=self.keeps_former_order,
+        )
         if branch:
             workload = branching.continued(workload, recipe, branch.record["data"])
         return Job(

@@ -11,7 +11,14 @@ from hf_clm.system import disk
 from hf_clm.system.types import JsonObject
 
 # These say where in the files the rows are. They may be meant for a run's other sources.
-_READING_KEYS = ("text_column", "text_split", "columns", "dataset_train_split", "dataset_test_split", "validation_split")
+_READING_KEYS = (
+    "text_column",
+    "text_split",
+    "columns",
+    "dataset_train_split",
+    "dataset_test_split",
+    "validation_split",
+)
 _RECORDED_KEYS = (*_READING_KEYS, "prompt_format", "train_tokenizer_vocab_size", "add_tokens")
 
 

@@ -88,6 +88,10 @@ class Preparation:
             targets=targets or TargetSettings.of_options(options),
         )
 
+    @property
+    def tokens(self) -> SourceTokens:
+        return self._tokens
+
     def read_objects(self, sources: Sources, trains: bool) -> None:
         """Read the Python objects that go into the token store. All ranks call this together, before `prepare`."""
         stores_training_data = trains and not self.options.streaming

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from hf_clm.data.reading.rows import Chunk, parsed_chunk
 from hf_clm.data.reading.row_size import out_of_memory_named
+from hf_clm.data.reading.rows import Chunk, parsed_chunk
 from hf_clm.data.store.documents import Documents
 from hf_clm.data.store.encoder import Encoder
 from hf_clm.data.store.tally import Tally
