@@ -61,7 +61,11 @@ def prepared(trainer: OurTrainer, checkpoint: Path | None) -> Iterator[None]:
     was_given = any(callback.optimizer_was_given for callback in handler.of_class(LearningRateCallback))
     has_own_optimizer = was_given or trainer.step_loss.extensions.optimizer is not None
     resuming = ResumingCallback(
-        checkpoint, handler.callbacks, trainer.train_dataset, keeps_stored_rate=has_own_optimizer
+        checkpoint,
+        handler.callbacks,
+        trainer.train_dataset,
+        history=trainer.saver.history,
+        keeps_stored_rate=has_own_optimizer,
     )
     backend_start = BackendStartCallback(trainer.backend, trainer.step_loss, lambda: trainer.model_wrapped)
     keeps_its_parameters = trainer.backend.keeps_plain_state  # The sharding backends swap them in each pass.

@@ -10,6 +10,7 @@ from hf_clm.callbacks.events import Event
 from hf_clm.callbacks.user_callbacks import restore_states
 from hf_clm.checkpoints import best
 from hf_clm.checkpoints.catalog import Checkpoint
+from hf_clm.checkpoints.history import History
 from hf_clm.checkpoints.snapshot import restore_device_random_state
 from hf_clm.checkpoints.state import run_state
 from hf_clm.data.sampling.stream import Stream
@@ -25,11 +26,18 @@ class ResumingCallback(TrainerCallback):
     """
 
     def __init__(
-        self, checkpoint: Path | None, callbacks: Sequence[TrainerCallback], dataset: object, *, keeps_stored_rate: bool
+        self,
+        checkpoint: Path | None,
+        callbacks: Sequence[TrainerCallback],
+        dataset: object,
+        *,
+        history: History,
+        keeps_stored_rate: bool,
     ) -> None:
         self.checkpoint = checkpoint
         self.callbacks = callbacks
         self.dataset = dataset
+        self.history = history
         self.keeps_stored_rate = keeps_stored_rate
         self._has_stepped = False
         self._own_settings: OwnSettings | None = None
@@ -49,6 +57,7 @@ class ResumingCallback(TrainerCallback):
             return
         # The checkpoint has brought an earlier start's intervals for logging, evaluating and saving.
         state.compute_steps(args, state.max_steps)
+        self.history.restore(state, self.checkpoint)
         if state.global_step == 0:
             return
         restore_states(self.callbacks, state)

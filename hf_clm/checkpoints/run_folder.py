@@ -23,6 +23,7 @@ from hf_clm.system import disk, ownership
 from hf_clm.system.run_files import (
     FINAL,
     LOCK,
+    LOG_HISTORY,
     NUMBERED,
     PROFILE,
     RECORDS,
@@ -297,6 +298,7 @@ class RunFolder:
         for path in sorted(numbered, key=lambda path: _sequence_number(path) or 0):
             self.remove(path.name)
         self.remove(PROFILE)
+        self.remove(LOG_HISTORY)
         for name in written.checksums:
             if is_result(name):
                 self.remove(name)

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from transformers import Trainer, TrainerState
@@ -17,9 +17,11 @@ from hf_clm.backends.gathering import whole_weights
 from hf_clm.checkpoints import best, catalog, hub, manifests, retention
 from hf_clm.checkpoints.exports import Exporter, tokenizer_of
 from hf_clm.checkpoints.final_model import step_of_checkpoint
+from hf_clm.checkpoints.history import History
 from hf_clm.checkpoints.run_folder import RunFolder
 from hf_clm.checkpoints.snapshot import Snapshot, random_state
 from hf_clm.checkpoints.state import STATE_KEY, run_state, stopped_by
+from hf_clm.config.training import ClmTrainingArguments
 from hf_clm.data.sampling import branching
 from hf_clm.model.export import weights_saved_with_adapters, write_model
 from hf_clm.system import ranks
@@ -39,6 +41,7 @@ class Saver:
     """`begin` comes first in each call of train()."""
 
     folder: RunFolder
+    history: History
 
     def __init__(self, backend: Backend, exporter: Exporter, identity: JsonObject, *, rolls_back: bool) -> None:
         self.backend = backend
@@ -58,6 +61,7 @@ class Saver:
 
     def begin(self, folder: RunFolder, resumed_from: Path | None) -> None:
         self.folder = folder
+        self.history = History(folder, cast(ClmTrainingArguments, self.backend.args))
         self.resumed_from = resumed_from
         self.resumed_at = catalog.Checkpoint.at(resumed_from).step if resumed_from else 0
 
@@ -201,7 +205,7 @@ class Saver:
             )
             for file_name, value in contents.items():
                 torch.save(value, staged / file_name)
-            state_text = json.dumps(trainer_state, sort_keys=True) + "\n"
+            state_text = json.dumps(self.history.shortened(trainer_state), sort_keys=True) + "\n"
             (staged / "trainer_state.json").write_text(state_text, encoding="utf-8")
             folder.publish(name, {**manifest, "sequence": catalog.next_sequence(folder.path, folder.read())})
             retention.prune(folder, args.save_total_limit, rolls_back=self.rolls_back)

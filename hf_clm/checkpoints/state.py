@@ -41,6 +41,15 @@ class BranchRecord(TypedDict):
     data: JsonObject  # How far the trunk had read, as `data_of_trunk` gives it.
 
 
+class HistoryRecord(TypedDict):
+    """What a checkpoint has left in the files of `log_history/`. The keys never change."""
+
+    last_file: str
+    logs: int  # This and the next count what is in all those files.
+    skipped_steps: int
+    repeated: int  # The checkpoint's own logs begin with so many evaluations that are in the files too.
+
+
 class RunState(TypedDict, total=False):
     """What every checkpoint stores. The keys never change, and each is absent until its owner has something to say."""
 
@@ -68,6 +77,8 @@ class RunState(TypedDict, total=False):
     wandb_rows: int
     # branch_point.py
     branch: BranchRecord
+    # history.py
+    history: HistoryRecord  # Only a checkpoint has it, since a resume makes the history whole.
 
 
 class Continuation(TypedDict):
@@ -137,14 +148,14 @@ def finished_epoch(state: TrainerState) -> int | None:
 
 
 def evaluations(state: TrainerState) -> list[dict[str, float]]:
-    return [entry for entry in state.log_history if _is_evaluation(entry)]
+    return [entry for entry in state.log_history if is_evaluation(entry)]
 
 
 def evaluated_now(state: TrainerState) -> bool:
     for entry in reversed(state.log_history):
         if entry["step"] != state.global_step:
             break
-        if _is_evaluation(entry):
+        if is_evaluation(entry):
             return True
     return False
 
@@ -158,5 +169,5 @@ def final_scores(args: TrainingArguments, state: TrainerState) -> dict[str, floa
     return {}
 
 
-def _is_evaluation(entry: dict[str, float]) -> bool:
+def is_evaluation(entry: dict[str, float]) -> bool:
     return any(key.startswith("eval_") for key in entry)

@@ -7,7 +7,7 @@ from hf_clm.checkpoints import collisions
 from hf_clm.checkpoints.resume import Start
 from hf_clm.checkpoints.run_folder import RunFolder
 from hf_clm.job.job import Job
-from hf_clm.system.run_files import MANIFEST, MODEL_CARD, RECORDS, TRAINER_STATE, is_result
+from hf_clm.system.run_files import LOG_HISTORY, MANIFEST, MODEL_CARD, RECORDS, TRAINER_STATE, is_result
 
 _EVERY_RUNS_RECORDS = ("run.json", "passes.json", "ledger.json", "metrics.jsonl", "report.html")
 _EVERY_RUNS_RESULTS = (TRAINER_STATE, "all_results.json", "train_results.json")
@@ -65,6 +65,8 @@ def refuse_collisions(job: Job, folder: RunFolder, start: Start, *, more_names: 
         names.append("samples.jsonl")
     if args.profile_steps:
         names += [f"profile/trace-rank{rank}.json" for rank in range(job.recipe.processes)]
+    if job.recipe.saves_automatically or args.save_strategy != "no":
+        names.append(f"{LOG_HISTORY}/0.json")  # Their names are checksums, so only their folder's can be taken.
     if job.model.options.trains_adapters:
         names.append("adapter")
 

@@ -8,6 +8,7 @@ MANIFEST = "manifest.json"  # proves a checkpoint or export whole
 MODEL_CARD = "README.md"
 TRAINER_STATE = "trainer_state.json"
 PROFILE = "profile"  # the folder of the profiler's traces
+LOG_HISTORY = "log_history"  # the folder of the older logs, which a long run's checkpoints leave out
 
 LOGS = ("metrics.jsonl", "samples.jsonl")
 STEP_KEY = b'"optimizer_step": '  # Every line of a log has it.
@@ -33,4 +34,4 @@ def is_result(name: str) -> bool:
 
 def belongs_to_final_model(name: str) -> bool:
     """For a name that a run wrote at the top of its folder. Whatever has no other role is the final model's."""
-    return not (name in RECORDS or name == PROFILE or is_result(name) or NUMBERED.fullmatch(name))
+    return not (name in RECORDS or name in (PROFILE, LOG_HISTORY) or is_result(name) or NUMBERED.fullmatch(name))
