@@ -18,7 +18,6 @@ from hf_clm.data.sampling.survey import Cuts
 from hf_clm.data.store.documents import Documents, Tokens
 from hf_clm.data.store.encoder import Encoder, TaggedChunk
 from hf_clm.data.store.tally import StoredTally, Tally
-from hf_clm.data.store.verifier import StoredDocuments
 from hf_clm.errors import UserError
 
 
@@ -101,7 +100,7 @@ class TokenBuffer:
 
 
 def _unstored_corpus(segments: list[Tokens], bounds: np.ndarray) -> Corpus:
-    return Corpus(segments, bounds, checksums=np.zeros(len(bounds) - 1, np.uint32))
+    return Corpus.of_segments(segments, bounds)
 
 
 @dataclass
@@ -122,7 +121,7 @@ class _CutCounter:
             corpus = _unstored_corpus([], bounds=np.array([0, self.open_row + len(documents.ids)]))
             self.open_row = 0
         else:
-            corpus = Corpus.of(StoredDocuments([documents]))
+            corpus = Corpus.of_batches([documents])
         self.cuts = survey.added(self.cuts, survey.survey(Samples(corpus, self.packing)).cuts)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -22,6 +22,16 @@ class RowPlace(NamedTuple):
 
     def __str__(self) -> str:
         return self.file if self.number is None else f"{self.file}, {self.unit} {self.number}"
+
+
+class PlacedTokens(Protocol):
+    """Consecutive tokens that can tell where each of them came from."""
+
+    @property
+    def tokens(self) -> int: ...
+
+    def place_of(self, token: int, count_line_breaks: CountLineBreaks | None) -> RowPlace:
+        """`token` counts from the first of these."""
 
 
 @dataclass
@@ -54,23 +64,30 @@ class InputTokens:
         return _bounds([len(batch.ids) for batch in self._batches])
 
 
+class Choice(NamedTuple):
+    """Some stretches of a corpus's tokens, laid end to end."""
+
+    origins: np.ndarray  # Where each starts in the corpus.
+    bounds: np.ndarray  # Where each starts among the chosen tokens, and then where the last one ends.
+
+
 @dataclass(frozen=True)
 class RowPlaces:
     """For the tokens of a corpus. Those are all of its inputs' tokens, unless `within` has chosen among them."""
 
-    tokens: Sequence[InputTokens] = ()
+    tokens: Sequence[PlacedTokens] = ()
     inputs: Sequence[RememberedInput] = ()  # By these, the token store finds the same tokens again.
-    choices: Sequence["_Choice"] = ()  # The latest first.
+    choices: Sequence[Choice] = ()  # The latest first.
 
-    def within(self, stretches: np.ndarray) -> "RowPlaces":
-        """For a corpus of only these stretches of tokens, each given as a start and an end."""
-        return replace(self, choices=[_Choice(stretches), *self.choices])
+    def within(self, choice: Choice) -> "RowPlaces":
+        """For a corpus of only the chosen tokens."""
+        return replace(self, choices=[choice, *self.choices])
 
     def at(self, token: int, count_line_breaks: CountLineBreaks | None = None) -> RowPlace:
         """In plain text it is the token's own line, if line breaks can be counted, and else the document's first."""
         for choice in self.choices:
             stretch, tokens_before = _find(choice.bounds, token)
-            token = int(choice.stretches[stretch, 0]) + tokens_before
+            token = int(choice.origins[stretch]) + tokens_before
         number, token = _find(self._input_bounds, token)
         return self.tokens[number].place_of(token, count_line_breaks)
 
@@ -85,15 +102,6 @@ class RowsOfSample(NamedTuple):
     starts: list[int]  # In the sample.
     first_tokens: list[int]  # Among those of `places`.
     places: RowPlaces
-
-
-@dataclass
-class _Choice:
-    stretches: np.ndarray
-
-    @cached_property
-    def bounds(self) -> np.ndarray:
-        return _bounds(self.stretches[:, 1] - self.stretches[:, 0])
 
 
 def _bounds(lengths: Sequence[int] | np.ndarray) -> np.ndarray:

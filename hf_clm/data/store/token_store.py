@@ -105,7 +105,7 @@ class TokenStore:
         for rows in _row_ranges(chains):
             batches += parts.sound[rows.part].documents(rows.first_row, rows.end_row)
         places = self._row_places(inputs, chains, parts.sound)
-        return StoredDocuments(batches, Verifier(list(parts.sound.values())), places), tally
+        return StoredDocuments(batches, Verifier(list(parts.sound.values())), places, self.root.parent), tally
 
     def _row_places(self, inputs: Sequence[StoredInput], chains: list[_Chain], parts: dict[str, Part]) -> RowPlaces:
         tokens = []

@@ -4,10 +4,12 @@ import bisect
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
 from hf_clm.data.store.documents import Documents, Tokens
+from hf_clm.data.store.in_memory import TokensInMemory
 from hf_clm.data.store.index import Damaged, mark_damaged
 from hf_clm.data.store.part import Part
 from hf_clm.data.store.row_places import RowPlaces
@@ -69,6 +71,30 @@ class StoredDocuments:
     batches: list[Documents]
     verifier: Verifier = field(default_factory=Verifier)
     places: RowPlaces = field(default_factory=RowPlaces)
+    cache: Path | None = None
+
+
+class VerifiedTokens(TokensInMemory):
+    def __init__(self, stored: StoredDocuments) -> None:
+        super().__init__([batch.tokens for batch in stored.batches])
+        self._verifier = stored.verifier
+        self.verified = stored.verifier.complete
+
+    def __reduce__(self) -> tuple[object, ...]:
+        self.notice_changes()
+        if not self.verified:
+            self._verifier.verify(self._segments)
+        return TokensInMemory, (self._segments,)
+
+    def views(self, start: int, end: int) -> list[Tokens]:
+        views = super().views(start, end)
+        if not self.verified:
+            self._verifier.verify(views)
+        return views
+
+    def notice_changes(self) -> None:
+        self._verifier.notice_changes()
+        self.verified = self._verifier.complete
 
 
 def _report(part: Part, damage: Damaged) -> RunError:

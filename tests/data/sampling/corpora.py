@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 from hf_clm.data.sampling.corpus import Corpus
 from hf_clm.data.store.documents import Documents
-from hf_clm.data.store.verifier import StoredDocuments
 
 DOCUMENT_LENGTHS = st.lists(st.integers(2, 30), min_size=1, max_size=30)
 _DOCUMENTS_PER_BATCH = 4
@@ -26,4 +25,4 @@ def corpus_of(documents):
         lengths = np.array([len(document) for document in group])
         batch = Documents(ids=np.concatenate(group), lengths=lengths, continues=np.zeros(len(group), bool))
         batches.append(batch.with_checksums())
-    return Corpus.of(StoredDocuments(batches))
+    return Corpus.of_batches(batches)

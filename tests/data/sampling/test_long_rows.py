@@ -23,7 +23,6 @@ from hf_clm.data.sampling.stream import Stream
 from hf_clm.data.sampling.streamed_source import StreamedSource
 from hf_clm.data.sampling.survey import added, survey
 from hf_clm.data.store.documents import Documents
-from hf_clm.data.store.verifier import StoredDocuments
 from tests import support
 from tests.data.loading import load, opened
 from tests.data.sampling.corpora import numbered
@@ -62,7 +61,7 @@ def corpus_with_labels(rows):
             labels=np.concatenate([row["labels"] for row in group]),
         )
         batches.append(batch.with_checksums())
-    return Corpus.of(StoredDocuments(batches))
+    return Corpus.of_batches(batches)
 
 
 def targets_in(labels):
@@ -160,7 +159,7 @@ def test_a_large_corpus_is_estimated_from_a_part(has_labels, monkeypatch):
     ids = np.ones(len(places), np.uint16)
     labels = np.where(places < np.repeat(lengths, lengths) * 0.8, -100, 1) if has_labels else None
     documents = Documents(ids, lengths, np.zeros(len(lengths), bool), labels, np.zeros(len(lengths), np.uint32))
-    samples = Samples(Corpus.of(StoredDocuments([documents])), Packing(48, packed=False))
+    samples = Samples(Corpus.of_batches([documents]), Packing(48, packed=False))
     exact = survey(samples)
 
     monkeypatch.setattr(survey_module, "_MOST_TOKENS_READ", 1000)

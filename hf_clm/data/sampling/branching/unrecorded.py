@@ -83,7 +83,7 @@ def _stand_in(content: str) -> Samples:
     """For a source that the branch lacks: as many tokens, in as many documents, which are all of one length."""
     tokens, documents = map(int, re.findall(r"\d+", content)[:2])
     bounds = np.linspace(0, tokens, documents + 1).round().astype(np.int64)
-    corpus = Corpus(segments=[], bounds=bounds, checksums=np.zeros(documents, np.uint32))
+    corpus = Corpus.of_segments([], bounds)
     return Samples(corpus, Packing(block_size=tokens, packed=True), label=SourceLabel(content=content))
 
 
