@@ -87,15 +87,15 @@ def gate(cache: Path) -> Iterator[None]:
         yield
 
 
-def users(cache: Path) -> dict[Path, str]:
-    """One living process, in words, for each entry that is in use. Call it within the gate."""
+def users(cache: Path, end_dead_leases: bool = False) -> dict[Path, str]:
+    """One living process, in words, for each entry that is in use. Only within the gate does the answer stay true."""
     found = {}
     for file in sorted((cache / FOLDER).glob("*.lease")):
         with contextlib.suppress(FileNotFoundError):  # Its process has just ended.
             if is_locked(file.with_suffix(".lock")):
-                user, *keys = file.read_text(encoding="utf-8").splitlines()
-                found |= {cache / key: user for key in keys}
-            else:
+                user, _, keys = file.read_text(encoding="utf-8").partition("\n")
+                found |= {cache / key: user for key in keys.splitlines()}
+            elif end_dead_leases:
                 _remove_lease(file)
     return found
 
