@@ -62,6 +62,7 @@ class RunState(TypedDict, total=False):
     # The order of samples
     data: JsonObject  # How far each source has been read, for a branch.
     stream: StreamPosition
+    sample_order: str  # Only where it is computed.
     # SpikeGuardCallback
     recent_norms: list[float]
     non_finite_run: int  # The steps in a row whose gradient was not finite.

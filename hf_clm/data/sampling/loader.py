@@ -25,6 +25,8 @@ from hf_clm.data.sampling.workload import Branching, IndexedRows, Rows
 from hf_clm.errors import RunError, UserError
 from hf_clm.system.types import Row
 
+_STEPS_ANNOUNCED_TOGETHER = 8
+
 
 @dataclass(frozen=True)
 class Workers:
@@ -130,15 +132,27 @@ class StepLoader:
         return map(_received, loader)
 
     def _indices(self, order: StepOrder) -> Iterator[list[int]]:
-        lengths = getattr(self.dataset, "lengths", None) if self.by_length else None
+        """The data set learns of samples some steps before it is asked for them, so that it can fetch them."""
         first_step = self.epoch * order.steps_per_epoch - order.steps_ahead
-        for step in range(first_step + self.steps_done, first_step + order.steps_per_epoch):
-            samples = order.step(step)
-            micro_batches = list(self._deal(len(samples), None if lengths is None else lengths[samples], step))
-            if isinstance(order, BranchOrder):
-                micro_batches += [[]] * (self.accumulation - len(micro_batches))
-            for places in micro_batches:
-                yield samples[places].tolist()
+        steps = range(first_step + self.steps_done, first_step + order.steps_per_epoch)
+        announced: list[list[int]] = []
+        for start in range(0, len(steps), _STEPS_ANNOUNCED_TOGETHER):
+            following = []
+            for step in steps[start : start + _STEPS_ANNOUNCED_TOGETHER]:
+                following += self._indices_of_step(order, step)
+            if isinstance(self.dataset, Samples | Mixture):
+                self.dataset.fetch_ahead(list(itertools.chain.from_iterable(following)))
+            yield from announced
+            announced = following
+        yield from announced
+
+    def _indices_of_step(self, order: StepOrder, step: int) -> list[list[int]]:
+        samples = order.step(step)
+        lengths = order.stated_lengths(samples) if self.by_length else None
+        micro_batches = list(self._deal(len(samples), lengths, step))
+        if isinstance(order, BranchOrder):
+            micro_batches += [[]] * (self.accumulation - len(micro_batches))
+        return [samples[places].tolist() for places in micro_batches]
 
     def _read_ahead(self, batches: "_Batches", indices: Iterator[list[int]]) -> Iterator[Batch]:
         """A thread reads the next step's samples, so that training does not wait while their pages are verified."""
