@@ -4,15 +4,19 @@ import glob
 import math
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from hf_clm.config.row_rules import columns_problems
 from hf_clm.errors import UserError, raise_all, suggestion
+from hf_clm.system import urls
 from hf_clm.system.types import Json, JsonObject
 
 PYTHON_STDLIB = "builtin:python-stdlib"
-_ENTRY_KEYS = ("path", "weight", "name", "columns")
+_ENTRY_KEYS = ("path", "weight", "name", "columns", "token_dtype")
+_TOKEN_DTYPES = ("uint8", "uint16", "int32", "uint32", "int64")
+_MEGATRON_SUFFIXES = (".idx", ".bin")  # Its pair of files may be named by their prefix.
 
 
 @dataclass(frozen=True)
@@ -21,10 +25,12 @@ class Source:
     name: str = ""
     weight: float | None = None
     columns: JsonObject | None = None  # in place of the options columns and text_column
+    token_dtype: str | None = None  # in place of the option
 
 
 def train_sources(value: str | list[Json]) -> list[Source]:
     """Paths alone are one source. A list with a mapping in it is a mix, with one source for each entry."""
+    _check_urls(value, "train_file")
     entries = [value] if isinstance(value, str) else value
     if all(isinstance(entry, str) for entry in entries):
         return [Source(_paths(entries, "train_file"))]
@@ -41,6 +47,7 @@ def train_sources(value: str | list[Json]) -> list[Source]:
 
 def validation_sources(value: str | list[Json] | JsonObject) -> list[Source]:
     """Paths alone are one source. A mapping has one source for each name."""
+    _check_urls(value, "validation_file")
     if not isinstance(value, dict):
         return [Source(_paths(value, "validation_file"))]
     if not value:
@@ -52,25 +59,60 @@ def validation_sources(value: str | list[Json] | JsonObject) -> list[Source]:
 
 
 def missing_paths(key: str, sources: list[Source]) -> list[str]:
-    """One problem for each path or glob that leads to nothing. `key` is the option that gave the sources."""
+    """One problem for each path or glob that leads to nothing. `key` is the option that gave the sources.
+
+    URLs are left to `missing_urls`, which one rank calls for all.
+    """
     problems = []
     for source in sources:
         for path in source.paths:
-            if not _exists(path):
+            if not urls.is_url(path) and not _exists(path):
                 problems.append(f"{key}: {_why_missing(path)}")
     return problems
+
+
+def urls_in(value: Json) -> Iterator[str]:
+    """Those in a setting, however it is laid out."""
+    if urls.is_url(value):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from urls_in(item)
+
+
+def missing_urls(key: str, value: Json) -> list[str]:
+    """One problem for each URL that leads to nothing."""
+    return [f"{key}: {_why_url_is_missing(url)}" for url in urls_in(value) if not _url_exists(url)]
+
+
+def _check_urls(value: Json, key: str) -> None:
+    """This comes before any other check, whose message might repeat a URL with a password in it."""
+    raise_all([f"{key}: {problem}" for url in urls_in(value) if (problem := urls.problem_with(url))])
+
+
+def _url_exists(url: str) -> bool:
+    path = urls.data_path(url)
+    if path.exists() or urls.matches(path):
+        return True
+    return any(urls.data_path(url + suffix).is_file() for suffix in _MEGATRON_SUFFIXES)
+
+
+def _why_url_is_missing(url: str) -> str:
+    if glob.has_magic(url):
+        return f"no file matches {url}. Check the bucket and the path."
+    return f"no such file or folder: {url}. Check the bucket and the path."
 
 
 def _exists(path: str) -> bool:
     expanded = os.path.expanduser(path)
     if path == PYTHON_STDLIB or os.path.exists(expanded):
         return True
+    if any(os.path.exists(expanded + suffix) for suffix in _MEGATRON_SUFFIXES):
+        return True
     return any(glob.iglob(expanded, recursive=True))
 
 
 def _why_missing(path: str) -> str:
-    if "://" in path:
-        return "URLs are not read. Download the file, or use dataset_name for a hub data set."
     expanded = os.path.expanduser(path)
     cause = "no file matches" if glob.has_magic(expanded) else "no such file or folder:"
     return f"{cause} {path}.{_advice_on_missing(Path(expanded))}"
@@ -110,7 +152,11 @@ def _source_of_mix(entry: Json, label: str) -> Source:
     if columns is not None:
         raise_all(columns_problems(columns, label=f"{label}: columns"))
     weight = _weight(entry.get("weight"), label)
-    return Source(paths, name=str(entry.get("name", paths[0])), weight=weight, columns=columns)
+    token_dtype = entry.get("token_dtype")
+    if token_dtype is not None and token_dtype not in _TOKEN_DTYPES:
+        raise UserError(f"{label}: token_dtype must be one of {', '.join(_TOKEN_DTYPES)}, not {token_dtype!r}.")
+    name = str(entry.get("name", paths[0]))
+    return Source(paths, name=name, weight=weight, columns=columns, token_dtype=token_dtype)
 
 
 def _weight(value: Json, label: str) -> float | None:

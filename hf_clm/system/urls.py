@@ -1,8 +1,11 @@
 """Paths that may be URLs. A `RemotePath` has the reading methods of a `Path`, so most code need not tell them apart."""
 
 import errno
+import fnmatch
+import glob
 import io
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -29,6 +32,7 @@ __all__ = [
     "data_path",
     "filesystem",
     "is_url",
+    "matches",
     "problem_with",
     "retrying",
     "size_of",
@@ -76,6 +80,10 @@ class RemotePath:
     def parent(self) -> "RemotePath":
         """A bucket is its own parent."""
         return RemotePath(self.url.rpartition("/")[0]) if self.url.count("/") > 2 else self
+
+    @property
+    def parents(self) -> tuple["RemotePath", ...]:
+        return () if self.parent == self else (self.parent, *self.parent.parents)
 
     def with_name(self, name: str) -> "RemotePath":
         return self.parent / name
@@ -137,6 +145,37 @@ def data_path(text: str | DataPath) -> DataPath:
     if problem := problem_with(text):
         raise UserError(problem)
     return RemotePath(text.rstrip("/"))
+
+
+def matches(pattern: DataPath) -> list[DataPath]:
+    """The files and folders that a glob matches, by the rules of Python's `glob`, in the order of their text."""
+    if isinstance(pattern, Path):
+        return [Path(match) for match in sorted(glob.glob(str(pattern), recursive=True))]
+    bucket, *names = pattern.parts
+    return list(sorted(_matches_below(RemotePath(bucket), names)))
+
+
+def _matches_below(folder: RemotePath, names: list[str]) -> Iterator[RemotePath]:
+    if not names:
+        if folder.exists():
+            yield folder
+        return
+    name, *rest = names
+    if not glob.has_magic(name):
+        yield from _matches_below(folder / name, rest)
+        return
+    before_wildcard = re.split(r"[*?[]", name)[0]
+    present = listings.current().names_in(folder.url, prefix=before_wildcard)
+    if not name.startswith("."):
+        present = [other for other in present if not other.startswith(".")]
+    if name == "**":
+        yield from _matches_below(folder, rest)
+        for other in present:
+            yield from _matches_below(folder / other, names)
+    else:
+        for other in present:
+            if fnmatch.fnmatchcase(other, name):
+                yield from _matches_below(folder / other, rest)
 
 
 def size_of(path: DataPath) -> int:

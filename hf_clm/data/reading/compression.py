@@ -12,8 +12,9 @@ import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, Protocol, cast
+
+from hf_clm.system.urls import DataPath
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -82,9 +83,9 @@ ZSTD = Codec(
 )
 
 
-def codec_of(path: Path) -> Codec | None:
+def codec_of(path: DataPath) -> Codec | None:
     """None for a plain file, and for gzip, whose reader in Python reports all damage itself."""
-    with open(path, "rb") as file:
+    with path.open("rb") as file:
         magic = file.read(_MAGIC_BYTES)
     for codec in (BZ2, XZ, ZSTD):
         if re.match(codec.magic_pattern, magic):
@@ -92,29 +93,41 @@ def codec_of(path: Path) -> Codec | None:
     return None
 
 
-def is_compressed(path: Path) -> bool:
+def is_compressed(path: DataPath) -> bool:
     return _is_gzip(path) or codec_of(path) is not None
 
 
-def open_bytes(path: Path) -> BinaryIO:
+def open_bytes(path: DataPath) -> BinaryIO:
     """The file's content, decompressed. Its first bytes decide how, since names can be wrong."""
     if codec := codec_of(path):
         return io.BufferedReader(_Streams(path, codec), _OUTPUT_BYTES)
     if _is_gzip(path):
-        return cast(BinaryIO, gzip.open(path))
-    return open(path, "rb")
+        return cast(BinaryIO, _GzipFile(path))
+    return path.open("rb")
 
 
-def _is_gzip(path: Path) -> bool:
-    with open(path, "rb") as file:
+def _is_gzip(path: DataPath) -> bool:
+    with path.open("rb") as file:
         return file.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC
+
+
+class _GzipFile(gzip.GzipFile):
+    """Python's own closes only a file that it has opened itself."""
+
+    def __init__(self, path: DataPath) -> None:
+        self.file = path.open("rb")
+        super().__init__(fileobj=self.file, mode="rb")
+
+    def close(self) -> None:
+        super().close()
+        self.file.close()
 
 
 class _Streams(io.RawIOBase):
     """The content of all the streams in a file. Seeking backwards decompresses from the start again."""
 
-    def __init__(self, path: Path, codec: Codec) -> None:
-        self.file = open(path, "rb")  # noqa: SIM115
+    def __init__(self, path: DataPath, codec: Codec) -> None:
+        self.file = path.open("rb")
         self.codec = codec
         self._rewind()
 

@@ -3,14 +3,14 @@
 import glob
 import os
 import re
-from pathlib import Path
 
 from hf_clm.system import sweep_record
 from hf_clm.system.ownership import written_by_a_run
+from hf_clm.system.urls import DataPath, RemotePath
 
 # A pattern for a folder's name, and the entries of which any one shows it to be a cache or a tracker's log.
 _GENERATED_FOLDERS = {
-    re.compile("hf-clm"): ("tokens-v1", "tokenizers"),
+    re.compile("hf-clm"): ("tokens-v1", "tokenizers", "usage", "arrays-v1", "remote-v1", "downloads-v1"),
     re.compile("(models|datasets)--.+"): ("refs", "snapshots", "blobs"),
     re.compile("[0-9a-f]{16,}"): ("dataset_info.json",),
     re.compile("wandb"): ("latest-run",),
@@ -20,14 +20,18 @@ _GENERATED_FOLDERS = {
 _GENERATED_FILE = re.compile(r"_lock|CACHEDIR\.TAG|_.+\.[0-9a-f]{8}\.partial")
 
 
-def is_generated(path: Path) -> bool:
+def is_generated(path: DataPath) -> bool:
     """A run folder as a whole does not count as generated, since a user's files may lie in it too."""
     if path.is_dir():
         return _is_generated_folder(path)
-    return bool(_GENERATED_FILE.fullmatch(path.name)) or written_by_a_run(path) or sweep_record.wrote(path)
+    if _GENERATED_FILE.fullmatch(path.name):
+        return True
+    if isinstance(path, RemotePath):
+        return False
+    return written_by_a_run(path) or sweep_record.wrote(path)
 
 
-def is_generated_match(pattern: Path, match: Path) -> bool:
+def is_generated_match(pattern: DataPath, match: DataPath) -> bool:
     """Whether a glob's match is generated, or lies in a generated folder.
 
     The folders that the glob spells out are not asked about, since the user chose them. They may lie within a cache.
@@ -37,16 +41,18 @@ def is_generated_match(pattern: Path, match: Path) -> bool:
     return any(is_generated(path) for path in below_wildcard)
 
 
-def _is_generated_folder(folder: Path) -> bool:
-    if os.path.exists(folder / "state.json"):  # A data set from save_to_disk is data, whatever its name.
-        return False
+def _is_generated_folder(folder: DataPath) -> bool:
     for name_pattern, entries in _GENERATED_FOLDERS.items():
-        if name_pattern.fullmatch(folder.name) and any(os.path.lexists(folder / entry) for entry in entries):
-            return True
+        if name_pattern.fullmatch(folder.name) and any(_is_there(folder / entry) for entry in entries):
+            return not _is_there(folder / "state.json")  # A data set from save_to_disk is data, whatever its name.
     return False
 
 
-def _names_before_wildcard(pattern: Path) -> int:
+def _is_there(path: DataPath) -> bool:
+    return path.exists() if isinstance(path, RemotePath) else os.path.lexists(path)
+
+
+def _names_before_wildcard(pattern: DataPath) -> int:
     for index, name in enumerate(pattern.parts):
         if glob.has_magic(name):
             return index

@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Protocol
 
 import datasets
+import xxhash
 
 from hf_clm.data.reading.formats import READERS, columnar, format_of
 from hf_clm.data.reading.objects import DIGEST_ROWS, ObjectInput, cache_files, object_fingerprint
 from hf_clm.data.reading.opening import read_errors_named
 from hf_clm.data.reading.row_names import RowNames
 from hf_clm.data.reading.rows import Chunk, Cursor, Reading
-from hf_clm.system import disk
+from hf_clm.system import disk, urls
+from hf_clm.system.urls import DataPath, RemotePath
 
 _FILE_TIME_TICK_SECONDS = 0.05
 _SAMPLED_DIGEST_BYTES = 16 << 20
@@ -46,16 +48,16 @@ class Input(StoredInput, Protocol):
 
 
 class FileInput:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: DataPath) -> None:
         self.path = path
         self.label = str(path)
         self.format = format_of(path)
         self.names = RowNames(self.label, is_file=True, is_plain_text=self.format == "text")
         with read_errors_named(path):
-            self.size = path.stat().st_size
+            self.size = urls.size_of(path)
 
     def files(self) -> list[Path]:
-        return [self.path]
+        return [self.path] if isinstance(self.path, Path) else []
 
     def needs_restoring(self, reading: Reading) -> bool:
         if self.format not in ("parquet", "arrow"):
@@ -66,18 +68,26 @@ class FileInput:
         read = READERS[self.format]
         return read(self.path, reading, cursor)
 
-    def fingerprint(self, known: dict[str, str]) -> str:
+    def stamp(self) -> str:
+        """The key under which `fingerprint` remembers the file's digest."""
         with read_errors_named(self.path):
-            status = self.path.stat()
-            stamp = f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+            return urls.stamp_of(self.path)
+
+    def fingerprint(self, known: dict[str, str]) -> str:
+        stamp = self.stamp()
+        if isinstance(self.path, RemotePath):  # Its server's version stands for the content, which is not downloaded.
+            return f"{self.format}-{xxhash.xxh3_128_hexdigest(stamp.encode())}"
+        with read_errors_named(self.path):
             # File times tick coarsely, so a file written just now may change again under the same stamp.
-            is_stamp_reliable = time.time() - status.st_ctime > _FILE_TIME_TICK_SECONDS
+            is_stamp_reliable = time.time() - self.path.stat().st_ctime > _FILE_TIME_TICK_SECONDS
             digest = known.get(stamp) or disk.file_digest(self.path)
         if is_stamp_reliable:
             known[stamp] = digest
         return f"{self.format}-{digest}"
 
     def sampled_digest(self) -> str:
+        if isinstance(self.path, RemotePath):
+            return disk.digest_of([self.size, self.path.file.checksum])
         with read_errors_named(self.path):
             return disk.sampled_digest(self.path, _SAMPLED_DIGEST_BYTES)
 

@@ -7,7 +7,6 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 import pyarrow as pa
@@ -15,6 +14,7 @@ import pyarrow as pa
 from hf_clm.data.reading.compression import COMPRESSED_SUFFIXES, is_compressed, open_bytes
 from hf_clm.errors import UserError, first_line
 from hf_clm.system.encoding import detect_encoding
+from hf_clm.system.urls import DataPath
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -45,7 +45,7 @@ _UNSUPPORTED_ARCHIVE = re.compile(
 
 
 @contextmanager
-def read_errors_named(path: Path) -> Iterator[None]:
+def read_errors_named(path: DataPath) -> Iterator[None]:
     """Name the file in the errors that reading it can raise."""
     try:
         yield
@@ -56,7 +56,7 @@ def read_errors_named(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def open_utf8(path: Path, offset: int = 0, has_header: bool = False) -> Iterator[io.BufferedReader]:
+def open_utf8(path: DataPath, offset: int = 0, has_header: bool = False) -> Iterator[io.BufferedReader]:
     """The file from `offset`, which counts bytes of this stream and not of the file. Its lines end in LF or CRLF."""
     with read_errors_named(path):
         with open_bytes(path) as file:
@@ -122,7 +122,7 @@ def _lines_end_in_cr(head: bytes, encoding: str, has_header: bool) -> bool:
     return has_header and bool(_FIRST_LINE_ENDS_IN_CR.match(head.decode(encoding, "replace")))
 
 
-def _refuse_unreadable_archive(path: Path, head: bytes) -> None:
+def _refuse_unreadable_archive(path: DataPath, head: bytes) -> None:
     """An archive's bytes would be taken for bad rows, and skip_bad_rows would then drop all that it holds."""
     if _UNSUPPORTED_ARCHIVE.match(head):
         raise UserError(

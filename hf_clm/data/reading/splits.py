@@ -7,11 +7,11 @@ The words that mark a split are those of `datasets`. We apply them to our own li
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 from datasets.data_files import NON_WORDS_CHARS, SPLIT_KEYWORDS
 
 from hf_clm.errors import UserError
+from hf_clm.system.urls import DataPath
 
 # For each of train, validation and test: one of its keywords, standing as a word of its own in a name.
 _KEYWORD_PATTERNS = {
@@ -62,17 +62,16 @@ class SplitChoice:
         )
 
 
-def files_by_split(folder: Path, files: list[Path]) -> dict[str, list[Path]]:
+def files_by_split(folder: DataPath, files: list[DataPath]) -> dict[str, list[DataPath]]:
     """The files of train, validation and test. Folder names decide, and file names only where no folder's does."""
-    folder_names = {file: file.relative_to(folder).parts[:-1] for file in files}
+    folder_names = {file: _names_below(folder, file)[:-1] for file in files}
     file_names = {file: (file.name,) for file in files}
     return _group_by_keyword(files, folder_names) or _group_by_keyword(files, file_names)
 
 
-def declared_split(folder: Path, file: Path) -> str | None:
+def declared_split(folder: DataPath, file: DataPath) -> str | None:
     """The split that `datasets` has saved the file under."""
-    is_in_saved_dict = (file.parent.parent / "dataset_dict.json").is_file()
-    if is_in_saved_dict and file.parent != folder:
+    if file.parent != folder and (file.parent.parent / "dataset_dict.json").is_file():
         return file.parent.name
     shard = _SHARD.fullmatch(file.name)
     if shard and _NAMES_A_SPLIT.search(shard["name"]):
@@ -80,18 +79,18 @@ def declared_split(folder: Path, file: Path) -> str | None:
     return None
 
 
-def suggested_split(folder: Path, file: Path) -> str | None:
+def suggested_split(folder: DataPath, file: DataPath) -> str | None:
     """The split that a name such as train_sft.jsonl or train_sft/ may mean. It may as well be a shard's name."""
-    for name in file.relative_to(folder).parts:
+    for name in _names_below(folder, file):
         if match := _SPLIT_WITH_SUFFIX.match(name):
             return match.group()
     return None
 
 
-def chosen_files(folder: Path, files: list[Path], choice: SplitChoice) -> list[Path]:
+def chosen_files(folder: DataPath, files: list[DataPath], choice: SplitChoice) -> list[DataPath]:
     """The files that are named after a chosen split, or else marked as that split by one of its keywords."""
     by_keyword = files_by_split(folder, files)
-    chosen: set[Path] = set()
+    chosen: set[DataPath] = set()
     for split in choice.names:
         files_of_split = _files_named_after(split, folder, files) or by_keyword.get(split, [])
         if not files_of_split:
@@ -101,7 +100,7 @@ def chosen_files(folder: Path, files: list[Path], choice: SplitChoice) -> list[P
     return [file for file in files if file in chosen]
 
 
-def _group_by_keyword(files: list[Path], names: Mapping[Path, tuple[str, ...]]) -> dict[str, list[Path]]:
+def _group_by_keyword(files: list[DataPath], names: Mapping[DataPath, tuple[str, ...]]) -> dict[str, list[DataPath]]:
     groups = {}
     for split, pattern in _KEYWORD_PATTERNS.items():
         marked = [file for file in files if _any_matches(pattern, names[file])]
@@ -110,16 +109,20 @@ def _group_by_keyword(files: list[Path], names: Mapping[Path, tuple[str, ...]]) 
     return groups
 
 
-def _files_named_after(split: str, folder: Path, files: list[Path]) -> list[Path]:
+def _files_named_after(split: str, folder: DataPath, files: list[DataPath]) -> list[DataPath]:
     # A suffix or a shard's number may follow, but no further word: train_sft is not a file of train.
     pattern = re.compile(rf"^{re.escape(split)}([-.]|_?\d|$)")
-    return [file for file in files if _any_matches(pattern, file.relative_to(folder).parts)]
+    return [file for file in files if _any_matches(pattern, _names_below(folder, file))]
+
+
+def _names_below(folder: DataPath, file: DataPath) -> tuple[str, ...]:
+    return file.parts[len(folder.parts) :]
 
 
 def _any_matches(pattern: re.Pattern[str], names: tuple[str, ...]) -> bool:
     return any(pattern.search(name) for name in names)
 
 
-def _named_splits(folder: Path, files: list[Path]) -> list[str]:
+def _named_splits(folder: DataPath, files: list[DataPath]) -> list[str]:
     names = {declared_split(folder, file) or suggested_split(folder, file) for file in files}
     return sorted(name for name in names if name)

@@ -1,6 +1,6 @@
 """What the settings say about URLs, and what is known of a file at one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,6 +14,7 @@ class Access:
     cache: Path | None = None  # hf-clm's cache folder. Without one, nothing is kept.
     cache_bytes: int = 0  # the bound of the remote cache
     token: str | bool | None = field(default=None, repr=False)  # for the hub
+    commits: Mapping[str, str] = field(default_factory=dict)  # those that a run keeps to, by `HubPlace.key`
     hold: Callable[[Path, Path], None] | None = None  # marks an entry of the cache as in use
 
 
@@ -24,6 +25,7 @@ class RemoteFile:
     url: str  # as the user would write it
     size: int
     version: str  # S3's ETag, GCS's generation or the hub's blob id
+    checksum: str  # the same for a copy of the file, as far as the service tells
     location: str  # what the client reads, which on the hub names a commit
     access: Access
 

@@ -2,6 +2,7 @@
 
 import re
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from hf_clm.errors import missing_package
 
@@ -11,6 +12,24 @@ class Service(NamedTuple):
     package: str
     install: str
     credentials_advice: str
+
+
+class HubPlace(NamedTuple):
+    """A path in a repository on the hub."""
+
+    kind: str  # model, dataset or space
+    name: str
+    revision: str | None
+    path: str  # empty, or with a slash at its start
+
+    @property
+    def key(self) -> str:
+        """As in a run's identity."""
+        return f"{self.kind} {self.name}@{self.revision or 'main'}"
+
+    def at(self, commit: str) -> str:
+        folder = "" if self.kind == "model" else f"{self.kind}s/"
+        return f"{folder}{self.name}@{commit}{self.path}"
 
 
 S3 = Service(
@@ -43,6 +62,11 @@ _URL = re.compile(r"[A-Za-z][\w+.:-]*://")
 # A password may hold a slash, so a colon in the bucket's place counts too, if an @ follows.
 _USER = re.compile(r"://([^/]*@|[^/]*:.*@)")
 _QUERY = re.compile(r"\?[\w.%-]+=")  # A ? alone is a glob's.
+_HUB_PLACE = re.compile(
+    r"hf://((?P<kind>model|dataset|space)s/)?(?!(models|datasets|spaces|buckets)/)(?P<name>[\w.-]+/[\w.-]+)"
+    r"(@(?P<revision>refs/convert/[\w-]+|refs/pr/\d+|[^/]+))?(?P<path>/.*|)"
+)
+_HUB_BUCKET = re.compile(r"hf://buckets/[\w.-]+/[\w.-]+(/.*)?")
 
 
 def is_url(path: object) -> bool:
@@ -68,10 +92,26 @@ def problem_with(url: str) -> str | None:
             f"{scheme}:// URLs are not read, only s3://, gs:// and hf://. "
             "Download the file, or use dataset_name for a hub data set."
         )
-    if not rest.partition("/")[0]:
+    if service is HUB and not is_on_a_server(url):
+        return f"{url} names no repository. Write it as hf://datasets/OWNER/NAME/PATH, or with NAME@REVISION."
+    if not re.fullmatch(r"[\w.-]+", rest.partition("/")[0]):
         return f"{url} names no bucket. Write it as {scheme}://BUCKET/PATH."
     missing = missing_package(service.package, needed_by=url, install=service.install)
     return missing[0] if missing else None
+
+
+def hub_place(url: str) -> HubPlace | None:
+    """None for a URL of another service, and for a bucket on the hub, which has no revisions."""
+    match = _HUB_PLACE.fullmatch(url)
+    if match is None:
+        return None
+    revision = unquote(match["revision"]) if match["revision"] else None
+    return HubPlace(kind=match["kind"] or "model", name=match["name"], revision=revision, path=match["path"])
+
+
+def is_on_a_server(url: str) -> bool:
+    """False for what lies above a repository, such as hf://datasets."""
+    return service_of(url) is not HUB or bool(hub_place(url) or _HUB_BUCKET.fullmatch(url))
 
 
 def service_of(url: str) -> Service:

@@ -15,29 +15,44 @@ if TYPE_CHECKING:
 
 CONCURRENT_REQUESTS = 32  # for each process
 _GCS_TIMEOUT_SECONDS = 120
+_VARIABLES_OF_CLIENTS = ("AWS_ENDPOINT_URL", "AWS_ACCESS_KEY_ID", "AWS_PROFILE", "STORAGE_EMULATOR_HOST")
 _PRECONDITION_FAILED = 412
 _RANGE_NOT_SATISFIABLE = 416
 
 # By process, since a client does not survive a fork. The parent's stay here: freeing one would close its connections.
-_clients: dict[tuple[int, str, str | bool | None], "AbstractFileSystem"] = {}
+_clients: dict[tuple[object, ...], "AbstractFileSystem"] = {}
 _locks: dict[int, threading.Lock] = {}
 
 
 def client_for(url: str, token: str | bool | None) -> "AbstractFileSystem":
-    if problem := addresses.problem_with(url):
-        raise UserError(problem)
-    service = addresses.service_of(url)
-    key = (os.getpid(), service.protocol, token if service is addresses.HUB else None)
+    key = (os.getpid(), url.partition("://")[0], token, *map(os.environ.get, _VARIABLES_OF_CLIENTS))
     with _locks.setdefault(os.getpid(), threading.Lock()):
         if key not in _clients:
-            _clients[key] = _new_client(service, token)
+            if problem := addresses.problem_with(url):
+                raise UserError(problem)
+            _clients[key] = _new_client(addresses.service_of(url), token)
         return _clients[key]
 
 
 def forget_clients() -> None:
-    """New clients read the environment anew."""
+    """New clients look for their credentials anew."""
     for key in [key for key in _clients if key[0] == os.getpid()]:
         del _clients[key]
+
+
+def newest_commit(url: str, place: addresses.HubPlace, token: str | bool | None) -> str:
+    from huggingface_hub import HfApi
+
+    api = HfApi(token=token)
+    try:
+        return str(
+            failures.retrying(url, lambda: api.repo_info(place.name, repo_type=place.kind, revision=place.revision)).sha
+        )
+    except FileNotFoundError:
+        raise failures.Refused(
+            f"{url}: the hub has no {place.key}. Check the name and the revision. "
+            f"If it is private: {addresses.HUB.credentials_advice}"
+        ) from None
 
 
 def version_in(details: JsonObject) -> str:
@@ -48,10 +63,15 @@ def version_in(details: JsonObject) -> str:
     raise failures.Refused(f"the server gives no ETag for {details['name']}, so a change could not be noticed.")
 
 
-def fetch(file: RemoteFile, start: int, end: int) -> bytes:
+def checksum_in(details: JsonObject) -> str:
+    """A file that is uploaded again gets a new generation on GCS, and keeps its CRC."""
+    return str(details.get("crc32c") or version_in(details))
+
+
+def fetch(file: RemoteFile, start: int, end: int, patience: float | None = None) -> bytes:
     """Bytes of the very version that was listed, or an error."""
     try:
-        return failures.retrying(file.url, lambda: _fetch_once(file, start, end))
+        return failures.retrying(file.url, lambda: _fetch_once(file, start, end), patience)
     except FileNotFoundError:
         raise _changed(file) from None
 

@@ -1,11 +1,20 @@
 """What lies at URLs. Each is asked once in a job, so that the job sees one state of its data."""
 
 import contextlib
+import dataclasses
+import glob
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from hf_clm.system.remote import clients, failures
+from hf_clm.system.remote import addresses, clients, failures
 from hf_clm.system.remote.access import Access, RemoteFile
 from hf_clm.system.types import JsonObject
+
+_SIBLINGS_WORTH_A_LISTING = 8
+_CONCURRENT_LISTINGS = 16
 
 
 @dataclass
@@ -16,7 +25,9 @@ class Listings:
     files: dict[str, RemoteFile] = field(default_factory=dict)
     folders: dict[str, set[str]] = field(default_factory=dict)  # the names that are known in each
     asked: set[str] = field(default_factory=set)  # the URLs of which we know whether they are a file or a folder
-    listed: set[str] = field(default_factory=set)  # the folders below which every file is known
+    # For each folder, the prefixes of the names below which every file is known.
+    listed: dict[str, set[str]] = field(default_factory=dict)
+    commits: dict[str, str] = field(default_factory=dict)  # by `HubPlace.key`
 
     def file(self, url: str) -> RemoteFile | None:
         self._ask(url)
@@ -26,35 +37,67 @@ class Listings:
         self._ask(url)
         return url in self.folders
 
-    def names_in(self, folder: str) -> list[str]:
-        self.list_below(folder)
-        return sorted(self.folders.get(folder, ()))
+    def names_in(self, folder: str, prefix: str = "") -> list[str]:
+        self._list(folder, prefix)
+        return sorted(name for name in self.folders.get(folder, ()) if name.startswith(prefix))
 
-    def list_below(self, folder: str) -> None:
-        """One request for each 1,000 files, however many folders they lie in."""
-        if self._is_listed(folder):
-            return
-        with contextlib.suppress(FileNotFoundError):
-            location = self._location(folder)
-            found = failures.retrying(folder, lambda: self._client(folder).find(location, detail=True))
-            for name, details in found.items():
-                if name == location or name.startswith(f"{location}/"):
-                    self._add(folder + name.removeprefix(location), details)
-        self.listed.add(folder)
+    def look_ahead(self, urls: Iterable[str]) -> None:
+        """Learn about many URLs, such as a mixture's, in few requests and not one after another."""
+        spelled_out = [url.rstrip("/") for url in urls if not glob.has_magic(url)]
+        names_by_folder = defaultdict(list)
+        for url in spelled_out:
+            folder, _, name = url.rpartition("/")
+            names_by_folder[folder].append(name)
+        for folder, names in names_by_folder.items():
+            if len(names) >= _SIBLINGS_WORTH_A_LISTING and "://" in folder:
+                with contextlib.suppress(failures.Refused):  # An account may be allowed to read, and not to list.
+                    self._list(folder, os.path.commonprefix(names))  # noqa: RUF071
+        if spelled_out:
+            self._learn(spelled_out[0])  # Whatever fails for all does so here, where Ctrl-C ends the waiting.
+        with ThreadPoolExecutor(_CONCURRENT_LISTINGS) as pool:
+            list(pool.map(self._learn, spelled_out))
+
+    def with_access(self, access: Access) -> "Listings":
+        files = {url: dataclasses.replace(file, access=access) for url, file in self.files.items()}
+        return dataclasses.replace(self, access=access, files=files)
+
+    def _learn(self, url: str) -> None:
+        if self.is_folder(url):
+            self._list(url, prefix="")
 
     def _ask(self, url: str) -> None:
         if url in self.files or url in self.folders or url in self.asked or self._is_listed(url):
             return
         with contextlib.suppress(FileNotFoundError):
-            location = self._location(url)
-            self._add(url, failures.retrying(url, lambda: self._client(url).info(location)))
+            self._add(url, self._details_of(url))
         self.asked.add(url)
 
+    def _details_of(self, url: str) -> JsonObject:
+        location = self._location(url)
+        return failures.retrying(url, lambda: clients.client_for(url, self.access.token).info(location))
+
+    def _list(self, folder: str, prefix: str) -> None:
+        """One request for each 1,000 files, however many folders they lie in."""
+        if addresses.service_of(folder) is addresses.HUB:
+            prefix = ""  # It lists only whole folders.
+        if self._is_listed(f"{folder}/{prefix}"):
+            return
+        with contextlib.suppress(FileNotFoundError):
+            location = self._location(folder)
+            options = {"prefix": prefix} if prefix else {}
+            found = failures.retrying(
+                folder, lambda: clients.client_for(folder, self.access.token).find(location, detail=True, **options)
+            )
+            for name, details in found.items():
+                if name.startswith(f"{location}/"):
+                    self._add(folder + name.removeprefix(location), details)
+        self.listed.setdefault(folder, set()).add(prefix)
+
     def _is_listed(self, url: str) -> bool:
-        while "://" in url:
-            if url in self.listed:
+        while url.count("/") > 2:
+            url, _, name = url.rpartition("/")
+            if url in self.files or name.startswith(tuple(self.listed.get(url, ()))):
                 return True
-            url = url.rpartition("/")[0]
         return False
 
     def _add(self, url: str, details: JsonObject) -> None:
@@ -62,17 +105,28 @@ class Listings:
             url = url.rstrip("/")
             self.folders.setdefault(url, set())
         elif url not in self.files:
-            version = clients.version_in(details)
-            self.files[url] = RemoteFile(url, details["size"], version, location=details["name"], access=self.access)
+            self.files[url] = RemoteFile(
+                url,
+                size=details["size"],
+                version=clients.version_in(details),
+                checksum=clients.checksum_in(details),
+                location=details["name"],
+                access=self.access,
+            )
         while url.count("/") > 2:
             url, _, name = url.rpartition("/")
             self.folders.setdefault(url, set()).add(name)
 
-    def _client(self, url: str) -> "clients.AbstractFileSystem":
-        return clients.client_for(url, self.access.token)
-
     def _location(self, url: str) -> str:
-        return url.partition("://")[2]
+        if not addresses.is_on_a_server(url):
+            raise FileNotFoundError(url)
+        place = addresses.hub_place(url)
+        if place is None:
+            return url.partition("://")[2]
+        if place.key not in self.commits:
+            commit = self.access.commits.get(place.key) or clients.newest_commit(url, place, self.access.token)
+            self.commits.setdefault(place.key, commit)
+        return place.at(self.commits[place.key])
 
 
 _current = Listings()

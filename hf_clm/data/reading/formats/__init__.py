@@ -9,9 +9,10 @@ from hf_clm.data.reading.formats import columnar, delimited, json_lines, plain_t
 from hf_clm.data.reading.opening import HEAD_BYTES, open_utf8, read_errors_named
 from hf_clm.data.reading.rows import Chunk, Cursor, Reading
 from hf_clm.errors import UserError
+from hf_clm.system.urls import DataPath
 
 # A format's name enters the fingerprint by which the token store knows a file.
-READERS: dict[str, Callable[[Path, Reading, Cursor], Iterator[Chunk]]] = {
+READERS: dict[str, Callable[[DataPath, Reading, Cursor], Iterator[Chunk]]] = {
     "json": json_lines.read,
     "text": plain_text.read,
     "csv": delimited.read,
@@ -27,11 +28,11 @@ SUFFIXES = {
 }
 
 
-def format_of(path: Path) -> str:
+def format_of(path: DataPath) -> str:
     return format_by_name(path) or _format_by_content(path)
 
 
-def format_by_name(path: Path) -> str | None:
+def format_by_name(path: DataPath) -> str | None:
     name = Path(path.name.lower())
     if name.suffix in COMPRESSED_SUFFIXES:
         name = Path(name.stem)
@@ -41,7 +42,7 @@ def format_by_name(path: Path) -> str | None:
     return None
 
 
-def _format_by_content(path: Path) -> str:
+def _format_by_content(path: DataPath) -> str:
     with read_errors_named(path), open_bytes(path) as stream:
         raw_head = stream.read(HEAD_BYTES)
     if raw_head.startswith(b"PAR1") and b"\0" in raw_head:

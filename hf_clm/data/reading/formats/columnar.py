@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
@@ -18,6 +17,7 @@ from hf_clm.data.reading.rows import Chunk, Cursor, IdTable, Reading, Rows
 from hf_clm.data.reading.values import NOT_UTF8
 from hf_clm.errors import UserError, first_line
 from hf_clm.system.types import Row
+from hf_clm.system.urls import DataPath
 
 Batch: TypeAlias = pa.RecordBatch | pa.Table
 
@@ -31,7 +31,7 @@ class Table(NamedTuple):
     columns: list[str]  # all that it has, read or not
 
 
-def read_parquet(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
+def read_parquet(path: DataPath, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
     rows_read = cursor or 0
     with read_errors_named(path), open_bytes(path) as stream, pq.ParquetFile(_seekable(stream)) as file:
         table = Table(str(path), file.schema_arrow.names)
@@ -45,7 +45,7 @@ def read_parquet(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk
             rows_before = group_end
 
 
-def read_arrow(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
+def read_arrow(path: DataPath, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
     with read_errors_named(path), open_bytes(path) as stream:
         has_file_layout = _has_arrow_file_layout(path)
         if has_file_layout:
@@ -62,7 +62,7 @@ def read_arrow(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
             _check_nothing_follows(path, stream)
 
 
-def schema_of(path: Path, file_format: str) -> pa.Schema:
+def schema_of(path: DataPath, file_format: str) -> pa.Schema:
     with read_errors_named(path), open_bytes(path) as stream:
         if file_format == "parquet":
             return pq.read_schema(_seekable(stream))
@@ -128,12 +128,12 @@ def _seekable(stream: BinaryIO) -> BinaryIO | pa.BufferReader:
     return stream if stream.seekable() else pa.BufferReader(stream.read())
 
 
-def _has_arrow_file_layout(path: Path) -> bool:
+def _has_arrow_file_layout(path: DataPath) -> bool:
     with open_bytes(path) as stream:
         return stream.read(len(_ARROW_FILE_MAGIC)) == _ARROW_FILE_MAGIC
 
 
-def _check_nothing_follows(path: Path, stream: BinaryIO) -> None:
+def _check_nothing_follows(path: DataPath, stream: BinaryIO) -> None:
     """Arrow stops at its end mark, ahead of an archive's checksum and of anything joined to the file."""
     while rest := stream.read(_READ_BYTES):
         if rest.strip(b"\0"):
