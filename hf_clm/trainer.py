@@ -228,6 +228,7 @@ class ClmTrainer(Trainer):
 
     def set_initial_training_values(self, args: TrainingArguments, dataloader: StepLoader | DataLoader) -> tuple:
         if isinstance(dataloader, StepLoader):
+            dataloader.serves_loop = True
             has_steps_left = self.saver.resumed_at < self.workload.steps and not self.facts.ended_early
             return dataloader.loop_lengths(has_steps_left=has_steps_left)
         return super().set_initial_training_values(args, dataloader)

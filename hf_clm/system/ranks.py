@@ -144,6 +144,14 @@ def gather(value: T) -> list[T]:
     return values
 
 
+def _broadcast(value: T, *, sender: int) -> T:
+    values = [value if rank() == sender else None]
+    channel = _channel()
+    with channel.watch.waiting():
+        dist.broadcast_object_list(values, src=sender, group=channel.group)
+    return cast(T, values[0])
+
+
 def largest(*numbers: int) -> list[int]:
     """The largest of each number over all ranks. This is cheap enough for every step."""
     return _all_reduce(numbers, dist.ReduceOp.MAX)
@@ -197,14 +205,17 @@ def run_and_share(task: Callable[[], T], *, here: bool = True) -> T:
     ran_on_rank = [outcome.ran for outcome in outcomes]
     if not all(ran_on_rank):
         sender = ran_on_rank.index(True)
-        shared_result = gather(result if rank() == sender else None)[sender]
+        shared_result = _broadcast(result, sender=sender)
         if not here:
             result = shared_result
     return cast(T, result)
 
 
-def local_main_first(task: Callable[[], T]) -> T:
-    """Run `task` on one process of each node, which fills the caches, and then on the others."""
+def local_main_first(task: Callable[[], T], *, between: Callable[[], None] | None = None) -> T:
+    """Run `task` on one process of each node, which fills the caches, and then on the others.
+
+    All ranks call `between` before those others begin, so that it can hand them what the first have found.
+    """
     results: list[T] = []
 
     def run_and_keep_result() -> None:
@@ -214,5 +225,7 @@ def local_main_first(task: Callable[[], T]) -> T:
     goes_first = is_local_main()
     run_and_share(run_and_keep_result, here=goes_first)
     if not all(gather(goes_first)):
+        if between is not None:
+            between()
         run_and_share(run_and_keep_result, here=not goes_first)
     return results[0]

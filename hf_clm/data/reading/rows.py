@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -214,8 +214,12 @@ class Chunk:
 
 
 def parsed_chunk(rows: Rows, end: Cursor, size: int = 0) -> Chunk:
-    """A chunk of rows that are parsed already."""
-    return Chunk(lambda: rows, end, size)
+    """A chunk of rows that are parsed already. It pickles, so that another rank can tokenize it."""
+    return Chunk(partial(_as_they_are, rows), end, size)
+
+
+def _as_they_are(rows: Rows) -> Rows:
+    return rows
 
 
 def _id_row(row: Row, columns: Columns) -> IdRow:

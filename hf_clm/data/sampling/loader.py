@@ -69,6 +69,10 @@ class StepLoader:
     samples_ahead: int = 0  # of a branch's stream, whose trunk may have taken more to a step, or fewer
     epoch: int = 0
     steps_done: int = 0  # in this epoch
+    # Only Trainer's loop is known to read in step on all ranks. A user's code may look at a batch on one rank alone,
+    # or wrap the loader and read it on another thread.
+    serves_loop: bool = False
+    loop_reads_next: bool = False
 
     @property
     def global_batch(self) -> int:
@@ -88,7 +92,9 @@ class StepLoader:
         return math.ceil(samples / (self.micro_batch * self.ranks))
 
     def set_epoch(self, epoch: int) -> None:
+        """Trainer's loop calls this just before it reads."""
         self.epoch = epoch
+        self.loop_reads_next = self.serves_loop
 
     def after(self, micro_batches: int) -> "StepLoader":
         """The loader for the rest of an epoch. It seeks, and reads none of what it skips."""
@@ -109,8 +115,9 @@ class StepLoader:
         )
 
     def __iter__(self) -> Iterator[Batch]:
+        is_in_step, self.loop_reads_next = self.loop_reads_next, False
         if self.order is None:
-            return self._streamed(cast(Iterable[Row], self.dataset))
+            return self._streamed(cast(Iterable[Row], self.dataset), is_in_step=is_in_step)
         batches = _Batches(
             cast(IndexedRows, self.dataset), self.collate, self.real_fillers, is_mixed=bool(self.source_names)
         )
@@ -169,9 +176,11 @@ class StepLoader:
                     coming.append(reader.submit(read, following))
                 yield batch
 
-    def _streamed(self, dataset: Iterable[Row]) -> Iterator[Batch]:
+    def _streamed(self, dataset: Iterable[Row], *, is_in_step: bool) -> Iterator[Batch]:
         samples_done = self.steps_done * self.global_batch + self.samples_ahead
-        if isinstance(dataset, Stream) or hasattr(dataset, "starting_at"):
+        if isinstance(dataset, Stream):
+            rows = dataset.starting_at(samples_done, with_other_ranks=is_in_step and self.ranks > 1)
+        elif hasattr(dataset, "starting_at"):
             rows = dataset.starting_at(samples_done)
         else:
             rows = itertools.islice(_endless(dataset), samples_done, None)
@@ -237,11 +246,11 @@ class _Batches(Dataset):
             return _collated(rows, self.collate, is_mixed=self.is_mixed)
         return _WithSources(Filler(self.collate(self.rows([0]))) if self.real_fillers else empty_batch())
 
-    def __getitem__(self, indices: list[int]) -> _WithSources | RunError:
+    def __getitem__(self, indices: list[int]) -> _WithSources | RunError | UserError:
         """An error of ours is returned, since torch would bury a worker's error in a traceback."""
         try:
             return self.collated(self.rows(indices))
-        except RunError as error:
+        except (RunError, UserError) as error:
             return error
 
 
@@ -249,8 +258,8 @@ def _unchanged(batch: object) -> object:
     return batch
 
 
-def _received(result: _WithSources | RunError) -> Batch:
-    if isinstance(result, RunError):
+def _received(result: _WithSources | RunError | UserError) -> Batch:
+    if isinstance(result, RunError | UserError):
         raise result
     return labelled(*result)
 

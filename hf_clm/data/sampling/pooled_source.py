@@ -85,7 +85,7 @@ class PooledSource(StreamedSource):
         """From `start` to the end of the data. The first scan adds the rows that it reads to `tally`."""
         buffer = TokenBuffer(self.packing)
         skip = start["skip"]
-        for chunk_start, documents, chunk_tally in self.encoder.encode_all(self.chunks(start)):
+        for chunk_start, documents, chunk_tally in self.encoded_chunks(start):
             tally_before = tally.to_json()
             if start["round"] == 0:
                 tally.add(chunk_tally, self.inputs[chunk_start.input].label)

@@ -1,11 +1,13 @@
 """Training data that is tokenized as it is needed: its sources are mixed and shuffled a window at a time.
 
 So the position where a window starts is all that a checkpoint must hold.
-Every rank reads the whole stream and keeps its share, so the steps are the same on any number of processes.
+Every rank gets the whole stream and keeps its share, so the steps are the same on any number of processes.
 """
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, TypedDict
 
 import numpy as np
@@ -14,6 +16,7 @@ from torch.utils.data import IterableDataset
 from hf_clm.data.reading.objects import Exhausted
 from hf_clm.data.sampling.order import permutation
 from hf_clm.data.sampling.packing import Sample
+from hf_clm.data.sampling.shared_tokenizing import SharedTokenizing
 from hf_clm.data.sampling.streamed_source import SourcePosition, StreamedSource
 from hf_clm.data.sampling.stretches import Stretches
 from hf_clm.data.sampling.survey import Cuts
@@ -107,14 +110,18 @@ class Stream(IterableDataset[Sample]):
     def __iter__(self) -> Iterator[Sample]:
         return self.starting_at(0)
 
-    def starting_at(self, samples_done: int) -> Iterator[Sample]:
-        """A thread reads the next window while this one is trained on."""
+    def starting_at(self, samples_done: int, *, with_other_ranks: bool = False) -> Iterator[Sample]:
+        """A thread reads the next window while this one is trained on.
+
+        `with_other_ranks` shares the tokenizing. Every rank must then take the same samples, on its training thread.
+        """
         start = self.position(samples_done)
         self._known_positions = [start]
-        reader = _WindowReader(self, start)
+        shared = SharedTokenizing(threads=self.sources[0].encoder.threads) if with_other_ranks else None
+        reader = _WindowReader(self, start, shared)
         thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="hf-clm-stream")
+        next_window = thread.submit(reader.read)
         try:
-            next_window = thread.submit(reader.read)
             while True:
                 window = next_window.result()
                 next_window = thread.submit(reader.read)
@@ -125,6 +132,16 @@ class Stream(IterableDataset[Sample]):
                 start = window.end
         finally:
             thread.shutdown(wait=False, cancel_futures=True)
+            if shared:
+                shared.stop()
+                next_window.add_done_callback(lambda _: shared.close())
+
+
+def _tokenized_by(shared: SharedTokenizing, stream: Stream) -> list[StreamedSource]:
+    return [
+        replace(source, encode_all=partial(shared.encode_all, source.encoder, share=share))
+        for source, share in zip(stream.sources, stream.shares.tolist(), strict=True)
+    ]
 
 
 def _without(
@@ -138,13 +155,14 @@ def _without(
 class _WindowReader:
     """Reads a stream's windows, one after the other, from `start` on."""
 
-    def __init__(self, stream: Stream, start: StreamPosition) -> None:
+    def __init__(self, stream: Stream, start: StreamPosition, shared: SharedTokenizing | None) -> None:
         self._stream = stream
         self._samples_read = start["samples"]
         self._windows_read = start["window"]
         self._positions = list(start["places"])
         self._tokens_given = list(start["given"])
-        by_source = zip(stream.sources, self._positions, stream.skipped, strict=True)
+        sources = _tokenized_by(shared, stream) if shared else stream.sources
+        by_source = zip(sources, self._positions, stream.skipped, strict=True)
         self._readers = [_without(skipped, source.samples(position)) for source, position, skipped in by_source]
         self._put_back: tuple[Sample, SourcePosition] | None = None
         self._exhausted: Exhausted | None = None

@@ -1,7 +1,7 @@
 """One source of a stream: its rows are tokenized and cut into samples as they are needed, without end."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, NotRequired, TypedDict
 
@@ -16,7 +16,7 @@ from hf_clm.data.sampling.samples import Samples
 from hf_clm.data.sampling.source_label import SourceLabel
 from hf_clm.data.sampling.survey import Cuts
 from hf_clm.data.store.documents import Documents, Tokens
-from hf_clm.data.store.encoder import Encoder, TaggedChunk
+from hf_clm.data.store.encoder import EncodedChunk, Encoder, TaggedChunk
 from hf_clm.data.store.tally import StoredTally, Tally
 from hf_clm.errors import UserError
 
@@ -134,6 +134,8 @@ class StreamedSource:
     packing: Packing
     limit: int | None = None  # A scan ends after so many samples.
     label: SourceLabel = field(default_factory=SourceLabel)
+    # Where ranks tokenize together, this takes the place of the encoder's `encode_all`.
+    encode_all: Callable[[Iterator[TaggedChunk[_ChunkStart]]], Iterator[EncodedChunk[_ChunkStart]]] | None = None
 
     @property
     def block_size(self) -> int:
@@ -186,7 +188,7 @@ class StreamedSource:
         count = start["count"]
         has_tokens = False
         is_counted = count > 0  # The position after a sample has counted the rows of that sample's chunk.
-        for chunk_start, documents, chunk_tally in self.encoder.encode_all(self.chunks(start)):
+        for chunk_start, documents, chunk_tally in self.encoded_chunks(start):
             tally_before = tally.to_json()
             if scan == 0:
                 tally.add(chunk_tally, self.inputs[chunk_start.input].label)
@@ -227,6 +229,10 @@ class StreamedSource:
         scanned_everything = start["input"] == 0 and start["cursor"] is None and start["skip"] == 0
         if scanned_everything and not has_tokens:
             raise self.empty_error()
+
+    def encoded_chunks(self, start: SourcePosition) -> Iterator[EncodedChunk[_ChunkStart]]:
+        encode_all = self.encode_all or self.encoder.encode_all
+        return encode_all(self.chunks(start))
 
     def chunks(self, start: SourcePosition) -> Iterator[TaggedChunk[_ChunkStart]]:
         cursor = start["cursor"]

@@ -8,6 +8,7 @@ from hf_clm.data.sampling.pooled_source import with_packing
 from hf_clm.data.sampling.stream import Stream, StreamPosition
 from hf_clm.data.sampling.streamed_source import SourcePosition, StreamedSource
 from hf_clm.data.sampling.stretches import Stretches
+from hf_clm.system import ranks
 
 
 def go_on_unchanged(stream: Stream, trunk: DataRecord, position: StreamPosition) -> None:
@@ -18,18 +19,28 @@ def go_on_unchanged(stream: Stream, trunk: DataRecord, position: StreamPosition)
 def go_on_changed(
     stream: Stream, earlier: list[SourceRecord | None], *, samples: int, position: StreamPosition | None
 ) -> None:
-    """Each source is read again from the start of the trunk's window, without what the trunk has seen of that."""
+    """Each source is read again from the start of the trunk's window, without what the trunk has seen of that.
+
+    Every rank must call this. One works it out, since that may take tokenizing a pool.
+    """
+    places, skipped = ranks.run_and_share(lambda: _places_and_seen(stream, earlier), here=ranks.is_main())
+    # The shares hold from here on, so no source makes up for what it has not given before.
+    beginning = StreamPosition(
+        samples=samples, window=position["window"] + 1 if position else 0, places=places, given=[0] * len(places)
+    )
+    stream.begin_at(beginning, skipped=skipped, scan_by_scan=True)
+
+
+def _places_and_seen(
+    stream: Stream, earlier: list[SourceRecord | None]
+) -> tuple[list[SourcePosition | None], list[Stretches]]:
     places: list[SourcePosition | None] = []
     skipped = []
     for source, record in zip(stream.sources, earlier, strict=True):
         place, seen = _place_and_seen(source, record) if record else (None, Stretches())
         places.append(place)
         skipped.append(seen)
-    # The shares hold from here on, so no source makes up for what it has not given before.
-    beginning = StreamPosition(
-        samples=samples, window=position["window"] + 1 if position else 0, places=places, given=[0] * len(places)
-    )
-    stream.begin_at(beginning, skipped=skipped, scan_by_scan=True)
+    return places, skipped
 
 
 def _place_and_seen(source: StreamedSource, record: SourceRecord) -> tuple[SourcePosition | None, Stretches]:
