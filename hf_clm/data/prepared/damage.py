@@ -1,8 +1,11 @@
-"""The error for a file of a prepared corpus that is not what was written."""
+"""The errors for a file of a prepared corpus that is not what was written."""
 
-from hf_clm.errors import UserError
+import contextlib
+from collections.abc import Iterator
 
-_FIX = "Copy it again from where the corpus came, or prepare the corpus again."
+from hf_clm.errors import RunError, UserError
+
+_FIX = "Copy it again from where the corpus came, or remove it and run hf-clm prepare again."
 
 
 class DamagedCorpus(UserError):
@@ -10,9 +13,29 @@ class DamagedCorpus(UserError):
 
 
 def damaged(file: str, how: str) -> DamagedCorpus:
-    return DamagedCorpus(f"{file}, a file of a prepared corpus, is damaged: {how}. {_FIX}")
+    return DamagedCorpus(f"the prepared corpus's {file} is damaged: {how}. {_FIX}")
 
 
 def missing(file: str, others: int = 0) -> DamagedCorpus:
-    more = f", and so are {others:,} more" if others else ""
-    return DamagedCorpus(f"{file}, a file of a prepared corpus, is missing{more}. {_FIX}")
+    more = f", with {others:,} more" if others else ""
+    return DamagedCorpus(
+        f"the prepared corpus's {file} is missing{more}. Copy the whole folder again, or run hf-clm prepare again."
+    )
+
+
+@contextlib.contextmanager
+def reading(file: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise unreadable(file, error) from error
+
+
+def unreadable(file: str, error: OSError) -> UserError:
+    if isinstance(error, FileNotFoundError):
+        return missing(file)
+    return UserError(f"cannot read the prepared corpus's {file}: {error.strerror or error}.")
+
+
+def during_run(error: UserError) -> RunError:
+    return RunError(f"{error} The same command then continues the run.")

@@ -79,8 +79,8 @@ def read(folder: CorpusFolder) -> Manifest:
     try:
         stored = json.loads(folder.read_bytes(MANIFEST).decode("utf-8-sig"))
         is_later = stored["format_version"] > FORMAT_VERSION
-    except FileNotFoundError:
-        raise damage.missing(label) from None
+    except OSError as error:
+        raise damage.unreadable(label, error) from error
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         raise damage.damaged(label, "it is not the JSON that was written") from error
     if is_later:

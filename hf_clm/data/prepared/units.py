@@ -10,6 +10,7 @@ import re
 import shutil
 import struct
 import tempfile
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from types import TracebackType
@@ -140,7 +141,12 @@ def trailer(number: int, shape: UnitShape, page_checksums: np.ndarray, notes: Js
 
 def whole_units(folder: CorpusFolder) -> set[int]:
     """A unit gets its name only when it is whole, so one listing tells."""
-    matches = [_UNIT_NAME.fullmatch(name) for name in folder.names_under(layout.UNITS)]
+    return numbers_in(folder.names_under(layout.UNITS))
+
+
+def numbers_in(names: Iterable[str]) -> set[int]:
+    """Of the units among these files of the units' folder."""
+    matches = [_UNIT_NAME.fullmatch(name) for name in names]
     return {int(match[1]) for match in matches if match}
 
 

@@ -1,0 +1,175 @@
+"""From an entry of train_file or validation_file to the prepared sources that it stands for."""
+
+import glob
+import os
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+
+from hf_clm.data.prepared import layout
+from hf_clm.data.prepared.folder import CorpusFolder
+from hf_clm.data.prepared.manifest import Role
+from hf_clm.data.prepared.opening import Part, PreparedCorpus
+from hf_clm.data.prepared.source import PreparedSource
+from hf_clm.data.reading import files
+from hf_clm.data.reading.corpus_files import MARKERS
+from hf_clm.data.reading.rows import Reading
+from hf_clm.data.reading.sources import Source
+from hf_clm.data.reading.wanted import Wanted
+from hf_clm.errors import UserError, suggestion
+from hf_clm.system import urls
+from hf_clm.system.urls import DataPath
+
+# A mixture may name thousands of one corpus's sources. The key has the id of the options that they were found for.
+_opened: "weakref.WeakValueDictionary[tuple[int, str], PreparedCorpus]" = weakref.WeakValueDictionary()
+
+
+def find(wanted: Wanted) -> list[Source]:
+    locations = [location for pattern in wanted.entry.paths for location in _matches(pattern)]
+    found = {location: _parts_at(location, wanted) for location in locations}
+    others = [location for location, parts in found.items() if not parts]
+    if len(others) == len(found):
+        return []
+    if others:
+        prepared = next(location for location, parts in found.items() if parts)
+        raise UserError(
+            f"{prepared} is a prepared corpus and {others[0]} is not, so they cannot be read as one. "
+            'Give each an entry of its own, as in [{"path": …}, {"path": …}].'
+        )
+    if len(locations) == 1 and len(found[locations[0]]) > 1:
+        return list(_sources_of_mixture(found[locations[0]], wanted))
+    source = _source(_joinable([found[location] for location in locations]), wanted.entry.name, wanted.label)
+    source.weight = wanted.entry.weight
+    if wanted.is_for_training and _is_alone(wanted) and len(locations) == 1:
+        _take_over_the_rest(source, locations[0], wanted)
+    return [source]
+
+
+def _matches(pattern: str) -> list[str]:
+    """A glob stands for prepared corpora only if it matches nothing else."""
+    if not glob.has_magic(pattern) or "**" in pattern or os.path.exists(os.path.expanduser(pattern)):
+        return [pattern]
+    matches = []
+    for match in files.matches_of(urls.data_path(pattern)):
+        if not _is_corpus(match):
+            return [pattern]
+        matches.append(str(match))
+    return matches or [pattern]
+
+
+def _is_corpus(path: DataPath) -> bool:
+    if isinstance(path, Path):
+        return any(os.path.exists(path / marker) for marker in MARKERS)
+    return not glob.has_magic(str(path)) and not path.is_file() and any((path / name).is_file() for name in MARKERS)
+
+
+def _parts_at(location: str, wanted: Wanted) -> list[Part]:
+    """Empty if there is no prepared corpus."""
+    path = urls.data_path(location)
+    if path.parent.name == layout.SOURCES and _is_corpus(path.parent.parent):
+        corpus = _corpus(str(path.parent.parent), wanted)
+        if path.name not in corpus.sources:
+            hint = suggestion(path.name, corpus.sources)
+            raise UserError(f"the prepared corpus {corpus.folder.label} has no source {path.name}.{hint}")
+        return [corpus.sources[path.name]]
+    if not _is_corpus(path):
+        return []
+    corpus = _corpus(location, wanted)
+    training, evaluation = _with_role(corpus, "train"), _with_role(corpus, "evaluation")
+    if not wanted.is_for_training:
+        return evaluation or training
+    if not training:
+        chosen = corpus.folder.label_of(f"{layout.SOURCES}/{evaluation[0].stored['folder']}")
+        raise UserError(f"{location} holds only evaluation data. To train on that, give {chosen}.")
+    return training
+
+
+def _corpus(location: str, wanted: Wanted) -> PreparedCorpus:
+    key = (id(wanted.options), location.rstrip("/"))
+    corpus = _opened.get(key)
+    if corpus is None:
+        corpus = _opened[key] = PreparedCorpus(CorpusFolder(location))
+        corpus.found_for = wanted.options  # While it holds them, no other options can get their id.
+    return corpus
+
+
+def _with_role(corpus: PreparedCorpus, role: Role) -> list[Part]:
+    return [part for part in corpus.sources.values() if part.stored["role"] == role]
+
+
+def _is_alone(wanted: Wanted) -> bool:
+    """Whether the entry is all of train_file."""
+    value = wanted.options.train_file
+    return not wanted.entry.name or not isinstance(value, list) or len(value) == 1
+
+
+def _take_over_the_rest(source: PreparedSource, location: str, wanted: Wanted) -> None:
+    """A whole corpus that is all the training data also brings its weight, and the splits that came with its rows."""
+    part = source.parts[0]
+    if _is_corpus(urls.data_path(location)):
+        source.weight = source.weight or part.stored["weight"]
+        source.own_evaluation = _own_evaluation(part.corpus)
+
+
+def _own_evaluation(corpus: PreparedCorpus) -> list[Source]:
+    """What came from validation_file is used only if that option is given again."""
+    parts = [part for part in _with_role(corpus, "evaluation") if not part.facts["settings"].get("validation_file")]
+    return [_source([part], part.stored["name"], part.label) for part in parts]
+
+
+def _sources_of_mixture(parts: list[Part], wanted: Wanted) -> list[PreparedSource]:
+    entry = wanted.entry
+    if not wanted.is_for_training:
+        names = [part.stored["name" if part.stored["role"] == "evaluation" else "folder"] for part in parts]
+        names = [f"{entry.name}-{name}" if entry.name else name for name in names]
+        return [_source([part], name, part.label) for part, name in zip(parts, names, strict=True)]
+
+    is_alone = _is_alone(wanted)
+    weights = [part.stored["weight"] for part in parts]
+    if entry.weight is not None:
+        sizes = [weight or part.stored["counts"]["tokens"] for part, weight in zip(parts, weights, strict=True)]
+        weights = [entry.weight * size / sum(sizes) for size in sizes]
+    elif weights[0] is not None and not is_alone:
+        raise UserError(
+            f"train_file: {wanted.label} is a mixture with weights, so it needs a weight as a whole. "
+            "Give each entry one."
+        )
+    sources = []
+    for part, weight in zip(parts, weights, strict=True):
+        name = part.stored["name"] if is_alone else f"{entry.name}-{part.stored['name']}"
+        sources.append(_source([part], name, part.label))
+        sources[-1].weight = weight
+    if is_alone:
+        sources[0].own_evaluation = _own_evaluation(parts[0].corpus)
+    return sources
+
+
+def _joinable(found: Sequence[list[Part]]) -> list[Part]:
+    first = found[0][0]
+    for parts in found:
+        part = parts[0]
+        if len(parts) > 1:
+            raise UserError(
+                f"{part.corpus.folder.label} holds several sources, so it cannot be read as one with others. "
+                f"Give it an entry of its own, or choose one of them, such as {part.label}."
+            )
+        if part.facts["kind"] != first.facts["kind"]:
+            raise UserError(
+                f"{first.label} holds {first.facts['kind']} and {part.label} holds {part.facts['kind']}, so they cannot "
+                'be read as one. Give each an entry of its own, as in [{"path": …}, {"path": …}].'
+            )
+    return [parts[0] for parts in found]
+
+
+def _source(parts: list[Part], name: str, label: str) -> PreparedSource:
+    facts = parts[0].facts
+    return PreparedSource(
+        name=name,
+        label=label,
+        inputs=[],
+        reading=Reading(kind=facts["kind"]),
+        left_out={path: reason for part in parts for path, reason in part.stored["left_out"].items()},
+        notes=list(dict.fromkeys(note for part in parts for note in part.stored["notes"])),
+        is_new_shape=facts["is_new_shape"],
+        parts=parts,
+    )
