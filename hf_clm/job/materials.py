@@ -14,7 +14,7 @@ from hf_clm.data.sampling import branching
 from hf_clm.data.sampling.workload import describe_workload
 from hf_clm.errors import UserError
 from hf_clm.evaluation.tasks import fitting
-from hf_clm.job import adapter_checks, branch_checks, quantized_base
+from hf_clm.job import adapter_checks, branch_checks, quantized_base, remote_data
 from hf_clm.job import tokenizer as job_tokenizer
 from hf_clm.job.blueprint import Blueprint
 from hf_clm.job.job import Job
@@ -107,8 +107,9 @@ class MaterialsLoader:
     def _load(self, wanted_commits: dict[str, str]) -> Materials:
         request, objects = self.request, self.request.objects
         options = commits.pinned(request.model_options, self.repositories, wanted_commits)
-        config, sources = ranks.local_main_first(
-            lambda: (self._config(options), self._sources(options, wanted_commits))
+        config = ranks.local_main_first(lambda: self._config(options))
+        sources = remote_data.discovered(
+            lambda: self._sources(options, wanted_commits), request.settings.data, options, commits=wanted_commits
         )
 
         continued = self._continued_adapter(options)
@@ -171,7 +172,7 @@ class MaterialsLoader:
         request = self.request
         hub_options = {"cache_dir": options.cache_dir, "token": options.token, "revision": None}
         for repository in self.repositories:
-            if repository.kind == "dataset":
+            if repository.kind == "dataset" and request.settings.data.dataset_name:
                 hub_options["revision"] = wanted_commits.get(str(repository))
         is_declined = request.recipe.evaluation_declined
         if is_declined and (request.settings.get("validation_file") or request.objects.eval_dataset is not None):

@@ -62,7 +62,7 @@ def _note_keys_without_effect(job: Job, sources: Sources, repositories: list[Rep
         reasons["isolate_documents"] = "packing: whole always isolates them"
     if Path(model_name).expanduser().exists():
         reasons["model_revision"] = "the model is not from the hub"
-    if all(repository.kind != "dataset" for repository in repositories):
+    if not job.settings.data.dataset_name or all(repository.kind != "dataset" for repository in repositories):
         reasons["dataset_revision"] = "no data set is from the hub"
     if not job.args.do_train:
         reasons["branch_from"] = "nothing is trained"

@@ -127,7 +127,7 @@ class SourceTokens:
         encoders = [self.encoder(source) for source in of_rows if self.holds_chats(source)]
         # Asking for a template refuses an unfit one. All the sources have the same.
         templates = [encoder.chats.template for encoder in encoders if encoder.chats]
-        if variables and not encoders:
+        if variables and not any(map(self.holds_chats, sources.train + sources.evaluation)):
             console.note("chat_template_kwargs has no effect: no rows go through the chat template.")
         for name in variables:
             if templates and not re.search(rf"\b{re.escape(name)}\b", templates[0].source):

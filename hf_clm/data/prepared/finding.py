@@ -2,7 +2,6 @@
 
 import glob
 import os
-import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,7 +10,6 @@ from hf_clm.data.prepared.folder import CorpusFolder
 from hf_clm.data.prepared.manifest import Role
 from hf_clm.data.prepared.opening import Part, PreparedCorpus
 from hf_clm.data.prepared.source import PreparedSource
-from hf_clm.data.reading import files
 from hf_clm.data.reading.corpus_files import MARKERS
 from hf_clm.data.reading.rows import Reading
 from hf_clm.data.reading.sources import Source
@@ -19,9 +17,6 @@ from hf_clm.data.reading.wanted import Wanted
 from hf_clm.errors import UserError, suggestion
 from hf_clm.system import urls
 from hf_clm.system.urls import DataPath
-
-# A mixture may name thousands of one corpus's sources. The key has the id of the options that they were found for.
-_opened: "weakref.WeakValueDictionary[tuple[int, str], PreparedCorpus]" = weakref.WeakValueDictionary()
 
 
 def find(wanted: Wanted) -> list[Source]:
@@ -50,7 +45,7 @@ def _matches(pattern: str) -> list[str]:
     if not glob.has_magic(pattern) or "**" in pattern or os.path.exists(os.path.expanduser(pattern)):
         return [pattern]
     matches = []
-    for match in files.matches_of(urls.data_path(pattern)):
+    for match in urls.matches(urls.data_path(pattern)):
         if not _is_corpus(match):
             return [pattern]
         matches.append(str(match))
@@ -85,11 +80,10 @@ def _parts_at(location: str, wanted: Wanted) -> list[Part]:
 
 
 def _corpus(location: str, wanted: Wanted) -> PreparedCorpus:
-    key = (id(wanted.options), location.rstrip("/"))
-    corpus = _opened.get(key)
-    if corpus is None:
-        corpus = _opened[key] = PreparedCorpus(CorpusFolder(location))
-        corpus.found_for = wanted.options  # While it holds them, no other options can get their id.
+    """It is opened once, since a mixture may name thousands of its sources."""
+    corpus = wanted.opened.get(location)
+    if not isinstance(corpus, PreparedCorpus):
+        corpus = wanted.opened[location] = PreparedCorpus(CorpusFolder(location))
     return corpus
 
 

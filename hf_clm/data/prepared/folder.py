@@ -65,6 +65,22 @@ class CorpusFolder:
             staged.write_bytes(content)
             self.publish(staged, name)
 
+    def create_bytes(self, name: str, content: bytes) -> bool:
+        """Write it unless it is there already, and tell whether it was written. Of several workers, one succeeds."""
+        try:
+            if isinstance(self.path, Path):
+                self._create_locally(self.path / name, content)
+                return True
+            return self._request(name, lambda client, key: _create_remotely(client, key, content))
+        except FileExistsError:
+            return False
+
+    def modified(self, name: str) -> float:
+        """In seconds since the epoch."""
+        if isinstance(self.path, Path):
+            return (self.path / name).stat().st_mtime
+        return float(self._request(name, lambda client, key: client.modified(key)).timestamp())
+
     @contextlib.contextmanager
     def staging(self, scratch: Path | None) -> Iterator[Path]:
         """A local path to write to and then to `publish`. For a URL it lies in `scratch`."""
@@ -100,6 +116,18 @@ class CorpusFolder:
         for name in self.names_under(subfolder):
             self.remove(f"{subfolder}/{name}")
 
+    def _create_locally(self, path: Path, content: bytes) -> None:
+        with self.staging(scratch=None) as staged:
+            staged.write_bytes(content)
+            disk.sync(staged)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if path.exists():
+                raise FileExistsError(path)
+            with disk.where_supported():
+                os.link(staged, path)
+                return
+            staged.replace(path)
+
     def _remote_names_under(self, subfolder: str) -> list[str]:
         try:
             keys = self._request(subfolder, lambda client, key: client.find(key))
@@ -114,3 +142,11 @@ class CorpusFolder:
     def _request(self, name: str, request: Callable[["AbstractFileSystem", str], Result]) -> Result:
         url = self.label_of(name)
         return urls.retrying(url, lambda: request(urls.filesystem(url), self._key(name)))
+
+
+def _create_remotely(client: "AbstractFileSystem", key: str, content: bytes) -> bool:
+    try:
+        client.pipe_file(key, content, mode="create")
+    except FileExistsError:
+        return False
+    return True

@@ -40,7 +40,6 @@ class PreparedCorpus:
         if not folder.exists(layout.MANIFEST):
             raise UserError(progress.describe_missing(folder))
         self.folder = folder
-        self.found_for: object = None
         self.manifest = manifests.read(folder)
         self.sources = {stored["folder"]: Part(self, stored) for stored in self.manifest["sources"]}
 

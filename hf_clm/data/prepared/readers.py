@@ -148,7 +148,9 @@ class JoinedTokens:
         self._bounds = [0, *itertools.accumulate(lengths)]
 
     def read(self, start: int, end: int) -> Tokens:
-        stretches = [self._readers[number].read(first, last) for number, first, last in _spans(self._bounds, start, end)]
+        stretches = [
+            self._readers[number].read(first, last) for number, first, last in _spans(self._bounds, start, end)
+        ]
         return stretches[0] if len(stretches) == 1 else Tokens.join(stretches)
 
     def notice_changes(self) -> None:

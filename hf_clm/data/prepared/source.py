@@ -28,6 +28,10 @@ class PreparedSource(TokenizedSource):
     def file_count(self) -> int:
         return sum(part.stored["inputs"] for part in self.parts)
 
+    @property
+    def has_chosen_split(self) -> bool:
+        return any(key in self.facts["settings"] for key in ("dataset_train_split", "dataset_test_split"))
+
     def files(self) -> list[Path]:
         """Those that a run could otherwise overwrite."""
         folders = [part.corpus.folder.path for part in self.parts]

@@ -173,6 +173,7 @@ class _SourceFinder:
     def _sources_of_paths(
         self, entries: list[path_settings.Source], preferred_splits: tuple[str, ...], choice: SplitChoice
     ) -> list[Source]:
+        opened: dict[str, object] = {}
         all_wanted = [
             Wanted(
                 entry=entry,
@@ -180,12 +181,14 @@ class _SourceFinder:
                 is_for_training=choice is self.train_choice,
                 preferred_splits=preferred_splits,
                 choice=choice,
+                opened=opened,
             )
             for entry in entries
         ]
         tokenized = [self._tokenized_sources(wanted) for wanted in all_wanted]
         of_rows = [wanted for wanted, found in zip(all_wanted, tokenized, strict=True) if not found]
-        if not any(wanted.selection.folders for wanted in of_rows):
+        has_chosen = any(source.has_chosen_split for found in tokenized for source in found)
+        if not has_chosen and not any(wanted.selection.folders for wanted in of_rows):
             choice.check_unset(all_wanted[0].label)
         sources: list[Source] = []
         for wanted, found in zip(all_wanted, tokenized, strict=True):

@@ -39,6 +39,11 @@ class Source:
         return self.reading.kind == TEXT
 
     @property
+    def has_chosen_split(self) -> bool:
+        """Whether its tokens were made under a choice of split, which a run may then repeat."""
+        return False
+
+    @property
     def file_count(self) -> int:
         """For the ledger, where a data set counts as a file."""
         return len(self.inputs)

@@ -1,7 +1,7 @@
 """One entry of train_file or validation_file, as it is offered to the finders of sources that are tokens already."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeAlias
 
@@ -19,6 +19,7 @@ class Wanted:
     is_for_training: bool
     preferred_splits: tuple[str, ...]
     choice: SplitChoice
+    opened: dict[str, object] = field(default_factory=dict)  # What finders keep for the other entries, by path.
 
     @property
     def label(self) -> str:
