@@ -7,16 +7,15 @@ import math
 import resource
 import sysconfig
 import tempfile
-import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
-import psutil
 
-from benchmarks import harness, long_rows
+from benchmarks import harness, large_corpora, long_rows
+from benchmarks.meter import Meter
 from hf_clm.system.types import Json, JsonObject
 
 if TYPE_CHECKING:
@@ -26,42 +25,12 @@ if TYPE_CHECKING:
 
 BLOCK = 1024
 VOCABULARY = 32_000
-BATCH = 8
-BATCHES_FED = 20_000
 CHARACTERS_PER_ROW = 1000
 MEMORY_CAP = 5 * 10**9
 CPU_SECONDS_CAP = 600
 ROW_LIMIT_MIB = 256
 BOMB_MIB = 20_000
 MIB = 2**20
-
-
-class _Meter:
-    """Measures the time and the heap of a `with` block. The heap is the process's memory but for mapped files."""
-
-    def __enter__(self) -> "_Meter":
-        self._heap_readings = [self._heap()]
-        self._done = threading.Event()
-        threading.Thread(target=self._watch, daemon=True).start()
-        self._started = time.perf_counter()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.seconds = time.perf_counter() - self._started
-        self._done.set()
-
-    def figures(self) -> dict[str, float]:
-        peak = max(self._heap_readings)
-        return {"seconds": self.seconds, "heap": peak, "added_heap": peak - self._heap_readings[0]}
-
-    def _watch(self) -> None:
-        while not self._done.wait(0.05):
-            self._heap_readings.append(self._heap())
-
-    @staticmethod
-    def _heap() -> int:
-        memory = psutil.Process().memory_info()
-        return memory.rss - getattr(memory, "shared", 0)
 
 
 def _texts(megabytes: int) -> Iterator[str]:
@@ -116,37 +85,14 @@ def _prepare(preparation: "Preparation") -> "Data":
 # The harness runs each of the next four functions in a process of its own.
 
 
-def ours(folder: str, name: str, feed: bool = False) -> dict[str, float]:
-    """From a file to its first batch, in the middle of the fourth epoch. With `feed`, also the batches after it."""
-    from hf_clm import ClmCollator
-    from hf_clm.data.sampling.loader import StepLoader
-    from hf_clm.data.sampling.order import StepOrder
-
+def ours(folder: str, name: str) -> dict[str, float]:
+    """From a file to its samples."""
     cache = Path(folder, f"cache-{name}")
     preparation = _preparation(_tokenizer(folder), cache, train_file=f"{folder}/{name}")
-    with _Meter() as opening:
+    with Meter() as meter:
         samples = _prepare(preparation).train
-        order = StepOrder(samples, global_batch=BATCH, seed=0)
-        batches = iter(
-            StepLoader(
-                samples,
-                order,
-                ClmCollator(),
-                micro_batch=BATCH,
-                accumulation=1,
-                epoch=3,
-                steps_done=order.steps_per_epoch // 2,
-            )
-        )
-        next(batches)
-    result = opening.figures()
-    if feed:
-        with _Meter() as feeding:
-            tokens_fed = sum(batch["input_ids"].numel() for batch in itertools.islice(batches, BATCHES_FED))
-        result["fed_per_second"] = tokens_fed / feeding.seconds
-    result["tokens"] = samples.tokens
-    result["bytes"] = sum(file.stat().st_size for file in cache.rglob("*.arrow"))
-    return result
+    stored_bytes = sum(file.stat().st_size for file in cache.rglob("*.arrow"))
+    return meter.figures() | {"tokens": samples.tokens, "bytes": stored_bytes}
 
 
 def under_caps(folder: str, name: str, options: JsonObject) -> JsonObject:
@@ -185,7 +131,7 @@ def with_datasets(folder: str, name: str, tokenize: bool) -> dict[str, float]:
             blocks[column] = [joined[start : start + BLOCK] for start in range(0, len(joined) - BLOCK + 1, BLOCK)]
         return {**blocks, "labels": blocks["input_ids"]}
 
-    with _Meter() as meter:
+    with Meter() as meter:
         rows = datasets.load_dataset(
             "json", data_files=f"{folder}/{name}", split="train", cache_dir=f"{folder}/datasets"
         )
@@ -199,7 +145,7 @@ def tokenizer_alone(folder: str, megabytes: int) -> dict[str, float]:
     backend = _tokenizer(folder).backend_tokenizer
     texts = list(_texts(megabytes))
     batch_size = 2000
-    with _Meter() as meter:
+    with Meter() as meter:
         for start in range(0, len(texts), batch_size):
             backend.encode_batch_fast(texts[start : start + batch_size])
     return meter.figures()
@@ -267,16 +213,6 @@ def _report_ids(folder: str) -> None:
     )
 
 
-def _report_opening(folder: str) -> None:
-    _write_ids(Path(folder, "billion.jsonl"), tokens=10**9)
-    _measure("ours", folder, name="billion.jsonl")  # This fills the token store.
-    result = _measure("ours", folder, name="billion.jsonl", feed=True)
-    print(
-        f"1B tokens: open and seek in {result['seconds']:.2f} s, "
-        f"feed {result['fed_per_second'] / 1e6:.0f}M tokens a second in batches of {BATCH}"
-    )
-
-
 def main() -> None:
     from hf_clm.model.tokenizer import from_bpe, train_bpe
 
@@ -284,8 +220,8 @@ def main() -> None:
     parser.add_argument(
         "sections",
         nargs="*",
-        default=["text", "ids", "scale", "open"],
-        help="text, ids, scale (slow), open (8 GB of disk) or limits",
+        default=["text", "ids", "scale", "heap", "open", "trillion", "workers"],
+        help="text, ids, scale, heap (12 GB of disk), open (16 GB), trillion (45 GB), workers or limits",
     )
     parser.add_argument("--row_mib", type=int, nargs="+", default=[8, 257], help="for limits: the rows' sizes")
     parser.add_argument("--only", nargs="+", help="for limits: the files' titles")
@@ -305,8 +241,12 @@ def main() -> None:
             _report_text(folder, "1GB.txt", megabytes=1000)
         if "ids" in sections:
             _report_ids(folder)
+        if "heap" in sections:
+            large_corpora.report_heap(Path(folder, "heap"))
         if "open" in sections:
-            _report_opening(folder)
+            large_corpora.report_hundred_million(Path(folder, "open"))
+        if "trillion" in sections:
+            large_corpora.report_trillion(Path(folder, "trillion"))
 
 
 if __name__ == "__main__":
