@@ -4,19 +4,20 @@ import dataclasses
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
 
 from huggingface_hub import HfApi
 
 from hf_clm.config.arguments import DataArguments, ModelArguments
+from hf_clm.config.sources import urls_in
 from hf_clm.system import console
+from hf_clm.system.remote.addresses import hub_place
 
 _SHORT_COMMIT = 12  # characters
 
 
 @dataclass(frozen=True)
 class Repository:
-    kind: Literal["model", "dataset"]
+    kind: str  # model or dataset
     name: str
     revision: str | None
 
@@ -42,7 +43,10 @@ def repositories(model: ModelArguments, data: DataArguments) -> list[Repository]
     named = [Repository("model", name, model.revision_of(name)) for name in model_names if name]
     if data.dataset_name:
         named.append(Repository("dataset", data.dataset_name.removeprefix("hf://datasets/"), data.dataset_revision))
-    return [repository for repository in named if not os.path.exists(os.path.expanduser(repository.name))]
+    on_the_hub = [repository for repository in named if not os.path.exists(os.path.expanduser(repository.name))]
+    places = [place for url in urls_in(data.train_file) if (place := hub_place(url))]
+    on_the_hub += [Repository(place.kind, place.name, place.revision) for place in places]
+    return list(dict.fromkeys(on_the_hub))
 
 
 def resolve(on_the_hub: list[Repository], options: ModelArguments) -> dict[str, str]:
@@ -63,7 +67,8 @@ def pinned(options: ModelArguments, on_the_hub: list[Repository], commits: Mappi
     commit_by_name = {}
     for repository in on_the_hub:
         if repository.kind == "model" and str(repository) in commits:
-            commit_by_name[repository.name] = commits[str(repository)]
+            # Data in a model's repository comes after the model, and may have another revision.
+            commit_by_name.setdefault(repository.name, commits[str(repository)])
     fields = dataclasses.asdict(options)
     if options.model_name_or_path in commit_by_name:
         fields["model_revision"] = commit_by_name[options.model_name_or_path]

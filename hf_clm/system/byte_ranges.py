@@ -4,15 +4,17 @@ import contextlib
 import os
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from hf_clm.system.remote import blocks, downloads
+from hf_clm.system.remote import blocks, clients, downloads, listings
 from hf_clm.system.urls import DataPath, RemotePath
 
 MOST_MAPS = 16384  # for each process, a quarter of what Linux allows by default
+_SHARE_OF_THE_CACHE_FOR_WHOLE_CORPORA = 3 / 4
 
 _maps: "OrderedDict[tuple[object, int], np.ndarray]" = OrderedDict()  # the one last used comes last
 
@@ -25,7 +27,7 @@ class ByteRanges:
         self._owner = object()  # Maps are not shared, since another reader may have come for a newer file.
         remote_files = [path.file for path in self.paths if isinstance(path, RemotePath)]
         self.is_remote = bool(remote_files)
-        self._block_bytes = blocks.BLOCK_BYTES
+        self._demand = listings.current().add_demand(remote_files)
 
     def __del__(self) -> None:
         with contextlib.suppress(AttributeError, TypeError):  # The interpreter may be shutting down.
@@ -36,7 +38,7 @@ class ByteRanges:
         """Read-only bytes, fewer if the file ends before `end`. Those of a local file are a view of its map."""
         path = self.paths[number]
         if isinstance(path, RemotePath):
-            return np.frombuffer(blocks.read(path.file, int(start), int(end), self._block_bytes), np.uint8)
+            return np.frombuffer(blocks.read(path.file, int(start), int(end), self._block_bytes(path)), np.uint8)
         key = (self._owner, number)
         content = _maps.pop(key, None)
         if content is None:
@@ -56,7 +58,28 @@ class ByteRanges:
         for number, ranges_of_file in ranges.items():
             path = self.paths[number]
             if isinstance(path, RemotePath):
-                blocks.fetch_ahead(path.file, ranges_of_file, self._block_bytes)
+                blocks.fetch_ahead(path.file, ranges_of_file, self._block_bytes(path))
+
+    def _block_bytes(self, path: RemotePath) -> int:
+        """Where the job's corpora do not fit in the cache, the rest of a large block would be gone before its turn."""
+        fits = self._demand.size <= path.file.access.cache_bytes * _SHARE_OF_THE_CACHE_FOR_WHOLE_CORPORA
+        return blocks.LARGE_BLOCK_BYTES if fits else blocks.SMALL_BLOCK_BYTES
+
+
+def read_many(ranges: Sequence[tuple[DataPath, int, int]]) -> list[bytes]:
+    """Small ranges, such as many files' headers, each as a path, a start and an end. Requests are made at once."""
+    if len(ranges) < 2 or not any(isinstance(path, RemotePath) for path, _, _ in ranges):
+        return [_read_small(*one) for one in ranges]
+    with ThreadPoolExecutor(clients.CONCURRENT_REQUESTS) as pool:
+        return list(pool.map(lambda one: _read_small(*one), ranges))
+
+
+def _read_small(path: DataPath, start: int, end: int) -> bytes:
+    if isinstance(path, RemotePath):
+        return blocks.read(path.file, start, end, blocks.SMALL_BLOCK_BYTES)
+    with open(path, "rb") as file:
+        file.seek(start)
+        return file.read(end - start)
 
 
 def mapped(path: Path) -> np.ndarray:

@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, BinaryIO, Literal, TypeAlias
 
 from hf_clm.errors import UserError
-from hf_clm.system.remote import clients, listings
+from hf_clm.system.remote import blocks, clients, listings
 from hf_clm.system.remote.access import Access, RemoteFile
 from hf_clm.system.remote.addresses import is_url, problem_with
 from hf_clm.system.remote.failures import Changed, Refused, Unreachable, retrying, without_secrets
@@ -119,6 +119,10 @@ class RemotePath:
 
     def open(self, mode: Literal["rb"]) -> BinaryIO:
         return io.BufferedReader(RemoteStream(self.file))
+
+    def fetch_start(self) -> None:
+        """Fetch the file's first bytes into the cache, without waiting."""
+        blocks.fetch_ahead(self.file, [(0, blocks.REQUEST_BYTES)])
 
     def read_bytes(self) -> bytes:
         with self.open("rb") as stream:

@@ -68,6 +68,11 @@ class FileInput:
         read = READERS[self.format]
         return read(self.path, reading, cursor)
 
+    def fetch_ahead(self) -> None:
+        """A hint that the file is about to be read from its start."""
+        if isinstance(self.path, RemotePath):
+            self.path.fetch_start()
+
     def stamp(self) -> str:
         """The key under which `fingerprint` remembers the file's digest."""
         with read_errors_named(self.path):

@@ -18,6 +18,13 @@ _CONCURRENT_LISTINGS = 16
 
 
 @dataclass
+class Demand:
+    """How much of the remote files a job reads at random. Its readers share one of these, to which later ones add."""
+
+    size: int = 0
+
+
+@dataclass
 class Listings:
     """Its URLs have no slash at their end."""
 
@@ -28,10 +35,12 @@ class Listings:
     # For each folder, the prefixes of the names below which every file is known.
     listed: dict[str, set[str]] = field(default_factory=dict)
     commits: dict[str, str] = field(default_factory=dict)  # by `HubPlace.key`
+    demand: Demand = field(default_factory=Demand)
+    in_demand: set[str] = field(default_factory=set)
 
     def file(self, url: str) -> RemoteFile | None:
         self._ask(url)
-        return self.files.get(url)
+        return None if url in self.folders else self.files.get(url)
 
     def is_folder(self, url: str) -> bool:
         self._ask(url)
@@ -57,6 +66,13 @@ class Listings:
         with ThreadPoolExecutor(_CONCURRENT_LISTINGS) as pool:
             list(pool.map(self._learn, spelled_out))
 
+    def add_demand(self, files: Iterable[RemoteFile]) -> Demand:
+        for file in files:
+            if file.url not in self.in_demand:
+                self.in_demand.add(file.url)
+                self.demand.size += file.size
+        return self.demand
+
     def with_access(self, access: Access) -> "Listings":
         files = {url: dataclasses.replace(file, access=access) for url, file in self.files.items()}
         return dataclasses.replace(self, access=access, files=files)
@@ -70,6 +86,8 @@ class Listings:
             return
         with contextlib.suppress(FileNotFoundError):
             self._add(url, self._details_of(url))
+        if url in self.files and self.files[url].size == 0:  # Some tools mark a folder so.
+            self._list(url, prefix="")
         self.asked.add(url)
 
     def _details_of(self, url: str) -> JsonObject:
@@ -96,7 +114,8 @@ class Listings:
     def _is_listed(self, url: str) -> bool:
         while url.count("/") > 2:
             url, _, name = url.rpartition("/")
-            if url in self.files or name.startswith(tuple(self.listed.get(url, ()))):
+            has_content = url in self.files and self.files[url].size > 0
+            if has_content or name.startswith(tuple(self.listed.get(url, ()))):
                 return True
         return False
 
