@@ -25,6 +25,7 @@ class Loading:
     vocab_size: int
     cache: Path
     quiet: bool
+    holds_out: bool = False  # Whether some of the source's documents will be held out.
 
 
 @dataclass
@@ -36,6 +37,14 @@ class TokenizedSource(Source, ABC):
 
     @abstractmethod
     def load(self, loading: Loading, packing: Packing) -> tuple[Corpus, Tally]: ...
+
+    def describe(self, corpus: Corpus) -> str | None:
+        """Its content, for the run's identity. None describes it by `corpus`, which is what it trains on."""
+        return None
+
+    def digest_of_documents(self, corpus: Corpus, packing: Packing) -> str | None:
+        """For the identity, if `describe` leaves out where the documents lie, and the samples depend on that."""
+        return None
 
     def holds_chats(self) -> bool:
         """Whether its rows went through the chat template."""

@@ -7,9 +7,11 @@ from hf_clm.config.arguments import DataArguments
 from hf_clm.data.reading import discovery
 from hf_clm.data.reading.discovery import ObjectInputs, Sources
 from hf_clm.data.reading.wanted import Finder
+from hf_clm.data.token_files import finding as token_files
+from hf_clm.data.token_files import idle_settings
 
 # Each kind of `TokenizedSource` has one. They are asked in this order, and what none of them takes is read as rows.
-FINDERS: list[Finder] = []
+FINDERS: list[Finder] = [token_files.find]
 
 
 def discover(
@@ -19,4 +21,6 @@ def discover(
     train_set: ObjectInputs | Sources | None = None,
     eval_set: ObjectInputs | Sources | None = None,
 ) -> Sources:
-    return discovery.discover(options, hub, evaluate, train_set=train_set, eval_set=eval_set, finders=FINDERS)
+    sources = discovery.discover(options, hub, evaluate, train_set=train_set, eval_set=eval_set, finders=FINDERS)
+    idle_settings.review(options, sources, evaluate)
+    return sources

@@ -11,14 +11,20 @@ from hf_clm.data.preparation.source_tokens import SourceTokens
 from hf_clm.data.reading.discovery import Source
 from hf_clm.data.sampling.corpus import Corpus
 from hf_clm.data.sampling.packing import SPLIT
+from hf_clm.data.tokenized import TokenizedSource
 from hf_clm.system import disk
 from hf_clm.system.types import JsonObject
 
 Value = TypeVar("Value")
 
 
-def identity_of(sources: Sequence[Source], contents: Sequence[str], tokens: SourceTokens) -> JsonObject:
-    """`contents` has each training source's description, from `describe_stored` or `describe_streamed`."""
+def identity_of(
+    sources: Sequence[Source], contents: Sequence[str], corpora: Sequence[Corpus], tokens: SourceTokens
+) -> JsonObject:
+    """`contents` has each training source's description, from `describe_stored` or `describe_streamed`.
+
+    `corpora` is empty for a stream.
+    """
     options = tokens.options
     uses_tokenizer = any(source.needs_tokenizer for source in sources)
     packings = [packing_of(source, options, tokens.config) for source in sources]
@@ -36,10 +42,19 @@ def identity_of(sources: Sequence[Source], contents: Sequence[str], tokens: Sour
     }
     if any(packing.too_long != SPLIT for packing in packings):  # Runs that split have never had this key.
         identity["too_long"] = _one_or_all([packing.too_long for packing in packings])
+    document_digests = [
+        source.digest_of_documents(corpus, packing)
+        for source, corpus, packing in zip(sources, corpora, packings, strict=False)
+        if isinstance(source, TokenizedSource)
+    ]
+    if any(document_digests):
+        identity["documents in the token files"] = disk.digest_of(document_digests)
     return identity
 
 
-def describe_stored(corpus: Corpus) -> str:
+def describe_stored(source: Source, corpus: Corpus) -> str:
+    if isinstance(source, TokenizedSource) and (description := source.describe(corpus)):
+        return description
     return f"{corpus.tokens} tokens in {corpus.documents} documents, digest {corpus.digest()}"
 
 

@@ -131,11 +131,11 @@ class Preparation:
         elif reads_training_data:
             loaded_sources = []
             for source, name in zip(sources.train, _metric_names(sources.train), strict=True):
-                loaded = self._load(source, self._packing(source))
+                loaded = self._load(source, self._packing(source), holds_out=percentage > 0)
                 if percentage:
                     evaluation.append(self._hold_out(loaded, percentage, name))
                 loaded_sources.append(loaded)
-            contents = [describe_stored(loaded.corpus) for loaded in loaded_sources]
+            contents = [describe_stored(loaded.source, loaded.corpus) for loaded in loaded_sources]
             train = self._stored_training_set(loaded_sources, _labels(sources.train, contents))
             train_accounts = [loaded.account for loaded in loaded_sources]
             train_corpora = [loaded.corpus for loaded in loaded_sources]
@@ -147,7 +147,7 @@ class Preparation:
             train=train,
             evaluation={each.account.name: each.samples for each in evaluation},
             ledger=ledger.combine(train=train_accounts, evaluation=[each.account for each in evaluation]),
-            identity=identity_of(sources.train, contents, self._tokens) if trains else {},
+            identity=identity_of(sources.train, contents, train_corpora, self._tokens) if trains else {},
             trains_on_chats=trains and any(self._tokens.holds_chats(source) for source in sources.train),
         )
 
@@ -169,8 +169,8 @@ class Preparation:
             notes=source.notes,
         )
 
-    def _load(self, source: Source, packing: Packing) -> _LoadedSource:
-        corpus, tally = self._tokens.load(source, packing)
+    def _load(self, source: Source, packing: Packing, holds_out: bool = False) -> _LoadedSource:
+        corpus, tally = self._tokens.load(source, packing, holds_out=holds_out)
         account = self._new_account(source, packing)
         account.tally = tally
         return _LoadedSource(source, corpus, account)
@@ -185,9 +185,11 @@ class Preparation:
         loaded = self._load(source, self._evaluation_packing(source))
         samples = Samples(loaded.corpus, loaded.account.packing, limit=self.options.max_eval_samples)
         loaded.account.record_samples(samples)
-        # A document that several training sources hold is counted for each, so the sum needs a cap.
-        shared = sum(loaded.corpus.shared_with(corpus) for corpus in train_corpora)
-        loaded.account.also_in_train = min(shared, loaded.corpus.documents)
+        counts = [loaded.corpus.shared_with(corpus) for corpus in train_corpora]
+        known = [count for count in counts if count is not None]
+        if known or not counts:
+            # A document that several training sources hold is counted for each, so the sum needs a cap.
+            loaded.account.also_in_train = min(sum(known), loaded.corpus.documents)
         return _EvaluationSet(samples, loaded.account)
 
     def _stored_training_set(self, loaded_sources: list[_LoadedSource], labels: list[SourceLabel]) -> Samples | Mixture:

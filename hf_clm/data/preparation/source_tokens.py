@@ -150,10 +150,10 @@ class SourceTokens:
         inputs = self._stored_inputs(source)
         return TokenStore.for_inputs(self.cache, self.encoder(source), inputs).has_all(inputs)
 
-    def load(self, source: Source, packing: Packing) -> tuple[Corpus, Tally]:
+    def load(self, source: Source, packing: Packing, holds_out: bool = False) -> tuple[Corpus, Tally]:
         """The source's documents, after tokenizing those that the store lacks."""
         if isinstance(source, TokenizedSource):
-            return source.load(self.loading, packing)
+            return source.load(replace(self.loading, holds_out=holds_out), packing)
         inputs = self._stored_inputs(source)
         store = TokenStore.for_inputs(self.cache, self.encoder(source), inputs)
         documents, tally = store.load(inputs, overwrite=self.overwrite, quiet=self.quiet)

@@ -178,6 +178,7 @@ class _SourceFinder:
             Wanted(
                 entry=entry,
                 options=self.options,
+                reading=self._reading_of(entry),
                 is_for_training=choice is self.train_choice,
                 preferred_splits=preferred_splits,
                 choice=choice,
@@ -186,14 +187,23 @@ class _SourceFinder:
             for entry in entries
         ]
         tokenized = [self._tokenized_sources(wanted) for wanted in all_wanted]
-        of_rows = [wanted for wanted, found in zip(all_wanted, tokenized, strict=True) if not found]
+        for wanted, found in zip(all_wanted, tokenized, strict=True):
+            if not found and wanted.selection is None:
+                wanted.select(wanted.entry.paths)
         has_chosen = any(source.has_chosen_split for found in tokenized for source in found)
-        if not has_chosen and not any(wanted.selection.folders for wanted in of_rows):
+        if not has_chosen and not any(wanted.selection and wanted.selection.folders for wanted in all_wanted):
             choice.check_unset(all_wanted[0].label)
         sources: list[Source] = []
         for wanted, found in zip(all_wanted, tokenized, strict=True):
-            sources += found or [self._source_of_files(wanted.entry, wanted.selection, choice)]
+            sources += found or [self._source_of_files(wanted)]
+            if wanted.selection:
+                sources[-1].split_choice_error = _review_splits(wanted.selection, choice)
         return sources
+
+    def _reading_of(self, entry: path_settings.Source) -> Reading:
+        if entry.columns is None:
+            return self.reading
+        return dataclasses.replace(self.reading, text_column=None, columns=_in_order(entry.columns))
 
     def _tokenized_sources(self, wanted: Wanted) -> Sequence[Source]:
         for find in self.finders:
@@ -201,15 +211,13 @@ class _SourceFinder:
                 return found
         return []
 
-    def _source_of_files(self, entry: path_settings.Source, selection: files.Selection, choice: SplitChoice) -> Source:
+    def _source_of_files(self, wanted: Wanted) -> Source:
+        selection = wanted.selection
+        assert selection is not None
         candidates = Candidates([FileInput(path) for path in selection.files], frozenset(selection.found_in_folders))
-        reading = self.reading
-        if entry.columns is not None:
-            reading = dataclasses.replace(reading, text_column=None, columns=_in_order(entry.columns))
-        source = self._source_of(candidates, reading, name=entry.name, label=", ".join(entry.paths))
-        source.weight = entry.weight
+        source = self._source_of(candidates, wanted.reading, name=wanted.entry.name, label=wanted.label)
+        source.weight = wanted.entry.weight
         source.left_out = selection.left_out | source.left_out
-        source.split_choice_error = _review_splits(selection, choice)
         return source
 
     def _source_of(self, candidates: Candidates, reading: Reading, name: str, label: str) -> Source:

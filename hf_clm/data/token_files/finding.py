@@ -1,0 +1,183 @@
+"""Whether the paths of train_file or validation_file lead to token files, and to which."""
+
+import re
+from collections.abc import Sequence
+
+from hf_clm.data.reading import files
+from hf_clm.data.reading.formats import format_by_name
+from hf_clm.data.reading.inputs import FileInput
+from hf_clm.data.reading.rows import IDS, Reading
+from hf_clm.data.reading.settling import Candidates
+from hf_clm.data.reading.wanted import Wanted
+from hf_clm.data.token_files import megatron
+from hf_clm.data.token_files.formats import Candidate, data_file_of, head_of
+from hf_clm.data.token_files.source import TokenFiles
+from hf_clm.data.token_files.token_file import map_over_files
+from hf_clm.errors import UserError
+from hf_clm.system import console
+from hf_clm.system.urls import DataPath, data_path
+
+# Megatron keeps the order of its samples beside the data, in arrays that would pass for ids.
+_MEGATRONS_CACHE = re.compile(
+    r"[0-9a-f]{32}[-_](\w+-)*((document|sample|shuffle|dataset|dataset_sample)_index\.npy|description\.txt)"
+    r"|.*_indexmap_.*\.npy|[0-9a-f]{32}(_(doc|sample|shuffle)_idx\.npy|\.dsc)"
+)
+
+
+def find(wanted: Wanted) -> list[TokenFiles]:
+    search = _Search(wanted)
+    selection = wanted.select([_without_prefix(path) for path in wanted.entry.paths], pick=search.pick)
+    chosen = search.token_files_among(selection)
+    if not chosen:
+        if left_out := search.left_among_rows:
+            console.note(
+                f"{left_out[0]} is left out, since other files beside it are read as rows. If it holds the tokens to "
+                f"train on, name it, or give the glob '{left_out[0].with_name('*' + left_out[0].suffix)}'."
+            )
+        if wanted.entry.token_dtype:
+            console.note(f"token_dtype has no effect for {wanted.label}, which is read as rows.")
+        return []
+    for path in search.companions:
+        selection.left_out.pop(str(path), None)
+    opened = map_over_files(lambda path: search.candidates[path].open(search.token_dtype), chosen, paths=chosen)
+    source = TokenFiles(
+        name=wanted.entry.name,
+        label=wanted.label,
+        inputs=[],
+        reading=Reading(kind=IDS),
+        weight=wanted.entry.weight,
+        left_out=selection.left_out,
+        token_files=opened,
+        entry=wanted.entry,
+    )
+    return [source]
+
+
+class _Search:
+    def __init__(self, wanted: Wanted) -> None:
+        self.wanted = wanted
+        self.token_dtype = wanted.entry.token_dtype or wanted.options.token_dtype
+        self.candidates: dict[DataPath, Candidate] = {}
+        self.companions: list[DataPath] = []  # The indexes and the like in folders of token files.
+        self.left_among_rows: list[DataPath] = []
+
+    def pick(self, all_files: list[DataPath]) -> list[DataPath]:
+        """A folder's data files. If it has rows, they are those, whatever lies beside them."""
+        own_files = _without_megatrons_cache(all_files)
+        named = [path for path in own_files if data_file_of(path) == path]
+        if not named:
+            return self._without_data_files(all_files, own_files)
+        others = [path for path in own_files if data_file_of(path) is None]
+        if self._has_rows(named, others):
+            of_rows = files.files_of_rows(all_files)
+            self.left_among_rows += sorted(set(named) - set(of_rows))
+            return of_rows
+        companions = [path for path in own_files if data_file_of(path) not in (None, path)]
+        self.companions += companions
+        # An index without its data is picked too, so that the loss is reported.
+        present = set(named)
+        return sorted(named + [path for path in companions if data_file_of(path) not in present and _is_index(path)])
+
+    def token_files_among(self, selection: files.Selection) -> list[DataPath]:
+        """The files of ids, each pair once. It is empty if the selection is of rows."""
+        if all(data_file_of(path) is None for path in selection.files):
+            return []
+        own_files = _without_megatrons_cache(selection.files)
+        paths = _each_pair_once(own_files)
+        self._examine([path for path in paths if data_file_of(path) == path])
+        of_rows = [path for path in paths if path not in self.candidates or self._holds_rows(path)]
+        if len(of_rows) == len(paths):
+            return []
+        chosen = set(paths) - set(of_rows)
+        if not any(self.candidates[path].data.size for path in chosen) and of_rows:
+            return []
+        if of_rows:
+            raise UserError(
+                f"{self.wanted.label} stands for token files, such as {min(chosen, key=str)}, and for other files, "
+                f"such as {of_rows[0]}. Name only one kind, as with a narrower glob. To train on both, give each an "
+                'entry {"path": …} of train_file.'
+            )
+        selection.leave_out_others(selection.files, kept=own_files, reason="Megatron's cache")
+        return paths
+
+    def _without_data_files(self, all_files: list[DataPath], own_files: list[DataPath]) -> list[DataPath]:
+        if not own_files:
+            return []
+        return files.files_of_rows(all_files) or [path for path in own_files if _is_index(path)]
+
+    def _has_rows(self, named: list[DataPath], others: list[DataPath]) -> bool:
+        """`named` are the folder's files with a token file's suffix."""
+        if any(format_by_name(path) for path in others):
+            return not self._is_only_metadata(others, beside=named)
+        self._examine(named)
+        if any(self._holds_rows(path) for path in named):
+            return True
+        # Text of any name is data, as in a folder of code. nanoGPT's script lies beside its files, though.
+        return self.token_dtype is None and bool(files.files_of_rows(others))
+
+    def _is_only_metadata(self, others: list[DataPath], beside: list[DataPath]) -> bool:
+        """Whether the folder's JSON and tables have nothing to train on, and the files beside them surely have."""
+        self._examine(beside[:1])
+        if not self.token_dtype and not self.candidates[beside[0]].is_surely_tokens:
+            return False
+        if self.wanted.reading.text_column or self.wanted.reading.shape_rules():
+            return False
+        try:
+            Candidates([FileInput(path) for path in files.files_of_rows(others)]).first_rows(self.wanted.reading)
+        except UserError:
+            return True
+        return False
+
+    def _holds_rows(self, path: DataPath) -> bool:
+        candidate = self.candidates[path]
+        return candidate.data.size > 0 and candidate.holds_rows(self.token_dtype)
+
+    def _examine(self, paths: Sequence[DataPath]) -> None:
+        new = [path for path in paths if path not in self.candidates]
+        self.candidates.update(zip(new, map_over_files(Candidate.at, new, paths=new), strict=True))
+
+
+def _without_prefix(text: str) -> str:
+    """Megatron's pair may be named without its suffixes. Megatron also makes a folder of that name, for its cache."""
+    path = data_path(text)
+    if not path.name or path.is_file():
+        return text
+    index, data = (path.with_name(path.name + suffix) for suffix in (".idx", ".bin"))
+    if path.is_dir():
+        is_cache = (path / "cache").is_dir() and len(list(path.iterdir())) == 1 and index.is_file()
+        return f"{text.rstrip('/')}.idx" if is_cache else text
+    if index.is_file():
+        return f"{text}.idx"
+    if data.is_file():
+        raise UserError(f"{text} names a pair of Megatron's, but {index} is missing. Add it, or name {data} itself.")
+    return text
+
+
+def _without_megatrons_cache(paths: list[DataPath]) -> list[DataPath]:
+    return [path for path in paths if not _MEGATRONS_CACHE.fullmatch(path.name)]
+
+
+def _each_pair_once(paths: list[DataPath]) -> list[DataPath]:
+    """Each index gives way to its file of ids."""
+    listed = set(paths)
+    result = []
+    for path in paths:
+        data = data_file_of(path)
+        if data is None or data == path:
+            result.append(path)
+        elif data in listed:
+            continue
+        elif _is_index(path):
+            if not data.is_file():
+                raise UserError(f"{path} is the index of {data}, which is missing. Put the two side by side.")
+            listed.add(data)
+            result.append(data)
+        elif path.suffix == ".idx":  # It is some other file of that name.
+            result.append(path)
+    return result
+
+
+def _is_index(path: DataPath) -> bool:
+    if path.suffix != ".idx":
+        return path.name.endswith(".ds.index")
+    return path.with_suffix(".bin").is_file() or head_of(path).content.startswith(megatron.MAGIC)
