@@ -61,6 +61,14 @@ def _open(folder: Path) -> Corpus:
     return Corpus.of(documents)
 
 
+def _open_without_verifier(folder: Path) -> Corpus:
+    with mock.patch.object(token_store, "_BYTES_VERIFIED_WHEN_OPENED", 0):
+        corpus = _open(folder)
+    verifier = corpus.reader._verifier  # type: ignore[attr-defined]
+    verifier.complete = True  # It has opened no part, and so looks at none for changes either.
+    return corpus
+
+
 def _started_loader(corpus: Corpus, seed: int) -> Iterator[object]:
     samples = Samples(corpus, Packing(BLOCK, packed=True))
     loader = iter(StepLoader(samples, StepOrder(samples, BATCH, seed), ClmCollator(), BATCH, accumulation=1))
@@ -81,9 +89,8 @@ def _seconds_of_turn(loader: Iterator[object], step_seconds: float) -> float:
     return seconds
 
 
-def _batch_seconds(corpus: Corpus, case: Case) -> BatchSeconds:
+def _batch_seconds(corpus: Corpus, without_verifier: Corpus, case: Case) -> BatchSeconds:
     """The two loaders take turns, so that noise on the machine meets both alike."""
-    without_verifier = Corpus(corpus.segments, corpus.bounds, corpus.checksums)
     unverified_loader = _started_loader(without_verifier, seed=0)
     verified_loader = _started_loader(corpus, seed=1)
     unverified = 0.0
@@ -103,7 +110,7 @@ def _table_row(folder: Path, case: Case, repeats: int) -> list[str]:
             started = time.thread_time()
             corpus = _open(folder)
             openings.append(time.thread_time() - started)
-        timings.append(_batch_seconds(corpus, case))
+        timings.append(_batch_seconds(corpus, _open_without_verifier(folder), case))
     opening = statistics.median(openings)
     unverified = statistics.median(timing.unverified for timing in timings)
     verified = statistics.median(timing.verified for timing in timings)

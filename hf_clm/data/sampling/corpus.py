@@ -15,7 +15,7 @@ from hf_clm.data.store.documents import Documents, Tokens
 from hf_clm.data.store.in_memory import TokensInMemory
 from hf_clm.data.store.protocols import DocumentIndex, TokenReader, digest_of_documents
 from hf_clm.data.store.row_places import RowPlaces
-from hf_clm.data.store.verifier import StoredDocuments, VerifiedTokens
+from hf_clm.data.store.token_store import StoredDocuments
 
 _TOKENS_READ_AT_ONCE = 1 << 20
 _WIDEST_GAP_READ = 1 << 14  # In tokens. It is a page of the store's labels.
@@ -30,8 +30,7 @@ class Corpus:
 
     @classmethod
     def of(cls, stored: StoredDocuments) -> "Corpus":
-        index = cls.of_batches(stored.batches).index
-        return cls(VerifiedTokens(stored), index, stored.places, Arrays(stored.cache, index.digest))
+        return cls(stored.reader, stored.index, stored.places, stored.arrays)
 
     @classmethod
     def of_batches(cls, batches: Sequence[Documents]) -> "Corpus":

@@ -1,6 +1,5 @@
 """Dividing a corpus's documents into those to train on and those to evaluate on."""
 
-import bisect
 from typing import NamedTuple
 
 import numpy as np
@@ -109,13 +108,7 @@ class ChosenTokens:
 
     def __init__(self, reader: TokenReader, choice: Choice) -> None:
         self._reader = reader
-        self._choice = choice
-        # A memoryview gives plain numbers, several times faster than an array does.
-        self._origins = choice.origins.data
-        self._bounds = choice.bounds.data
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return ChosenTokens, (self._reader, self._choice)
+        self._origins, self._bounds = choice
 
     @property
     def has_labels(self) -> bool:
@@ -140,12 +133,12 @@ class ChosenTokens:
 
     def _stretches(self, start: int, end: int) -> list[tuple[int, int]]:
         """Where these tokens lie among the other reader's."""
-        number = bisect.bisect_right(self._bounds, start) - 1
+        number = int(self._bounds.searchsorted(start, "right")) - 1
         stretches = []
         while start < end:
-            shift = self._origins[number] - self._bounds[number]
+            shift = self._origins.item(number) - self._bounds.item(number)
             number += 1
-            stretch_end = min(end, self._bounds[number])
+            stretch_end = min(end, self._bounds.item(number))
             if stretch_end > start:  # Token files may hold empty documents.
                 stretches.append((start + shift, stretch_end + shift))
             start = stretch_end

@@ -34,6 +34,7 @@ _RECORD = "arrays.json"
 # Arrays of up to so many items are built in the heap at each start, while the allowance of bytes lasts.
 _MOST_ITEMS_IN_HEAP = 1 << 15
 _IN_HEAP = Allowance(1 << 24)
+_LATEST_KEPT_OPEN = 2  # Of a name that has a `keep`.
 _PAUSE_SECONDS_PER_FILE = 0.004
 
 Value = TypeVar("Value")
@@ -55,18 +56,23 @@ class Arrays:
     """Those of the corpus with this digest. Without a cache, they are all in the heap.
 
     `parent` has the arrays that this corpus is itself made of, which are watched and verified with its own.
+    `used_for` names the data in the listing of the cache.
     """
 
-    def __init__(self, cache: Path | None = None, digest: str = "", parent: "Arrays | None" = None) -> None:
+    def __init__(
+        self, cache: Path | None = None, digest: str = "", parent: "Arrays | None" = None, used_for: str = ""
+    ) -> None:
         self._cache = cache
         self._digest = digest
         self._parent = parent
+        self._used_for = used_for
         self._built: dict[str, Built] = {}
+        self._may_be_removed: set[str] = set()  # The names that have a `keep`.
         self._next_look = 0.0
 
     def child(self, digest: str) -> "Arrays":
         """For a corpus that is made of these arrays."""
-        return Arrays(self._cache, digest, parent=self)
+        return Arrays(self._cache, digest, parent=self, used_for=self._used_for)
 
     def get(
         self, name: str, build: Callable[[Builder], None], *, items: int, key: object = None, keep: int | None = None
@@ -88,17 +94,20 @@ class Arrays:
                     _keep_last_used(folder, name, keep)
         self._built[label] = built
         if keep is not None:
-            for old in [each for each in self._built if each.rpartition("-")[0] == name][:-keep]:
-                del self._built[old]
+            self._may_be_removed.add(name)
+            for old in [each for each in list(self._built) if _name_in(each) == name][:-_LATEST_KEPT_OPEN]:
+                self._built.pop(old, None)
         return built
 
-    def value(self, name: str, compute: Callable[[], Value], *, items: int, key: object = None) -> Value:
+    def value(
+        self, name: str, compute: Callable[[], Value], *, items: int, key: object = None, keep: int | None = None
+    ) -> Value:
         """As `get`, for one JSON value."""
 
         def build(builder: Builder) -> None:
             builder.values[name] = compute()
 
-        return cast(Value, self.get(name, build, items=items, key=key).values[name])
+        return cast(Value, self.get(name, build, items=items, key=key, keep=keep).values[name])
 
     def notice_changes(self) -> None:
         """Raise if a file has been damaged since it was opened. Call it before reading a sample or a batch."""
@@ -116,25 +125,26 @@ class Arrays:
             file.verify_whole()
 
     def __getstate__(self) -> dict[str, object]:
-        return {**self.__dict__, "_next_look": 0.0}
+        lasting = {label: built for label, built in self._built.items() if _name_in(label) not in self._may_be_removed}
+        return {**self.__dict__, "_built": lasting, "_next_look": 0.0}
 
     def _files(self) -> list[ArrayFile]:
         files = [file for built in list(self._built.values()) for file in built.files]
         return files + self._parent._files() if self._parent else files
 
-    def _open_or_build(self, cache: Path, name: str, build: Callable[[Builder], None]) -> tuple[Path, Built]:
+    def _open_or_build(self, cache: Path, label: str, build: Callable[[Builder], None]) -> tuple[Path, Built]:
         entry = cache / f"arrays-v{FORMAT_VERSION}" / self._digest
-        usage.hold(cache, entry)
+        usage.hold(cache, entry, self._used_for)
         with contextlib.suppress(Damaged):
-            return entry / name, _open(entry / name)
+            return entry / label, _open(entry / label)
         if is_read_only(entry):
             spare = spare_cache(cache)
             entry = spare / entry.relative_to(cache)
-            usage.hold(spare, entry)
-        folder = entry / name
+            usage.hold(spare, entry, self._used_for)
+        folder = entry / label
         with writing_to(entry):
             entry.mkdir(parents=True, exist_ok=True)
-            with filelock.FileLock(entry / f"{name}.lock"):
+            with filelock.FileLock(entry / f"{label}.lock"):
                 try:
                     return folder, _open(folder)  # Another process may have built it while this one waited.
                 except Damaged as damage:
@@ -147,6 +157,10 @@ class Arrays:
                 except Damaged as damage:
                     problem = f"the cache's {folder} is damaged as soon as it is written: {damage}"
                     raise RunError(f"{problem}. Set cache_dir.") from None
+
+
+def _name_in(label: str) -> str:
+    return label.rpartition("-")[0]
 
 
 def _build_in_heap(build: Callable[[Builder], None]) -> Built:
@@ -183,6 +197,7 @@ def _keep_last_used(folder: Path, name: str, keep: int) -> None:
         for old in sorted(namesakes, key=lambda path: (path == folder, path.stat().st_mtime_ns))[:-keep]:
             (old / _RECORD).unlink(missing_ok=True)
             shutil.rmtree(old)
+            old.with_suffix(".lock").unlink(missing_ok=True)
 
 
 def _write_record(folder: Path, arrays: dict[str, ArrayRecord], values: JsonObject) -> None:

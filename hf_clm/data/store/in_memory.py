@@ -20,10 +20,6 @@ class TokensInMemory:
         self.has_labels = any(segment.labels is not None for segment in self._segments)
 
     def read(self, start: int, end: int) -> Tokens:
-        views = self.views(start, end)
-        return views[0] if len(views) == 1 else Tokens.join(views)
-
-    def views(self, start: int, end: int) -> list[Tokens]:
         number = bisect.bisect_right(self._bounds, start) - 1
         views = []
         while start < end:
@@ -33,7 +29,7 @@ class TokensInMemory:
             views.append(Tokens(ids[first:last], None if labels is None else labels[first:last]))
             number += 1
             start = self._bounds[number]
-        return views
+        return views[0] if len(views) == 1 else Tokens.join(views)
 
     def notice_changes(self) -> None:
         pass

@@ -3,6 +3,8 @@
 The index holds a checksum of itself and of every page of the part, so no byte of either is taken on trust.
 """
 
+import fnmatch
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypedDict
@@ -32,7 +34,7 @@ class _StoredPiece(TypedDict):
     tally: StoredTally
 
 
-@dataclass
+@dataclass(slots=True)
 class Piece:
     """Consecutive rows of one part that came from one input. A part's row is an entry of `Documents`."""
 
@@ -79,11 +81,12 @@ class Index:
     size: int  # The part's bytes.
     pieces: list[Piece]
     page_checksums: np.ndarray | None  # None in an index of the first release.
+    checksum: str = ""  # The index's own, if it has been read and has one.
 
     @classmethod
     def read(cls, part: Path) -> "Index":
         try:
-            index = cls._from_json(disk.read_json(_index_path(part)), part.name)
+            index = cls._from_json(disk.read_json(index_path(part)), part.name)
             size = part.stat().st_size
         except FileNotFoundError as error:
             raise Damaged("it is missing") from error
@@ -97,6 +100,7 @@ class Index:
     def _from_json(cls, stored: JsonObject, part: str) -> "Index":
         if "damaged" in stored:
             raise Damaged(stored["damaged"])
+        checksum = ""
         if stored.keys() != _KEYS_OF_FIRST_RELEASE:
             checksum = stored.pop("checksum")
             if checksum != disk.digest_of(stored):
@@ -105,7 +109,7 @@ class Index:
         if "pages" in stored:
             page_checksums = np.frombuffer(bytes.fromhex(stored["pages"]), PAGE_CHECKSUM_TYPE)
         pieces = [Piece.from_json(piece, part) for piece in stored["pieces"]]
-        return cls(size=stored["bytes"], pieces=pieces, page_checksums=page_checksums)
+        return cls(size=stored["bytes"], pieces=pieces, page_checksums=page_checksums, checksum=checksum)
 
     def write(self, part: Path) -> None:
         assert self.page_checksums is not None
@@ -116,24 +120,28 @@ class Index:
             "pages": self.page_checksums.tobytes().hex(),
         }
         stored["checksum"] = disk.digest_of(stored)
-        disk.write_json(_index_path(part), stored, indent=None)
+        disk.write_json(index_path(part), stored, indent=None)
 
 
-def indexed_parts(folder: Path) -> list[Path]:
-    """The parts that have an index, oldest first."""
-    return sorted(index.with_suffix(".arrow") for index in folder.glob("part-*.json"))
+def indexed_parts(folder: Path) -> set[str]:
+    """The names of the parts that have an index. Sorting them puts the oldest first."""
+    try:
+        names = os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return set()
+    return {name.removesuffix(".json") + ".arrow" for name in fnmatch.filter(names, "part-*.json")}
 
 
 def mark_damaged(part: Path, damage: Damaged) -> None:
     """Tell the next start. The part stays, so that other processes that read it notice the damage too."""
-    disk.write_json(_index_path(part), {"damaged": str(damage)})
+    disk.write_json(index_path(part), {"damaged": str(damage)})
 
 
 def remove_part(part: Path) -> None:
     """The index goes first, so that a kill leaves no index without its part."""
-    _index_path(part).unlink(missing_ok=True)
+    index_path(part).unlink(missing_ok=True)
     part.unlink(missing_ok=True)
 
 
-def _index_path(part: Path) -> Path:
+def index_path(part: Path) -> Path:
     return part.with_suffix(".json")

@@ -1,5 +1,7 @@
 """How documents lie in a part: as a stream of Arrow batches, which is checksummed in pages."""
 
+import math
+
 import numpy as np
 import pyarrow as pa
 import xxhash
@@ -15,6 +17,10 @@ _LARGEST_ROW_NUMBER = 2**32 - 1  # A later row is stored as number 0, which stan
 
 def page_checksum(page: bytes | memoryview) -> int:
     return xxhash.xxh3_64_intdigest(page) & 0xFFFFFFFF
+
+
+def pages_in(size: int) -> int:
+    return math.ceil(size / PAGE_BYTES)
 
 
 def to_batch(documents: Documents) -> pa.RecordBatch:
@@ -34,6 +40,10 @@ def to_batch(documents: Documents) -> pa.RecordBatch:
         columns["number"] = np.where(numbers <= _LARGEST_ROW_NUMBER, numbers, 0).astype(np.uint32)
         columns["is_line"] = documents.numbers.are_lines
     return pa.record_batch(columns)
+
+
+def tokens_in(batch: pa.RecordBatch) -> int:
+    return len(batch["input_ids"].flatten())
 
 
 def from_batch(batch: pa.RecordBatch) -> Documents:

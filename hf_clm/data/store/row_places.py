@@ -44,16 +44,7 @@ class InputTokens:
 
     def place_of(self, token: int, count_line_breaks: CountLineBreaks | None) -> RowPlace:
         batch_number, token = _find(self._batch_bounds, token)
-        batch = self._batches[batch_number]
-        entry, tokens_before = _find(_bounds(batch.lengths), token)
-        if batch.numbers is None or not batch.numbers.values[entry]:
-            return RowPlace(self.names.label, self.names.is_file)
-        number = int(batch.numbers.values[entry])
-        if self.names.is_plain_text and count_line_breaks:
-            number += count_line_breaks(batch.ids[token - tokens_before : token])
-        file, number = self.names.locate(number)
-        unit = "line" if batch.numbers.are_lines[entry] else "row"
-        return RowPlace(file, self.names.is_file, unit=unit, number=number)
+        return place_in(self._batches[batch_number], token, self.names, count_line_breaks)
 
     @cached_property
     def _batches(self) -> list[Documents]:
@@ -102,6 +93,19 @@ class RowsOfSample(NamedTuple):
     starts: list[int]  # In the sample.
     first_tokens: list[int]  # Among those of `places`.
     places: RowPlaces
+
+
+def place_in(batch: Documents, token: int, names: RowNames, count_line_breaks: CountLineBreaks | None) -> RowPlace:
+    """`token` counts from the batch's first."""
+    entry, tokens_before = _find(_bounds(batch.lengths), token)
+    if batch.numbers is None or not batch.numbers.values[entry]:
+        return RowPlace(names.label, names.is_file)
+    number = int(batch.numbers.values[entry])
+    if names.is_plain_text and count_line_breaks:
+        number += count_line_breaks(batch.ids[token - tokens_before : token])
+    file, number = names.locate(number)
+    unit = "line" if batch.numbers.are_lines[entry] else "row"
+    return RowPlace(file, names.is_file, unit=unit, number=number)
 
 
 def _bounds(lengths: Sequence[int] | np.ndarray) -> np.ndarray:

@@ -6,10 +6,7 @@ Files are known by their content, so a renamed one is found again and an edited 
 """
 
 import itertools
-import json
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,18 +14,21 @@ import filelock
 
 from hf_clm.data.reading.inputs import StoredInput
 from hf_clm.data.reading.remembered import NotStored, RememberedInput
-from hf_clm.data.store import former_chats, recount
+from hf_clm.data.store import former_chats, recount, usage
+from hf_clm.data.store.arrays import Arrays
+from hf_clm.data.store.catalog import Chain, catalog_of, is_complete
+from hf_clm.data.store.document_index import ArrayIndex
 from hf_clm.data.store.encoder import Encoder
 from hf_clm.data.store.filling import Missing, fill
 from hf_clm.data.store.fingerprints import fingerprints_of
-from hf_clm.data.store.index import Damaged, Index, Piece, indexed_parts, remove_part
+from hf_clm.data.store.index import Damaged, remove_part
 from hf_clm.data.store.location import writing_to
-from hf_clm.data.store.part import Part
-from hf_clm.data.store.part_format import FORMAT_VERSION
+from hf_clm.data.store.part_format import FORMAT_VERSION, pages_in
 from hf_clm.data.store.part_writer import remove_unfinished_parts
-from hf_clm.data.store.row_places import InputTokens, RowPlaces
+from hf_clm.data.store.row_places import RowPlaces
+from hf_clm.data.store.stored_places import PieceTokens
+from hf_clm.data.store.stored_tokens import DamagedParts, RowRange, StoredTokens, part_names, write_layout
 from hf_clm.data.store.tally import Tally
-from hf_clm.data.store.verifier import StoredDocuments, Verifier
 from hf_clm.errors import RunError, UserError
 from hf_clm.system import console, disk
 
@@ -36,31 +36,21 @@ _MOST_REPAIRS = 3
 # Parts beyond so many bytes are verified as they are read, so that the start does not wait for the disk.
 _BYTES_VERIFIED_WHEN_OPENED = 1 << 30
 
-# The pieces that cover one input from its start, in order, as far as the store has them.
-_Chain = list[Piece]
 
+class StoredDocuments(NamedTuple):
+    """What a `Corpus` is made of."""
 
-class _Indexes(NamedTuple):
-    sound: dict[str, Index]  # By the part's name, oldest first.
-    damaged: dict[Path, Damaged]
-
-
-class _OpenedParts(NamedTuple):
-    sound: dict[str, Part]  # By name.
-    damaged: dict[Path, Damaged]
-
-
-@dataclass
-class _RowRange:
-    part: str
-    first_row: int
-    end_row: int
+    reader: StoredTokens
+    index: ArrayIndex
+    places: RowPlaces
+    arrays: Arrays
 
 
 class TokenStore:
     def __init__(self, cache: Path, encoder: Encoder, as_first_chat_rules: bool = False) -> None:
         self.encoder = encoder
         self.token_rules = encoder.token_rules(as_first_chat_rules)
+        self.cache = cache
         self.root = cache / f"tokens-v{FORMAT_VERSION}"
         self.folder = self.root / disk.digest_of(self.token_rules)
 
@@ -81,43 +71,56 @@ class TokenStore:
         """Whether there is nothing to tokenize."""
         if not self.folder.is_dir():
             return False
+        usage.hold(self.cache, self.folder)
         return _all_complete(self._chains(self._fingerprints(inputs, use_memo=True)))
 
     def load(
-        self, inputs: Sequence[StoredInput], overwrite: bool = False, quiet: bool = False
+        self, inputs: Sequence[StoredInput], overwrite: bool = False, quiet: bool = False, used_for: str = ""
     ) -> tuple[StoredDocuments, Tally]:
-        """The inputs' documents, memory-mapped, after tokenizing whatever the store lacks or has damaged."""
-        with writing_to(self.root):
-            chains = self._complete_chains(inputs, overwrite=overwrite, quiet=quiet)
-            parts = self._open_parts(chains)
-            # Removing a damaged part may bring an older one with the same rows to light, which may be damaged too.
-            for _ in range(_MOST_REPAIRS):
-                if not parts.damaged:
-                    break
-                _remove_damaged(parts.damaged)
-                chains = self._complete_chains(inputs, overwrite=False, quiet=quiet)
-                parts = self._open_parts(chains)
-        if parts.damaged:
-            path, damage = next(iter(parts.damaged.items()))
-            raise RunError(f"the token store's {path} is damaged as soon as it is written: {damage}. Set cache_dir.")
-        tally = self._checked_tally(inputs, chains)
-        batches = []
-        for rows in _row_ranges(chains):
-            batches += parts.sound[rows.part].documents(rows.first_row, rows.end_row)
-        places = self._row_places(inputs, chains, parts.sound)
-        return StoredDocuments(batches, Verifier(list(parts.sound.values())), places, self.root.parent), tally
+        """The inputs' documents, memory-mapped, after tokenizing whatever the store lacks or has damaged.
 
-    def _row_places(self, inputs: Sequence[StoredInput], chains: list[_Chain], parts: dict[str, Part]) -> RowPlaces:
+        `used_for` names the inputs in the listing of the cache.
+        """
+        used_for = used_for or inputs[0].label
+        usage.hold(self.cache, self.folder, used_for)
+        # Removing a damaged part may bring an older one with the same rows to light, which may be damaged too.
+        for repairs in range(_MOST_REPAIRS + 1):
+            with writing_to(self.root):
+                chains = self._complete_chains(inputs, overwrite=overwrite and not repairs, quiet=quiet)
+            try:
+                documents = self._open(inputs, chains, used_for)
+            except DamagedParts as found:
+                damaged = found.damaged
+                if repairs < _MOST_REPAIRS:
+                    _remove_damaged(damaged)
+            else:
+                return documents, self._checked_tally(inputs, chains)
+        path, damage = next(iter(damaged.items()))
+        raise RunError(f"the token store's {path} is damaged as soon as it is written: {damage}. Set cache_dir.")
+
+    def _open(self, inputs: Sequence[StoredInput], chains: list[Chain], used_for: str) -> StoredDocuments:
+        ranges = _row_ranges(chains)
+        listed = catalog_of(self.folder).parts
+        content = [(rows.part, listed[rows.part].checksum, rows.first_row, rows.end_row) for rows in ranges]
+        names = part_names(ranges)
+        items = sum(rows.end_row - rows.first_row for rows in ranges) + pages_in(sum(listed[n].size for n in names))
+        # The corpus's digest is among what is built here, so these arrays go by the rows that they are made of.
+        arrays = Arrays(self.cache, disk.digest_of(content), used_for=used_for)
+        layout = arrays.get("layout", lambda builder: write_layout(builder, self.folder, ranges), items=items)
+        reader = StoredTokens([self.folder / name for name in names], layout)
+        reader.verify_first_parts(_BYTES_VERIFIED_WHEN_OPENED)
+        index = ArrayIndex.of(layout)
+        return StoredDocuments(reader, index, self._row_places(inputs, chains), arrays.child(index.digest))
+
+    def _row_places(self, inputs: Sequence[StoredInput], chains: list[Chain]) -> RowPlaces:
         tokens = []
         remembered = []
         for item, chain in zip(inputs, chains, strict=True):
             remembered.append(RememberedInput(item.names, digest=chain[0].input, store=self.folder))
-            for piece in chain:
-                read = partial(parts[piece.part].documents, piece.first_row, piece.end_row)
-                tokens.append(InputTokens(item.names, tokens=piece.tally.tokens, read=read))
+            tokens += [PieceTokens(item.names, self.folder, piece) for piece in chain]
         return RowPlaces(tokens, inputs=remembered)
 
-    def _checked_tally(self, inputs: Sequence[StoredInput], chains: list[_Chain]) -> Tally:
+    def _checked_tally(self, inputs: Sequence[StoredInput], chains: list[Chain]) -> Tally:
         """The tokens may have been stored under other settings, so the encoder checks each piece again."""
         total = Tally()
         for item, chain in zip(inputs, chains, strict=True):
@@ -129,22 +132,7 @@ class TokenStore:
                 total.add(tally, item.label)
         return total
 
-    def _open_parts(self, chains: list[_Chain]) -> _OpenedParts:
-        parts = _OpenedParts(sound={}, damaged={})
-        names = {piece.part for piece in itertools.chain.from_iterable(chains)}
-        bytes_left_to_verify = _BYTES_VERIFIED_WHEN_OPENED
-        for name in sorted(names):
-            try:
-                part = Part(self.folder / name)
-                if part.size <= bytes_left_to_verify:
-                    bytes_left_to_verify -= part.size
-                    part.verify(0, part.size)
-                parts.sound[name] = part
-            except Damaged as damage:
-                parts.damaged[self.folder / name] = damage
-        return parts
-
-    def _complete_chains(self, inputs: Sequence[StoredInput], overwrite: bool, quiet: bool) -> list[_Chain]:
+    def _complete_chains(self, inputs: Sequence[StoredInput], overwrite: bool, quiet: bool) -> list[Chain]:
         """For each input, a chain that reaches its end. What the store lacks for that is tokenized."""
         fingerprints = self._fingerprints(inputs, use_memo=not overwrite)
         chains = self._chains(fingerprints)
@@ -152,93 +140,60 @@ class TokenStore:
             return chains
         if isinstance(inputs[0], RememberedInput):
             raise NotStored
-        _remove_damaged(self._read_indexes().damaged)
+        catalog = catalog_of(self.folder)
+        _remove_damaged({self.folder / name: damage for name, damage in catalog.damaged.items()})
         self.folder.mkdir(parents=True, exist_ok=True)
         job = disk.digest_of(fingerprints)
         with filelock.FileLock(self.folder / f"{job}.lock"):
             disk.write_json(self.folder / "store.json", {"format_version": FORMAT_VERSION, **self.token_rules})
             remove_unfinished_parts(self.folder, job)
             # Another process may have done the work while this one waited for the lock, so we look again.
-            reused: list[_Chain] = [[] for _ in inputs] if overwrite else self._chains(fingerprints)
+            reused: list[Chain] = [[] for _ in inputs] if overwrite else self._chains(fingerprints)
             missing = _missing(inputs, fingerprints, reused)
             fill(self.folder, missing, encoder=self.encoder, job=job, quiet=quiet)
             if overwrite:
                 self._remove_replaced_parts(chains, set(fingerprints))
+        catalog.list_folder()
         chains = self._chains(fingerprints)
         if not _all_complete(chains):
             raise RunError(f"the token store {self.folder} lost a part as it was written. Run the same command again.")
         return chains
 
-    def _remove_replaced_parts(self, old_chains: list[_Chain], rewritten: set[str]) -> None:
+    def _remove_replaced_parts(self, old_chains: list[Chain], rewritten: set[str]) -> None:
         """An old part stays if it also holds an input that is not among the `rewritten` ones."""
         old_parts = {piece.part for piece in itertools.chain.from_iterable(old_chains)}
-        for name, index in self._read_indexes().sound.items():
-            if name in old_parts and all(piece.input in rewritten for piece in index.pieces):
+        for name, listed in catalog_of(self.folder).parts.items():
+            if name in old_parts and all(piece.input in rewritten for piece in listed.pieces):
                 remove_part(self.folder / name)
 
     def _fingerprints(self, inputs: Sequence[StoredInput], use_memo: bool) -> list[str]:
         return fingerprints_of(inputs, self.root / "digests", use_memo=use_memo)
 
-    def _read_indexes(self) -> _Indexes:
-        indexes = _Indexes(sound={}, damaged={})
-        for part in indexed_parts(self.folder):
-            try:
-                indexes.sound[part.name] = Index.read(part)
-            except Damaged as damage:
-                indexes.damaged[part] = damage
-            except OSError:
-                # It may be another user's, and that we cannot read it does not make it damaged.
-                continue
-        return indexes
-
-    def _chains(self, fingerprints: list[str]) -> list[_Chain]:
-        """One chain for each fingerprint. Where two parts hold the same rows, the newer one is taken."""
-        pieces_by_start = {}
-        for index in self._read_indexes().sound.values():
-            for piece in index.pieces:
-                pieces_by_start[piece.input, json.dumps(piece.start)] = piece
-        chains = {fingerprint: _take_chain(pieces_by_start, fingerprint) for fingerprint in set(fingerprints)}
-        return [chains[fingerprint] for fingerprint in fingerprints]
+    def _chains(self, fingerprints: list[str]) -> list[Chain]:
+        return catalog_of(self.folder).chains(fingerprints)
 
 
-def _take_chain(pieces_by_start: dict[tuple[str, str], Piece], fingerprint: str) -> _Chain:
-    """Each piece is taken out as it is used, so that one that ends where it starts cannot be followed for ever."""
-    chain: _Chain = []
-    cursor = None
-    while not _is_complete(chain):
-        piece = pieces_by_start.pop((fingerprint, json.dumps(cursor)), None)
-        if piece is None:
-            break
-        chain.append(piece)
-        cursor = piece.end
-    return chain
+def _all_complete(chains: list[Chain]) -> bool:
+    return all(is_complete(chain) for chain in chains)
 
 
-def _is_complete(chain: _Chain) -> bool:
-    return bool(chain) and chain[-1].complete
-
-
-def _all_complete(chains: list[_Chain]) -> bool:
-    return all(_is_complete(chain) for chain in chains)
-
-
-def _missing(inputs: Sequence[StoredInput], fingerprints: list[str], chains: list[_Chain]) -> list[Missing]:
+def _missing(inputs: Sequence[StoredInput], fingerprints: list[str], chains: list[Chain]) -> list[Missing]:
     """Inputs with the same content are tokenized once."""
     missing: dict[str, Missing] = {}
     for item, fingerprint, chain in zip(inputs, fingerprints, chains, strict=True):
-        if fingerprint not in missing and not _is_complete(chain):
+        if fingerprint not in missing and not is_complete(chain):
             missing[fingerprint] = Missing(item, fingerprint, start=chain[-1].end if chain else None)
     return list(missing.values())
 
 
-def _row_ranges(chains: list[_Chain]) -> list[_RowRange]:
+def _row_ranges(chains: list[Chain]) -> list[RowRange]:
     """Pieces that follow each other in a part are joined, so that many small files give few batches."""
-    ranges: list[_RowRange] = []
+    ranges: list[RowRange] = []
     for piece in itertools.chain.from_iterable(chains):
         if ranges and ranges[-1].part == piece.part and ranges[-1].end_row == piece.first_row:
             ranges[-1].end_row = piece.end_row
         elif piece.rows:
-            ranges.append(_RowRange(piece.part, piece.first_row, piece.end_row))
+            ranges.append(RowRange(piece.part, piece.first_row, piece.end_row))
     return ranges
 
 

@@ -1,110 +1,123 @@
-"""Verifying tokens as a run reads them from its parts."""
+"""Reading the bytes of a store's parts, each page verified before its first use."""
 
-import bisect
 import time
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from hf_clm.data.store.documents import Documents, Tokens
-from hf_clm.data.store.in_memory import TokensInMemory
-from hf_clm.data.store.index import Damaged, mark_damaged
-from hf_clm.data.store.part import Part
-from hf_clm.data.store.row_places import RowPlaces
-from hf_clm.errors import RunError
+from hf_clm.data.store import part_format
+from hf_clm.data.store.index import Damaged
+from hf_clm.data.store.part import report, verify_page
+from hf_clm.data.store.stamp import Stamp
+from hf_clm.system.byte_ranges import ByteRanges
 
 # The pause between two looks at the files grows with their number, so that many parts cost no more than one.
 _PAUSE_SECONDS_PER_PART = 0.004
 
 
-class Verifier:
-    """A page is verified before its first use, and again if its file has been written to since."""
+class PartFacts(NamedTuple):
+    size: int
+    first_page: int  # Among the checksums of all the parts' pages.
+    pages_in_use: int  # How many hold tokens of the corpus.
 
-    def __init__(self, parts: Sequence[Part] = ()) -> None:
-        self._parts = sorted(parts, key=lambda part: part.address)
-        self._addresses = [part.address for part in self._parts]
+
+@dataclass(slots=True)
+class _OpenPart:
+    facts: PartFacts
+    stamp: Stamp | None
+    is_page_verified: bytearray
+
+
+class Verifier:
+    """A part is opened when it is first read. A page is verified again if its file has been written to since.
+
+    Parts are known by their number in `paths`, and `facts` has a row of `PartFacts` for each.
+    """
+
+    def __init__(self, paths: Sequence[Path], facts: np.ndarray, page_checksums: np.ndarray) -> None:
+        self._paths = paths
+        self._facts = facts
+        self._page_checksums = page_checksums
+        self._files = ByteRanges(paths)
+        self._open_parts: dict[int, _OpenPart] = {}
         self._next_look = 0.0
-        self.complete = self._all_verified()  # Once this is true, readers need not call `verify`.
+        self.complete = False  # Whether all tokens have been verified.
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A worker that is spawned maps the parts anew, and so verifies what it reads."""
+        return Verifier, (self._paths, self._facts, self._page_checksums)
+
+    def read(self, number: int, start: int, end: int) -> np.ndarray:
+        try:
+            if not self.complete:
+                self._verify(number, start, end)
+            return self._bytes(number, start, end)
+        except Damaged as damage:
+            raise report(self._paths[number], damage) from None
+
+    def verify_whole(self, number: int) -> None:
+        """It raises `Damaged`, which at the start can still be mended."""
+        self._verify(number, 0, self._open(number).facts.size)
+
+    def note_if_complete(self) -> None:
+        parts = list(self._open_parts.values())
+        self.complete = len(parts) == len(self._paths) and all(
+            part.is_page_verified.count(True) >= part.facts.pages_in_use for part in parts
+        )
 
     def notice_changes(self) -> None:
         """Call it before reading a sample or a batch."""
         if time.monotonic() < self._next_look:
             return
-        for part in self._parts:
+        for number, part in list(self._open_parts.items()):
             try:
-                part.notice_changes()
+                self._verify_again_if_changed(number, part)
             except Damaged as damage:
-                raise _report(part, damage) from None
+                raise report(self._paths[number], damage) from None
         if not self.complete:
-            self.complete = self._all_verified()
-        self._next_look = time.monotonic() + _PAUSE_SECONDS_PER_PART * len(self._parts)
+            self.note_if_complete()
+        self._next_look = time.monotonic() + _PAUSE_SECONDS_PER_PART * len(self._open_parts)
 
-    def verify(self, views: Iterable[Tokens]) -> None:
-        """`views` lie in the parts' mapped memory."""
-        for ids, labels in views:
-            self._verify_array(ids)
-            if labels is not None:
-                self._verify_array(labels)
+    def _open(self, number: int) -> _OpenPart:
+        facts = PartFacts(*self._facts[number].tolist())
+        stamp = Stamp.of(self._paths[number])
+        _check_size(stamp, facts.size)
+        part = _OpenPart(facts, stamp, is_page_verified=bytearray(part_format.pages_in(facts.size)))
+        return self._open_parts.setdefault(number, part)
 
-    def _verify_array(self, view: np.ndarray) -> None:
-        if not len(view):
-            return
-        # The view's address in memory tells which part it lies in, and where.
-        address = view.ctypes.data
-        part = self._parts[bisect.bisect_right(self._addresses, address) - 1]
-        start = address - part.address
+    def _bytes(self, number: int, start: int, end: int) -> np.ndarray:
         try:
-            part.verify(start, start + view.nbytes)
-        except Damaged as damage:
-            raise _report(part, damage) from None
+            return self._files.read(number, start, end)
+        except FileNotFoundError as error:
+            raise Damaged("it is missing") from error
 
-    def _all_verified(self) -> bool:
-        return all(part.verified for part in self._parts)
+    def _verify(self, number: int, start: int, end: int) -> None:
+        part = self._open_parts.get(number) or self._open(number)
+        for page in range(start // part_format.PAGE_BYTES, (end - 1) // part_format.PAGE_BYTES + 1):
+            if not part.is_page_verified[page]:
+                self._verify_page(number, part, page)
+                part.is_page_verified[page] = True
 
+    def _verify_page(self, number: int, part: _OpenPart, page: int) -> None:
+        start = page * part_format.PAGE_BYTES
+        content = self._bytes(number, start, start + part_format.PAGE_BYTES)
+        verify_page(page, content.data, self._page_checksums.item(part.facts.first_page + page))
 
-@dataclass
-class StoredDocuments:
-    """Documents in mapped memory, with what verifies them as they are read."""
-
-    batches: list[Documents]
-    verifier: Verifier = field(default_factory=Verifier)
-    places: RowPlaces = field(default_factory=RowPlaces)
-    cache: Path | None = None
-
-
-class VerifiedTokens(TokensInMemory):
-    def __init__(self, stored: StoredDocuments) -> None:
-        super().__init__([batch.tokens for batch in stored.batches])
-        self._verifier = stored.verifier
-        self.verified = stored.verifier.complete
-
-    def __reduce__(self) -> tuple[object, ...]:
-        self.notice_changes()
-        if not self.verified:
-            self._verifier.verify(self._segments)
-        return TokensInMemory, (self._segments,)
-
-    def views(self, start: int, end: int) -> list[Tokens]:
-        views = super().views(start, end)
-        if not self.verified:
-            self._verifier.verify(views)
-        return views
-
-    def notice_changes(self) -> None:
-        self._verifier.notice_changes()
-        self.verified = self._verifier.complete
+    def _verify_again_if_changed(self, number: int, part: _OpenPart) -> None:
+        stamp = Stamp.of(self._paths[number])  # None if the file has been removed, which its mapped memory outlives.
+        if stamp == part.stamp:
+            return
+        _check_size(stamp, part.facts.size)
+        for page, is_verified in enumerate(part.is_page_verified):
+            if is_verified:
+                self._verify_page(number, part, page)
+        part.stamp = stamp
 
 
-def _report(part: Part, damage: Damaged) -> RunError:
-    """Mark the part for the next start to make again. The other ranks would time out if this one did so itself."""
-    try:
-        mark_damaged(part.path, damage)
-        fix = "Run the same command again"
-    except OSError:
-        fix = "Remove it, or set another cache_dir, and run the same command again"
-    return RunError(
-        f"the token store's {part.path} is damaged: {damage}. "
-        f"{fix}: the part is made anew from its source, and the run continues."
-    )
+def _check_size(stamp: Stamp | None, size: int) -> None:
+    """Touching a mapped page that the file has lost would kill the process."""
+    if stamp is not None and stamp.size < size:
+        raise Damaged(f"it has {stamp.size} bytes, and not {size}")

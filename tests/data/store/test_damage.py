@@ -155,7 +155,7 @@ def test_damage_in_a_large_store_is_named_when_it_is_read(reader, large):
     read = {
         "thread": lambda: list(loader(samples)),
         "worker": lambda: list(loader(samples, workers=1)),
-        "copy": lambda: pickle.dumps(samples),
+        "copy": lambda: list(loader(pickle.loads(pickle.dumps(samples)))),
         "mixture": lambda: list(loader(Mixture([samples, samples]))),
         "held out": lambda: [documents_of(side) for side in samples.corpus.hold_out(50)],
     }
