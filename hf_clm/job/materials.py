@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig
 from hf_clm.config import task_rules
 from hf_clm.config.arguments import ModelArguments
 from hf_clm.data.preparation import Preparation, cache_folder, check_block_size, discover
+from hf_clm.data.preparation.first_looks import FirstLooks
 from hf_clm.data.preparation.targets import TargetSettings
 from hf_clm.data.reading.discovery import Sources, as_inputs
 from hf_clm.data.sampling import branching
@@ -51,6 +52,7 @@ class Materials:
             branch_checks.before_tokenizing(branch, self.model)
         chosen = sources or self.sources
         tasks_suffice = task_rules.suffice(self.request.settings.in_effect, has_training_data=bool(chosen.train))
+        first_looks = FirstLooks()
         data = ranks.local_main_first(
             lambda: self.preparation.prepare(
                 chosen,
@@ -58,7 +60,9 @@ class Materials:
                 eval_asked=recipe.evaluation_asked and not tasks_suffice,
                 eval_declined=recipe.evaluation_declined,
                 seed=None if recipe.sampling_strategy == "sequential" else recipe.data_seed,
-            )
+                first_looks=first_looks,
+            ),
+            between=first_looks.share,
         )
         digests_on_all_ranks = ranks.gather(disk.digest_of(data.identity))
         if len(set(digests_on_all_ranks)) > 1:

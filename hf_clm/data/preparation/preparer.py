@@ -9,17 +9,16 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from hf_clm.config.arguments import DataArguments
 from hf_clm.data import ledger
-from hf_clm.data.collator import labels_in_loss
 from hf_clm.data.ledger import Account, Ledger
 from hf_clm.data.preparation.block_size import packing_of
+from hf_clm.data.preparation.first_looks import FirstLooks
 from hf_clm.data.preparation.holdout import holdout_percentage
-from hf_clm.data.preparation.identity import describe_stored, describe_streamed, identity_of
+from hf_clm.data.preparation.identity import describe_stored, identity_of
 from hf_clm.data.preparation.source_tokens import SourceTokens
 from hf_clm.data.preparation.targets import TargetSettings
 from hf_clm.data.reading.discovery import Source, Sources
-from hf_clm.data.reading.rows import IGNORED
 from hf_clm.data.sampling.corpus import Corpus
-from hf_clm.data.sampling.packing import SPLIT, Packing, Sample
+from hf_clm.data.sampling.packing import SPLIT, Packing
 from hf_clm.data.sampling.pooled_source import source_class
 from hf_clm.data.sampling.samples import Mixture, Samples, limited
 from hf_clm.data.sampling.source_label import SourceLabel
@@ -31,7 +30,6 @@ from hf_clm.system.types import JsonObject
 
 TrainingSet: TypeAlias = Samples | Mixture | Stream
 _UNNAMED = ""  # The name of an evaluation set that is the only one.
-_SAMPLES_MEASURED = 256  # Of each source of a stream.
 
 
 @dataclass
@@ -101,8 +99,16 @@ class Preparation:
     def is_prepared(self, source: Source) -> bool:
         return self._tokens.is_stored(source)
 
-    def prepare(self, sources: Sources, trains: bool, eval_asked: bool, eval_declined: bool, seed: int | None) -> Data:
-        """`seed` orders a stream, and is None for the data's own order."""
+    def prepare(
+        self,
+        sources: Sources,
+        trains: bool,
+        eval_asked: bool,
+        eval_declined: bool,
+        seed: int | None,
+        first_looks: FirstLooks | None = None,
+    ) -> Data:
+        """`seed` orders a stream, and is None for the data's own order. `first_looks` may have another rank's."""
         self._tokens.check_settings(sources)
         percentage = holdout_percentage(
             self.options.validation_split_percentage,
@@ -126,8 +132,9 @@ class Preparation:
                 raise UserError("streaming cannot hold documents out. Give a validation_file, or do not evaluate.")
             _check_streamable(sources.train)
             train_accounts = [self._new_account(source, self._packing(source)) for source in sources.train]
-            contents = [describe_streamed(source, self._tokens) for source in sources.train]
-            train = self._stream(sources.train, train_accounts, _labels(sources.train, contents), seed)
+            first_looks = first_looks or FirstLooks()
+            contents = first_looks.contents_of(sources.train, self._tokens)
+            train = self._stream(sources.train, train_accounts, _labels(sources.train, contents), seed, first_looks)
         elif reads_training_data:
             loaded_sources = []
             for source, name in zip(sources.train, _metric_names(sources.train), strict=True):
@@ -214,10 +221,15 @@ class Preparation:
         return mixture
 
     def _stream(
-        self, sources: list[Source], accounts: list[Account], labels: list[SourceLabel], seed: int | None
+        self,
+        sources: list[Source],
+        accounts: list[Account],
+        labels: list[SourceLabel],
+        seed: int | None,
+        first_looks: FirstLooks,
     ) -> Stream:
         streamed_sources = []
-        lengths = []
+        looks = []
         without_target = []
         for source, account, label in zip(sources, accounts, labels, strict=True):
             streamed = source_class(account.packing)(
@@ -228,20 +240,17 @@ class Preparation:
                 label=label,
             )
             streamed_sources.append(streamed)
-            # This reads the first rows, so bad data is also met before the model loads.
-            samples, positions = zip(*streamed.first_samples(_SAMPLES_MEASURED), strict=True)
-            lengths += [len(sample["input_ids"]) for sample in samples]
-            account.record_first_samples(samples, positions[-1])
-            is_read_through = positions[-1]["round"] > 0
-            if is_read_through and not any(map(_has_target, samples)):
-                without_target.append(nothing_to_predict(source.label, account.packing, positions[-1]["cuts"]))
+            look = first_looks.at(streamed, account)
+            looks.append(look)
+            if look.lacks_targets:
+                without_target.append(nothing_to_predict(source.label, account.packing, look.cuts))
         if len(without_target) == len(sources):
             raise without_target[0]
         weights = [
             source.weight or streamed.default_weight for source, streamed in zip(sources, streamed_sources, strict=True)
         ]
         stream = Stream(streamed_sources, weights, window=self.options.shuffle_buffer, seed=seed)
-        stream.typical_length = sum(lengths) / len(lengths)
+        stream.typical_length = sum(look.tokens for look in looks) / sum(look.samples for look in looks)
         return stream
 
 
@@ -252,10 +261,6 @@ def _check_streamable(sources: list[Source]) -> None:
                 f"streaming tokenizes rows as it trains, and {source.label} holds tokens already. "
                 "They are read in place, only as they are needed, so set streaming: false."
             )
-
-
-def _has_target(sample: Sample) -> bool:
-    return bool((labels_in_loss(sample) != IGNORED).any())
 
 
 def _require_targets(accounts: list[Account]) -> None:
