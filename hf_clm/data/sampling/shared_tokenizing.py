@@ -27,6 +27,7 @@ _READER = 0
 _CHUNKS_AHEAD_PER_RANK = 2
 _FEWEST_CHUNKS_AHEAD = 2
 _MOST_CHUNKS_AHEAD = 128  # Reading and cutting, which are not shared, keep no more ranks busy.
+_LONG_CHUNK_BYTES = 16 << 20  # A rank tokenizes these one at a time, since each takes many times its size in memory.
 _CANNOT_BE_PICKLED = (pickle.PicklingError, AttributeError, TypeError)
 
 
@@ -57,6 +58,7 @@ class SharedTokenizing:
         self._chunks_ahead = min(max(most_threads, _CHUNKS_AHEAD_PER_RANK * self._link.size), _MOST_CHUNKS_AHEAD)
         self._turns = itertools.cycle(range(self._link.size))
         self._pool = ThreadPoolExecutor(max_workers=threads, thread_name_prefix="hf-clm-encode")
+        self._pool_for_long_chunks = ThreadPoolExecutor(max_workers=1, thread_name_prefix="hf-clm-encode")
         self._stop = threading.Event()
 
     def encode_all(
@@ -80,6 +82,7 @@ class SharedTokenizing:
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
+        self._pool_for_long_chunks.shutdown(wait=False, cancel_futures=True)
         self._link.close()
 
     def _assign_next(self, encoder: Encoder, chunks: Iterator[TaggedChunk[Tag]]) -> _Assignment:
@@ -93,7 +96,8 @@ class SharedTokenizing:
             task = self._link.receive(sender=_READER)
         if here != rank or task is None:
             return _Assignment(rank, result=None)
-        return _Assignment(rank, self._pool.submit(_carried_out, task, encoder))
+        pool = self._pool_for_long_chunks if len(task) > _LONG_CHUNK_BYTES else self._pool
+        return _Assignment(rank, pool.submit(_carried_out, task, encoder))
 
     def _result_of(self, assignment: _Assignment) -> EncodedChunk | _EndOfScan:
         message = b""
