@@ -64,7 +64,7 @@ def ours(file: str, model: str, packing: bool | str = False) -> JsonObject:
         sources = discover(options, hub={}, evaluate=False)
         samples = preparation.prepare(sources, trains=True, eval_asked=False, eval_declined=True, seed=0).train
         seconds, cpu_seconds = time.perf_counter() - started, _cpu_seconds() - cpu_before
-        return {"seconds": seconds, "cpu": cpu_seconds, "samples": len(samples), "tokens": int(samples.lengths.sum())}
+        return {"seconds": seconds, "cpu": cpu_seconds, "samples": len(samples), "tokens": samples.tokens}
 
 
 def trl(file: str, model: str, processes: int | None) -> JsonObject:

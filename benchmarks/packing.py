@@ -58,7 +58,7 @@ def main() -> None:
             streamed_lengths = [len(sample["input_ids"]) for sample, _ in first_scan]
             shares = [
                 np.mean(np.diff(stored.corpus.bounds) > block_size),
-                np.mean(stored.lengths) / block_size,
+                stored.tokens / len(stored) / block_size,
                 stored.tokens / block_size / _fewest_blocks(np.diff(stored.pieces.bounds), block_size),
                 np.mean(streamed_lengths) / block_size,
             ]

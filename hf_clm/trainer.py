@@ -25,7 +25,7 @@ from hf_clm.callbacks import around_training
 from hf_clm.callbacks.handler import Callbacks
 from hf_clm.callbacks.spike_guard import SpikeGuardCallback
 from hf_clm.callbacks.standard import standard_callbacks
-from hf_clm.checkpoints import best, hub, stock, without_job
+from hf_clm.checkpoints import best, hub, sample_order, stock, without_job
 from hf_clm.checkpoints.exports import Exporter, tokenizer_of
 from hf_clm.checkpoints.facts import RunFacts
 from hf_clm.checkpoints.run_folder import RunFolder
@@ -163,6 +163,8 @@ class ClmTrainer(Trainer):
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, *more: Any, **options: Any) -> TrainOutput:
         checkpoint = without_job.checkpoint_to_resume(self.args, resume_from_checkpoint)
         folder = self.facts.folder or without_job.checked_folder(self.args, self.recipe, self.workload, checkpoint)
+        if not self.facts.identity:
+            sample_order.continue_as_in(checkpoint, self.workload.order)
         self.saver.begin(folder, checkpoint)
         if self.model_init is None and self._extensions() != self.step_loss.extensions:
             self._tune(self.model, self._extensions())

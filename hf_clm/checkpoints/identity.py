@@ -8,6 +8,7 @@ from hf_clm.config.recipe import Recipe
 from hf_clm.config.registry import all_options
 from hf_clm.config.settings import Settings
 from hf_clm.config.training import ClmTrainingArguments
+from hf_clm.data.sampling.order import ORDER_KEY
 from hf_clm.model import peft_configs, saved_adapter
 from hf_clm.system import disk
 from hf_clm.system.types import Json, JsonObject
@@ -71,7 +72,7 @@ _KEYS_WHERE_SET = (
 )
 # The same holds for these, which are no plain settings. The last are known only to a whole identity.
 _RECIPE = "recipe"
-_DATA_KEYS_WHERE_SET = ("too_long", BRANCH)
+_DATA_KEYS_WHERE_SET = ("too_long", BRANCH, ORDER_KEY)
 # The rate and the length have keys of their own, since a run may go on with another of each.
 _LEFT_OUT_OF_DEEPSPEED_BLOCKS = ("lr", "warmup_max_lr", "total_num_steps")
 _KEYS_OF_DIGESTS = (BASE_MODEL, "tokenizer")  # Their values would tell a reader nothing.
@@ -125,7 +126,7 @@ def as_json(identity: JsonObject) -> JsonObject:
 
 def digest(identity: Mapping[str, Json]) -> str:
     """What names a default run folder. Commits stay out, so that a moved branch leads to the same run."""
-    left_out = (COMMITS, CHAT_RULES)  # Released runs lack the chat rules, and keep their folders.
+    left_out = (COMMITS, CHAT_RULES, ORDER_KEY)  # Released runs lack the last two, and keep their folders.
     return disk.digest_of({key: value for key, value in identity.items() if key not in left_out})[:8]
 
 
@@ -173,6 +174,8 @@ def _describe_change(key: str, old: Json, new: Json) -> str:
         return (
             f"it began as a branch, and {key} is not set" if old else f"it did not begin as a branch, and {key} is set"
         )
+    if key == ORDER_KEY:
+        return f"the order of samples was {old or 'drawn whole'} and is now {new or 'drawn whole'}"
     old_text = "not set" if old is None else json.dumps(old)
     new_text = "not set" if new is None else json.dumps(new)
     return f"{key} was {old_text} and is now {new_text}"

@@ -13,10 +13,12 @@ from hf_clm.data.collator import labels_in_loss
 from hf_clm.data.reading.rows import IGNORED
 from hf_clm.data.sampling import whole_blocks
 from hf_clm.data.sampling.corpus import Corpus
-from hf_clm.data.sampling.samples import Samples, Windows
+from hf_clm.data.sampling.samples import Samples
+from hf_clm.data.sampling.windows import Windows
 from hf_clm.system import ranks
 
 _TOKENS_SHOWN = 200
+_SUMS = np.dtype([("document", np.int64), ("loss", np.float64), ("targets", np.int64)])
 
 
 class HardDocument(RowWithText):
@@ -30,14 +32,16 @@ class DocumentLosses:
 
     def __init__(self, sets: Mapping[str, Samples | Windows]) -> None:
         self.sets = sets
-        self._losses = {name: np.zeros(samples.corpus.documents) for name, samples in sets.items()}
-        self._targets = {name: np.zeros(samples.corpus.documents, int) for name, samples in sets.items()}
+        # For each sample that this rank has scored. The corpus may have far more documents than are evaluated.
+        self._sums: dict[str, list[np.ndarray]] = {name: [] for name in sets}
 
     def add(self, name: str, index: int, token_losses: np.ndarray) -> None:
         samples = self.sets[name]
-        documents = samples.corpus.bounds.searchsorted(_tokens_of(samples, index), "right") - 1
-        np.add.at(self._losses[name], documents, token_losses)
-        np.add.at(self._targets[name], documents, labels_in_loss(samples[index]) != IGNORED)
+        by_token = np.empty(len(token_losses), _SUMS)
+        by_token["document"] = samples.corpus.bounds.searchsorted(_tokens_of(samples, index), "right") - 1
+        by_token["loss"] = token_losses
+        by_token["targets"] = labels_in_loss(samples[index]) != IGNORED
+        self._sums[name].append(_by_document([by_token]))
 
     def hardest(self, count: int, finder: RowFinder) -> list[HardDocument]:
         """Of all sets together, the hardest first. Every rank must call this."""
@@ -46,25 +50,35 @@ class DocumentLosses:
 
     def _hardest_of(self, name: str, count: int, finder: RowFinder) -> Iterator[HardDocument]:
         corpus = self.sets[name].corpus
-        losses = np.sum(ranks.gather(self._losses[name]), axis=0)
-        targets = np.sum(ranks.gather(self._targets[name]), axis=0)
-        scored = np.flatnonzero(targets)
-        means = losses[scored] / targets[scored]
+        sums = _by_document(ranks.gather(_by_document(self._sums[name])))
+        sums = sums[sums["targets"] > 0]
+        means = sums["loss"] / sums["targets"]
         for place in np.argsort(-np.nan_to_num(means, nan=np.inf), kind="stable")[:count].tolist():
-            document = int(scored[place])
+            document = int(sums["document"][place])
             yield HardDocument(
                 **finder.find(corpus.places, int(corpus.bounds[document])),
                 eval_set=name or None,
                 loss=float(means[place]),
-                targets=int(targets[document]),
+                targets=int(sums["targets"][place]),
                 text=_start_of_targets(corpus, document, finder.tokenizer),
             )
+
+
+def _by_document(parts: list[np.ndarray]) -> np.ndarray:
+    """Sums with one entry for each document, in the corpus's order."""
+    entries = np.concatenate([np.zeros(0, _SUMS), *parts])
+    documents, places = np.unique(entries["document"], return_inverse=True)
+    sums = np.empty(len(documents), _SUMS)
+    sums["document"] = documents
+    for name in ("loss", "targets"):
+        sums[name] = np.bincount(places, weights=entries[name])
+    return sums
 
 
 def _tokens_of(samples: Samples | Windows, index: int) -> np.ndarray:
     """Where each of a sample's tokens lies in the corpus."""
     if isinstance(samples, Windows):
-        window = samples.windows[index]
+        window = samples.window(index)
         return np.arange(window.start, window.end)
     spans = samples.pieces.spans(np.array([index]))
     return whole_blocks.ranges(spans.starts, spans.ends - spans.starts)

@@ -26,6 +26,7 @@ from hf_clm.data.sampling.stream import Stream
 from hf_clm.errors import UserError, raise_all
 from hf_clm.job import start_record
 from hf_clm.job.continuing import continued_job
+from hf_clm.job.earlier_runs import EarlierRun
 from hf_clm.job.job import Job
 from hf_clm.job.materials import MaterialsLoader
 from hf_clm.job.request import Objects, read_request
@@ -104,7 +105,7 @@ class ReplayedRun:
 
     def has_changed(self, file: str) -> bool:
         """Whether the file may no longer be what the run read."""
-        return self.remembered is not None and self.remembered.stamps[file] != start_record.stamp_of(Path(file))
+        return self.remembered is not None and self.remembered.stamps[file] != start_record.stamp_of(file)
 
 
 def _parsed(flags: Sequence[str], run: StoredRun) -> JsonObject:
@@ -175,7 +176,8 @@ def _job(run: StoredRun, settings: Settings, objects: Objects) -> Job:
     if continued := continued_job(loader, newest_commits):
         _, job = continued
         return job
-    return loader.load(newest_commits | run.identity.get(identity.COMMITS, {})).make_job()
+    materials = loader.load(newest_commits | run.identity.get(identity.COMMITS, {}))
+    return dataclasses.replace(materials, keeps_former_order=EarlierRun(run.identity).has_former_order).make_job()
 
 
 def _branch(run: StoredRun, settings: Settings) -> Branch | None:

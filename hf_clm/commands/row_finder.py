@@ -11,7 +11,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from hf_clm.data.store.row_places import RowPlaces
-from hf_clm.system import console
+from hf_clm.system import console, urls
 
 _PROBE = "a\nb \n\n c"
 _MOST_FILES_NAMED = 3
@@ -38,7 +38,7 @@ class RowFinder:
     def find(self, places: RowPlaces, token: int) -> FoundRow:
         place = places.at(token, self._count_line_breaks)
         file = place.file
-        if place.is_file and not self.users_directory.samefile("."):
+        if place.is_file and not urls.is_url(file) and not self.users_directory.samefile("."):
             file = os.path.abspath(file)
         if place.number is None:
             self._without_numbers.add(file)

@@ -16,7 +16,8 @@ from hf_clm.commands.run_directory import directory_of, working_in
 from hf_clm.commands.stored_run import StoredRun, models_in, refuse_mistaken_path, settings_to_load
 from hf_clm.config.settings import from_command_line
 from hf_clm.data.sampling.packing import SPLIT
-from hf_clm.data.sampling.samples import Samples, Windows
+from hf_clm.data.sampling.samples import Samples
+from hf_clm.data.sampling.windows import Windows
 from hf_clm.errors import UserError
 from hf_clm.evaluation.evaluator import Evaluator
 from hf_clm.evaluation.tasks.scorer import TaskScorer

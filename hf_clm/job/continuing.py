@@ -32,7 +32,7 @@ def continued_job(loader: MaterialsLoader, newest_commits: dict[str, str]) -> tu
         names = [str(repository) for repository in loader.repositories]
         wanted = newest_commits | {name: recorded[name] for name in names if name in recorded}
         try:
-            materials = loader.load(wanted)
+            materials = dataclasses.replace(loader.load(wanted), keeps_former_order=run.has_former_order)
             job = _with_former_config(materials, run) or _job_for(materials, run)
         except UserError as error:
             if run.default_folder is not None:  # It may be another command's run.

@@ -6,6 +6,7 @@ from pathlib import Path
 from hf_clm.checkpoints import catalog, identity
 from hf_clm.checkpoints.catalog import Checkpoint
 from hf_clm.checkpoints.run_folder import RunFolder
+from hf_clm.data.sampling.order import ORDER_KEY
 from hf_clm.system.types import JsonObject
 
 _DEFAULT_FOLDER = "*-" + "[0-9a-f]" * 8  # The glob for a model's name and the digest of a run's identity.
@@ -17,6 +18,11 @@ class EarlierRun:
     # A default folder is named after its run's identity, so only a job that arrives at this name continues the run.
     default_folder: Path | None = None
     is_trunk: bool = False  # A new branch keeps its commits and, where it can, its tokens.
+
+    @property
+    def has_former_order(self) -> bool:
+        """Whether its order is drawn whole, however many samples it has. A trunk's checkpoint says that by itself."""
+        return not self.is_trunk and ORDER_KEY not in self.identity
 
 
 def in_checkpoint(checkpoint: Path) -> EarlierRun | None:

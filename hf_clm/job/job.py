@@ -14,6 +14,7 @@ from hf_clm.config.settings import Settings
 from hf_clm.config.training import ClmTrainingArguments
 from hf_clm.data.preparation import Data
 from hf_clm.data.reading.sources import Outlines
+from hf_clm.data.sampling.order import COMPUTED, ORDER_KEY
 from hf_clm.data.sampling.workload import Workload
 from hf_clm.job.blueprint import Blueprint
 from hf_clm.job.request import Objects, Request
@@ -77,6 +78,8 @@ class Job:
             values[identity.COMMITS] = self.model.commits
         if extensions := self.objects.extension_names():
             values[identity.EXTENSIONS] = extensions
+        if self.workload.order and self.workload.order.is_computed:
+            values[ORDER_KEY] = COMPUTED
         if self.branch:
             values[identity.BRANCH] = self.branch.name
         return identity.as_json(values)

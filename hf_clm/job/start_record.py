@@ -5,21 +5,24 @@ A source may have very many files, so their list lies beside the tokens that it 
 
 import dataclasses
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from hf_clm.data.reading.remembered import RememberedInput
 from hf_clm.data.reading.row_names import RowNames
 from hf_clm.data.reading.rows import Reading
 from hf_clm.data.reading.sources import Source, SourceOutline, Sources
 from hf_clm.data.sampling.samples import Mixture, Samples
+from hf_clm.errors import RunError, UserError
 from hf_clm.job.job import Job
-from hf_clm.system import disk
+from hf_clm.system import disk, urls
 from hf_clm.system.types import JsonObject
+
+Stamp: TypeAlias = list[int] | str | None  # A local file's, a remote one's, or none.
 
 
 class RememberedSources(NamedTuple):
     sources: Sources
-    stamps: dict[str, list[int] | None]  # Of each file as the run started, by its label.
+    stamps: dict[str, Stamp]  # Of each file as the run started, by its label.
 
 
 def of_job(job: Job) -> JsonObject:
@@ -50,11 +53,13 @@ def remembered_sources(started: JsonObject) -> RememberedSources | None:
     return RememberedSources(sources, stamps=stored["stamps"])
 
 
-def stamp_of(file: Path) -> list[int] | None:
-    """It tells cheaply that a file has not been edited. None if the file is gone."""
+def stamp_of(label: str) -> Stamp:
+    """It tells cheaply that a file has not been edited. None if the file is gone, or cannot be reached."""
     try:
-        status = file.stat()
-    except OSError:
+        if urls.is_url(label):
+            return urls.stamp_of(urls.data_path(label))
+        status = Path(label).stat()
+    except (OSError, UserError, RunError):
         return None
     return [status.st_size, status.st_mtime_ns]
 
@@ -72,7 +77,7 @@ def _remember_sources(job: Job) -> str | None:
     stored = {
         "train": [_source_to_json(*pair) for pair in zip(job.outlines.train, train, strict=True)],
         "evaluation": [_source_to_json(*pair) for pair in zip(job.outlines.evaluation, evaluation, strict=True)],
-        "stamps": {item.label: stamp_of(Path(item.label)) for item in inputs if item.names.is_file},
+        "stamps": {item.label: stamp_of(item.label) for item in inputs if item.names.is_file},
     }
     path = inputs[0].store.parent.absolute() / "inputs" / f"{disk.digest_of(stored)}.json"
     try:

@@ -79,7 +79,7 @@ def test_whole_blocks_give_the_loss_and_gradient_of_each_row_alone(too_long, mor
     loss = mean_loss(model, kept)
     loss.backward()
     torch.optim.SGD(model.parameters(), lr=0.5).step()
-    assert len(trainer.train_dataset) < len(kept) and len(set(trainer.train_dataset.lengths)) > 1
+    assert len(trainer.train_dataset) < len(kept) and len({len(row["input_ids"]) for row in trainer.train_dataset}) > 1
     assert logged("out", "train/loss") == pytest.approx([loss.item()], abs=1e-5)
     assert logged("out", "eval/loss")[0] == pytest.approx(loss.item(), abs=1e-5)
     assert distance("out", model.state_dict()) < 1e-6 < distance("out", base)

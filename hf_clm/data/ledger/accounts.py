@@ -152,7 +152,7 @@ def add_epochs(ledger: Ledger, order: StepOrder, total_steps: int) -> None:
     train["steps_per_epoch"] = order.steps_per_epoch
     train["samples_per_epoch"] = order.samples
     train["left_over_samples_per_epoch"] = len(order.dataset) - order.samples
-    train["left_over_tokens_by_epoch"] = [_left_over_tokens(order, order.first_epoch + n) for n in range(epochs_listed)]
+    train["left_over_tokens_by_epoch"] = [order.left_over_tokens(order.first_epoch + n) for n in range(epochs_listed)]
 
 
 def set_streamed(ledger: Ledger, tallies: Sequence[Tally], cuts: Sequence[Cuts], samples: int) -> None:
@@ -163,13 +163,6 @@ def set_streamed(ledger: Ledger, tallies: Sequence[Tally], cuts: Sequence[Cuts],
         {**source, **_counts(tally), **its_cuts}
         for source, tally, its_cuts in zip(train["sources"], tallies, cuts, strict=True)
     ]
-
-
-def _left_over_tokens(order: StepOrder, epoch: int) -> int:
-    if order.trained_in(epoch) == len(order.dataset):
-        return 0
-    left_over = order.epoch(epoch)[order.trained_in(epoch) :]
-    return int(order.sample_lengths()[left_over].sum())
 
 
 def _split_entry(accounts: Sequence[Account]) -> SplitEntry:

@@ -1,17 +1,14 @@
 """Which tokens of a corpus lie in which sample. Only their places are kept, so the token store serves every choice."""
 
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from hf_clm.data.sampling import whole_blocks
 from hf_clm.data.sampling.corpus import Corpus
-from hf_clm.data.sampling.packing import DROP, SPLIT, Packing
-
-# In a corpus of more tokens, finding the pieces without a target would delay every start. They keep their places, and
-# are only left out of the computation. This decides the samples of stored runs, so it never changes.
-_LARGEST_CORPUS_SEARCHED = 1 << 27
+from hf_clm.data.sampling.packing import Packing
+from hf_clm.data.sampling.whole_blocks import ranges
 
 
 class Spans(NamedTuple):
@@ -24,81 +21,91 @@ class Spans(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Pieces:
+class BlockBounds:
+    """Stands for the array of bounds that cuts so many tokens into blocks."""
+
+    tokens: int
+    block_size: int
+
+    def __len__(self) -> int:
+        return -(-self.tokens // self.block_size) + 1
+
+    def __getitem__(self, numbers: np.ndarray) -> np.ndarray:
+        return np.minimum(numbers * self.block_size, self.tokens)
+
+    def item(self, number: int) -> int:
+        return min(number * self.block_size, self.tokens)
+
+
+SampleBounds: TypeAlias = np.ndarray | BlockBounds
+
+
+class Pieces(ABC):
     """Stretches of a corpus, each within one row, laid end to end in the order of the samples."""
 
-    origins: np.ndarray  # Where each starts in the corpus.
-    bounds: np.ndarray
-    sample_bounds: np.ndarray
-    is_apart: np.ndarray  # For each, whether its first token is kept from being a target of the piece before.
+    sample_bounds: SampleBounds
     in_place: bool  # Whether they are the corpus's documents, just as those lie.
-    # The lengths of the pieces that are in no sample, since they have no target.
-    skipped: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+    # The pieces that are in no sample, since they have no target.
+    skipped = 0
+    skipped_tokens = 0
 
-    def spans(self, samples: np.ndarray) -> Spans:
+    @abstractmethod
+    def spans(self, samples: np.ndarray) -> Spans: ...
+
+    def joined_spans(self, samples: np.ndarray) -> Spans:
+        """The same tokens, but one span may serve for all the rows of a sample. That needs no look at the rows."""
+        return self.spans(samples)
+
+    def _overlaps(self, bounds: np.ndarray, samples: np.ndarray) -> tuple[np.ndarray, Spans]:
+        """The piece of each span, and the spans as they lie among the pieces, whose `bounds` these are."""
         sample_starts = self.sample_bounds[samples]
         sample_ends = self.sample_bounds[samples + 1]
-        first_pieces = self.bounds.searchsorted(sample_starts, "right") - 1
-        piece_counts = self.bounds.searchsorted(sample_ends) - first_pieces
+        first_pieces = bounds.searchsorted(sample_starts, "right") - 1
+        piece_counts = bounds.searchsorted(sample_ends) - first_pieces
         # From here on, each array has one entry for each span.
-        pieces = whole_blocks.ranges(first_pieces, piece_counts)
+        pieces = ranges(first_pieces, piece_counts)
         sample = np.repeat(np.arange(len(samples)), piece_counts)
-        starts = np.maximum(self.bounds[pieces], sample_starts[sample])
-        ends = np.minimum(self.bounds[pieces + 1], sample_ends[sample])
-        to_corpus = self.origins[pieces] - self.bounds[pieces]
-        is_apart = self.is_apart[pieces] | (starts == sample_starts[sample])
-        return Spans(sample, starts=starts + to_corpus, ends=ends + to_corpus, is_apart=is_apart)
+        starts = np.maximum(bounds[pieces], sample_starts[sample])
+        ends = np.minimum(bounds[pieces + 1], sample_ends[sample])
+        return pieces, Spans(sample, starts, ends, is_apart=starts == sample_starts[sample])
 
 
-def cut(corpus: Corpus, packing: Packing) -> Pieces:
-    """Rows that are too long are dealt with first, and what is left of them is packed."""
-    if not packing.whole and (packing.too_long == SPLIT or not (np.diff(corpus.bounds) > packing.block_size).any()):
-        return Pieces(
-            origins=corpus.bounds[:-1],
-            bounds=corpus.bounds,
-            sample_bounds=packing.sample_bounds(corpus.bounds),
-            is_apart=np.broadcast_to(packing.isolates, corpus.documents),
-            in_place=True,
+@dataclass
+class PiecesInPlace(Pieces):
+    corpus: Corpus
+    packing: Packing
+    sample_bounds: SampleBounds
+    in_place = True
+
+    def spans(self, samples: np.ndarray) -> Spans:
+        if not self.packing.packed:
+            return self.joined_spans(samples)
+        _, (sample, starts, ends, is_apart) = self._overlaps(self.corpus.bounds, samples)
+        kept = ends > starts  # Token files may hold empty documents.
+        return Spans(sample[kept], starts[kept], ends[kept], is_apart=is_apart[kept] | self.packing.isolates)
+
+    def joined_spans(self, samples: np.ndarray) -> Spans:
+        return Spans(
+            sample=np.arange(len(samples)),
+            starts=self.sample_bounds[samples],
+            ends=self.sample_bounds[samples + 1],
+            is_apart=np.ones(len(samples), bool),
         )
 
-    origins, lengths, is_cut = _fitted_to_block(corpus, packing)
-    # The token store holds no row without a target, so only those that were cut need a look.
-    has_target = np.ones(len(origins), bool)
-    if corpus.tokens <= _LARGEST_CORPUS_SEARCHED or not corpus.has_labels:
-        has_target[is_cut] = corpus.count_labels(origins[is_cut] + 1, origins[is_cut] + lengths[is_cut]) > 0
-    skipped = lengths[~has_target]
-    origins, lengths, is_cut = origins[has_target], lengths[has_target], is_cut[has_target]
 
-    if packing.whole:
-        choose_blocks = whole_blocks.block_numbers_as_trl if packing.like_trl else whole_blocks.block_numbers
-        blocks = choose_blocks(lengths, packing.block_size)
-        order = np.argsort(blocks, kind="stable")
-        origins = origins[order]
-        bounds = _bounds_of(lengths[order])
-        sample_bounds = bounds[_bounds_of(np.bincount(blocks))]
-        is_apart = np.broadcast_to(True, len(origins))
-    else:
-        bounds = _bounds_of(lengths)
-        sample_bounds = packing.sample_bounds(bounds)
-        # A truncated row has no end-of-text token, from which the next row's first token could be predicted.
-        is_apart = np.roll(is_cut, 1) | packing.isolates
-    return Pieces(origins, bounds, sample_bounds, is_apart=is_apart, in_place=False, skipped=skipped)
+@dataclass
+class MovedPieces(Pieces):
+    origins: np.ndarray  # Where each starts in the corpus.
+    bounds: np.ndarray
+    sample_bounds: SampleBounds
+    # For each, whether its first token is kept from being a target of the piece before. None if that holds for all.
+    is_apart: np.ndarray | None
+    skipped: int = 0
+    skipped_tokens: int = 0
+    in_place = False
 
-
-def _fitted_to_block(corpus: Corpus, packing: Packing) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each piece that `too_long` leaves: its start, its length, and whether it is less than its row."""
-    starts = corpus.bounds[:-1]
-    lengths = np.diff(corpus.bounds)
-    is_too_long = lengths > packing.block_size
-    if packing.too_long == SPLIT:
-        piece_bounds = packing.sample_bounds(corpus.bounds)
-        rows = corpus.bounds.searchsorted(piece_bounds[:-1], "right") - 1
-        return piece_bounds[:-1], np.diff(piece_bounds), is_too_long[rows]
-    if packing.too_long == DROP:
-        fits = ~is_too_long
-        return starts[fits], lengths[fits], is_too_long[fits]
-    return starts, np.minimum(lengths, packing.block_size), is_too_long
-
-
-def _bounds_of(lengths: np.ndarray) -> np.ndarray:
-    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+    def spans(self, samples: np.ndarray) -> Spans:
+        pieces, (sample, starts, ends, is_first) = self._overlaps(self.bounds, samples)
+        to_corpus = self.origins[pieces] - self.bounds[pieces]
+        is_apart = np.ones(len(pieces), bool) if self.is_apart is None else self.is_apart[pieces] | is_first
+        return Spans(sample, starts + to_corpus, ends + to_corpus, is_apart=is_apart)

@@ -1,22 +1,20 @@
-"""The data sets over stored tokens: a corpus cut into samples, a mixture of several, and overlapping windows."""
+"""The data sets over stored tokens: a corpus cut into samples, and a mixture of several."""
 
 import copy
-import itertools
-import math
-from collections.abc import Sequence
-from functools import cached_property
-from typing import NamedTuple
+import dataclasses
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from torch.utils.data import Dataset
 
 from hf_clm.data.reading.rows import IGNORED
 from hf_clm.data.sampling.corpus import Corpus
-from hf_clm.data.sampling.order import permutation
+from hf_clm.data.sampling.cutting import cut
+from hf_clm.data.sampling.long_arrays import index_chunks
 from hf_clm.data.sampling.packing import Packing, Sample, sample
-from hf_clm.data.sampling.pieces import cut
 from hf_clm.data.sampling.source_label import SourceLabel
 from hf_clm.data.store.documents import Tokens
+from hf_clm.system.types import JsonObject
 
 
 class Samples(Dataset[Sample]):
@@ -32,57 +30,76 @@ class Samples(Dataset[Sample]):
         self.packed = packing.packed
         self.isolate = packing.isolates
         self.pieces = cut(corpus, packing)
-        self.bounds = self.pieces.sample_bounds
-        if limit is not None:
-            self.bounds = self.bounds[: limit + 1]
+        self._bounds = self.pieces.sample_bounds
+        self._count = len(self._bounds) - 1 if limit is None else min(limit, len(self._bounds) - 1)
 
     def first(self, limit: int) -> "Samples":
         fewer = copy.copy(self)
-        fewer.bounds = self.bounds[: limit + 1]
-        fewer.lengths = np.diff(fewer.bounds)
+        fewer._count = min(limit, self._count)
         return fewer
 
     def __len__(self) -> int:
-        return len(self.bounds) - 1
+        return self._count
+
+    @property
+    def key(self) -> JsonObject:
+        """All that decides the samples."""
+        return {"corpus": self.corpus.digest(), "packing": dataclasses.asdict(self.packing), "samples": len(self)}
 
     @property
     def tokens(self) -> int:
-        return int(self.bounds[-1])
+        return self._bounds.item(self._count)
 
     @property
     def tokens_past_limit(self) -> int:
-        return int(self.pieces.sample_bounds[-1]) - self.tokens
+        return self._bounds.item(len(self._bounds) - 1) - self.tokens
 
     @property
     def verified(self) -> bool:
-        return self.corpus.verifier.complete
+        return self.corpus.verified
 
-    @cached_property
-    def lengths(self) -> np.ndarray:
-        return np.diff(self.bounds)
+    @property
+    def longest(self) -> int:
+        """The length of the longest sample."""
+        if self.packed:
+            return min(self.block_size, self.tokens)
+
+        def measure() -> int:
+            return max((int(self.lengths_of(indices).max()) for indices in index_chunks(len(self))), default=0)
+
+        return self.corpus.arrays.value("longest-sample", measure, items=len(self), key=self.key)
+
+    def in_chunks(self) -> Iterator[np.ndarray]:
+        """All the indices, so few at a time that their joined spans take little memory."""
+        has_few_spans = self.pieces.in_place or not (self.packed or self.packing.whole)
+        return index_chunks(len(self), weight=1 if has_few_spans else self.block_size)
 
     def lengths_of(self, indices: np.ndarray) -> np.ndarray:
-        return self.bounds[indices + 1] - self.bounds[indices]
+        return self._bounds[indices + 1] - self._bounds[indices]
 
     def fetch_ahead(self, indices: Sequence[int] | np.ndarray) -> None:
         """Say which samples will be read soon, so that those at a URL can be on their way."""
+        if len(indices) and not self.verified:
+            spans = self.pieces.joined_spans(np.asarray(indices, np.int64))
+            self.corpus.fetch_ahead(spans.starts, spans.ends)
 
     def __getitem__(self, index: int) -> Sample:
-        self.corpus.verifier.notice_changes()
+        self.corpus.notice_changes()
         return self.read(index)
 
     def __getitems__(self, indices: Sequence[int]) -> list[Sample]:
-        self.corpus.verifier.notice_changes()
+        self.corpus.notice_changes()
         return [self.read(index) for index in indices]
 
     def read(self, index: int) -> Sample:
-        """One sample. The caller has let the verifier look for changes to the files."""
-        if not 0 <= index < len(self.bounds) - 1:
+        """One sample. The caller has let the corpus look for changes to its files."""
+        if not 0 <= index < self._count:
             raise IndexError(index)
+        index = int(index)  # A narrow integer of NumPy's would overflow as it becomes a place among the tokens.
         if not self.pieces.in_place:
             return self._from_pieces(index)
-        start = self.bounds.item(index)
-        end = self.bounds.item(index + 1)
+        start = self._bounds.item(index)
+        end = self._bounds.item(index + 1)
         ids, labels = self.corpus.read(start, end)
         if self.isolate:
             return sample(ids, labels, self.packing.document_starts(self.corpus.bounds, start, end))
@@ -115,7 +132,7 @@ def limited(datasets: list[Samples], limit: int | None) -> list[Samples]:
 
 
 class Mixture(Dataset[Sample]):
-    """Sources that each give their share of an epoch's tokens, evenly spread through it.
+    """Sources that each give their share of an epoch's tokens. epochs.py spreads them evenly through it.
 
     A source is read through before any of it repeats, also from one epoch to the next.
     An index counts through the samples of all the sources, one source after the other.
@@ -133,7 +150,6 @@ class Mixture(Dataset[Sample]):
             max(1, round(scans * len(source))) for scans, source in zip(scans_per_epoch, sources, strict=True)
         ]
         self.source_bounds = np.cumsum([0, *map(len, sources)])
-        self.lengths = np.concatenate([source.lengths for source in sources])
 
     def __len__(self) -> int:
         return sum(self.draws)
@@ -149,80 +165,40 @@ class Mixture(Dataset[Sample]):
         return all(source.verified for source in self.sources)
 
     def lengths_of(self, indices: np.ndarray) -> np.ndarray:
-        return self.lengths[indices]
+        lengths = np.empty(len(indices), np.int64)
+        for source, places, indices_in_source in self._by_source(indices):
+            lengths[places] = source.lengths_of(indices_in_source)
+        return lengths
 
     def fetch_ahead(self, indices: Sequence[int] | np.ndarray) -> None:
         """Say which samples will be read soon, so that those at a URL can be on their way."""
+        for source, _, indices_in_source in self._by_source(np.asarray(indices, np.int64)):
+            source.fetch_ahead(indices_in_source)
+
+    def source_numbers(self, indices: Sequence[int] | np.ndarray) -> np.ndarray:
+        return self.source_bounds.searchsorted(indices, "right") - 1
 
     def __getitem__(self, index: int) -> Sample:
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Sample]:
-        for source in self.sources:
-            source.corpus.verifier.notice_changes()
-        source_numbers = self.source_bounds.searchsorted(indices, "right") - 1
+        source_numbers = self.source_numbers(indices)
         indices_in_source = np.asarray(indices, int) - self.source_bounds[source_numbers]
+        for number in set(source_numbers.tolist()):
+            self.sources[number].corpus.notice_changes()
         samples = []
         for number, index in zip(source_numbers.tolist(), indices_in_source.tolist(), strict=True):
             samples.append(self.sources[number].read(index))
             samples[-1].source = number
         return samples
 
-    def epoch_order(self, seed: int | None, epoch: int) -> np.ndarray:
-        return self.interleaved([self._drawn_from(number, seed, epoch) for number in range(len(self.sources))])
-
-    def interleaved(self, drawn_by_source: Sequence[np.ndarray]) -> np.ndarray:
-        """Each sample is due when its source has given the tokens up to the sample's middle."""
-        indices = []
-        due_times = []  # As fractions of the epoch.
-        for number, (source, drawn) in enumerate(zip(self.sources, drawn_by_source, strict=True)):
-            lengths = source.lengths[drawn]
-            due_times.append((np.cumsum(lengths) - lengths / 2) / lengths.sum())
-            indices.append(drawn + self.source_bounds[number])
-        by_due_time = np.argsort(np.concatenate(due_times), kind="stable")
-        return np.concatenate(indices)[by_due_time]
-
-    def _drawn_from(self, number: int, seed: int | None, epoch: int) -> np.ndarray:
-        """A source is scanned again and again, each time in a new order. An epoch goes on where the last stopped."""
-        size = len(self.sources[number])
-        draws = self.draws[number]
-        first_scan, drawn_already = divmod(epoch * draws, size)
-        scans = range(first_scan, first_scan + math.ceil((drawn_already + draws) / size))
-        orders = [permutation(size, seed=seed, epoch=scan, source=number) for scan in scans]
-        return np.concatenate(orders)[drawn_already : drawn_already + draws]
+    def _by_source(self, indices: np.ndarray) -> Iterator[tuple[Samples, np.ndarray, np.ndarray]]:
+        """Each source that has some of these samples, with their places among them and their indices in it."""
+        source_numbers = self.source_numbers(indices)
+        for number in set(source_numbers.tolist()):
+            places = np.flatnonzero(source_numbers == number)
+            yield self.sources[number], places, indices[places] - self.source_bounds[number]
 
 
-class _Window(NamedTuple):
-    start: int
-    first_scored: int
-    end: int
-
-
-class Windows(Dataset[Sample]):
-    """Overlapping samples that advance by `stride`. Each scores only the tokens that the one before did not reach."""
-
-    def __init__(
-        self, corpus: Corpus, block_size: int, stride: int, across_documents: bool, limit: int | None = None
-    ) -> None:
-        self.corpus = corpus
-        bounds = [0, corpus.tokens] if across_documents else corpus.bounds.tolist()
-        windows = []
-        for document_start, document_end in itertools.pairwise(bounds):
-            start = scored_up_to = document_start
-            while scored_up_to < document_end:
-                end = min(start + block_size, document_end)
-                windows.append(_Window(start=start, first_scored=scored_up_to, end=end))
-                scored_up_to = end
-                start += stride
-        self.windows = windows[:limit]
-
-    def __len__(self) -> int:
-        return len(self.windows)
-
-    def __getitem__(self, index: int) -> Sample:
-        window = self.windows[index]
-        self.corpus.verifier.notice_changes()
-        tokens = self.corpus.read(window.start, window.end)
-        labels = tokens.labels_or_ids.astype(np.int32)  # This is a copy, so the store is left alone.
-        labels[: window.first_scored - window.start] = IGNORED
-        return sample(tokens.ids, labels)
+def sources_of(dataset: Samples | Mixture) -> list[Samples]:
+    return dataset.sources if isinstance(dataset, Mixture) else [dataset]

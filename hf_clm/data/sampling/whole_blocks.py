@@ -11,6 +11,9 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from hf_clm.data.sampling.long_arrays import index_type, take_numbers
+from hf_clm.data.store.array_builder import Builder, chunks
+
 _FULL_ENOUGH = 0.995  # Below this, a slower search is tried too.
 _NEGLIGIBLE_ROOM = 0.001  # As a share of the block.
 _ROWS_THAT_TRL_PACKS_TOGETHER = 1000
@@ -42,28 +45,29 @@ class _Stock:
         return _Run(filling, blocks)
 
 
-def block_numbers(lengths: np.ndarray, block_size: int) -> np.ndarray:
-    """For each row, its block. Blocks are numbered in the order of their first rows. No row is longer than a block."""
-    distinct, rows_of_each = np.unique(lengths, return_counts=True)
-    counts = dict(zip(distinct.tolist(), rows_of_each.tolist(), strict=True))
+def block_numbers(lengths: np.ndarray, block_size: int, builder: Builder | None = None) -> np.ndarray:
+    """For each row, its block. Blocks are numbered in the order of their first rows. No row is longer than a block.
+
+    The result is scratch of the `builder`'s.
+    """
+    builder = builder or Builder(folder=None)
+    counts: Counter[int] = Counter()
+    for start, end in chunks(len(lengths)):
+        distinct, rows_of_each = np.unique(lengths[start:end], return_counts=True)
+        counts.update(dict(zip(distinct.tolist(), rows_of_each.tolist(), strict=True)))
     runs = _runs(counts, block_size, _longest_first)
-    if lengths.sum() < _FULL_ENOUGH * block_size * (_blocks_in(runs) - 1):
+    if sum(length * rows for length, rows in counts.items()) < _FULL_ENOUGH * block_size * (_blocks_in(runs) - 1):
         runs = min(runs, _runs(counts, block_size, _fullest), key=_blocks_in)
 
-    rows_by_length = np.argsort(lengths.astype(np.min_scalar_type(block_size)), kind="stable")
-    numbers = np.empty(len(lengths), np.int64)
-    numbers[rows_by_length] = _blocks_by_row_length(runs)
-
-    first_rows = np.full(_blocks_in(runs), len(lengths))
-    np.minimum.at(first_rows, numbers, np.arange(len(lengths)))
-    new_numbers = np.empty(len(first_rows), np.int64)
-    new_numbers[np.argsort(first_rows)] = np.arange(len(first_rows))
-    return new_numbers[numbers]
+    numbers = builder.scratch(index_type(len(lengths)), len(lengths))
+    _deal_rows(lengths, counts, runs, numbers)
+    _renumber_by_first_row(numbers, new_numbers=builder.scratch(numbers.dtype, _blocks_in(runs)))
+    return numbers
 
 
-def block_numbers_as_trl(lengths: np.ndarray, block_size: int) -> np.ndarray:
+def block_numbers_as_trl(lengths: np.ndarray, block_size: int, builder: Builder | None = None) -> np.ndarray:
     """Best-fit decreasing, on one batch of rows at a time: the longest row goes into the fullest block with room."""
-    numbers = np.empty(len(lengths), np.int64)
+    numbers = (builder or Builder(folder=None)).scratch(index_type(len(lengths)), len(lengths))
     blocks = 0
     for first in range(0, len(lengths), _ROWS_THAT_TRL_PACKS_TOGETHER):
         batch = lengths[first : first + _ROWS_THAT_TRL_PACKS_TOGETHER]
@@ -103,15 +107,34 @@ def _blocks_in(runs: list[_Run]) -> int:
     return sum(run.blocks for run in runs)
 
 
-def _blocks_by_row_length(runs: list[_Run]) -> np.ndarray:
-    """The block of each row, with the shortest rows first."""
-    places = []
+def _deal_rows(lengths: np.ndarray, counts: dict[int, int], runs: list[_Run], numbers: np.ndarray) -> None:
+    """Put each row's block into `numbers`. The rows of a length go to the runs that take that length, in order."""
+    takers = []
     first_block = 0
     for filling, blocks in runs:
-        places += [(length, first_block, blocks, rows) for length, rows in filling.items()]
+        takers += [(length, first_block, blocks, rows) for length, rows in filling.items()]
         first_block += blocks
-    _, first_blocks, block_counts, rows_in_each = np.array(sorted(places), np.int64).reshape(-1, 4).T
-    return np.repeat(ranges(first_blocks, block_counts), np.repeat(rows_in_each, block_counts))
+    _, first_blocks, block_counts, rows_in_each = np.array(sorted(takers), np.int64).reshape(-1, 4).T
+    # A row's rank is the place that it would have if the rows were sorted by length.
+    first_ranks = np.cumsum(block_counts * rows_in_each) - block_counts * rows_in_each
+    distinct, rows_of_each = np.array(sorted(counts.items()), np.int64).reshape(-1, 2).T
+    next_ranks = np.cumsum(rows_of_each) - rows_of_each
+    for start, end in chunks(len(lengths)):
+        ranks = take_numbers(next_ranks, takers=distinct.searchsorted(lengths[start:end]))
+        taker = first_ranks.searchsorted(ranks, "right") - 1
+        numbers[start:end] = first_blocks[taker] + (ranks - first_ranks[taker]) // rows_in_each[taker]
+
+
+def _renumber_by_first_row(numbers: np.ndarray, new_numbers: np.ndarray) -> None:
+    """`new_numbers` has a zero for each block, and gets its number counted from 1."""
+    blocks_met = 0
+    for start, end in chunks(len(numbers)):
+        blocks, first_rows = np.unique(numbers[start:end], return_index=True)
+        is_new = new_numbers[blocks] == 0
+        new_blocks = blocks[is_new][np.argsort(first_rows[is_new])]
+        new_numbers[new_blocks] = blocks_met + 1 + np.arange(len(new_blocks))
+        blocks_met += len(new_blocks)
+        numbers[start:end] = new_numbers[numbers[start:end]] - 1
 
 
 def _longest_first(stock: _Stock, block_size: int) -> _Filling:

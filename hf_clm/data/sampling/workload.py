@@ -10,6 +10,7 @@ import numpy as np
 
 from hf_clm.config.recipe import Recipe
 from hf_clm.data.sampling.order import StepOrder
+from hf_clm.data.sampling.samples import Mixture, Samples, sources_of
 from hf_clm.data.sampling.stream import Stream
 from hf_clm.errors import UserError
 from hf_clm.system.console import plural
@@ -124,17 +125,25 @@ def describe_workload(
         return Workload(length=2, typical_length=1)
     if known is not None and known.dataset is dataset:
         return known
-    workload = _describe_stream(dataset) if isinstance(dataset, Stream) else _describe_rows(dataset)
+    workload = dataclasses.replace(_describe(dataset), dataset=dataset)
     if train_dataset is None:
         return workload
 
     order = None
     if isinstance(dataset, Sized):
-        order = _order_of(dataset, recipe)
+        order = _order_of(dataset, recipe, keeps_former_order=keeps_former_order)
     elif not recipe.max_steps and not recipe.max_tokens:
         raise UserError("a data set without a length has no epochs to count. Set max_steps or max_tokens.")
     steps = recipe.total_steps(order.steps_per_epoch if order else 0, workload.typical_length)
     return dataclasses.replace(workload, steps=steps, order=order, global_batch=recipe.global_batch)
+
+
+def _describe(dataset: Rows) -> Workload:
+    if isinstance(dataset, Stream):
+        return _describe_stream(dataset)
+    if isinstance(dataset, Samples | Mixture):
+        return _describe_samples(dataset)
+    return _describe_rows(dataset)
 
 
 def _describe_stream(stream: Stream) -> Workload:
@@ -142,11 +151,23 @@ def _describe_stream(stream: Stream) -> Workload:
     if longest >= _UNLIMITED_LENGTH:
         longest = round(4 * stream.typical_length)
     isolated = any(source.isolate for source in stream.sources)
-    return Workload(length=longest, typical_length=stream.typical_length, isolated=isolated, dataset=stream)
+    return Workload(length=longest, typical_length=stream.typical_length, isolated=isolated)
+
+
+def _describe_samples(dataset: Samples | Mixture) -> Workload:
+    sources = sources_of(dataset)
+    last = sources[-1]
+    return _of_lengths(
+        count=sum(map(len, sources)),
+        tokens=sum(source.tokens for source in sources),
+        longest=max(source.longest for source in sources),
+        last=last.lengths_of(np.array([len(last) - 1])).item(),
+        isolated=any(source.isolate for source in sources),
+    )
 
 
 def _describe_rows(dataset: Any) -> Workload:
-    """Our own samples state their lengths. Any other data set is judged by its first rows."""
+    """A data set that does not state its lengths is judged by its first rows."""
     lengths = getattr(dataset, "lengths", None)
     isolated = any(getattr(source, "isolate", False) for source in getattr(dataset, "sources", [dataset]))
     peeked = None
@@ -160,14 +181,22 @@ def _describe_rows(dataset: Any) -> Workload:
             raise UserError("ClmTrainer needs rows with input_ids. For text, use hf_clm.train, which tokenizes it.")
         lengths = np.array([len(row["input_ids"]) for row in rows])
         isolated = isolated or any("position_ids" in row for row in rows)
+    workload = _of_lengths(
+        count=len(lengths),
+        tokens=int(lengths.sum()),
+        longest=int(lengths.max()),
+        last=int(lengths[-1]),
+        isolated=isolated,
+    )
+    return dataclasses.replace(workload, peeked=peeked)
 
-    longest = int(lengths.max())
-    is_packed = len(lengths) > 1 and (lengths[:-1] == longest).all()  # only the last block may be short
-    typical = longest if is_packed else float(lengths.mean())
-    return Workload(length=longest, typical_length=typical, isolated=isolated, dataset=dataset, peeked=peeked)
+
+def _of_lengths(*, count: int, tokens: int, longest: int, last: int, isolated: bool) -> Workload:
+    is_packed = count > 1 and tokens - last == (count - 1) * longest  # only the last block may be short
+    return Workload(length=longest, typical_length=longest if is_packed else tokens / count, isolated=isolated)
 
 
-def _order_of(dataset: Any, recipe: Recipe) -> StepOrder:
+def _order_of(dataset: Any, recipe: Recipe, *, keeps_former_order: bool) -> StepOrder:
     order = StepOrder(
         dataset,
         global_batch=recipe.global_batch,
@@ -175,6 +204,7 @@ def _order_of(dataset: Any, recipe: Recipe) -> StepOrder:
         strategy=recipe.sampling_strategy,
         drop_last=recipe.drops_last_batch,
         shuffles_as_trainer=recipe.shuffles_as_trainer,
+        keeps_former_order=keeps_former_order,
     )
     if not order.steps_per_epoch:
         raise TooFewSamples(

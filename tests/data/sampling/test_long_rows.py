@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 from hf_clm import UserError
 from hf_clm.data.collator import labels_in_loss
 from hf_clm.data.sampling import corpus as corpus_module
-from hf_clm.data.sampling import pieces as pieces_module
-from hf_clm.data.sampling import pooled_source
+from hf_clm.data.sampling import cutting, pooled_source
 from hf_clm.data.sampling import survey as survey_module
 from hf_clm.data.sampling.corpus import Corpus
 from hf_clm.data.sampling.packing import Packing
@@ -110,8 +109,9 @@ def test_the_samples_and_their_counts(rows, size, whole, like_trl, too_long):
     pieces, cuts = by_hand(rows, packing)
     found = pieces_of(samples)
     assert (sorted(found) if whole else found) == pieces
-    assert samples.lengths.tolist() == [len(sample["input_ids"]) for sample in samples]
-    assert (samples.lengths <= size).all()
+    lengths = samples.lengths_of(np.arange(len(samples)))
+    assert lengths.tolist() == [len(sample["input_ids"]) for sample in samples]
+    assert (lengths <= size).all()
     figures = survey(samples)
     assert figures.cuts == cuts and not figures.is_estimate
     assert figures.target_share * samples.tokens == pytest.approx(sum(len(targets) for _, targets in pieces))
@@ -178,7 +178,7 @@ def test_a_large_corpus_is_estimated_from_a_part(has_labels, monkeypatch):
 def test_a_huge_corpus_is_not_searched_for_rows_without_a_target(rows, whole):
     packing = Packing(12, packed=False, whole=whole, too_long="truncate")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pieces_module, "_LARGEST_CORPUS_SEARCHED", 0)
+        patch.setattr(cutting, "_LARGEST_CORPUS_SEARCHED", 0)
         patch.setattr(Corpus, "read", None)
         samples = Samples(corpus_with_labels(rows), packing)
     pieces, cuts = by_hand(rows, packing)

@@ -84,5 +84,5 @@ def test_each_epoch_and_seed_has_its_own_order():
     orders = set()
     for seed in (0, 1):
         order = StepOrder(range(50), global_batch=5, seed=seed)
-        orders |= {tuple(order.epoch(0)), tuple(order.epoch(1))}
+        orders |= {tuple(order.between(epoch, 0, 50)) for epoch in (0, 1)}
     assert len(orders) == 4

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hf_clm.data.sampling.order import StepOrder
 from hf_clm.data.sampling.packing import Packing
 from hf_clm.data.sampling.samples import Mixture, Samples
 from tests.data.sampling.corpora import DOCUMENT_LENGTHS, corpus_of, numbered
@@ -40,7 +41,8 @@ def test_a_mixture_holds_its_shares_over_any_1000_blocks(packed):
     shares = np.array([0.2, 0.5, 0.3])
     sources = [source_of_one_token(token, documents, packed) for token, documents in enumerate((3000, 100, 900))]
     mixture = Mixture(sources, weights=10 * shares)
-    order = np.concatenate([mixture.epoch_order(seed=0, epoch=epoch) for epoch in (0, 1)])
+    steps = StepOrder(mixture, global_batch=1, seed=0)
+    order = np.concatenate([steps.between(epoch, 0, len(mixture)) for epoch in (0, 1)])
 
     tokens_so_far = np.array([np.bincount(mixture[index]["input_ids"], minlength=3) for index in order]).cumsum(0)
     windows = tokens_so_far[1000:] - tokens_so_far[:-1000]

@@ -143,7 +143,7 @@ def test_a_large_store_gives_the_same_batches(large):
     samples = Samples(samples.corpus, samples.packing, limit=full_blocks)
     order = order_of(samples)
     found = [row for batch in loader(samples) for row in batch["input_ids"].tolist()]
-    assert found == [blocks[index] for index in order.epoch(0)[: order.samples]]
+    assert found == [blocks[index] for index in order.between(0, 0, order.samples)]
 
 
 @pytest.mark.parametrize("reader", ["thread", "worker", "copy", "mixture", "held out"])

@@ -2,12 +2,11 @@
 
 import math
 
-import numpy as np
-
-from hf_clm.data.sampling.branching.scans import Scans
+from hf_clm.data.sampling.branching.rest_of_scan import scans_from
 from hf_clm.data.sampling.branching.schema import Start
 from hf_clm.data.sampling.order import StepOrder
-from hf_clm.data.sampling.samples import Mixture, Samples
+from hf_clm.data.sampling.samples import Mixture, Samples, sources_of
+from hf_clm.data.sampling.scans import Scans
 
 
 class BranchOrder(StepOrder):
@@ -15,8 +14,7 @@ class BranchOrder(StepOrder):
 
     dataset: Samples | Mixture
 
-    def __init__(self, like: StepOrder, start: Start, scans: list[Scans] | None) -> None:
-        """`scans` has the sources at the start's redraw, if there is one."""
+    def __init__(self, like: StepOrder, start: Start) -> None:
         super().__init__(
             like.dataset,
             global_batch=like.global_batch,
@@ -24,9 +22,15 @@ class BranchOrder(StepOrder):
             strategy=like.strategy,
             drop_last=like.drop_last,
             shuffles_as_trainer=like.shuffles_as_trainer,
+            keeps_former_order=like.keeps_former_order,
         )
         self.start = start
-        self.scans = scans
+        self._scans: list[Scans] | None = None
+        if redraw := start["redraw"]:
+            self._scans = [
+                scans_from(position, source, seed=self.seed, is_computed=self.is_computed)
+                for source, position in zip(sources_of(self.dataset), redraw["scanned"], strict=True)
+            ]
         self.first_epoch = start["epoch"]
         steps_left = math.ceil(self.trained_in(self.first_epoch) / self.global_batch)
         self._steps_skipped = self.steps_per_epoch - steps_left
@@ -46,38 +50,22 @@ class BranchOrder(StepOrder):
             step_in_epoch -= self._steps_skipped
         return epoch, step_in_epoch * self.global_batch
 
-    def skipped_in(self, epoch: int) -> int:
-        """The samples at the beginning of an epoch that the trunk has taken."""
-        return self.start["samples"] if epoch == self.first_epoch else 0
+    def scans_of(self, source: int) -> Scans:
+        return super().scans_of(source) if self._scans is None else self._scans[source]
 
     def draws_in(self, epoch: int) -> list[int]:
-        """The samples that each source gives to an epoch, with those that the trunk has taken."""
         redraw = self.start["redraw"]
-        return redraw["draws"] if redraw and redraw["epoch"] == epoch else draws_of(self.dataset)
+        return redraw["draws"] if redraw and redraw["epoch"] == epoch else self.draws
 
     def drawn_before(self, epoch: int) -> list[int]:
-        """For each source, the samples that it has given to earlier epochs, since any redraw."""
-        usual = draws_of(self.dataset)
+        """They count from any redraw."""
         redraw = self.start["redraw"]
         if redraw is None:
-            return [epoch * draws for draws in usual]
+            return super().drawn_before(epoch)
         if epoch == redraw["epoch"]:
-            return [0] * len(usual)
+            return [0] * len(self.draws)
         whole_epochs = epoch - redraw["epoch"] - 1
-        return [first + whole_epochs * draws for first, draws in zip(redraw["draws"], usual, strict=True)]
+        return [first + whole_epochs * draws for first, draws in zip(redraw["draws"], self.draws, strict=True)]
 
-    def _shuffled(self, epoch: int) -> np.ndarray:
-        if self.scans is None:
-            return super()._shuffled(epoch)[self.skipped_in(epoch) :]
-        by_source = zip(self.scans, self.drawn_before(epoch), self.draws_in(epoch), strict=True)
-        drawn = [scans.drawn(skipped, count) for scans, skipped, count in by_source]
-        order = self.dataset.interleaved(drawn) if isinstance(self.dataset, Mixture) else drawn[0]
-        return order[self.skipped_in(epoch) :]
-
-
-def sources_of(dataset: Samples | Mixture) -> list[Samples]:
-    return dataset.sources if isinstance(dataset, Mixture) else [dataset]
-
-
-def draws_of(dataset: Samples | Mixture) -> list[int]:
-    return dataset.draws if isinstance(dataset, Mixture) else [len(dataset)]
+    def skipped_in(self, epoch: int) -> int:
+        return self.start["samples"] if epoch == self.first_epoch else 0

@@ -9,14 +9,15 @@ import numpy as np
 
 from hf_clm.config.recipe import Recipe
 from hf_clm.data.sampling.branching import matching, streams, unrecorded
-from hf_clm.data.sampling.branching.branch_order import BranchOrder, draws_of, sources_of
+from hf_clm.data.sampling.branching.branch_order import BranchOrder
 from hf_clm.data.sampling.branching.recording import first_position, order_settings, source_records
-from hf_clm.data.sampling.branching.scans import Scans
+from hf_clm.data.sampling.branching.rest_of_scan import scans_from
 from hf_clm.data.sampling.branching.schema import DataRecord, DataState, Redraw, SourceRecord, Start
-from hf_clm.data.sampling.order import StepOrder
+from hf_clm.data.sampling.order import MOST_SAMPLES_DRAWN, StepOrder
 from hf_clm.data.sampling.samples import Mixture, Samples
 from hf_clm.data.sampling.stream import Stream
 from hf_clm.data.sampling.workload import Branching, Workload
+from hf_clm.system import ranks
 from hf_clm.system.types import Json, JsonObject
 
 _NEXT_SAMPLE = "goes on with the next unseen sample"
@@ -41,11 +42,18 @@ def continued(workload: Workload, recipe: Recipe, trunk: JsonObject) -> Workload
     own = source_records(workload)
     record: DataRecord | None = trunk.get("record")
     if "identity" in trunk:
-        record = unrecorded.worked_out(workload, trunk["identity"], step=step, tokens=tokens, position=trunk["stream"])
+        record = ranks.run_and_share(
+            lambda: unrecorded.worked_out(
+                workload, trunk["identity"], step=step, tokens=tokens, position=trunk["stream"]
+            ),
+            here=ranks.is_main(),
+        )
     elif record is None:
         unknown = Branching(step=step, tokens=tokens, tokens_by_source=[None] * len(own), notes=(_UNKNOWN,))
         return dataclasses.replace(workload, branch=unknown)
 
+    if workload.order and record and _has_former_order(record):
+        workload.order.keeps_former_order = True
     matched = matching.match(own, [*record["sources"], *record["resting"]] if record else [])
     if record and _has_same_order(workload, own, record):
         start = _start_in_same_order(workload, record, trunk)
@@ -65,9 +73,16 @@ def continued(workload: Workload, recipe: Recipe, trunk: JsonObject) -> Workload
     )
     if start is None:
         return dataclasses.replace(workload, branch=branch)
-    order = workload.order and _order_from(start, like=workload.order)
+    order = workload.order and BranchOrder(workload.order, start)
     steps = _total_steps(recipe, start, order, tokens_per_sample=workload.typical_length)
     return dataclasses.replace(workload, branch=branch, order=order, steps=steps)
+
+
+def _has_former_order(trunk: DataRecord) -> bool:
+    """Whether the trunk draws its order whole although it has so many samples. Its branches then do so too."""
+    is_stored = trunk["order"]["window"] is None
+    samples = sum(source["limit"] or 0 for source in trunk["sources"])
+    return is_stored and samples > MOST_SAMPLES_DRAWN and not trunk["order"].get("computed")
 
 
 def _has_same_order(workload: Workload, own: list[SourceRecord], trunk: DataRecord) -> bool:
@@ -121,17 +136,11 @@ def _redraw(order: StepOrder, trunk: DataRecord | None, earlier: list[SourceReco
     scanned = [source["scanned"] if source else first_position(order, number) for number, source in enumerate(earlier)]
     epoch, epoch_left = (trunk["epoch"], trunk["epoch_left"]) if trunk else (0, 1.0)
     if isinstance(dataset, Samples) and trunk and trunk["sources"] == earlier:  # A lone source's epoch is its scan.
-        return Redraw(epoch=epoch, draws=[Scans(dataset, order.seed, scanned[0]).left_in_scan], scanned=scanned)
+        scans = scans_from(scanned[0], dataset, seed=order.seed, is_computed=order.is_computed)
+        return Redraw(epoch=epoch, draws=[scans.left_in_scan], scanned=scanned)
     samples = min(len(dataset), round(epoch_left * order.steps_per_epoch) * order.global_batch)
-    running_totals = np.rint(np.cumsum(draws_of(dataset)) * (samples / len(dataset))).astype(int)
+    running_totals = np.rint(np.cumsum(order.draws) * (samples / len(dataset))).astype(int)
     return Redraw(epoch=epoch, draws=np.diff(running_totals, prepend=0).tolist(), scanned=scanned)
-
-
-def _order_from(start: Start, like: StepOrder) -> BranchOrder:
-    if start["redraw"] is None:
-        return BranchOrder(like, start, scans=None)
-    by_source = zip(sources_of(cast(Samples | Mixture, like.dataset)), start["redraw"]["scanned"], strict=True)
-    return BranchOrder(like, start, scans=[Scans(source, like.seed, position) for source, position in by_source])
 
 
 def _total_steps(recipe: Recipe, start: Start, order: StepOrder | None, *, tokens_per_sample: float) -> int:

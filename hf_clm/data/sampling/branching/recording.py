@@ -6,8 +6,8 @@ from typing import cast
 
 import numpy as np
 
-from hf_clm.data.sampling.branching.branch_order import BranchOrder, draws_of, sources_of
-from hf_clm.data.sampling.branching.scans import Scans
+from hf_clm.data.sampling.branching.branch_order import BranchOrder
+from hf_clm.data.sampling.branching.rest_of_scan import position_after
 from hf_clm.data.sampling.branching.schema import (
     DataRecord,
     DataState,
@@ -16,8 +16,8 @@ from hf_clm.data.sampling.branching.schema import (
     SourceRecord,
     Start,
 )
-from hf_clm.data.sampling.order import StepOrder
-from hf_clm.data.sampling.samples import Mixture, Samples
+from hf_clm.data.sampling.order import COMPUTED, StepOrder
+from hf_clm.data.sampling.samples import Mixture, Samples, sources_of
 from hf_clm.data.sampling.stream import Stream
 from hf_clm.data.sampling.streamed_source import StreamedSource
 from hf_clm.data.sampling.stretches import Stretches
@@ -32,6 +32,8 @@ def record(state: DataState, workload: Workload, dataset: object, *, step: int) 
         state["stream"] = dataset.position(samples_done)
         if dataset.taken_of_window(samples_done) is None:  # A user's loader reads ahead, or in other processes.
             return
+    if workload.order and workload.order.is_computed:
+        state["sample_order"] = COMPUTED
     if dataset is workload.dataset and isinstance(dataset, Samples | Mixture | Stream):
         state["data"] = cast(JsonObject, record_of(workload, step=step, tokens=_tokens_by_source(state, workload)))
 
@@ -80,7 +82,7 @@ def order_settings(workload: Workload) -> OrderSettings:
         )
     order = workload.order
     assert order is not None
-    return OrderSettings(
+    settings = OrderSettings(
         global_batch=order.global_batch,
         seed=order.seed,
         window=None,
@@ -88,6 +90,9 @@ def order_settings(workload: Workload) -> OrderSettings:
         by_length=order.groups_by_length,
         as_trainer=order.shuffles_as_trainer,
     )
+    if order.is_computed:
+        settings["computed"] = True
+    return settings
 
 
 def source_records(workload: Workload) -> list[SourceRecord]:
@@ -128,26 +133,22 @@ def _note_places(sources: list[SourceRecord], stream: Stream, samples_done: int)
 
 
 def _scan_positions(order: StepOrder, epoch: int, taken: int) -> list[ScanPosition]:
-    """`taken` counts within `order.epoch(epoch)`."""
-    dataset = cast(Samples | Mixture, order.dataset)
-    sources = sources_of(dataset)
+    """`taken` is a place in that epoch."""
+    sources = sources_of(cast(Samples | Mixture, order.dataset))
     bounds = np.cumsum([0, *map(len, sources)])
-    # A source's samples keep their order in an epoch, so those that it has given follow from those that are to come.
-    left_in_group = order.end_of_group(epoch, taken) - taken
-    to_come = order.epoch(epoch)[taken:]
-    if isinstance(order, BranchOrder):
-        all_scans, by_epochs_end = order.scans, order.drawn_before(epoch + 1)
-    else:
-        all_scans, by_epochs_end = None, [(epoch + 1) * draws for draws in draws_of(dataset)]
+    # A source's samples keep their order in an epoch, except within the group that is being sorted by length.
+    end_of_group = order.end_of_group(epoch, taken)
+    put_off = order.between(epoch, taken, end_of_group)
+    drawn = order.drawn_by(epoch, end_of_group)
+    redraw = order.start["redraw"] if isinstance(order, BranchOrder) else None
 
     positions = []
     for number, source in enumerate(sources):
         first, end = bounds[number : number + 2]
-        is_its = (first <= to_come) & (to_come < end)
-        untrained = (to_come[:left_in_group][is_its[:left_in_group]] - first).tolist()
-        drawn = by_epochs_end[number] - int(np.count_nonzero(is_its[left_in_group:]))
-        scans = all_scans[number] if all_scans else Scans(source, order.seed, first_position(order, number))
-        positions.append(scans.position_after(drawn, untrained))
+        untrained = (put_off[(first <= put_off) & (put_off < end)] - first).tolist()
+        start = redraw["scanned"][number] if redraw else first_position(order, number)
+        scans = order.scans_of(number)
+        positions.append(position_after(start, scans, source, drawn=drawn[number], untrained=untrained))
     return positions
 
 

@@ -15,6 +15,7 @@ class Leg(TypedDict):
     seed: int | None
     drawn: int  # The first so many of that order.
     untrained: list[int]  # Those among them that group_by_length had put off.
+    computed: NotRequired[bool]  # It is there only if that order is computed.
 
 
 class ScanPosition(TypedDict):
@@ -49,6 +50,7 @@ class OrderSettings(TypedDict):
     drop_last: bool
     by_length: bool
     as_trainer: bool
+    computed: NotRequired[bool]  # It is there only if the order is computed.
 
 
 class Redraw(TypedDict):
@@ -88,3 +90,4 @@ class DataState(TypedDict, total=False):
     sources: dict[str, JsonObject]
     stream: StreamPosition
     data: JsonObject  # A DataRecord.
+    sample_order: str

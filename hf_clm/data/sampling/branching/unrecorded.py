@@ -6,19 +6,24 @@ from typing import cast
 
 import numpy as np
 
-from hf_clm.data.sampling.branching.branch_order import sources_of
 from hf_clm.data.sampling.branching.recording import record_of
 from hf_clm.data.sampling.branching.schema import DataRecord
 from hf_clm.data.sampling.corpus import Corpus
-from hf_clm.data.sampling.order import StepOrder
+from hf_clm.data.sampling.long_arrays import index_chunks
+from hf_clm.data.sampling.order import COMPUTED, ORDER_KEY, StepOrder
 from hf_clm.data.sampling.packing import SPLIT, Packing
 from hf_clm.data.sampling.pooled_source import with_packing
-from hf_clm.data.sampling.samples import Mixture, Samples, limited
+from hf_clm.data.sampling.samples import Mixture, Samples, limited, sources_of
 from hf_clm.data.sampling.source_label import SourceLabel
 from hf_clm.data.sampling.stream import Stream, StreamPosition
 from hf_clm.data.sampling.streamed_source import StreamedSource
 from hf_clm.data.sampling.workload import Workload
+from hf_clm.data.store.array_builder import Builder
+from hf_clm.data.store.arrays import Arrays
+from hf_clm.data.store.document_index import ArrayIndex
+from hf_clm.data.store.in_memory import TokensInMemory
 from hf_clm.errors import UserError
+from hf_clm.system import disk
 from hf_clm.system.types import Json, JsonObject
 
 CONTENTS = "training data"
@@ -39,6 +44,7 @@ IDENTITY_KEYS = (
     "train_sampling_strategy",
     "dataloader_drop_last",
     "recipe",
+    ORDER_KEY,
 )
 
 
@@ -73,17 +79,26 @@ def worked_out(
             next(stream.starting_at(trunk.samples_before(step) - 1))
     else:
         stored = {source.label.content: source for source in sources_of(dataset)}
-        sources = [stored[content] if content in stored else _stand_in(content) for content in contents]
+        arrays = sources_of(dataset)[0].corpus.arrays
+        sources = [stored[content] if content in stored else _stand_in(content, arrays) for content in contents]
         order = _order(sources, identity, seed)
         trunk = dataclasses.replace(branch, dataset=order.dataset, order=order)
     return record_of(trunk, step=step, tokens=[tokens if len(contents) == 1 else None] * len(contents))
 
 
-def _stand_in(content: str) -> Samples:
+def _stand_in(content: str, arrays: Arrays) -> Samples:
     """For a source that the branch lacks: as many tokens, in as many documents, which are all of one length."""
     tokens, documents = map(int, re.findall(r"\d+", content)[:2])
-    bounds = np.linspace(0, tokens, documents + 1).round().astype(np.int64)
-    corpus = Corpus.of_segments([], bounds)
+
+    def build(builder: Builder) -> None:
+        bounds = builder.growing("bounds", np.int64)
+        for numbers in index_chunks(documents):
+            bounds.append((numbers * (tokens / documents)).round())
+        bounds.append(tokens)
+
+    bounds = arrays.get("even-documents", build, items=documents, key=[tokens, documents])["bounds"]
+    digest = disk.digest_of(["even documents", tokens, documents])
+    corpus = Corpus(TokensInMemory([]), ArrayIndex(bounds, checksums=None, digest=digest), arrays=arrays.child(digest))
     return Samples(corpus, Packing(block_size=tokens, packed=True), label=SourceLabel(content=content))
 
 
@@ -98,6 +113,7 @@ def _order(sources: list[Samples], identity: JsonObject, seed: int | None) -> St
         strategy=identity["train_sampling_strategy"],
         drop_last=bool(identity["dataloader_drop_last"]),
         shuffles_as_trainer=identity.get("recipe") == "trl",
+        keeps_former_order=identity.get(ORDER_KEY) != COMPUTED,
     )
 
 
