@@ -1,39 +1,132 @@
-"""Knowing inputs by their content, without reading an unchanged file again at every start."""
+"""Knowing inputs by their content, without ever hashing an unchanged file twice.
+
+A file's stamp, such as its inode with its size and times, does not depend on how its path is spelled. One memo for
+the whole cache maps stamps to digests. It is spread over some files, to which each digest is appended as soon as it is
+known. So a kill loses one file's hashing, and a start reads and locks only the parts that it needs.
+"""
 
 import contextlib
+import functools
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from hf_clm.data.reading.inputs import StoredInput
+import filelock
+import xxhash
+
+from hf_clm.data.reading.inputs import FileInput, StoredInput
 from hf_clm.system import disk
 
-_FILE_DIGEST = re.compile("[0-9a-f]{32}")
+_MEMO_PARTS = 64
+_DIGEST = re.compile("[0-9a-f]{32}")
+# Whatever else a part holds is passed over. A damaged digest is that of no file, so at worst it is tokenized again.
+_MEMO_LINE = re.compile(rb"([0-9a-f]{32}) ([0-9a-f]{32})\n")
+_FORMER_MEMO = re.compile(r"[0-9a-f]{16}\.json")
+_WHOLE_SECONDS = "0" * 9  # the end of a stamp whose time has no nanoseconds
 
 
 def fingerprints_of(inputs: Sequence[StoredInput], memo_folder: Path, use_memo: bool) -> list[str]:
-    """A memo in `memo_folder` maps each file's size and times to the digest of its content."""
-    memo_name = disk.digest_of([str(Path.cwd()), inputs[0].label])
-    memo = memo_folder / f"{memo_name}.json"
-    remembered = _read_memo(memo) if use_memo else {}
-    known = dict(remembered)
-    fingerprints = [item.fingerprint(known) for item in inputs]
-    if known != remembered:
-        # A file's fingerprint is its format, a hyphen and its digest.
-        digests_in_use = {fingerprint.partition("-")[2] for fingerprint in fingerprints}
-        _write_memo(memo, {stamp: digest for stamp, digest in known.items() if digest in digests_in_use})
+    """Without `use_memo`, files are hashed even if they seem unchanged."""
+    memo = _memo_in(memo_folder.absolute())
+    memo.has_listed_former_memos = False
+    fingerprints = []
+    for item in inputs:
+        if isinstance(item, FileInput) and isinstance(item.path, Path):
+            fingerprints.append(memo.fingerprint(item, use_memo))
+        else:  # No other input is known by hashing a file.
+            fingerprints.append(item.fingerprint({}))
     return fingerprints
 
 
-def _read_memo(memo: Path) -> dict[str, str]:
-    """A damaged digest is that of no file, so at worst its file is tokenized again."""
+class _MemoPart:
+    """A file with a key and a digest on each line, and what this process has read of it."""
+
+    def __init__(self, file: Path) -> None:
+        self.file = file
+        self.digests: dict[str, str] = {}
+        self._bytes_read = 0
+
+    def read_new_lines(self) -> None:
+        try:
+            with open(self.file, "rb") as stream:
+                if stream.seek(0, os.SEEK_END) < self._bytes_read:  # It has been deleted, and begun again.
+                    self._bytes_read = 0
+                stream.seek(self._bytes_read)
+                new = stream.read()
+        except OSError:
+            return
+        self._bytes_read += new.rfind(b"\n") + 1
+        self.digests |= {key.decode(): digest.decode() for key, digest in _MEMO_LINE.findall(new)}
+
+    def add(self, key: str, digest: str) -> None:
+        self.digests[key] = digest
+        # A read-only store still opens.
+        with contextlib.suppress(OSError), open(self.file, "a", encoding="ascii", newline="") as stream:
+            stream.write(f"{key} {digest}\n")
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Where the cache cannot be written or locked, two processes may hash the same file."""
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):
+                self.file.parent.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(filelock.FileLock(self.file.with_suffix(".lock"), fallback_to_soft=False))
+            yield
+
+
+class _Memo:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.has_listed_former_memos = False
+        self._parts = [_MemoPart(folder / f"files-{number:02}.txt") for number in range(_MEMO_PARTS)]
+        self._former_memos: set[str] = set()
+        self._former_digests: dict[str, str] = {}  # by stamp
+
+    def fingerprint(self, file: FileInput, use_memo: bool) -> str:
+        stamp = file.stamp()
+        key = _key(file, stamp)
+        part = self._parts[int(key, 16) % _MEMO_PARTS]
+        if key not in part.digests:
+            part.read_new_lines()
+        if use_memo and key in part.digests:
+            return file.fingerprint({stamp: part.digests[key]})
+
+        with part.locked():
+            part.read_new_lines()  # Another process may have hashed the file while this one waited.
+            digest = (part.digests.get(key) or self._former_digest(stamp)) if use_memo else None
+            known = {stamp: digest} if digest else {}
+            fingerprint = file.fingerprint(known)
+            if stamp in known and known[stamp] != part.digests.get(key):
+                part.add(key, known[stamp])
+        return fingerprint
+
+    def _former_digest(self, stamp: str) -> str | None:
+        """Earlier releases kept a memo for each working folder and first file. Their stamps serve from anywhere."""
+        if not self.has_listed_former_memos:
+            self.has_listed_former_memos = True
+            with contextlib.suppress(OSError):
+                for name in set(os.listdir(self.folder)) - self._former_memos:
+                    if _FORMER_MEMO.fullmatch(name):
+                        self._former_memos.add(name)
+                        self._former_digests |= _read_former_memo(self.folder / name)
+        return self._former_digests.get(stamp)
+
+
+@functools.lru_cache(maxsize=1)
+def _memo_in(folder: Path) -> _Memo:
+    """All the sources of a mixture share it, so that each line is read once."""
+    return _Memo(folder)
+
+
+def _key(file: FileInput, stamp: str) -> str:
+    # Disk images number their inodes alike and may give all their files one time, so the path must tell them apart.
+    paths = [os.path.realpath(path) for path in file.files()] if stamp.endswith(_WHOLE_SECONDS) else []
+    return xxhash.xxh3_128_hexdigest(repr([stamp, *paths]).encode())
+
+
+def _read_former_memo(memo: Path) -> dict[str, str]:
     try:
-        return {stamp: digest for stamp, digest in disk.read_json(memo).items() if _FILE_DIGEST.fullmatch(digest)}
+        return {stamp: digest for stamp, digest in disk.read_json(memo).items() if _DIGEST.fullmatch(digest)}
     except (OSError, ValueError, AttributeError, TypeError):
         return {}
-
-
-def _write_memo(memo: Path, digests: dict[str, str]) -> None:
-    with contextlib.suppress(OSError):  # A read-only store still opens.
-        memo.parent.mkdir(parents=True, exist_ok=True)
-        disk.write_json(memo, digests, indent=None)

@@ -97,7 +97,7 @@ def test_no_changed_byte_reaches_the_documents(pattern, pages):
         assert (tally.documents, tally.tokens) == (3, corpus.tokens), at
 
 
-@pytest.mark.parametrize("pattern", ["part-*.arrow", "part-*.json", "store.json", "digests/*.json"])
+@pytest.mark.parametrize("pattern", ["part-*.arrow", "part-*.json", "store.json", "digests/*.txt"])
 @pytest.mark.parametrize("content", [None, b"", b"[]", b'{"a": 1}', b"\xff\xfe"])
 def test_any_file_of_a_store_may_be_lost_or_replaced(pattern, content, capsys, monkeypatch):
     rows = write_jsonl("a.jsonl", id_rows(9))
