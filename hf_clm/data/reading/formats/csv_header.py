@@ -5,12 +5,12 @@ import io
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 from hf_clm.data.reading.opening import open_utf8
 from hf_clm.data.reading.rows import Reading
 from hf_clm.errors import UserError
+from hf_clm.system.urls import DataPath
 
 MAX_HEADER_BYTES = 4 << 20
 _USUAL_DELIMITERS = ",;\t|"
@@ -39,7 +39,7 @@ class _Line(NamedTuple):
     end_offset: int
 
 
-def read_header(path: Path, reading: Reading) -> Header | None:
+def read_header(path: DataPath, reading: Reading) -> Header | None:
     """None for a file without a line. The delimiter is one that makes the column that we train on appear."""
     delimiters = _USUAL_DELIMITERS
     with open_utf8(path, has_header=True) as stream:
@@ -76,7 +76,7 @@ def _split(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line.replace("\r", "")], delimiter=delimiter))
 
 
-def _nonblank_lines(path: Path, stream: io.BufferedReader) -> Iterator[_Line]:
+def _nonblank_lines(path: DataPath, stream: io.BufferedReader) -> Iterator[_Line]:
     number = 0
     offset = 0
     while line := stream.readline(MAX_HEADER_BYTES + 1):
@@ -92,7 +92,7 @@ def _nonblank_lines(path: Path, stream: io.BufferedReader) -> Iterator[_Line]:
             yield _Line(text, number, end_offset=offset)
 
 
-def _find_later_header(path: Path, delimiters: str, reading: Reading) -> int | None:
+def _find_later_header(path: DataPath, delimiters: str, reading: Reading) -> int | None:
     """The number of a line near the top that names the column that we train on, as under a report's title."""
     with open_utf8(path, has_header=True) as stream:
         top = stream.read(_MAX_TITLE_BYTES).decode("utf-8", "replace")

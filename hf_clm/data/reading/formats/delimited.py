@@ -8,21 +8,23 @@ import csv
 import io
 import json
 from collections.abc import Iterator
-from pathlib import Path
 
 from hf_clm.config.row_shapes import ID_COLUMNS, MESSAGES
 from hf_clm.data.reading.formats import long_csv, long_json
 from hf_clm.data.reading.formats.csv_header import MAX_HEADER_BYTES, Header, read_header
+from hf_clm.data.reading.formats.spans import PlacedChunk, Span, chunks_within, offset_of
 from hf_clm.data.reading.opening import LONG_ROW_BYTES, TOO_LONG, finish_line, open_utf8
 from hf_clm.data.reading.rows import Chunk, Cursor, Reading, Rows, parsed_chunk
 from hf_clm.errors import UserError
 from hf_clm.system.types import Json, Row
+from hf_clm.system.urls import DataPath
 
 _JSON_COLUMNS = (*ID_COLUMNS, MESSAGES)  # Their cells hold JSON. That of other columns is parsed with the row.
 _MAX_NAMED_LINES = 20  # Where one bad record swallowed more lines, the others are only counted.
 
 
-def read(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
+def read(path: DataPath, reading: Reading, cursor: Cursor, skims_to: int = 0) -> Iterator[Chunk]:
+    """The chunks that begin ahead of the offset `skims_to` may lack their rows, which is faster."""
     csv.field_size_limit(max(MAX_HEADER_BYTES, csv.field_size_limit()))
     header = read_header(path, reading)
     if header is None:
@@ -31,13 +33,18 @@ def read(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
     with open_utf8(path, chunk_start, has_header=True) as stream:
         reader = _RowReader(path, stream, header=header, reading=reading, offset=chunk_start, line=line)
         rows = Rows(reading, table_columns=header.names)
-        while reader.add_next_row(rows):
+        while reader.skip_record() if chunk_start < skims_to else reader.add_next_row(rows):
             size = reader.offset - chunk_start
             if size >= reading.chunk_bytes:
                 yield parsed_chunk(rows, end=[reader.offset, reader.line], size=size)
                 rows = Rows(reading, table_columns=header.names)
                 chunk_start = reader.offset
         yield parsed_chunk(rows, end=[reader.offset, reader.line])
+
+
+def read_span(path: DataPath, reading: Reading, span: Span) -> Iterator[PlacedChunk]:
+    """Only the records before a line break tell whether it lies within quotes, so they are all skimmed."""
+    return chunks_within(span, read(path, reading, cursor=None, skims_to=span.start), offset_of)
 
 
 class _LongRecord(Exception):
@@ -48,7 +55,7 @@ class _RowReader:
     """Feeds the csv module line by line, and so knows the offset and the line at which each record starts."""
 
     def __init__(
-        self, path: Path, stream: io.BufferedReader, header: Header, reading: Reading, offset: int, line: int
+        self, path: DataPath, stream: io.BufferedReader, header: Header, reading: Reading, offset: int, line: int
     ) -> None:
         self.path = path
         self.stream = stream
@@ -86,6 +93,16 @@ class _RowReader:
             rows.add_bad(first_line, f"the row has {cell_count} cells and the header {len(names)}. {advice}")
         else:
             rows.skipped["empty"] += 1
+        return True
+
+    def skip_record(self) -> bool:
+        """False at the end of the file."""
+        try:
+            self._next_record()
+        except StopIteration:
+            return False
+        except csv.Error:
+            pass  # Whoever reads this stretch reports it.
         return True
 
     def _next_record(self) -> tuple[list[str], int]:

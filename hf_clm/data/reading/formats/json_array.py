@@ -9,7 +9,6 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import BinaryIO, cast
 
 from hf_clm.config.row_shapes import IDS, LABELS, MESSAGES, TEXT
@@ -27,12 +26,14 @@ from hf_clm.data.reading.opening import LONG_ROW_BYTES, MAX_ROW_BYTES, TOO_LONG,
 from hf_clm.data.reading.rows import TOO_DEEP, Chunk, Cursor, Reading, Rows, parsed_chunk
 from hf_clm.errors import UserError
 from hf_clm.system.types import JsonObject
+from hf_clm.system.urls import DataPath
 
 _FILE_START = re.compile(
     rb'\[\s*([{"\]]|\Z)'  # an array of objects, of strings or of nothing
     rb"|[{\[][ \t\r]*\n"  # a bracket on a line of its own
 )
 _BETWEEN_ROWS = re.compile(r"[\s,]*")
+_PLAIN_DECODER = json.JSONDecoder()
 _CUT_OFF = "invalid JSON: the file ends in the middle. Is it cut off?"
 
 
@@ -41,8 +42,9 @@ def recognises(head: bytes) -> bool:
     return bool(_FILE_START.match(head))
 
 
-def read(path: Path, reading: Reading, cursor: Cursor, head: bytes) -> Iterator[Chunk]:
-    reader = _Reader(path, reading, cursor)
+def read(path: DataPath, reading: Reading, cursor: Cursor, head: bytes, skims_to: int = 0) -> Iterator[Chunk]:
+    """The chunks that begin ahead of the offset `skims_to` may lack their rows, which is faster."""
+    reader = _Reader(path, reading, cursor, skims_to=skims_to)
     if b"\n" not in head.strip():
         reader.unit = "row"
         reader.rows_read = _rows_before(path, reading, reader.offset) if cursor else 0
@@ -50,7 +52,7 @@ def read(path: Path, reading: Reading, cursor: Cursor, head: bytes) -> Iterator[
         yield from reader.chunks(stream)
 
 
-def _rows_before(path: Path, reading: Reading, offset: int) -> int:
+def _rows_before(path: DataPath, reading: Reading, offset: int) -> int:
     """A cursor does not tell, and its form is fixed. Only a resume has to count them."""
     reader = _Reader(path, reading, cursor=None)
     with open_utf8(path) as stream:
@@ -102,13 +104,14 @@ class _RowDecoder:
 
 
 class _Reader:
-    def __init__(self, path: Path, reading: Reading, cursor: Cursor) -> None:
+    def __init__(self, path: DataPath, reading: Reading, cursor: Cursor, skims_to: int = 0) -> None:
         self.path = path
         self.reading = reading
         offset, line, in_array = cursor or (0, 1, False)
         self.offset: int = offset
         self.line: int = line
         self.in_array: bool = in_array
+        self.skims_to = skims_to
         self.unit = "line"
         self.rows_read = 0
         self.text = ""  # read from `offset` on, and not yet parsed
@@ -183,8 +186,10 @@ class _Reader:
         repeated_key_errors = self.row_decoder.repeated_key_errors
         repeated_key_errors.clear()
         self.row_decoder.kept_in_order.clear()
+        only_skims = self.offset < self.skims_to
+        raw_decode = _PLAIN_DECODER.raw_decode if only_skims else self.row_decoder.raw_decode
         try:
-            row, end = self.row_decoder.raw_decode(text, start)
+            row, end = raw_decode(text, start)
             check_depth(row)
         except json.JSONDecodeError as error:
             if not may_be_cut_off(error, error.pos, len(text)):
@@ -196,6 +201,8 @@ class _Reader:
             raise self._unreadable_row_error(error) from None
         if end == len(text) and not is_end_of_file:  # A number may have more digits.
             return None
+        if only_skims:
+            return end
         if repeated_key_errors:
             rows.add_bad(self._number, repeated_key_errors[0])
         else:

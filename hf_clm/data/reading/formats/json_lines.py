@@ -5,7 +5,6 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -17,11 +16,13 @@ from hf_clm.data.reading.columns import find_column
 from hf_clm.data.reading.formats import json_array, long_json
 from hf_clm.data.reading.formats.columnar import id_table
 from hf_clm.data.reading.formats.json_checks import check_depth, dict_of_unique_keys, is_unterminated_string, problem_of
-from hf_clm.data.reading.formats.lines import line_chunks
+from hf_clm.data.reading.formats.lines import line_chunks, line_chunks_within
+from hf_clm.data.reading.formats.spans import PlacedChunk, Span, chunks_within, offset_of
 from hf_clm.data.reading.opening import HEAD_BYTES, LONG_ROW_BYTES, open_utf8
 from hf_clm.data.reading.rows import MAX_NESTING, TOO_DEEP, Chunk, Cursor, Reading, Rows
 from hf_clm.data.reading.values import NOT_UTF8
 from hf_clm.system.types import Json, Row
+from hf_clm.system.urls import DataPath
 
 _Line = TypeVar("_Line", bytes, memoryview)
 
@@ -32,13 +33,24 @@ _SHORTEST_ID_ROW = len('{"input_ids":[]}')
 _BRACKET_BIT = ord("[") ^ ord("{")  # the one bit in which the two opening brackets differ
 
 
-def read(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
-    with open_utf8(path) as stream:
-        head = stream.read(HEAD_BYTES).lstrip()
+def read(path: DataPath, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
+    head = _head_of(path)
     if json_array.recognises(head):
         yield from json_array.read(path, reading, cursor, head)
     else:
         yield from line_chunks(path, reading, cursor, parse=_parse)
+
+
+def read_span(path: DataPath, reading: Reading, span: Span) -> Iterator[PlacedChunk]:
+    head = _head_of(path)
+    if json_array.recognises(head):
+        return chunks_within(span, json_array.read(path, reading, None, head, skims_to=span.start), offset_of)
+    return line_chunks_within(path, reading, span, parse=_parse)
+
+
+def _head_of(path: DataPath) -> bytes:
+    with open_utf8(path) as stream:
+        return stream.read(HEAD_BYTES).lstrip()
 
 
 def _parse(data: bytearray, first_line: int, reading: Reading) -> Rows:

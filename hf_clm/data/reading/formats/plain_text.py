@@ -4,29 +4,42 @@ import codecs
 import re
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
-from hf_clm.data.reading.cutting import CONTEXT_CHARACTERS, last_seam
-from hf_clm.data.reading.formats.lines import line_chunks, read_lines
-from hf_clm.data.reading.opening import MAX_ROW_BYTES, TOO_LONG, open_utf8
+from hf_clm.data.reading.cutting import CONTEXT_CHARACTERS, SEAM_SEARCH_CHARACTERS, find_seam, last_seam
+from hf_clm.data.reading.formats.lines import line_chunks, line_chunks_within, read_lines
+from hf_clm.data.reading.formats.spans import PlacedChunk, Span
+from hf_clm.data.reading.opening import MAX_ROW_BYTES, TOO_LONG, finish_line, open_utf8, skip_line
 from hf_clm.data.reading.rows import Chunk, Cursor, Fragment, Reading, Rows, parsed_chunk
 from hf_clm.data.reading.values import NOT_UTF8
 from hf_clm.errors import UserError
+from hf_clm.system.urls import DataPath
 
 _DAMAGE = re.compile("[\udc80-\udcff\0]")  # an invalid byte as "surrogateescape" decodes it, or a NUL
 _BLANK_LINE = re.compile(rb"\n[ \t\r]*\n")
 _BETWEEN_PARAGRAPHS = re.compile(rb"\n[ \t\r\n]*(?:\n|\Z)")
 _LEADING_BLANK_LINES = re.compile(rb"[ \t\r\n]*(?:\n|\Z)")
 _SEARCH_OVERLAP_BYTES = 256  # A blank line may begin this far back in the lines that were searched before.
+_SKIMMED_BYTES = 1 << 20  # how much of one line is read at a time
+# A text that begins within a character seems up to three characters longer.
+_SHORTEST_CUT_BY_ITS_END = 2 * SEAM_SEARCH_CHARACTERS + 3
 _WHOLE_FILE_ADVICE = "Or set text_split: file."
 
 
-def read(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
+def read(path: DataPath, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
     readers = {"file": _read_whole_file, "paragraph": _read_by_paragraph, "line": _read_by_line}
     return readers[reading.text_split](path, reading, cursor)
 
 
-def _read_by_line(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
+def read_span(path: DataPath, reading: Reading, span: Span) -> Iterator[PlacedChunk]:
+    if reading.text_split == "line":
+        return line_chunks_within(path, reading, span, parse=_parse_lines)
+    if reading.text_split == "paragraph":
+        return _paragraphs_within(path, reading, span)
+    return _fragments_within(path, reading, span)
+
+
+def _read_by_line(path: DataPath, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
     return line_chunks(path, reading, cursor, parse=_parse_lines)
 
 
@@ -44,7 +57,7 @@ def _parse_lines(data: bytearray, first_line: int, reading: Reading) -> Rows:
     return rows
 
 
-def _read_by_paragraph(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
+def _read_by_paragraph(path: DataPath, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
     """The cursor is [byte offset, line number]."""
 
     def chunk_of(data: bytearray, first_line: int, end: Cursor) -> Chunk:
@@ -74,6 +87,58 @@ def _read_by_paragraph(path: Path, reading: Reading, cursor: Cursor) -> Iterator
             raise UserError(f"{path}, line {pending_line}: {TOO_LONG} {_WHOLE_FILE_ADVICE}")
     if pending:
         yield chunk_of(pending, pending_line, end=pending_end)
+
+
+def _paragraphs_within(path: DataPath, reading: Reading, span: Span) -> Iterator[PlacedChunk]:
+    """A chunk ends with a blank line, and where that line begins is the position of the next chunk."""
+    position = 0
+    line = 1
+    offset = max(0, span.start - 1)
+    with open_utf8(path, offset) as stream:
+        if span.start:
+            position, offset = _skip_paragraph(stream, offset + skip_line(stream))
+        while not span.ends_by(position):
+            data = bytearray(stream.read(max(0, span.stop_after(position, reading.chunk_bytes) - offset)))
+            blank_line_start = _finish_paragraph(stream, data, path, first_line=line)
+            if not data:
+                return
+            covers = range(offset, offset + len(data))
+            lines = range(line, line + data.count(b"\n"))
+            make_rows = partial(_parse_paragraphs, data, line, reading)
+            chunk = Chunk(make_rows, end=[covers.stop, lines.stop], size=len(data), label=str(path))
+            yield PlacedChunk(chunk, position, covers=covers, lines=lines)
+            position = offset + blank_line_start
+            offset = covers.stop
+            line = lines.stop
+
+
+def _skip_paragraph(stream: BinaryIO, offset: int) -> tuple[int, int]:
+    """From the start of a line at `offset`, read past the next blank line. Returns where that begins and ends."""
+    line_start = offset
+    is_blank = True
+    while piece := stream.readline(_SKIMMED_BYTES):
+        offset += len(piece)
+        is_blank = is_blank and not piece.strip(b" \t\r\n")
+        if piece.endswith(b"\n"):
+            if is_blank:
+                return line_start, offset
+            line_start = offset
+            is_blank = True
+    return offset, offset
+
+
+def _finish_paragraph(stream: BinaryIO, data: bytearray, path: DataPath, first_line: int) -> int:
+    """Add lines to `data`, up to the first blank one that begins after it. Returns where in `data` that begins."""
+    paragraph_start = _end_of_last_blank_line(data, 0) or 0
+    within_limit = not data or data.endswith(b"\n") or finish_line(stream, data, row_start=paragraph_start)
+    while within_limit:
+        line_start = len(data)
+        within_limit = finish_line(stream, data, row_start=line_start)
+        if len(data) == line_start or _LEADING_BLANK_LINES.fullmatch(data, line_start):
+            return line_start
+        within_limit = within_limit and len(data) - paragraph_start <= MAX_ROW_BYTES + len(b"\r\n")
+    long_line = first_line + data.count(b"\n", 0, paragraph_start)
+    raise UserError(f"{path}, line {long_line}: {TOO_LONG} {_WHOLE_FILE_ADVICE}")
 
 
 def _end_of_last_blank_line(data: bytearray, start: int) -> int | None:
@@ -106,11 +171,53 @@ def _add_document(rows: Rows, first_line: int, text: str) -> None:
         rows.add_text(first_line, text)
 
 
-def _read_whole_file(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
+class _FileChunk(NamedTuple):
+    chunk: Chunk
+    # Whether its last characters alone decided where it is cut, so that it ends there wherever it begins.
+    is_cut_by_its_end: bool
+    characters: int
+
+
+def _read_whole_file(path: DataPath, reading: Reading, cursor: Cursor) -> Iterator[Chunk]:
     """One document, in fragments if it fills several chunks.
 
     The cursor is [byte offset, line number, the text just ahead of that place].
     """
+    return (each.chunk for each in _file_chunks(path, reading, cursor))
+
+
+def _fragments_within(path: DataPath, reading: Reading, span: Span) -> Iterator[PlacedChunk]:
+    """The very fragments that reading from the start gives, since a document's checksum depends on them.
+
+    A fragment's position is where its reading began, a multiple of `chunk_bytes`. Two fragments ahead of the span
+    nearly always suffice to fall into step: the first ends at the right cut, and the second gives the right context.
+    """
+    size = reading.chunk_bytes
+    first_position = -(-span.start // size) * size
+    if span.ends_by(first_position):
+        return
+    for run_up_start in (max(0, first_position - 2 * size), 0):
+        position = offset = run_up_start
+        line = 1
+        knows_cut = is_in_step = run_up_start == 0
+        for each in _file_chunks(path, reading, [offset, line, " "] if offset else None):
+            end_offset, end_line, _ = each.chunk.end
+            if position < first_position:
+                is_in_step = is_in_step or (knows_cut and each.characters >= CONTEXT_CHARACTERS)
+                knows_cut = knows_cut or each.is_cut_by_its_end
+            elif not is_in_step:
+                break
+            else:
+                yield PlacedChunk(each.chunk, position, covers=range(offset, end_offset), lines=range(line, end_line))
+            position += size
+            offset, line = end_offset, end_line
+            if span.ends_by(position):
+                return
+        else:
+            return
+
+
+def _file_chunks(path: DataPath, reading: Reading, cursor: Cursor) -> Iterator[_FileChunk]:
     offset, line, text_before = cursor or (0, 1, "")
     decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
     pending = ""  # decoded, and not yet handed on
@@ -124,6 +231,7 @@ def _read_whole_file(path: Path, reading: Reading, cursor: Cursor) -> Iterator[C
             is_last = not next_data
             pending += decoder.decode(data, final=is_last)
             cut = len(pending) if is_last else _end_of_fragment(pending)
+            is_cut_by_its_end = _has_seam_near_its_end(pending)
             text = pending[:cut]
             pending = pending[cut:]
             data = next_data
@@ -149,7 +257,12 @@ def _read_whole_file(path: Path, reading: Reading, cursor: Cursor) -> Iterator[C
 
             # It must not be empty, since that marks a document's first fragment.
             text_before = (text_before + text)[-CONTEXT_CHARACTERS:] or " "
-            yield parsed_chunk(rows, end=[offset, line, text_before])
+            chunk = parsed_chunk(rows, end=[offset, line, text_before])
+            yield _FileChunk(chunk, is_cut_by_its_end=is_cut_by_its_end, characters=len(text))
+
+
+def _has_seam_near_its_end(text: str) -> bool:
+    return len(text) > _SHORTEST_CUT_BY_ITS_END and find_seam(text, len(text) - SEAM_SEARCH_CHARACTERS) is not None
 
 
 def _end_of_fragment(text: str) -> int:
