@@ -30,8 +30,13 @@ _COMMANDS = {
     ),
     "prepare": _Command(
         module="hf_clm.commands.prepare",
-        synopsis="[FILE] [--key value ...]",
-        purpose="Tokenize a run's data ahead of it, and print the ledger.",
+        synopsis="[FILE] [--to FOLDER]",
+        purpose="Tokenize a run's data ahead of it. --to writes a corpus, on any number of machines.",
+    ),
+    "cache": _Command(
+        module="hf_clm.commands.cache",
+        synopsis="[--remove NAME ...]",
+        purpose="List the token stores and other cached data, and remove those that are asked for.",
     ),
     "inspect": _Command(
         module="hf_clm.commands.inspect",
@@ -70,7 +75,7 @@ _COMMANDS = {
     ),
 }
 # These commands have no flags of their own, so their help is the list of options.
-_TAKE_ONLY_SETTINGS = ("train", "prepare", "quickstart")
+_TAKE_ONLY_SETTINGS = ("train", "quickstart")
 _QUICKSTART_SETTINGS = Path(__file__).with_name("quickstart.json")
 _USAGE = """\
 usage: hf-clm COMMAND ...

@@ -1,65 +1,67 @@
-"""hf-clm prepare: fill the token store ahead of the job."""
+"""hf-clm prepare: tokenize a run's data ahead of it, into the token store or into a corpus of its own."""
 
+import argparse
+import re
 from collections.abc import Sequence
 
-from hf_clm.config import launch
-from hf_clm.config.settings import Settings, from_command_line
-from hf_clm.data import ledger
-from hf_clm.data.preparation import cache_folder
-from hf_clm.data.sampling.samples import Mixture, Samples
-from hf_clm.errors import UserError
-from hf_clm.job import footprint
-from hf_clm.job.job import Job
-from hf_clm.job.preparing import prepare_job
-from hf_clm.system import console, ranks
+from hf_clm.commands.flags import Parser
+from hf_clm.system.imports import import_without_collecting_garbage
 
-_SHOWN_TOKENS = 96
-# The machine that prepares the data need not have the GPU that these ask for.
-_KEYS_THAT_NEED_A_GPU = ("tf32", "fp8")
+_SHARD = re.compile("([0-9]{1,9})/([0-9]{1,9})")
+_MOST_SHARDS = 1_000_000
 
 
 def command(argv: Sequence[str]) -> int:
-    with launch.planning_for(launch.world_size()):
-        settings = settings_for_any_machine(argv)
-        if settings.get("streaming"):
-            raise UserError(
-                "streaming reads the data as it trains, so there is nothing to prepare. Pass --streaming false."
-            )
-        job = prepare_job(settings)
-
-    folder = footprint.run_folder(job)
-    rows = [
-        ("Training", ledger.describe(job.data.ledger["train"]) or "none"),
-        ("Evaluation", ledger.describe(job.data.ledger["eval"]) or "none"),
-        ("First block", _start_of_first_sample(job)),
-        ("Token store", str(cache_folder(job.model.options.cache_dir))),
-    ]
-    if folder.read():
-        rows.append(("Ledger", f"not written, since {folder.path} holds a run and its ledger"))
-    elif ranks.is_main():
-        try:
-            folder.write_json("ledger.json", job.data.ledger)
-        except OSError as error:
-            raise UserError(f"cannot write to {folder.path}: {error.strerror}. Choose another output_dir.") from error
-        rows.append(("Ledger", str(folder.path / "ledger.json")))
-    console.table("Prepared", rows)
-    return 0
+    flags, setting_flags = _parse(argv)
+    # These are slow to import, so mistakes in the flags come first.
+    if flags.to is None:
+        return import_without_collecting_garbage("hf_clm.commands.prepare_store").fill_store(setting_flags)
+    prepare_corpus = import_without_collecting_garbage("hf_clm.commands.prepare_corpus")
+    return prepare_corpus.work_on_corpus(setting_flags, to=flags.to, shard=flags.shard or (0, 1))
 
 
-def settings_for_any_machine(argv: Sequence[str]) -> Settings:
-    settings = from_command_line(argv)
-    for key in _KEYS_THAT_NEED_A_GPU:
-        settings.given.pop(key, None)
-    return settings
+class _Parser(Parser):
+    def format_help(self) -> str:
+        from hf_clm.config.reference import help_text
+
+        _, heading, options = help_text("prepare").partition("Most runs need:")
+        return f"{super().format_help()}\n{heading}{options}\n"
 
 
-def _start_of_first_sample(job: Job) -> str:
-    """As text, or as ids where no tokenizer knows them."""
-    dataset = job.data.train
-    if not isinstance(dataset, Samples | Mixture):  # The job only evaluates.
-        dataset = next(iter(job.data.evaluation.values()))
-    ids = dataset[0]["input_ids"][:_SHOWN_TOKENS].tolist()
-    tokenizer = job.model.tokenizer
-    if tokenizer is not None and max(ids) < len(tokenizer):
-        return str(tokenizer.decode(ids))
-    return " ".join(str(token_id) for token_id in ids)
+def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
+    """The command's own flags, and the arguments that are left for the settings."""
+    parser = _Parser(
+        "prepare",
+        usage="[FILE] [--to FOLDER [--shard I/N]] [--key value ...]",
+        description=f"{__doc__} It takes every key of `hf-clm train`, in the file or as a flag.",
+    )
+    parser.add_argument(
+        "--to",
+        metavar="FOLDER",
+        help="write a corpus to this folder or URL, for train_file to name; torchrun's ranks share the work",
+    )
+    parser.add_argument(
+        "--shard", type=_shard, metavar="I/N", help="do one of N shares of the work, with I from 0 to N-1"
+    )
+    flags, setting_flags = parser.parse_known_args(argv)
+    if flags.to == "":  # A shell variable may be unset.
+        parser.error("--to is empty. Give a folder")
+    if flags.shard and flags.to is None:
+        parser.error(
+            "--shard needs --to FOLDER, the folder that all the workers write to and that train_file then names"
+        )
+    return flags, setting_flags
+
+
+def _shard(text: str) -> tuple[int, int]:
+    match = _SHARD.fullmatch(text)
+    if match is None or not 0 < int(match[2]) <= _MOST_SHARDS:
+        raise argparse.ArgumentTypeError(
+            f"must be I/N, such as 0/8 for the first of 8 shards, with N from 1 to {_MOST_SHARDS:,}, not {text!r}"
+        )
+    number, shards = int(match[1]), int(match[2])
+    if number >= shards:
+        raise argparse.ArgumentTypeError(
+            f"I counts from 0, so it runs from 0/{shards} to {shards - 1}/{shards}, and there is no {text}"
+        )
+    return number, shards

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from hf_clm.commands.prepare import settings_for_any_machine
+from hf_clm.commands.prepare_settings import settings_for_any_machine
 from hf_clm.config import launch
 from hf_clm.data.ledger.schema import SourceEntry
 from hf_clm.data.sampling import tracing

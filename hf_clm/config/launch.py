@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from hf_clm.errors import UserError
 
 # torchrun, accelerate and deepspeed set the first two, and the kinds of mpirun set the others.
-_LAUNCHER_VARIABLES = ("LOCAL_RANK", "WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
+LAUNCHER_VARIABLES = ("LOCAL_RANK", "WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
 _planned_processes: ContextVar[int | None] = ContextVar("planned processes", default=None)
 
 
@@ -28,7 +28,7 @@ def is_planning() -> bool:
 
 def is_launched() -> bool:
     """Whether a launcher, such as torchrun or mpirun, started this process."""
-    return any(name in os.environ for name in _LAUNCHER_VARIABLES)
+    return any(name in os.environ for name in LAUNCHER_VARIABLES)
 
 
 def world_size() -> int:

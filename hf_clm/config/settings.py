@@ -82,8 +82,10 @@ class Settings:
         return ClmTrainingArguments(**(given | changes))
 
 
-def from_command_line(argv: Sequence[str], defaults: Mapping[str, Json] | None = None) -> Settings:
-    """`defaults` stand in for a settings file, where a command takes none."""
+def from_command_line(
+    argv: Sequence[str], defaults: Mapping[str, Json] | None = None, *, not_needed: Iterable[str] = ()
+) -> Settings:
+    """`defaults` stand in for a settings file, where a command takes none. The keys `not_needed` are not asked for."""
     line = flags.split(argv, kind_of_key, is_settings_file)
     if defaults is not None and line.file is not None:
         line.problems.append(f"{line.file} is one argument too many. Write a setting as --key value.")
@@ -97,7 +99,7 @@ def from_command_line(argv: Sequence[str], defaults: Mapping[str, Json] | None =
         top.add(flag.name, flag.value, origin=f"--{flag.name}")
     if defaults is not None:
         return load(defaults, top, problems=line.problems, only_scores=defaults.get("do_train") is False)
-    settings = load(line.file, top, problems=line.problems)
+    settings = load(line.file, top, problems=line.problems, objects=not_needed)
     settings.written_for_trl |= line.names_file_as_trl_does
     _serve_wandb_agent(settings)
     return settings

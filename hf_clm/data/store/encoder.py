@@ -23,6 +23,7 @@ from hf_clm.system.types import JsonObject
 
 Tag = TypeVar("Tag")
 Converted = TypeVar("Converted")
+MOST_DEFAULT_THREADS = 16
 _BYTES_IN_FLIGHT = 64 << 20  # Rows longer than this are encoded one at a time, however many threads there are.
 _UINT16_VALUES = 2**16
 

@@ -1,0 +1,1 @@
+"""Preparing one corpus on any number of workers, which share nothing but its folder."""
