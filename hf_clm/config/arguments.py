@@ -92,7 +92,7 @@ class DataArguments:
 
     train_file: str | list | None = option(
         None,
-        'Training data: a file, folder or glob, or a list of them, or a list of {"path", "weight", "name"} to mix.',
+        'Training data: a file, folder, glob or URL, a list of them, or a list of {"path", "weight", "name"} to mix.',
     )
     validation_file: str | list | dict | None = option(
         None, "Evaluation data, as for train_file. A mapping of names to paths reports each set on its own."

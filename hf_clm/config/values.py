@@ -17,6 +17,7 @@ from hf_clm.config import wandb_agent
 from hf_clm.config.option import Option
 from hf_clm.config.overrides import literal
 from hf_clm.errors import suggestion
+from hf_clm.system.remote.addresses import without_credentials
 from hf_clm.system.types import Json, JsonObject
 
 _TRUE_WORDS = ("true", "yes", "on", "1", "t", "y")
@@ -328,7 +329,7 @@ def _check_limits(option: Option, number: float) -> None:
 
 
 def _shortened(value: object) -> str:
-    text = json.dumps(value, default=repr, ensure_ascii=False)
+    text = without_credentials(json.dumps(value, default=repr, ensure_ascii=False))
     if len(text) <= _LONGEST_VALUE_SHOWN:
         return text
     return text[: _LONGEST_VALUE_SHOWN - len("...")] + "..."

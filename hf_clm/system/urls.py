@@ -5,7 +5,6 @@ import fnmatch
 import glob
 import io
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -100,6 +99,10 @@ class RemotePath:
     def is_file(self) -> bool:
         return self._look_up() is not None
 
+    def is_listed_file(self) -> bool:
+        """Whether a listing has shown it. This makes no request."""
+        return self.url in listings.current().files
+
     def is_dir(self) -> bool:
         return self._file is None and listings.current().is_folder(self.url)
 
@@ -108,7 +111,7 @@ class RemotePath:
 
     def iterdir(self) -> Iterator["RemotePath"]:
         """In the order of their names. It lists all that lies below, so that further questions need no request."""
-        return (self / name for name in listings.current().names_in(self.url))
+        return (self / name for name in listings.current().names_for(self.url, pattern="**"))
 
     @property
     def file(self) -> RemoteFile:
@@ -156,7 +159,7 @@ def matches(pattern: DataPath) -> list[DataPath]:
     if isinstance(pattern, Path):
         return [Path(match) for match in sorted(glob.glob(str(pattern), recursive=True))]
     bucket, *names = pattern.parts
-    return list(sorted(_matches_below(RemotePath(bucket), names)))
+    return [*sorted(_matches_below(RemotePath(bucket), names))]
 
 
 def _matches_below(folder: RemotePath, names: list[str]) -> Iterator[RemotePath]:
@@ -168,8 +171,7 @@ def _matches_below(folder: RemotePath, names: list[str]) -> Iterator[RemotePath]
     if not glob.has_magic(name):
         yield from _matches_below(folder / name, rest)
         return
-    before_wildcard = re.split(r"[*?[]", name)[0]
-    present = listings.current().names_in(folder.url, prefix=before_wildcard)
+    present = listings.current().names_for(folder.url, pattern="/".join(names))
     if not name.startswith("."):
         present = [other for other in present if not other.startswith(".")]
     if name == "**":

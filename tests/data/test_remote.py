@@ -132,6 +132,20 @@ def test_a_folder_or_a_glob_stands_for_the_same_files_in_the_same_order(s3):
         assert remote.left_out == {f"{s3.url}/{path}": reason for path, reason in local.left_out.items()}
 
 
+@pytest.mark.slow
+def test_a_run_that_is_mirrored_or_copied_among_the_data_is_not_data(short_run, s3):
+    url = upload(s3, in_three_files())
+    hf_clm.train(short_run, train_file=url, mirror_to=f"{url}/mirror", max_steps=2)
+    s3.upload("out", "data/copy")
+    s3.put({"data/mirror/out/mine.jsonl": ROW})
+    write(s3.objects("data/mirror"))
+    assert {"data/mirror/out/metrics.jsonl", "data/copy/checkpoint-2/config.json"} <= s3.objects().keys()
+    urls.begin_job(urls.Access())
+    for pattern in (url, f"{url}/**", "data"):
+        names = [file.name for file in files.select((pattern,), ("train",)).files]
+        assert names == ["mine.jsonl", "part-0.jsonl", "part-1.jsonl", "part-2.jsonl"]
+
+
 def test_a_refusal_does_not_pass_for_a_file_that_is_not_data(s3):
     s3.put({"data/first": ROW, "data/second": ROW})
     s3.proxy.before = lambda request: 403 if request.key == "data/second" else None

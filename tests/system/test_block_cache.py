@@ -38,8 +38,8 @@ def test_the_oldest_blocks_make_room_and_a_lower_bound_takes_effect():
 def test_adding_a_block_lists_no_folder_of_blocks(monkeypatch):
     fill(range(100), limit=100 * LIMIT)
     listed = []
-    for name in ("listdir", "scandir"):
-        monkeypatch.setattr(os, name, lambda path, real=getattr(os, name): listed.append(str(path)) or real(path))
+    for function in (os.listdir, os.scandir):
+        monkeypatch.setattr(os, function.__name__, lambda path, real=function: listed.append(str(path)) or real(path))
     fill(range(100, 110), limit=100 * LIMIT)
     assert set(listed) == {"cache"}
 

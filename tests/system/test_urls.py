@@ -81,7 +81,8 @@ def test_globs_match_as_on_disk(server):
         "data/a/.*",
         "data/z*",
     ]
-    for pattern in [*patterns, "data/*/deep", "data/**/er/*", "data/none/*"]:
+    for pattern in [*patterns, "data/*/deep", "data/**/er/*", "data/none/*", "data/*.txt", "data/*b"]:
+        listings.replace(listings.Listings())
         remote = urls.matches(urls.data_path(f"{server.url}/{pattern}"))
         local = urls.matches(Path(pattern))
         assert [str(path) for path in remote] == [f"{server.url}/{path}" for path in local], pattern
@@ -128,6 +129,14 @@ def test_listings_go_past_1000_keys_and_spare_a_request_for_each_file(s3, gcs):
     listings.current().look_ahead(named)
     assert all(urls.data_path(url).is_file() for url in named)
     assert len(s3.proxy.requests) == 2 + 3
+
+
+def test_a_glob_lists_no_more_of_a_bucket_than_it_may_match(s3):
+    s3.put({"train-0.txt": b"x", "other/a.txt": b"x"})
+    for pattern in ("*.txt", "train-*"):
+        begin()
+        assert [path.name for path in urls.matches(urls.data_path(f"{s3.url}/{pattern}"))] == ["train-0.txt"]
+        assert not urls.data_path(f"{s3.url}/other/a.txt").is_listed_file()
 
 
 def test_an_unchanged_file_is_downloaded_once_and_a_changed_one_again(s3):

@@ -4,6 +4,7 @@ import glob
 import os
 import re
 
+from hf_clm.data.reading.copied_runs import belongs_to_a_copied_run
 from hf_clm.system import sweep_record
 from hf_clm.system.ownership import written_by_a_run
 from hf_clm.system.urls import DataPath, RemotePath
@@ -22,12 +23,14 @@ _GENERATED_FILE = re.compile(r"_lock|CACHEDIR\.TAG|_.+\.[0-9a-f]{8}\.partial")
 
 def is_generated(path: DataPath) -> bool:
     """A run folder as a whole does not count as generated, since a user's files may lie in it too."""
+    if belongs_to_a_copied_run(path):
+        return True
     if path.is_dir():
         return _is_generated_folder(path)
     if _GENERATED_FILE.fullmatch(path.name):
         return True
     if isinstance(path, RemotePath):
-        return False
+        return path.name == sweep_record.FILE
     return written_by_a_run(path) or sweep_record.wrote(path)
 
 

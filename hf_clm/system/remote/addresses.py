@@ -62,6 +62,7 @@ _URL = re.compile(r"[A-Za-z][\w+.:-]*://")
 # A password may hold a slash, so a colon in the bucket's place counts too, if an @ follows.
 _USER = re.compile(r"://([^/]*@|[^/]*:.*@)")
 _QUERY = re.compile(r"\?[\w.%-]+=")  # A ? alone is a glob's.
+_CREDENTIALS_IN_TEXT = re.compile(r"""(?<=://)[^/\s'"]*(:(?!\d+/)[^\s'"]*)?@|\?[\w.%-]+=[^\s'"]*""")
 _HUB_PLACE = re.compile(
     r"hf://((?P<kind>model|dataset|space)s/)?(?!(models|datasets|spaces|buckets)/)(?P<name>[\w.-]+/[\w.-]+)"
     r"(@(?P<revision>refs/convert/[\w-]+|refs/pr/\d+|[^/]+))?(?P<path>/.*|)"
@@ -75,6 +76,11 @@ def is_url(path: object) -> bool:
 
 def carries_credentials(url: str) -> bool:
     return bool(_USER.search(url) or _QUERY.search(url))
+
+
+def without_credentials(text: str) -> str:
+    """The text, with the user, the password and the query taken out of each URL in it."""
+    return _CREDENTIALS_IN_TEXT.sub("", text)
 
 
 def problem_with(url: str) -> str | None:

@@ -80,7 +80,7 @@ def _new_client(service: addresses.Service, token: str | bool | None) -> "Abstra
     import fsspec
 
     options: dict[str, object] = {"skip_instance_cache": True, "use_listings_cache": False}
-    users_options = fsspec.config.conf.get(service.protocol, {})
+    users_options = fsspec.config.apply_config(fsspec.get_filesystem_class(service.protocol), {})
     if service is addresses.HUB:
         options["token"] = token
     elif service is addresses.S3:

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from hf_clm.errors import RunError, UserError, first_line
 from hf_clm.system import console
-from hf_clm.system.remote.addresses import service_of
+from hf_clm.system.remote.addresses import service_of, without_credentials
 
 Result = TypeVar("Result")
 
@@ -29,7 +29,6 @@ _CONNECTION_ERRORS = re.compile(
 _LASTING_ERRORS = re.compile(r"Certificate|OfflineMode")
 _SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "HF_TOKEN")
 _SHORTEST_SECRET = 8
-_SECRET_PARTS_OF_URLS = re.compile(r"(?<=://)[^/\s]*@|\?[\w.%-]+=[^\s'\"]*")
 
 _last_warning: dict[str, float] = {}  # by bucket
 
@@ -78,7 +77,7 @@ def retrying(url: str, request: Callable[[], Result], patience: float | None = N
 
 def without_secrets(error: BaseException) -> str:
     """The error's first line. A server may quote a key, and a client the signed URL that it was sent on to."""
-    text = _SECRET_PARTS_OF_URLS.sub("", str(error))
+    text = without_credentials(str(error))
     for name in _SECRET_VARIABLES:
         secret = os.environ.get(name, "")
         if len(secret) >= _SHORTEST_SECRET:
