@@ -7,7 +7,7 @@ from typing import NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 
-from hf_clm.data.reading.inputs import Input
+from hf_clm.data.reading.inputs import FileInput, Input
 from hf_clm.data.reading.rows import Cursor
 from hf_clm.data.sampling import survey
 from hf_clm.data.sampling.corpus import Corpus
@@ -19,6 +19,8 @@ from hf_clm.data.store.documents import Documents, Tokens
 from hf_clm.data.store.encoder import EncodedChunk, Encoder, TaggedChunk
 from hf_clm.data.store.tally import StoredTally, Tally
 from hf_clm.errors import UserError
+
+_FILES_FETCHED_AHEAD = 4
 
 
 class SourcePosition(TypedDict):
@@ -238,7 +240,16 @@ class StreamedSource:
         cursor = start["cursor"]
         for number in range(start["input"], len(self.inputs)):
             current = self.inputs[number]
+            self._fetch_files_after(number)
             for chunk in current.chunks(self.encoder.reading, cursor):
                 yield TaggedChunk(_ChunkStart(number, cursor), current.label, chunk)
                 cursor = chunk.end
             cursor = None
+
+    def _fetch_files_after(self, number: int) -> None:
+        """Each of many small files at a URL would otherwise cost a round trip."""
+        if self.encoder.reading.looks_ahead:
+            return
+        for following in self.inputs[number + 1 : number + 1 + _FILES_FETCHED_AHEAD]:
+            if isinstance(following, FileInput):
+                following.fetch_ahead()

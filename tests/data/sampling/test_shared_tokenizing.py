@@ -1,6 +1,7 @@
 """Ranks that tokenize a stream together get what one process does alone, and each row is tokenized once."""
 
 import pickle
+from collections import Counter
 from pathlib import Path
 
 import pyarrow as pa
@@ -12,8 +13,9 @@ import hf_clm
 from hf_clm.data.sampling import shared_tokenizing
 from tests import support
 from tests.data.sampling import sharing_ranks
-from tests.support import distance, read, write_jsonl
+from tests.support import distance, logged, read, write_jsonl, zero
 
+pytest_plugins = ["tests.object_storage"]
 slow = pytest.mark.slow
 ON_EACH_RANK = ("-m", "tests.data.sampling.sharing_ranks")
 
@@ -159,3 +161,31 @@ def test_a_rollback_and_a_look_at_the_loader_on_one_rank_change_nothing(streamed
     stored = [read(f"{run}/checkpoint-10", "trainer_state.json")["stateful_callbacks"] for run in ("out", "one")]
     for key in ("stream", "data"):
         assert stored[0]["hf_clm"][key] == stored[1]["hf_clm"][key]
+
+
+@slow
+@pytest.mark.parametrize("backend", [{"fsdp": True}, {"deepspeed": zero(3)}], ids=["fsdp", "zero3"])
+def test_sharding_backends_train_on_the_same_samples(backend, streamed):
+    streamed |= {"max_steps": 5, "shuffle_buffer": 20, "save_strategy": "no"}
+    hf_clm.train(streamed, output_dir="one")
+    support.forked(streamed | backend, 2)
+    assert logged("out", "train/loss") == pytest.approx(logged("one", "train/loss"), abs=1e-5)
+
+
+# Each rank is a node, with a cache of its own.
+ON_NODES_OF_ONE_RANK = """
+os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
+hf_clm.train(settings, cache_dir=f"cache-{os.environ['RANK']}")
+"""
+
+
+@slow
+def test_files_at_a_url_are_fetched_by_one_rank(streamed, s3):
+    for number in range(8):
+        write_jsonl(f"parts/{number}.jsonl", [{"text": text} for text in support.texts(200, seed=number)])
+    streamed |= {"train_file": s3.upload(Path("parts"), "parts"), "global_batch_size": 512, "max_steps": 3}
+    streamed |= {"per_device_train_batch_size": 256, "save_strategy": "no"}
+    support.forked(streamed, 2, target=support.script(ON_NODES_OF_ONE_RANK))
+    # Each node looks at the first rows itself.
+    fetched = Counter(Path(request.key).name for request in s3.proxy.requests if request.method == "GET")
+    assert [fetched[f"{number}.jsonl"] for number in range(4, 8)] == [1] * 4
