@@ -1,5 +1,7 @@
 """Making a run's model one that can be talked to: in the format of its training, and up to the end of its turn."""
 
+import dataclasses
+
 from torch import nn
 
 from hf_clm.config.arguments import DataArguments
@@ -24,7 +26,8 @@ def prepare(job: Job, model: nn.Module) -> None:
 
 def _format_of(job: Job) -> ChatFormat | None:
     """None for a run on plain text, which leaves the model's as it is."""
-    options = job.settings.data
+    not_given = {key: value for key, value in job.prepared_format.items() if not job.settings.get(key)}
+    options = dataclasses.replace(job.settings.data, **not_given)
     if options.prompt_format and not job.data.trains_on_chats:
         return ChatFormat(prompt_format=options.prompt_format, message_field=_message_field(options))
     if job.data.trains_on_chats or job.model.options.chat_template:

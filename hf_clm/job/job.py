@@ -32,6 +32,7 @@ class Job:
     workload: Workload
     data_files: list[Path]  # every local file that the run reads as data, for training or evaluation
     outlines: Outlines = field(default_factory=Outlines)  # of the sources
+    prepared_format: JsonObject = field(default_factory=dict)  # the options by which a prepared corpus's rows prompt
 
     @property
     def settings(self) -> Settings:

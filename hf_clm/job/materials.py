@@ -15,7 +15,7 @@ from hf_clm.data.sampling import branching
 from hf_clm.data.sampling.workload import describe_workload
 from hf_clm.errors import UserError
 from hf_clm.evaluation.tasks import fitting
-from hf_clm.job import adapter_checks, branch_checks, quantized_base, remote_data
+from hf_clm.job import adapter_checks, branch_checks, prepared_options, prepared_tokenizer, quantized_base, remote_data
 from hf_clm.job import tokenizer as job_tokenizer
 from hf_clm.job.blueprint import Blueprint
 from hf_clm.job.job import Job
@@ -82,6 +82,7 @@ class Materials:
             workload=workload,
             data_files=self.sources.files(),
             outlines=chosen.outlines(),
+            prepared_format=prepared_options.trained_format(chosen),
         )
 
 
@@ -116,6 +117,10 @@ class MaterialsLoader:
             lambda: self._sources(options, wanted_commits), request.settings.data, options, commits=wanted_commits
         )
 
+        prepared_options.check(request.settings, sources)
+        if objects.tokenizer is None and objects.model is None:
+            options = job_tokenizer.with_corpus_settings(options, sources)
+
         continued = self._continued_adapter(options)
         if continued and continued.has_tokenizer and not request.settings.get("tokenizer_name"):
             options = dataclasses.replace(options, tokenizer_name=str(continued.folder))
@@ -123,6 +128,8 @@ class MaterialsLoader:
             request, options, config, sources, share=self._share_trained_tokenizer
         )
         is_wanted = job_tokenizer.is_needed(request, sources) or options.tokenizer_name or objects.tokenizer
+        # A model from scratch that has taken a corpus's tokenizer gets its size.
+        is_wanted = is_wanted or (options.model_type and prepared_tokenizer.first_with_tokenizer(sources))
         fitted_to = tokenizer if is_wanted else None
         if objects.model is None:
             loading.fit_to_tokenizer(config, fitted_to, options)

@@ -5,6 +5,7 @@ from pathlib import Path
 from hf_clm.config.settings import Settings
 from hf_clm.data import ledger
 from hf_clm.data.preparation import check_cache_folder
+from hf_clm.data.prepared.source import prepared_among
 from hf_clm.data.reading.discovery import Sources
 from hf_clm.errors import UserError
 from hf_clm.job import branch_checks, branching, score_checks
@@ -53,7 +54,8 @@ def _note_keys_without_effect(job: Job, sources: Sources, repositories: list[Rep
     options = job.model.options
     model_name = options.model_name_or_path or options.config_name or options.tokenizer_name or "."
     reasons = {}
-    if all(getattr(file, "format", "") != "text" for file in sources.inputs()):
+    has_plain_text = any(getattr(file, "format", "") == "text" for file in sources.inputs())
+    if not has_plain_text and not any("text_split" in source.facts["options"] for source in prepared_among(sources)):
         reasons["text_split"] = "no file is plain text"
     if not job.data.evaluation:
         reasons["max_eval_samples"] = "nothing is evaluated"

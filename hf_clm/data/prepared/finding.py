@@ -149,8 +149,8 @@ def _joinable(found: Sequence[list[Part]]) -> list[Part]:
             )
         if part.facts["kind"] != first.facts["kind"]:
             raise UserError(
-                f"{first.label} holds {first.facts['kind']} and {part.label} holds {part.facts['kind']}, so they cannot "
-                'be read as one. Give each an entry of its own, as in [{"path": …}, {"path": …}].'
+                f"{first.label} holds {first.facts['kind']} and {part.label} holds {part.facts['kind']}, so they "
+                'cannot be read as one. Give each an entry of its own, as in [{"path": …}, {"path": …}].'
             )
     return [parts[0] for parts in found]
 

@@ -41,6 +41,9 @@ class PreparedCorpus:
             raise UserError(progress.describe_missing(folder))
         self.folder = folder
         self.manifest = manifests.read(folder)
+        if folder.is_remote:  # These listings spare each file a request of its own, and the other ranks get them too.
+            for name in (layout.SOURCES, layout.UNITS):
+                list((folder.path / name).iterdir())
         self.sources = {stored["folder"]: Part(self, stored) for stored in self.manifest["sources"]}
 
     @property
@@ -74,7 +77,6 @@ class PreparedCorpus:
         path = self.folder.path / layout.UNITS
         if isinstance(path, Path):
             return units.whole_units(self.folder)
-        # This listing also tells each unit's size and version, which reading it needs.
         return units.numbers_in(f"{folder.name}/{file.name}" for folder in path.iterdir() for file in folder.iterdir())
 
     @cached_property
