@@ -73,7 +73,7 @@ def tokenizer_for(
 
 def with_corpus_settings(options: ModelArguments, sources: Sources) -> ModelArguments:
     """A model from scratch that names no tokenizer gets a trained one just as the corpus's own settings would."""
-    part = prepared_tokenizer.first_with_tokenizer(sources)
+    part = prepared_tokenizer.first_with_tokenizer(Sources(train=sources.train))
     is_open = options.model_type and not options.tokenizer_name and not options.train_tokenizer_vocab_size
     if part is None or not is_open or not (size := part.facts["settings"].get("train_tokenizer_vocab_size")):
         return options
@@ -83,7 +83,7 @@ def with_corpus_settings(options: ModelArguments, sources: Sources) -> ModelArgu
 
 def _loaded(options: ModelArguments, sources: Sources, *, needed: bool) -> PreTrainedTokenizerBase | None:
     part = prepared_tokenizer.first_with_tokenizer(sources)
-    if part is None or options.tokenizer_name or not needed and options.model_name_or_path:
+    if part is None or options.tokenizer_name or (options.model_name_or_path and not needed):
         return load_tokenizer(options, needed=needed)
     is_on_the_hub = options.model_name_or_path and not Path(options.model_name_or_path).expanduser().exists()
     own = load_tokenizer(options, needed=bool(is_on_the_hub))  # A failed download is no lack of a tokenizer.
