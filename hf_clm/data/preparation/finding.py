@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hf_clm.config.arguments import DataArguments
+from hf_clm.data.prepared import finding as prepared
 from hf_clm.data.reading import discovery
 from hf_clm.data.reading.discovery import ObjectInputs, Sources
 from hf_clm.data.reading.wanted import Finder
@@ -11,7 +12,7 @@ from hf_clm.data.token_files import finding as token_files
 from hf_clm.data.token_files import idle_settings
 
 # Each kind of `TokenizedSource` has one. They are asked in this order, and what none of them takes is read as rows.
-FINDERS: list[Finder] = [token_files.find]
+FINDERS: list[Finder] = [prepared.find, token_files.find]
 
 
 def discover(
