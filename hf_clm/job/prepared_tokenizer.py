@@ -58,7 +58,9 @@ def _parts(sources: Sources) -> list[Part]:
     return [part for source in prepared_among(sources) for part in source.parts]
 
 
-def _check_same(tokenizer: PreTrainedTokenizerBase, traits: dict[str, str], options: ModelArguments, part: Part) -> None:
+def _check_same(
+    tokenizer: PreTrainedTokenizerBase, traits: dict[str, str], options: ModelArguments, part: Part
+) -> None:
     if not _differing(traits, part.facts["tokenizer_traits"] or {}, part):
         return
     # This version of transformers may describe the same files otherwise than the one that prepared the corpus.

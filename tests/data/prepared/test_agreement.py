@@ -106,7 +106,7 @@ def test_options_that_would_make_other_tokens_are_refused_by_name(run):
     differing = {
         "prompt_format": "{instruction}",
         "completion_only_loss": False,
-        "columns": {"output": "answer"},
+        "columns": {"instruction": "question", "output": "answer"},
         "skip_bad_rows": False,
     }
     for key, value in differing.items():

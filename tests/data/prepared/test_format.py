@@ -247,7 +247,9 @@ def test_a_corpus_at_a_url(run, s3):
     s3.proxy.drop_every = 7
     url = prepared(run, to=f"{s3.url}/corpus")
     prepared(run)
-    local = {path.relative_to("corpus").as_posix(): content for path, (content, _) in support.contents("corpus").items()}
+    local = {
+        path.relative_to("corpus").as_posix(): content for path, (content, _) in support.contents("corpus").items()
+    }
     assert {key.removeprefix("corpus/"): content for key, content in s3.objects("corpus").items()} == local
 
     assert facts_of(on_corpus(run, url)) == facts_of(run)

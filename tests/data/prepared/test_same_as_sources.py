@@ -61,7 +61,9 @@ def test_ids_are_packed_only_with_the_end_token_that_they_got(run, base):
     with pytest.raises(UserError, match=r"end with token 3.* is 4\. Set config_overrides: \{eos_token_id: 3\}"):
         job_of(other | {"packing": True})
     with pytest.raises(UserError, match=r"token id \d+, from rows.jsonl, line \d+, .* vocabulary of 9"):
-        job_of(support.without(other, "model_name_or_path") | {"model_type": "gpt2", "config_overrides": "vocab_size=9"})
+        job_of(
+            support.without(other, "model_name_or_path") | {"model_type": "gpt2", "config_overrides": "vocab_size=9"}
+        )
 
 
 @pytest.mark.slow
