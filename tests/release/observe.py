@@ -261,6 +261,18 @@ def write_random_ids(path, documents, length):
     pq.write_table(pa.table({"input_ids": pa.ListArray.from_arrays(offsets, ids)}), path, compression="none")
 
 
+def write_large_inputs():
+    """In blocks of 2, large.parquet has just over 10 million samples."""
+    write_random_ids("large.parquet", documents=10_100, length=1999)
+    write_random_ids("small.parquet", documents=30, length=1999)
+
+
+def inspected_samples(folder, step):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        assert main(["inspect", str(folder), "--step", str(step), "--json"]) == 0
+    return [[sample["index"], *sample["input_ids"]] for sample in json.loads(output.getvalue())["samples"]]
+
+
 def order_of_a_run(given, epochs, random_ids=()):
     """For each epoch of a run: its length, and a digest of the tokens of its first 100 batches."""
     for path, documents, length in random_ids:

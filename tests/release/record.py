@@ -11,6 +11,8 @@
 | chat-inputs                                              | any     | inputs/, for chat-runs         |
 | chat-runs                                                | 50cfd6e | stopped-by-50cfd6e/            |
 | names, arguments, rows, orders, folders, stores, records | 5deee84 | facts-of-5deee84/PART.json     |
+| large-runs                                               | fe5df5d | large-runs-of-fe5df5d/         |
+| random-runs                                              | fe5df5d | facts-of-fe5df5d/              |
 
 To pin a later release, add parts that write to folders of their own.
 """
@@ -280,7 +282,46 @@ def chat_runs():
     stopped_runs(observe.HERE / "stopped-by-50cfd6e", list(CHAT_RUNS), CHAT_RUNS)
 
 
+LARGE_RUN = {**RUN_SETTINGS, "train_file": "large.parquet", "packing": True, "block_size": 2}
+LARGE_MIXTURE = [{"path": "large.parquet", "weight": 1}, {"path": "small.parquet", "weight": 1}]
+
+
+def large_runs():
+    """A run of over 10 million samples, and a branch of it. The data is too large to keep, and is made again."""
+    target = observe.HERE / "large-runs-of-fe5df5d"
+    facts = {}
+    with scratch_folder():
+        observe.write_large_inputs()
+        facts["trunk"] = large_run(target, "trunk", LARGE_RUN, stops_after=STOPPED_AFTER)
+        checkpoint = f"{facts['trunk']['folder']}/checkpoint-{STOPPED_AFTER}"
+        branch = {**LARGE_RUN, "train_file": LARGE_MIXTURE, "branch_from": checkpoint}
+        facts["branch"] = large_run(target, "branch", branch, stops_after=STOPPED_AFTER + 1)
+    write_facts(target / "facts.json", facts)
+
+
+def large_run(target, name, settings, stops_after):
+    hf_clm.train(settings, output_dir=name)
+    (target / "expected" / name).mkdir(parents=True)
+    shutil.copy(Path(name, "model.safetensors"), target / "expected" / name)
+    earlier = set(Path("runs").glob("*"))
+    with contextlib.suppress(SystemExit):
+        hf_clm.train(settings, callbacks=[StopBySignal(stops_after, times=1)])
+    (folder,) = set(Path("runs").glob("*")) - earlier
+    shutil.copytree(folder, target / folder, ignore=shutil.ignore_patterns("*.lock", ".lock", "report.html"))
+    return {"settings": settings, "folder": folder.as_posix(), "last_step": observe.inspected_samples(name, LAST_STEP)}
+
+
 # Facts
+
+
+def random_runs():
+    import random_histories
+
+    from hf_clm.data.sampling.corpus import Corpus
+    from hf_clm.data.store.verifier import StoredDocuments
+
+    histories = [random_histories.history(seed, lambda each: Corpus.of(StoredDocuments([each]))) for seed in range(48)]
+    write_facts(observe.HERE / "facts-of-fe5df5d" / "random-runs.json", {"histories": histories})
 
 
 def names():
@@ -563,6 +604,8 @@ PARTS = [
     folders,
     stores,
     records,
+    large_runs,
+    random_runs,
 ]
 
 if __name__ == "__main__":

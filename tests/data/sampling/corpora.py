@@ -1,11 +1,15 @@
 """Small corpora in which every token can be traced."""
 
 import itertools
+from pathlib import Path
 
 import numpy as np
 from hypothesis import strategies as st
 
+from hf_clm.data.sampling import epochs, order
+from hf_clm.data.sampling.branching import continuing
 from hf_clm.data.sampling.corpus import Corpus
+from hf_clm.data.store import array_builder, arrays
 from hf_clm.data.store.documents import Documents
 
 DOCUMENT_LENGTHS = st.lists(st.integers(2, 30), min_size=1, max_size=30)
@@ -26,3 +30,21 @@ def corpus_of(documents):
         batch = Documents(ids=np.concatenate(group), lengths=lengths, continues=np.zeros(len(group), bool))
         batches.append(batch.with_checksums())
     return Corpus.of_batches(batches)
+
+
+def with_cache(corpus):
+    """Its large arrays are mapped, from the working folder."""
+    corpus.arrays = arrays.Arrays(Path("cache"), corpus.digest())
+    return corpus
+
+
+def map_everything(patch, chunk=1 << 17):
+    patch.setattr(array_builder, "_CHUNK_ITEMS", chunk)
+    patch.setattr(array_builder, "_LARGEST_SCRATCH_IN_HEAP", 0)
+    patch.setattr(arrays, "_MOST_ITEMS_IN_HEAP", 0)
+    patch.setattr(epochs, "_LARGEST_ORDER_IN_HEAP", 0)
+
+
+def compute_orders_above(patch, samples):
+    for module in (order, continuing):
+        patch.setattr(module, "MOST_SAMPLES_DRAWN", samples)
