@@ -27,6 +27,7 @@ from hf_clm.data.collator import Collate
 from hf_clm.errors import UserError
 from hf_clm.job import ending, evaluation_only, plan, recovery, starting
 from hf_clm.job.job import Job
+from hf_clm.job.mirroring import mirrored, storage_of
 from hf_clm.job.preparing import prepare_job
 from hf_clm.job.records import RunRecords
 from hf_clm.job.request import Objects
@@ -39,13 +40,13 @@ from hf_clm.system.types import Json
 from hf_clm.trainer import ClmTrainer
 
 
-def run(job: Job, started: float) -> ClmTrainer | None:
-    """None for a run that was finished before."""
+def run(job: Job, started: float, *, is_new: bool = False) -> ClmTrainer | None:
+    """None for a run that was finished before. One that is known to be new can begin while its mirror is away."""
     records = RunRecords(job)
     if not job.args.do_train:
         return evaluation_only.evaluate(job, records)
 
-    with records.locked(), records.noting_failure(), one_wandb_run():
+    with records.locked(), mirrored(job, records, is_new=is_new), records.noting_failure(), one_wandb_run():
         initial_weights = recovery.InitialWeights(job)
         is_retry = False
         while True:  # once, and again after each rollback and each time that memory runs out
@@ -79,7 +80,7 @@ def run(job: Job, started: float) -> ClmTrainer | None:
         ending.finish(job, records, trainer, output.metrics)
         if job.branch and not job.recipe.saves_automatically:  # The user has asked for no such checkpoint.
             records.on_writing_ranks(lambda: branch_point.remove(records.folder))
-    console.table("Finished", summary_rows(trainer, seconds=time.time() - started))
+    console.table("Finished", summary_rows(trainer, seconds=time.time() - started, mirror=storage_of(job)))
     return trainer
 
 
@@ -137,7 +138,7 @@ def train(
     if isinstance(config, Mapping) and "peft_config" in config:
         config = {**config, "peft_config": peft_configs.as_setting(config["peft_config"])}
     given = from_python(config, settings, objects.replaced_keys(), uses_trainers_loop=objects.use_trainers_loop())
-    job = prepare_job(given, objects)
+    job = prepare_job(given, objects, uses_mirror=True)
     trainer = run(job, started) or trainer_of_finished_run(job)
     if status := exit_status_of(trainer):
         raise SystemExit(status)
@@ -146,7 +147,7 @@ def train(
 
 def command(argv: Sequence[str]) -> int:
     """`hf-clm train`."""
-    job = prepare_job(from_command_line(argv))
+    job = prepare_job(from_command_line(argv), uses_mirror=True)
     status = exit_status_of(run(job, started=psutil.Process().create_time()))
     if status:  # the launcher signals the other ranks as soon as the first has exited
         signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -214,6 +214,8 @@ def new_bucket():
 
 def forget_clients():
     """A client reads the environment once, and fsspec keeps it. Call this after changing a key or the endpoint."""
+    if clients := sys.modules.get("hf_clm.system.remote.clients"):
+        clients.forget_clients()
     if s3fs := sys.modules.get("s3fs"):
         s3fs.S3FileSystem.clear_instance_cache()
 

@@ -13,25 +13,35 @@ _AUTOMATIC_KEPT = 2
 
 
 def prune(folder: RunFolder, limit: int | None, *, rolls_back: bool) -> None:
-    """The checkpoints that the user asked for obey `limit` alone, and the automatic ones make room for them."""
     checkpoints = _with_manifest(catalog.checkpoints(folder.path))
+    staying = kept(checkpoints, _current(folder), limit, rolls_back=rolls_back)
+    _remove(folder, [checkpoint for checkpoint in checkpoints if checkpoint not in staying])
+
+
+def kept(
+    checkpoints: list[Checkpoint], current: list[Checkpoint], limit: int | None, *, rolls_back: bool
+) -> list[Checkpoint]:
+    """The checkpoints that the user asked for obey `limit` alone, and the automatic ones make room for them.
+
+    `current` are those that the run has not abandoned.
+    """
+    indispensable = _indispensable(current)
     requested = [checkpoint for checkpoint in checkpoints if checkpoint.manifest.get("kind") == REQUESTED]
     automatic = [checkpoint for checkpoint in checkpoints if checkpoint not in requested]
 
     if limit:
-        indispensable = _indispensable(folder)
-        kept = [checkpoint for checkpoint in requested if checkpoint in indispensable]
+        staying = [checkpoint for checkpoint in requested if checkpoint in indispensable]
         candidates = [checkpoint for checkpoint in requested if checkpoint not in indispensable]
         candidates += automatic[:_AUTOMATIC_KEPT]
-        room = max(0, limit - len(kept))
-        kept += candidates[:room]
+        room = max(0, limit - len(staying))
+        staying += candidates[:room]
     else:
-        kept = requested + automatic[:_AUTOMATIC_KEPT]
+        staying = requested + automatic[:_AUTOMATIC_KEPT]
 
     if rolls_back:
         # A rollback may return to any kept checkpoint, and the run then needs the best model of that time.
-        kept += _best_models_of(kept, among=checkpoints)
-    _remove(folder, [checkpoint for checkpoint in checkpoints if checkpoint not in kept])
+        staying += _best_models_of(staying, among=checkpoints)
+    return staying + [checkpoint for checkpoint in indispensable if checkpoint not in staying]
 
 
 def rollback_target(folder: RunFolder, first_bad_step: int) -> Checkpoint | None:
@@ -68,18 +78,17 @@ def finish_removals(folder: RunFolder, start: Checkpoint | None, *, limit: int |
 
 
 def _remove(folder: RunFolder, checkpoints: Iterable[Checkpoint]) -> None:
-    indispensable = _indispensable(folder)
+    indispensable = _indispensable(_current(folder))
     for checkpoint in checkpoints:
         if checkpoint not in indispensable:
             folder.remove(checkpoint.path.name)
 
 
-def _indispensable(folder: RunFolder) -> list[Checkpoint]:
+def _indispensable(current: list[Checkpoint]) -> list[Checkpoint]:
     """The newest checkpoint, the newest that can be continued, and the best model of each.
 
     The checkpoint that resume_from_checkpoint names stays too, because RunFolder never removes an input.
     """
-    current = _current(folder)
     resumable = [checkpoint for checkpoint in current if checkpoint.resumable]
     newest = current[:1] + resumable[:1]
     return newest + _best_models_of(newest, among=current)

@@ -220,8 +220,21 @@ class RunFolder:
 
     def publish(self, name: str, facts: JsonObject) -> None:
         """Give a staged checkpoint or export its name. `facts` go into its manifest."""
+        self._publish(name, manifests.seal(self.staging(name), facts))
+
+    def publish_copy(self, name: str, checksums: Mapping[str, str]) -> None:
+        """For a staged checkpoint, export or final model that has its manifest. `checksums` has every file's."""
         staged = self.staging(name)
-        checksums = {f"{name}/{file}": file_checksum for file, file_checksum in manifests.seal(staged, facts).items()}
+        manifests.sync_all(staged)
+        disk.sync(staged)
+        if name == FINAL:
+            self._publish_final(dict(checksums))
+        else:
+            self._publish(name, checksums)
+
+    def _publish(self, name: str, staged_checksums: Mapping[str, str]) -> None:
+        staged = self.staging(name)
+        checksums = {f"{name}/{file}": file_checksum for file, file_checksum in staged_checksums.items()}
         self.refuse_collisions([name, *checksums])
         if self.is_all_ours(name):
             ownership.record_files(self.path, checksums)
@@ -246,9 +259,11 @@ class RunFolder:
 
     def publish_final(self, facts: JsonObject) -> None:
         """Put the staged final model in the place of an earlier one, beside all else that the folder holds."""
+        self._publish_final(manifests.seal(self.staging(FINAL), facts))
+
+    def _publish_final(self, checksums: dict[str, str]) -> None:
         staged = self.staging(FINAL)
         written = self.written()
-        checksums = manifests.seal(staged, facts)
         # A file that is the same as ours, such as a tokenizer that the user has saved there, stays in its place.
         already_there = {name for name in checksums if self._has_users_copy(written, staged, name)}
 

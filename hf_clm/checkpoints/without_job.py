@@ -30,6 +30,8 @@ def checked_folder(
     """Raises on every rank if training would overwrite a file that is not the run's."""
     if args.branch_from:
         raise UserError("branch_from needs the records of a whole run, which a trainer alone lacks. Use hf_clm.train.")
+    if args.mirror_to:
+        raise UserError("mirror_to needs the records of a whole run, which a trainer alone lacks. Use hf_clm.train.")
     inputs = checkpoint.rglob("*") if checkpoint else ()
     folder = RunFolder(Path(str(args.output_dir)), reads=dict.fromkeys(inputs, "resume_from_checkpoint"))
 

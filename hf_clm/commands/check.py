@@ -17,7 +17,7 @@ from hf_clm.config.args_file import to_json_value
 from hf_clm.config.registry import SECRETS, all_options
 from hf_clm.config.settings import Settings, from_command_line
 from hf_clm.errors import UserError
-from hf_clm.job import disk_needs, footprint, measurement, plan, starting
+from hf_clm.job import disk_needs, footprint, measurement, mirror_start, plan
 from hf_clm.job.job import Job
 from hf_clm.job.preparing import prepare_job
 from hf_clm.model import export_dtype
@@ -43,7 +43,7 @@ def command(argv: Sequence[str]) -> int:
         _measure(setting_flags, steps=flags.measure_steps, as_json=flags.json)
         return 0
     with launch.planning_for(flags.world_size or 1):
-        job = prepare_job(from_command_line(setting_flags))
+        job = prepare_job(from_command_line(setting_flags), uses_mirror=True)
     show_plan(job, flags.device_memory)
     return 0
 
@@ -82,7 +82,7 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
 
 def _measure(setting_flags: Sequence[str], *, steps: int | None, as_json: bool) -> None:
     with output_kept_for_json(as_json):
-        job = prepare_job(from_command_line(setting_flags))
+        job = prepare_job(from_command_line(setting_flags), uses_mirror=True)
         if not job.args.fast:
             raise UserError("--measure turns the tuned path off and on by itself. Remove fast: false.")
         estimate = show_plan(job)
@@ -107,7 +107,7 @@ def show_plan(job: Job, device_gib: float | None = None) -> memory.Memory | None
         return None
 
     folder = footprint.run_folder(job)
-    start = starting.find_start(job, folder)
+    start = mirror_start.expected_start(job, folder)
     if not start.finished:
         footprint.refuse_collisions(job, folder, start, more_names=rehearse_export(model, job.model.tokenizer))
     for line in start.warnings + start.notes:

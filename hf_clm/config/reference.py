@@ -53,7 +53,7 @@ _SECTIONS = {
         "eos_token",
     ),
     "Samples": ("block_size", "packing", "too_long", "isolate_documents", "max_train_samples", "max_eval_samples"),
-    "Large corpora and object storage": ("token_dtype", "remote_cache_gb", "mirror_to"),
+    "Large corpora and object storage": ("token_dtype", "remote_cache_gb", "mirror_to", "mirror_wait_minutes"),
     "Studies": (
         "branch_from",
         "eval_tasks",

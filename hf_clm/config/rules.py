@@ -19,6 +19,7 @@ from hf_clm.config import (
 )
 from hf_clm.config.registry import all_options
 from hf_clm.errors import UserError, missing_package, suggestion
+from hf_clm.system.remote import addresses
 from hf_clm.system.types import Json, JsonObject
 
 _ONECYCLE_KEYS = ("pct_start", "div_factor", "final_div_factor", "base_momentum", "max_momentum")
@@ -35,6 +36,7 @@ _DEPENDS_ON = {
     "liger_kernel_config": "use_liger_kernel",
     "fsdp_config": "fsdp",
     "dataloader_multiprocessing_context": "dataloader_num_workers",
+    "mirror_wait_minutes": "mirror_to",
     "hub_model_id": "push_to_hub",
     "hub_private_repo": "push_to_hub",
     "hub_revision": "push_to_hub",
@@ -89,6 +91,7 @@ def problems(given: JsonObject, covered: Set[str]) -> list[str]:
         _length(given),
         _global_batch(given),
         _schedule(given),
+        _mirror(given),
         _packages(given),
         _unsupported(given),
         _combinations(given),
@@ -238,6 +241,18 @@ def _onecycle_shape(shape: JsonObject) -> Iterator[str]:
                 yield f"lr_scheduler_kwargs: {key} must be a number above 0."
         elif not is_number or not 0 < value < 1:
             yield f"lr_scheduler_kwargs: {key} must be a number between 0 and 1."
+
+
+def _mirror(given: JsonObject) -> Iterator[str]:
+    place = given.get("mirror_to")
+    if place is None:
+        return
+    if place == "":  # A shell variable may be unset, and the run would have no mirror.
+        yield "mirror_to is empty. Give a URL or a folder, or remove it."
+    elif addresses.is_url(place) and not place.startswith(("s3://", "gs://", "gcs://", "hf://")):
+        yield f"mirror_to takes a folder, or an s3://, gs:// or hf:// URL, and not {place.partition('://')[0]}://."
+    elif addresses.is_url(place) and (problem := addresses.problem_with(place)):
+        yield f"mirror_to: {problem}"
 
 
 def _packages(given: JsonObject) -> Iterator[str]:

@@ -136,6 +136,9 @@ class TrainingOptions(TrainingArguments):
     mirror_to: str | None = option(
         None, "A URL or folder that gets a copy of each checkpoint, export and record, and that a run continues from."
     )
+    mirror_wait_minutes: float = option(
+        10.0, "At its end, a run waits for the mirror until nothing has gone for this long.", above=0
+    )
 
     @property
     def keeps_trainers_defaults(self) -> bool:

@@ -24,6 +24,7 @@ _SCOPE = "weight_decay_scope"
 class _Stored(NamedTuple):
     record: BranchRecord
     folder: Path  # the branch's run folder, or one of its checkpoints
+    tokenizer_json: str | None = None  # from the mirror, where the folder is still empty
 
 
 def with_branch(request: Request) -> Request:
@@ -54,7 +55,9 @@ def _find(request: Request, named: Path) -> Branch:
         else:
             record, files = _held_if_unchanged(named, stored.record)
             models = [stored.folder, *catalog.models(stored.folder)]
-        tokenizer_json = _trained_tokenizer(models) if request.model_options.train_tokenizer_vocab_size else None
+        tokenizer_json = stored.tokenizer_json if stored else None
+        if request.model_options.train_tokenizer_vocab_size and tokenizer_json is None:
+            tokenizer_json = _trained_tokenizer(models)
         # A stored branch may not need its trunk again, and a command that only reads the data leaves out the backend.
         is_checked_early = stored is None and not launch.is_planning()
         return Branch(
@@ -120,6 +123,10 @@ def _stored_branch(request: Request, named: Path) -> _Stored | None:
         record = RunFolder(candidate).read().get("branch")
         if record and _began_at(record, named, goes_by_name=folder is not None):
             return _Stored(record, candidate)
+    for mirrored in request.mirrored_runs:
+        record = mirrored.record.get("branch")
+        if record and _began_at(record, named, goes_by_name=folder is not None):
+            return _Stored(record, mirrored.folder, mirrored.tokenizer_json)
     return None
 
 

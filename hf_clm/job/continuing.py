@@ -61,10 +61,14 @@ def _stored_runs(request: Request) -> list[EarlierRun]:
         run = earlier_runs.in_checkpoint(Path(resume).expanduser())
         if run is not None:
             return [run]
+    mirrored = request.mirrored_runs
     if folder := named_folder(request):
         run = earlier_runs.in_folder(folder)
-        return [run] if run else []
-    return earlier_runs.in_default_folders(DEFAULT_ROOT, settings_identity(request))
+        return [run] if run else [EarlierRun(each.record["identity"]) for each in mirrored]
+    runs = earlier_runs.in_default_folders(DEFAULT_ROOT, settings_identity(request))
+    here = {run.default_folder for run in runs}
+    elsewhere = [each for each in mirrored if each.folder not in here]
+    return runs + [EarlierRun(each.record["identity"], default_folder=each.folder) for each in elsewhere]
 
 
 def _job_for(materials: Materials, run: EarlierRun) -> Job | None:

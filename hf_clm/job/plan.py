@@ -13,7 +13,7 @@ from hf_clm.config import deepspeed_file
 from hf_clm.config.args_file import to_json_value
 from hf_clm.data import ledger
 from hf_clm.data.sampling.samples import Mixture, Samples
-from hf_clm.job import branch_plan, model_plan, score_plan, unlike_trl
+from hf_clm.job import branch_plan, mirroring, model_plan, score_plan, unlike_trl
 from hf_clm.job.job import Job
 from hf_clm.optim import description
 from hf_clm.optim.description import Forecast
@@ -74,9 +74,13 @@ class _OnceAtTrainBegin(TrainerCallback):
 
 def announce_expected_jump(job: Job, checkpoint: Path) -> None:
     """Give the note that a run would give on resuming from `checkpoint`, if its learning rate changes there."""
-    if job.branch and not checkpoint.exists():  # It is yet to be copied from the trunk.
+    if (
+        job.branch and checkpoint.name == f"checkpoint-{job.branch.step}" and not checkpoint.exists()
+    ):  # It is yet to be copied from the trunk.
         state = TrainerState(global_step=job.branch.step)
         run_state(state)["branch"] = job.branch.record
+    elif not checkpoint.exists():  # It is yet to be fetched from the mirror.
+        return
     else:
         state = TrainerState.load_from_json(str(checkpoint / TRAINER_STATE))
     if state.global_step < job.workload.steps:
@@ -112,6 +116,8 @@ def _rows(
     yield "Precision", _precision(job, weight_dtype)
     yield "Speed-ups", ", ".join(speed_ups) or "none"
     yield "Run folder", str(job.folder)
+    if mirror := mirroring.storage_of(job):
+        yield "Mirror", str(mirror)
 
 
 def _global_batch(job: Job) -> str:

@@ -8,7 +8,7 @@ from hf_clm.data.preparation import check_cache_folder
 from hf_clm.data.prepared.source import prepared_among
 from hf_clm.data.reading.discovery import Sources
 from hf_clm.errors import UserError
-from hf_clm.job import branch_checks, branching, score_checks
+from hf_clm.job import branch_checks, branching, mirror_start, score_checks
 from hf_clm.job.continuing import continued_job
 from hf_clm.job.job import Job
 from hf_clm.job.materials import MaterialsLoader
@@ -17,9 +17,12 @@ from hf_clm.model.commits import Repository
 from hf_clm.system import console, ranks
 
 
-def prepare_job(settings: Settings, objects: Objects | None = None) -> Job:
-    """Every rank must call this."""
-    request = branching.with_branch(read_request(settings, objects or Objects()))
+def prepare_job(settings: Settings, objects: Objects | None = None, *, uses_mirror: bool = False) -> Job:
+    """Every rank must call this. A command that only reads the model or the data has no use for the run's mirror."""
+    request = read_request(settings, objects or Objects())
+    if uses_mirror:
+        request = mirror_start.with_mirrored_runs(request)
+    request = branching.with_branch(request)
     if request.branch:
         branch_checks.before_loading(request.branch, request)
     ranks.run_and_share(lambda: check_cache_folder(request.model_options.cache_dir))

@@ -28,6 +28,7 @@ class RunRecords:
         self._args_json = args_file.record(job.settings.given, job.args)
         self.settings = args_file.settings_in(self._args_json)  # all of them, with the defaults
         self.has_begun = False  # whether this start has entered itself in run.json
+        self.replaced_runs: list[str] = []  # The user has started over from these, so the mirror may drop them.
 
     def on_writing_ranks(self, task: Callable[[], object]) -> None:
         """Every rank must call this. Those that should save run the task, and an error reaches all."""

@@ -17,7 +17,7 @@ from hf_clm.system import console, ranks
 from hf_clm.trainer import ClmTrainer
 
 _PLAN_FILE = "passes.json"
-_STEPS_OMITTED_BEFORE_A_THIRD_SPIKE = 20
+STEPS_OMITTED_BEFORE_A_THIRD_SPIKE = 20
 
 
 def _batch_settings(job: Job) -> list[object]:
@@ -115,7 +115,7 @@ def _roll_back(job: Job, folder: RunFolder, spike: Spike) -> str:
         )
     first_omitted = spike.step
     if {spike.step - 1, spike.step - 2} <= omitted:  # A third spike in a row suggests that the harm came before them.
-        first_omitted = max(1, spike.step - _STEPS_OMITTED_BEFORE_A_THIRD_SPIKE)
+        first_omitted = max(1, spike.step - STEPS_OMITTED_BEFORE_A_THIRD_SPIKE)
     target = retention.rollback_target(folder, first_omitted)
     back_to = max(_named_checkpoints_step(job), target.step if target else 0)
     first_omitted = max(first_omitted, back_to + 1)  # What that checkpoint has learned cannot be taken back.

@@ -8,6 +8,7 @@ from hf_clm.callbacks.samples import SampleCallback
 from hf_clm.checkpoints import branch_point, early_stop, resume, retention
 from hf_clm.checkpoints.branch import Branch
 from hf_clm.checkpoints.facts import RunFacts
+from hf_clm.checkpoints.mirror.sending import REPLACES
 from hf_clm.checkpoints.resume import Start
 from hf_clm.checkpoints.run_folder import RunFolder
 from hf_clm.errors import UserError
@@ -120,6 +121,8 @@ def begin(job: Job, records: RunRecords, trainer: ClmTrainer, start: Start) -> N
         if start.removes_models or (start.is_new_run and folder.read()):
             folder.start_over()
         changes = {**start.record_changes, "branch": job.branch.record} if job.branch else start.record_changes
+        if records.replaced_runs:
+            changes = {**changes, REPLACES: records.replaced_runs}
         folder.update(
             identity=job.identity,
             status="running",

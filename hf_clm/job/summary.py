@@ -9,6 +9,7 @@ from transformers import TrainerState, TrainingArguments
 from hf_clm.callbacks.eval_logging import number
 from hf_clm.checkpoints import best, early_stop, manifests
 from hf_clm.checkpoints.final_model import step_of_final_model
+from hf_clm.checkpoints.mirror.storage import Storage
 from hf_clm.checkpoints.state import evaluations, run_state, steps_of_trunk
 from hf_clm.evaluation.tasks.tasks import Tasks
 from hf_clm.system.console import count, duration, plural
@@ -17,7 +18,7 @@ from hf_clm.system.types import JsonObject
 from hf_clm.trainer import ClmTrainer
 
 
-def summary_rows(trainer: ClmTrainer, seconds: float) -> Iterator[tuple[str, str]]:
+def summary_rows(trainer: ClmTrainer, seconds: float, mirror: Storage | None = None) -> Iterator[tuple[str, str]]:
     args, state = trainer.args, trainer.state
     folder = Path(str(args.output_dir))
     final_step = step_of_final_model(state, args.load_best_model_at_end)
@@ -45,6 +46,8 @@ def summary_rows(trainer: ClmTrainer, seconds: float) -> Iterator[tuple[str, str
         yield "Model", f"{folder}, with the weights of step {final_step:,} (load_best_model_at_end)"
     if (folder / "report.html").exists():
         yield "Report", str(folder / "report.html")
+    if mirror:
+        yield "Mirror", f"{mirror}, up to date"
 
 
 def _length(state: TrainerState, *, is_stopped_early: bool) -> str:
