@@ -26,7 +26,8 @@ def command(argv: Sequence[str]) -> int:
     flags = _parser().parse_intermixed_args(argv)
     if flags.unused_days is not None and flags.remove and flags.remove != [_ALL]:
         raise UserError("--unused_days and names both choose what to remove. Give --remove all with --unused_days.")
-    cache = cache_folder(flags.cache_dir or _cache_dir_in(flags.file))
+    cache_dir_in_file = _cache_dir_in(flags.file)
+    cache = cache_folder(flags.cache_dir or cache_dir_in_file)
     entries = cache_entries.entries(cache)
     if flags.unused_days is not None:
         oldest_use = time.time() - flags.unused_days * _DAY

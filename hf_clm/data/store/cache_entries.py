@@ -20,8 +20,10 @@ class _Kind(NamedTuple):
 # By the folder that holds the entries.
 _KINDS = {
     "tokens-v1": _Kind("token store", r"part-\d+-\w+\.(arrow|json)|(store|recount-.+)\.json"),
-    "arrays-v1": _Kind("arrays", r".+"),
-    "downloads-v1": _Kind("download", r".+"),
+    "arrays-v1": _Kind("arrays", r"[a-z_-]+|arrays\.json"),
+    "remote-v1": _Kind("remote cache", r"tally\.json|[0-9a-f-]+"),
+    "downloads-v1": _Kind("download", r"copy-.+"),
+    "uploads-v1": _Kind("upload", r"[0-9a-f]+"),
 }
 _TEMPORARY_FILES = r"_.+|.+\.lock|\.nfs.+"
 _ENTRY_NAME = re.compile("[0-9a-f]{16,}")

@@ -29,7 +29,7 @@ class _Lease:
     def __init__(self, cache: Path) -> None:
         self.cache = cache
         self.process = os.getpid()
-        self.entries: list[Path] = []
+        self.entries: dict[Path, list[str]] = {}  # With what this process has used each for.
         self.file = cache / FOLDER / f"{uuid.uuid4().hex}.lease"
         self._lock = _lock_on(self.file.with_suffix(".lock"))
         self._lock.acquire()
@@ -40,18 +40,18 @@ class _Lease:
     def add(self, entry: Path) -> None:
         with open(self.file, "a", encoding="utf-8") as file:
             file.write(f"{_key(entry)}\n")
-        self.entries.append(entry)
+        self.entries[entry] = []
 
     def end(self) -> None:
         self._has_ended.set()
-        _mark_as_used(self.entries)
+        _mark_as_used(list(self.entries))
         with contextlib.suppress(OSError):
             _remove_lease(self.file)
         self._lock.release()
 
     def _renew_now_and_then(self) -> None:
         while not self._has_ended.wait(_SECONDS_BETWEEN_RENEWALS):
-            _mark_as_used(self.entries)
+            _mark_as_used(list(self.entries))
 
 
 _leases: dict[tuple[int, Path], _Lease] = {}  # By process and cache, since a forked child needs leases of its own.
@@ -67,9 +67,13 @@ def hold(cache: Path, entry: Path, used_for: str = "") -> None:
         lease = _leases.get((os.getpid(), cache))
         if lease is None or entry not in lease.entries or not lease.file.exists():
             with gate(cache):
-                _lease_on(cache).add(entry)
+                lease = _lease_on(cache)
+                lease.add(entry)
         _mark_as_used([entry])
-        if used_for:
+        used_for_here = lease.entries[entry]
+        # A mixture's sources may be thousands, and all in one token store.
+        if used_for and used_for not in used_for_here and len(used_for_here) < _MOST_PURPOSES:
+            used_for_here.append(used_for)
             _add_purpose(cache, entry, used_for)
 
 
@@ -110,7 +114,7 @@ def is_locked(file: Path) -> bool:
 
 
 def purposes(cache: Path, entry: Path) -> list[str]:
-    """What the entry was last used for, the latest first."""
+    """Some of the data that the entry was used for, the newest first."""
     try:
         return [str(purpose) for purpose in disk.read_json(_purposes_file(cache, entry))]
     except (OSError, ValueError, TypeError):
@@ -158,9 +162,8 @@ def _mark_as_used(entries: list[Path]) -> None:
 
 def _add_purpose(cache: Path, entry: Path, purpose: str) -> None:
     known = purposes(cache, entry)
-    if known[:1] != [purpose]:
-        others = [other for other in known if other != purpose]
-        disk.write_json(_purposes_file(cache, entry), [purpose, *others][:_MOST_PURPOSES])
+    if purpose not in known:
+        disk.write_json(_purposes_file(cache, entry), [purpose, *known][:_MOST_PURPOSES])
 
 
 def _purposes_file(cache: Path, entry: Path) -> Path:
