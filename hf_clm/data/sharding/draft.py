@@ -4,10 +4,10 @@ import contextlib
 import errno
 import itertools
 import os
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from time import monotonic, sleep
 
 from transformers import PreTrainedTokenizerBase
 
@@ -77,15 +77,15 @@ class Draft:
     def wait_for(self, numbers: Sequence[int]) -> None:
         """Until other workers have written these units, or have written none for an hour."""
         missing = set(numbers)
-        last_progress = time.monotonic()
+        last_progress = monotonic()
         pause = _FIRST_PAUSE_SECONDS
         while still_missing := missing - whole_units(self.folder):
             if still_missing != missing:
                 missing = still_missing
-                last_progress = time.monotonic()
-            if time.monotonic() - last_progress > _PATIENCE_SECONDS:
+                last_progress = monotonic()
+            if monotonic() - last_progress > _PATIENCE_SECONDS:
                 return
-            time.sleep(pause)
+            sleep(pause)
             pause = min(1.5 * pause, _LONGEST_PAUSE_SECONDS)
 
     def finish(self, again: bool) -> Manifest:

@@ -248,7 +248,7 @@ def test_a_worker_far_into_a_file_names_a_bad_rows_true_line(text_encoder, form)
     Path(f"a{suffix}").write_bytes(PACKINGS[""](as_text(texts)))
     inputs = [FileInput(Path(f"a{suffix}"))]
     encoder = encoder_of(text_encoder, skip_bad_rows=False, chunk_bytes=200, **reading)
-    with pytest.raises(UserError, match="line [0-9]{2}") as from_the_store:
+    with pytest.raises(UserError, match=r"line [0-9]{2}") as from_the_store:
         TokenStore(Path("cache"), encoder).load(inputs, quiet=True)
     draft = new_draft(inputs, encoder, unit_bytes=500)
     with pytest.raises(UserError) as from_the_worker:
@@ -267,7 +267,7 @@ def test_a_row_past_the_limit_is_counted_once_or_named(text_encoder, form, monke
     inputs = [FileInput(Path(f"a{suffix}"))]
     encoder = encoder_of(text_encoder, chunk_bytes=200, **reading)
     if form == "paragraphs":
-        with pytest.raises(UserError, match="a.txt, line 61: the row is longer"):
+        with pytest.raises(UserError, match=r"a\.txt, line 61: the row is longer"):
             written(inputs, encoder, unit_bytes=300, workers=5)
     else:
         check_against_the_store(inputs, encoder, unit_bytes=300, workers=20)
@@ -280,7 +280,7 @@ def test_workers_that_cut_at_other_places_are_found_out(text_encoder):
     first, second = shares(draft.work, 2)
     draft.write(first, quiet=True)
     dataclasses.replace(draft, encoders=[encoder_of(text_encoder, chunk_bytes=2000)]).write(second, quiet=True)
-    with pytest.raises(UserError, match="have cut a.csv at different places"):
+    with pytest.raises(UserError, match=r"have cut a\.csv at different places"):
         sources_to_finish(draft.plan, [inputs], [encoder], draft.folder)
 
 
