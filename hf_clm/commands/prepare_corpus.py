@@ -49,9 +49,9 @@ def work_on_corpus(argv: Sequence[str], to: str, shard: tuple[int, int]) -> int:
 def _do_share(draft: Draft, worker: Worker, command: Command, quiet: bool) -> None:
     folder = draft.folder
     started_at = time.monotonic()
+    was_finished = finishing.is_finished(folder)
     whole = whole_units(folder)
     draft.check_files(whole)
-    is_repair = finishing.is_finished(folder) and not draft.is_whole(whole_units(folder))
     own_units = worker.own_units(draft.work)
     missing = [number for number in own_units if number not in whole]
     if missing:
@@ -65,8 +65,9 @@ def _do_share(draft: Draft, worker: Worker, command: Command, quiet: bool) -> No
         draft.wait_for(worker.units_of_shard(draft.work))
     whole = whole_units(folder)
     if draft.is_whole(whole):
-        rows = prepared_corpus.summary(draft.finish(again=is_repair))
-        console.table("Prepared", [*rows, ("Corpus", f"{folder.label}, to be named as train_file")])
+        rows = prepared_corpus.summary(draft.finish(again=was_finished and bool(missing)))
+        if worker.local_rank == 0 or not was_finished:
+            console.table("Prepared", [*rows, ("Corpus", f"{folder.label}, to be named as train_file")])
     elif worker.ranks == 1 or whole.issuperset(worker.units_of_shard(draft.work)):
         # Under torchrun, only the rank that ends last knows what is missing.
         console.say(progress.describe(folder, draft.work, whole, command))
@@ -112,8 +113,9 @@ def _join(folder: CorpusFolder, settings: Settings, threads: int) -> Draft:
 
     with errors_named(folder):
         if not progress.is_begun(folder):
-            agreement.check_names_are_free(folder)
-            Plan(sources, cut_into_units(inputs), trained_tokenizer=tokenizer.json).publish(folder)
+            own_plan = Plan(sources, cut_into_units(inputs), trained_tokenizer=tokenizer.json)
+            agreement.check_may_begin(own_plan, folder)
+            own_plan.publish(folder)
         plan = Plan.read(folder)
     if tokenizer.json and not tokenizer.is_from_plan and plan.trained_tokenizer not in (None, tokenizer.json):
         return _join(folder, settings, threads)  # Another worker has trained one meanwhile.

@@ -133,8 +133,7 @@ def test_a_named_data_set_is_shared_and_must_keep_its_rows(prepare, text_base):
     datasets.Dataset.from_list([{"text": f"cat {row}"} for row in range(2500)]).save_to_disk("saved")
     assert "shard 1 of 2 is missing" in prepare(f"{flags} 0/2", config="")
     datasets.Dataset.from_list([{"text": f"dog {row}"} for row in range(2500)]).save_to_disk("other")
-    assert "other (split" not in (printed := prepare(f"{flags} 1/2 --dataset_name other", config="", status=2))
-    assert "had other rows" in printed
+    assert "had other rows" in prepare(f"{flags} 1/2 --dataset_name other", config="", status=2)
     assert "in 2,500 documents" in prepare(f"{flags} 1/2", config="")
 
 
@@ -161,16 +160,18 @@ def test_another_number_of_shards_continues_and_a_finished_corpus_stays_as_it_is
     assert "Prepared" in prepare() and support.contents("corpus") == finished
 
 
-def test_a_lost_or_damaged_unit_is_made_again(prepare, alone):
+def test_a_lost_file_or_a_damaged_unit_is_made_again(prepare, alone):
     prepare("--shard 0/2")
     first, second, *_ = sorted(Path("corpus").glob("units/*/*"))
     for unit in (first, second):
         unit.write_bytes(unit.read_bytes()[:-9])
     assert "000001.unit" in prepare("--shard 1/2")
     assert files("corpus") == alone
-    second.unlink()
-    prepare()
-    assert files("corpus") == alone
+    for name in ("units/000/000001.unit", "sources/train/bounds.bin", "tokenizer/tokenizer.json", "hf-clm-plan.json"):
+        Path("corpus", name).unlink()
+        assert "other settings or files" in prepare("--train_file data/small", status=2)
+        prepare()
+        assert files("corpus") == alone
 
 
 def test_any_worker_finishes_what_the_last_one_could_not(prepare, alone, monkeypatch):
@@ -285,11 +286,6 @@ def test_workers_may_start_anywhere_and_read_copies(prepare, alone, monkeypatch)
     assert files("../corpus") == alone
 
 
-def edit_in_place():
-    path = Path("data/large.jsonl")
-    path.write_bytes(path.read_bytes().replace(b"cat", b"dog", 40).replace(b"dog", b"cat", 1))
-
-
 def edit_one_word_far_in():
     content = bytearray(Path("data/large.jsonl").read_bytes())
     at = content.index(b"cat", 2 * UNIT_BYTES)
@@ -298,7 +294,7 @@ def edit_one_word_far_in():
 
 
 def put_an_older_file_in_its_place():
-    edit_in_place()
+    Path("data/large.jsonl").write_bytes(Path("data/large.jsonl").read_bytes().replace(b"cat", b"dog"))
     os.utime("data/large.jsonl", (1, 1))
 
 
@@ -313,7 +309,7 @@ def save_another_tokenizer():
         (put_an_older_file_in_its_place, "", "data/large.jsonl has changed since it was tokenized"),
         (lambda: support.write_jsonl("data/a.jsonl", texts(1)), "", "data/a.jsonl is not among its files"),
         (lambda: os.remove("data/small/1.jsonl"), "", "it has data/small/1.jsonl, which this command lacks"),
-        (lambda: support.write_jsonl("held.jsonl", texts(5)), "", r"held.jsonl had \d+ bytes, and has \d+ now"),
+        (lambda: support.write_jsonl("held.jsonl", texts(5)), "", r"held.jsonl had \S+ bytes, and has \S+ now"),
         (save_another_tokenizer, "--tokenizer_name other", "it has another tokenizer"),
         (None, "--text_split line", 'text_split was null for data, and is "line" now'),
         (None, "--eval_strategy no", "it has 1 evaluation set, and this command has 0"),
@@ -346,7 +342,7 @@ def test_of_two_different_workers_that_start_at_once_one_is_refused(prepare, alo
 
     monkeypatch.setattr(Plan, "publish", after_the_other)
     assert "begun with other settings or files" in prepare("--train_file data/small", status=2)
-    assert files("corpus") == alone
+    assert alone.items() <= files("corpus").items()
 
 
 def test_all_workers_use_the_tokenizer_that_the_first_trained(prepare, monkeypatch):

@@ -3,8 +3,10 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from hf_clm.data.prepared import layout, progress
+from hf_clm.data.prepared import finishing, layout, progress
 from hf_clm.data.prepared.folder import CorpusFolder
+from hf_clm.data.prepared.units import whole_units
+from hf_clm.data.sharding.notes import read_notes
 from hf_clm.data.sharding.plan import Plan, PlannedInput, PlannedSource
 from hf_clm.errors import UserError
 from hf_clm.system import console, disk
@@ -12,7 +14,15 @@ from hf_clm.system import console, disk
 _STAGED_FILE = re.compile("[0-9a-f]{32}")  # A worker may be storing the plan, or have been killed at that.
 
 
-def check_names_are_free(folder: CorpusFolder) -> None:
+def check_may_begin(plan: Plan, folder: CorpusFolder) -> None:
+    """For a folder that has no plan."""
+    if finishing.is_finished(folder):  # It has lost its plan, and its units tell whether this is that one.
+        read_notes(folder, min(whole_units(folder), default=0), plan.digest)
+    else:
+        _check_names_are_free(folder)
+
+
+def _check_names_are_free(folder: CorpusFolder) -> None:
     """Other files may lie in the folder, as long as the corpus would neither replace nor remove one."""
     for name in (*layout.NAMES, progress.FOLDER):
         files = folder.names_under(name)
@@ -67,6 +77,8 @@ def _differences_in_files(planned: Sequence[PlannedInput], own: Sequence[Planned
         if there.size != here.size:
             unit = "bytes" if here.names.is_file else "rows"
             yield f"{here.names.label} had {there.size:,} {unit}, and has {here.size:,} now"
+        if there.version and here.version and there.version != here.version:
+            yield f"{here.names.label} has changed"
 
 
 def _differences_in_settings(planned: PlannedSource, own: PlannedSource) -> Iterator[str]:

@@ -4,31 +4,27 @@ Each unit notes a digest of its own share of a file's bytes, so that no worker h
 """
 
 from collections.abc import Collection, Sequence
+from pathlib import Path
 
 import xxhash
 
 from hf_clm.data.prepared.folder import CorpusFolder
 from hf_clm.data.prepared.layout import PLAN
-from hf_clm.data.prepared.units import unit_notes
 from hf_clm.data.reading.inputs import FileInput, Input
 from hf_clm.data.reading.opening import read_errors_named
 from hf_clm.data.sharding.agreement import refusal
-from hf_clm.data.sharding.notes import StretchNotes, UnitNotes
+from hf_clm.data.sharding.notes import read_notes
 from hf_clm.data.sharding.plan import Plan, Share
-from hf_clm.system import console, urls
+from hf_clm.system import console
 
 _READ_BYTES = 1 << 20
 _MOST_BYTES_COMPARED = 2 << 30
-_REMOTE_UNITS_COMPARED = 8  # The worker that finishes compares them all.
-_REMOTE = "remote-"
 
 
-def content_digest(item: Input, share: Share) -> str:
-    """Object storage tells a file's version without reading it. A data set is known by the plan."""
-    if not isinstance(item, FileInput):
-        return ""
-    if isinstance(item.path, urls.RemotePath):
-        return _REMOTE + item.sampled_digest()
+def content_digest(item: Input, share: Share) -> str | None:
+    """Only of a local file. The plan knows a data set, and the version of a file at a URL."""
+    if not isinstance(item, FileInput) or not isinstance(item.path, Path):
+        return None
     start, end = (item.size * number // share.of for number in (share.number, share.number + 1))
     digest = xxhash.xxh3_64()
     with read_errors_named(item.path), item.path.open("rb") as file:
@@ -45,35 +41,37 @@ def check_unchanged(
 
     The first unit is always compared, which tells older files of the same names and sizes from the right ones.
     """
-    numbers = sorted(whole)
+    if not whole:
+        return
     planned_at = folder.modified(PLAN)
-    files = {number: [inputs[plan.units[number].source][i] for i in plan.units[number].inputs] for number in numbers}
-    newer = [number for number in numbers if any(_is_newer(item, planned_at) for item in files[number])]
-    remote = [number for number in numbers if any(map(is_remote, files[number]))]
-
-    step = 1 + sum(plan.units[number].work for number in newer) // _MOST_BYTES_COMPARED
+    newer = {
+        (source, index)
+        for source, of_source in enumerate(inputs)
+        for index, item in enumerate(of_source)
+        if _is_newer(item, planned_at)
+    }
+    doubtful = [
+        number
+        for number, unit in enumerate(plan.units)
+        if number in whole and any((unit.source, index) in newer for index in unit.inputs)
+    ]
+    step = 1 + sum(plan.units[number].work for number in doubtful) // _MOST_BYTES_COMPARED
     if step > 1:
         console.note(f"some files are newer than {folder.label}. A sample of them is compared with what it holds.")
-    for number in sorted({*numbers[:1], *newer[::step], *remote[:: 1 + len(remote) // _REMOTE_UNITS_COMPARED]}):
-        stretches = UnitNotes.from_json(unit_notes(folder, number)).stretches
-        for item, stretch in zip(files[number], stretches, strict=True):
-            if number == numbers[0] or is_remote(item) or _is_newer(item, planned_at):
-                check_stretch(item, plan.share_of(number), stretch, folder)
 
-
-def check_stretch(item: Input, share: Share, stretch: StretchNotes, folder: CorpusFolder) -> None:
-    # One worker may have a local copy of what another reads at a URL.
-    can_be_compared = is_remote(item) == stretch.content.startswith(_REMOTE)
-    if can_be_compared and content_digest(item, share) != stretch.content:
-        raise refusal(folder, f"{item.label} has changed since it was tokenized")
-
-
-def is_remote(item: Input) -> bool:
-    return isinstance(item, FileInput) and isinstance(item.path, urls.RemotePath)
+    first = min(whole)
+    for number in sorted({first, *doubtful[::step]}):
+        source = plan.units[number].source
+        notes = read_notes(folder, number, plan.digest)
+        for stretch in notes.stretches if notes else []:
+            item = inputs[source][stretch.input]
+            is_compared = stretch.content and (number == first or (source, stretch.input) in newer)
+            if is_compared and content_digest(item, plan.share_of(number)) not in (None, stretch.content):
+                raise refusal(folder, f"{item.label} has changed since it was tokenized")
 
 
 def _is_newer(item: Input, time: float) -> bool:
-    if not isinstance(item, FileInput) or isinstance(item.path, urls.RemotePath):
+    if not isinstance(item, FileInput) or not isinstance(item.path, Path):
         return False
     with read_errors_named(item.path):
         return item.path.stat().st_mtime >= time

@@ -5,7 +5,9 @@ import errno
 import itertools
 import os
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from time import monotonic, sleep
 
@@ -15,10 +17,11 @@ from hf_clm.data.ledger import describe_skipped
 from hf_clm.data.prepared import finishing, layout, manifest, progress
 from hf_clm.data.prepared.folder import CorpusFolder
 from hf_clm.data.prepared.manifest import Manifest
-from hf_clm.data.prepared.units import whole_units
+from hf_clm.data.prepared.units import unit_notes, whole_units
 from hf_clm.data.reading.inputs import Input
 from hf_clm.data.sharding.completing import sources_to_finish
 from hf_clm.data.sharding.contents import check_unchanged
+from hf_clm.data.sharding.notes import UnitNotes, read_notes
 from hf_clm.data.sharding.plan import Plan
 from hf_clm.data.sharding.tokenizing import SourceWork
 from hf_clm.data.store.encoder import Encoder
@@ -26,6 +29,7 @@ from hf_clm.errors import RunError, UserError
 from hf_clm.system import console
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NOTES_READ_AT_ONCE = 16
 _FIRST_PAUSE_SECONDS = 0.5
 _LONGEST_PAUSE_SECONDS = 60  # torchrun waits five times as long for the other nodes.
 _PATIENCE_SECONDS = 3600
@@ -89,10 +93,10 @@ class Draft:
             pause = min(1.5 * pause, _LONGEST_PAUSE_SECONDS)
 
     def finish(self, again: bool) -> Manifest:
-        """Every unit must be whole. `again` is for a finished corpus of which units have been written anew."""
-        if again or not finishing.is_finished(self.folder):
+        """Every unit must be there. `again` is for a finished corpus of which units have been written anew."""
+        if again or not finishing.is_finished(self.folder) or self._has_lost_files():
             self.check_files(set(range(len(self.plan.units))))
-            sources = sources_to_finish(self.plan, self.inputs, self.encoders, self.folder)
+            sources = self.sources_to_finish()
             for source in sources:
                 _require_tokens(source)
             finishing.finish(self.folder, sources, self.tokenizer, scratch=self.scratch)
@@ -100,6 +104,29 @@ class Draft:
             self.folder.remove_tree(progress.FOLDER)
             self.folder.remove_tree(layout.PARTIAL)
         return manifest.read(self.folder)
+
+    def sources_to_finish(self) -> list[finishing.SourceToFinish]:
+        """A unit that turns out to be cut off is written again."""
+        read = partial(read_notes, self.folder, plan_digest=self.plan.digest)
+        with ThreadPoolExecutor(_NOTES_READ_AT_ONCE) as pool:
+            found = list(pool.map(read, range(len(self.plan.units))))
+        all_notes = []
+        for number, notes in enumerate(found):
+            if notes is None:
+                console.warn(f"{self.folder.label_of(layout.unit_name(number))} is damaged, and is made again.")
+                self.write([number], quiet=True)
+            all_notes.append(notes or UnitNotes.from_json(unit_notes(self.folder, number)))
+        return sources_to_finish(self.plan, all_notes, self.encoders, self.folder)
+
+    def _has_lost_files(self) -> bool:
+        """Of those that finishing writes."""
+        stored = manifest.read(self.folder)
+        of_sources = {f"{source['folder']}/{name}" for source in stored["sources"] for name in source["files"]}
+        return not (
+            self.folder.exists(layout.LEDGER)
+            and of_sources.issubset(self.folder.names_under(layout.SOURCES))
+            and set(stored["tokenizer"] or {}).issubset(self.folder.names_under(layout.TOKENIZER))
+        )
 
 
 @contextlib.contextmanager

@@ -4,7 +4,12 @@ import dataclasses
 import re
 from dataclasses import dataclass, field
 
+from hf_clm.data.prepared.damage import DamagedCorpus
+from hf_clm.data.prepared.folder import CorpusFolder
+from hf_clm.data.prepared.layout import unit_name
+from hf_clm.data.prepared.units import unit_notes
 from hf_clm.data.store.tally import Tally
+from hf_clm.errors import UserError
 from hf_clm.system.types import JsonObject
 
 _LINE_NUMBER = re.compile(r"^line (\d+)")
@@ -15,7 +20,7 @@ class StretchNotes:
     """Of the rows that one input gave to a unit."""
 
     input: int
-    content: str  # a digest of the input, from contents.py
+    content: str | None  # a digest of the input, from contents.py
     entries: int = 0
     # Where it was read by seeking, its line numbers count from its own start, and this is how many lines it has.
     lines: int = 0
@@ -41,6 +46,20 @@ class UnitNotes:
     @classmethod
     def from_json(cls, stored: JsonObject) -> "UnitNotes":
         return cls(stored["plan"], [StretchNotes.from_json(stretch) for stretch in stored["stretches"]])
+
+
+def read_notes(folder: CorpusFolder, number: int, plan_digest: str) -> UnitNotes | None:
+    """None if the unit is damaged."""
+    try:
+        notes = UnitNotes.from_json(unit_notes(folder, number))
+    except DamagedCorpus:
+        return None
+    if notes.plan != plan_digest:
+        raise UserError(
+            f"{folder.label_of(unit_name(number))} was made with other settings or files than this command has. "
+            "Give every worker the same, or choose another folder."
+        )
+    return notes
 
 
 def with_lines_shifted(tally: Tally, lines: int) -> Tally:

@@ -5,11 +5,11 @@ settings or files. Paths may differ between workers, so the corpus names its fil
 """
 
 import dataclasses
-import json
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple, Self
 
 import datasets
@@ -30,6 +30,7 @@ _SAMPLED_ROWS = 64
 class PlannedInput(NamedTuple):
     key: str  # A file's path below the folder that all its source's files share, or a digest of a data set.
     size: int  # in bytes, or a data set's rows
+    version: str | None  # of a file at a URL, whose listing tells it
     names: RowNames
 
 
@@ -92,7 +93,10 @@ class Plan:
     def publish(self, folder: CorpusFolder) -> bool:
         """False if another worker's plan is there already."""
         sources = [
-            {**vars(source), "inputs": [[item.key, item.size, vars(item.names)] for item in source.inputs]}
+            {
+                **vars(source),
+                "inputs": [[item.key, item.size, item.version, vars(item.names)] for item in source.inputs],
+            }
             for source in self.sources
         ]
         content = progress.plan_as_bytes(
@@ -109,7 +113,9 @@ class Plan:
         stored = progress.read_plan(folder)
         sources = []
         for source in stored["sources"]:
-            inputs = [PlannedInput(key, size, RowNames(**names)) for key, size, names in source["inputs"]]
+            inputs = [
+                PlannedInput(key, size, version, RowNames(**names)) for key, size, version, names in source["inputs"]
+            ]
             sources.append(PlannedSource(**{**source, "inputs": inputs}))
         return cls(sources, [Unit(**unit) for unit in stored["units"]], stored["trained_tokenizer"])
 
@@ -118,13 +124,13 @@ def _planned_inputs(inputs: Sequence[Input]) -> list[PlannedInput]:
     shared_folders = _shared_folders([item.path.parts for item in inputs if isinstance(item, FileInput)])
     planned = []
     for item in inputs:
-        # The copy is as it would be read back, and lacks what `RowNames` has cached.
-        names = RowNames(**json.loads(json.dumps(dataclasses.asdict(item.names))))
+        names = dataclasses.replace(item.names)  # The copy lacks what `RowNames` has cached.
         if isinstance(item, FileInput):
-            planned.append(PlannedInput("/".join(item.path.parts[shared_folders:]), item.size, names))
+            version = None if isinstance(item.path, Path) else item.sampled_digest()
+            planned.append(PlannedInput("/".join(item.path.parts[shared_folders:]), item.size, version, names))
         else:
             assert isinstance(item, DatasetInput) and isinstance(item.dataset, datasets.Dataset)
-            planned.append(PlannedInput(_digest_of_sample(item.dataset), len(item.dataset), names))
+            planned.append(PlannedInput(_digest_of_sample(item.dataset), len(item.dataset), version=None, names=names))
     return planned
 
 

@@ -33,7 +33,6 @@ from hf_clm.data.reading.rows import Reading, Rows
 from hf_clm.data.reading.sources import Source
 from hf_clm.data.sampling.corpus import Corpus
 from hf_clm.data.sharding import cutting
-from hf_clm.data.sharding.completing import sources_to_finish
 from hf_clm.data.sharding.draft import Draft
 from hf_clm.data.sharding.measuring import measure
 from hf_clm.data.sharding.plan import Plan, PlannedSource
@@ -138,7 +137,7 @@ def unit_files(draft):
 def check_against_the_store(inputs, encoder, unit_bytes, workers):
     draft = written(inputs, encoder, unit_bytes, workers)
     assert unit_files(draft) == unit_files(written(inputs, encoder, unit_bytes, workers=1))
-    (source,) = sources_to_finish(draft.plan, [inputs], [encoder], draft.folder)
+    (source,) = draft.sources_to_finish()
     stored, tally = TokenStore(Path(tempfile.mkdtemp(dir=".")), encoder).load(inputs, quiet=True)
     assert source.tally == tally
 
@@ -281,7 +280,7 @@ def test_workers_that_cut_at_other_places_are_found_out(text_encoder):
     draft.write(first, quiet=True)
     dataclasses.replace(draft, encoders=[encoder_of(text_encoder, chunk_bytes=2000)]).write(second, quiet=True)
     with pytest.raises(UserError, match=r"have cut a\.csv at different places"):
-        sources_to_finish(draft.plan, [inputs], [encoder], draft.folder)
+        draft.sources_to_finish()
 
 
 @pytest.mark.parametrize("packing", PACKINGS)
