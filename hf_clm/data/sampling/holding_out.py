@@ -1,5 +1,6 @@
 """Dividing a corpus's documents into those to train on and those to evaluate on."""
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from hf_clm.system import disk
 
 _SEED = 0  # This is not the run's seed, so that every run holds out the same documents.
 _SHORTEST_DOCUMENT = 2  # One token to predict, and one to predict it from.
+_MOST_READ_PER_TOKEN = 2
 _KEPT = "kept"
 _HELD_OUT = "held-out"
 
@@ -119,8 +121,19 @@ class ChosenTokens:
         return self._reader.verified
 
     def read(self, start: int, end: int) -> Tokens:
-        stretches = [self._reader.read(*stretch) for stretch in self._stretches(start, end)]
-        return stretches[0] if len(stretches) == 1 else Tokens.join(stretches)
+        stretches = self._stretches(start, end)
+        first, last = stretches[0][0], stretches[-1][1]
+        if len(stretches) == 1:
+            return self._reader.read(first, last)
+        if last - first > _MOST_READ_PER_TOKEN * (end - start):
+            return Tokens.join([self._reader.read(*stretch) for stretch in stretches])
+        # Where documents are short, one read that takes the gaps too is much quicker than many.
+        ids, labels = self._reader.read(first, last)
+        chosen = [slice(origin - first, stretch_end - first) for origin, stretch_end in stretches]
+        return Tokens(
+            ids=np.concatenate([ids[each] for each in chosen]),
+            labels=None if labels is None else np.concatenate([labels[each] for each in chosen]),
+        )
 
     def notice_changes(self) -> None:
         self._reader.notice_changes()
@@ -133,13 +146,11 @@ class ChosenTokens:
 
     def _stretches(self, start: int, end: int) -> list[tuple[int, int]]:
         """Where these tokens lie among the other reader's."""
-        number = int(self._bounds.searchsorted(start, "right")) - 1
+        first = int(self._bounds.searchsorted(start, "right")) - 1
+        last = int(self._bounds.searchsorted(end))
+        bounds = self._bounds[first : last + 1].tolist()
         stretches = []
-        while start < end:
-            shift = self._origins.item(number) - self._bounds.item(number)
-            number += 1
-            stretch_end = min(end, self._bounds.item(number))
-            if stretch_end > start:  # Token files may hold empty documents.
-                stretches.append((start + shift, stretch_end + shift))
-            start = stretch_end
+        for origin, (low, high) in zip(self._origins[first:last].tolist(), itertools.pairwise(bounds), strict=True):
+            if high > low:  # Token files may hold empty documents.
+                stretches.append((origin + max(start, low) - low, origin + min(end, high) - low))
         return stretches

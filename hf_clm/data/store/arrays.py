@@ -34,6 +34,7 @@ _RECORD = "arrays.json"
 # Arrays of up to so many items are built in the heap at each start, while the allowance of bytes lasts.
 _MOST_ITEMS_IN_HEAP = 1 << 15
 _IN_HEAP = Allowance(1 << 24)
+_ITEMS_WORTH_A_NOTE = 30_000_000  # Going through so many takes some seconds.
 _LATEST_KEPT_OPEN = 2  # Of a name that has a `keep`.
 _PAUSE_SECONDS_PER_FILE = 0.004
 
@@ -89,7 +90,7 @@ class Arrays:
             if self._cache is None or (items <= _MOST_ITEMS_IN_HEAP and _IN_HEAP.left > 0):
                 built = _build_in_heap(build)
             else:
-                folder, built = self._open_or_build(self._cache, label, build)
+                folder, built = self._open_or_build(self._cache, label, build, items=items)
                 if keep is not None:
                     _keep_last_used(folder, name, keep)
         self._built[label] = built
@@ -132,7 +133,9 @@ class Arrays:
         files = [file for built in list(self._built.values()) for file in built.files]
         return files + self._parent._files() if self._parent else files
 
-    def _open_or_build(self, cache: Path, label: str, build: Callable[[Builder], None]) -> tuple[Path, Built]:
+    def _open_or_build(
+        self, cache: Path, label: str, build: Callable[[Builder], None], items: int
+    ) -> tuple[Path, Built]:
         entry = cache / f"arrays-v{FORMAT_VERSION}" / self._digest
         usage.hold(cache, entry, self._used_for)
         with contextlib.suppress(Damaged):
@@ -142,7 +145,7 @@ class Arrays:
             entry = spare / entry.relative_to(cache)
             usage.hold(spare, entry, self._used_for)
         folder = entry / label
-        with writing_to(entry):
+        with writing_to(entry, "the cache's"):
             entry.mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(entry / f"{label}.lock"):
                 try:
@@ -150,6 +153,8 @@ class Arrays:
                 except Damaged as damage:
                     if (folder / _RECORD).exists():
                         console.warn(f"the cache's {folder} is damaged: {damage}. It is made again.")
+                if items >= _ITEMS_WORTH_A_NOTE:
+                    console.note(f"indexing {self._used_for or 'the data'}. The result is kept in {entry.parent}.")
                 self.verify_whole()
                 _build_in_folder(folder, build)
                 try:

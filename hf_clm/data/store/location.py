@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import functools
 import os
 import tempfile
 from collections.abc import Iterator
@@ -37,12 +36,11 @@ def is_read_only(folder: Path) -> bool:
     return not os.access(existing, os.W_OK)
 
 
-@functools.cache
 def spare_cache(cache: Path) -> Path:
     """Where the arrays go that a read-only cache lacks. A node's ranks share it, and a later start finds it."""
     user = os.getuid() if hasattr(os, "getuid") else 0  # Windows has a temporary folder for each user.
     folder = Path(tempfile.gettempdir(), f"hf-clm-{user}")
-    with writing_to(folder):
+    with writing_to(folder, "the folder"):
         folder.mkdir(mode=0o700, exist_ok=True)
     if folder.lstat().st_uid != user:
         raise UserError(f"{cache} cannot be written, and {folder} is another user's. Set cache_dir, or TMPDIR.")
@@ -51,13 +49,13 @@ def spare_cache(cache: Path) -> Path:
 
 
 @contextlib.contextmanager
-def writing_to(folder: Path) -> Iterator[None]:
+def writing_to(folder: Path, what: str = "the token store") -> Iterator[None]:
     """Turn a failed write into an error that names the cause and the fix."""
     try:
         yield
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else error
-        problem = f"cannot write the token store {folder}: {cause}."
+        problem = f"cannot write {what} {folder}: {cause}."
         if error.errno in _NO_ROOM:
             raise RunError(f"{problem} Free space, or set cache_dir.") from error
         raise UserError(f"{problem} Set cache_dir to a folder that can be written.") from error
