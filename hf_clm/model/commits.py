@@ -64,7 +64,7 @@ def resolve(on_the_hub: list[Repository], options: ModelArguments) -> dict[str, 
 
 
 def pinned(options: ModelArguments, on_the_hub: list[Repository], commits: Mapping[str, str]) -> PinnedArguments:
-    commit_by_name = {}
+    commit_by_name: dict[str, str] = {}
     for repository in on_the_hub:
         if repository.kind == "model" and str(repository) in commits:
             # Data in a model's repository comes after the model, and may have another revision.
