@@ -8,7 +8,7 @@ from hf_clm.config.arguments import DataArguments, ModelArguments
 from hf_clm.data.preparation import cache_folder
 from hf_clm.data.store import usage
 from hf_clm.errors import raise_all
-from hf_clm.system import ranks, urls
+from hf_clm.system import console, ranks, urls
 from hf_clm.system.remote import listings
 
 Found = TypeVar("Found")
@@ -30,6 +30,9 @@ def discovered(
     urls.begin_job(access)
     given = {"train_file": data.train_file, "validation_file": data.validation_file}
     if not any(sources.urls_in(given)):
+        names_its_data = data.train_file or data.dataset_name or data.datasets  # A replay may have left the URLs out.
+        if names_its_data and data.remote_cache_gb != DataArguments.remote_cache_gb:
+            console.note("remote_cache_gb has no effect: neither train_file nor validation_file has a URL.")
         return ranks.local_main_first(discover)
 
     found: list[Found] = []

@@ -1,6 +1,5 @@
 """Byte ranges of many files, local or at URLs, with no descriptor held open."""
 
-import contextlib
 import os
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Sequence
@@ -30,7 +29,7 @@ class ByteRanges:
         self._demand = listings.current().add_demand(remote_files)
 
     def __del__(self) -> None:
-        with contextlib.suppress(AttributeError, TypeError):  # The interpreter may be shutting down.
+        if _maps:  # It is None while the interpreter shuts down.
             for number in range(len(self.paths)):
                 _maps.pop((self._owner, number), None)
 

@@ -16,13 +16,15 @@ from transformers import TrainerCallback
 
 import hf_clm
 from hf_clm.cli import main
+from hf_clm.config.settings import from_python
 from hf_clm.data.reading import files
 from hf_clm.data.reading.compression import zstd
 from hf_clm.data.reading.inputs import FileInput
 from hf_clm.data.reading.rows import Reading
 from hf_clm.data.reading.splits import SplitChoice
 from hf_clm.errors import UserError
-from hf_clm.system import urls
+from hf_clm.job.preparing import prepare_job
+from hf_clm.system import console, urls
 from hf_clm.system.remote import blocks, failures
 from tests import support
 from tests.data import loading
@@ -260,6 +262,12 @@ def test_what_is_missing_is_named_before_anything_is_read(short_run, s3):
     assert f"train_file: no such file or folder: {train_file[0]}. Check the bucket" in str(error.value)
     assert f"no file matches {train_file[2]}" in str(error.value)
     assert not any(request.range for request in s3.proxy.requests)
+
+
+def test_the_caches_bound_is_said_to_be_idle_without_a_url(short_run, capsys):
+    console.forget_notes()
+    prepare_job(from_python(short_run, {"remote_cache_gb": 1}, ()))
+    assert "remote_cache_gb has no effect" in capsys.readouterr().out
 
 
 SIGNED = "s3://bucket/a.jsonl?X-Amz-Signature=hunter2"
