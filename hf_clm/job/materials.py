@@ -128,9 +128,8 @@ class MaterialsLoader:
             request, options, config, sources, share=self._share_trained_tokenizer
         )
         is_wanted = job_tokenizer.is_needed(request, sources) or options.tokenizer_name or objects.tokenizer
-        # A model from scratch that has taken a corpus's tokenizer gets its size.
-        is_wanted = is_wanted or (options.model_type and prepared_tokenizer.first_with_tokenizer(sources))
-        fitted_to = tokenizer if is_wanted else None
+        is_from_a_corpus = options.model_type and prepared_tokenizer.first_with_tokenizer(sources)
+        fitted_to = tokenizer if is_wanted or is_from_a_corpus else None
         if objects.model is None:
             loading.fit_to_tokenizer(config, fitted_to, options)
         model = Blueprint(

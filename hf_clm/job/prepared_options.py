@@ -47,6 +47,7 @@ def applied_to(
     if holds_chats:
         assert tokenizer is not None
         options["chat_template"] = disk.digest_of(tokenizer.chat_template)
+        options["bos_token"] = tokenizer.bos_token if "bos_token" in str(tokenizer.chat_template) else None
         options["chat_template_kwargs"] = settings.get("chat_template_kwargs") or {}
     return options
 

@@ -1,7 +1,6 @@
 """A run on a prepared corpus must have the tokenizer that made it. A model without one gets the corpus's."""
 
 import json
-from collections.abc import Sequence
 
 from transformers import PreTrainedTokenizerBase
 
@@ -51,7 +50,7 @@ def fit(tokenizer: PreTrainedTokenizerBase, options: ModelArguments, sources: So
     one_of_each = {(part.corpus, part.facts["kind"] == IDS): part for part in reversed(parts)}
     for part in one_of_each.values():
         _check_same(tokenizer, traits, options, part)
-    _fit_template(tokenizer, options, [part for part in parts if part.facts["holds_chats"]])
+    _fit_template(tokenizer, options, sources)
 
 
 def _parts(sources: Sources) -> list[Part]:
@@ -71,11 +70,16 @@ def _check_same(
 
     name = options.tokenizer_name or tokenizer.name_or_path or "this run"
     how, fix = _how_it_differs(tokenizer, stored, differing)
-    if not fix:
-        fix = f"Prepare the corpus again with this one, or set tokenizer_name: {part.corpus.tokenizer_label}"
-        if options.model_name_or_path:
-            fix += " if the model knows those tokens"
+    fix = fix or _advice(part, options)
     raise UserError(f"{part.label} was prepared with another tokenizer than that of {name}: {how}. {fix}.")
+
+
+def _advice(part: Part, options: ModelArguments) -> str:
+    location = part.corpus.tokenizer_label
+    if part.corpus.folder.is_remote:
+        location = f"a local copy of {location}"
+    condition = " if the model knows those tokens" if options.model_name_or_path else ""
+    return f"Prepare the corpus again with this tokenizer, or set tokenizer_name to {location}{condition}"
 
 
 def _differing(traits: dict[str, str], stored: dict[str, str], part: Part) -> list[str]:
@@ -107,23 +111,37 @@ def _how_it_differs(
     return f"they have the same tokens, but differ in their {' and '.join(differing)}", None
 
 
-def _fit_template(tokenizer: PreTrainedTokenizerBase, options: ModelArguments, parts: Sequence[Part]) -> None:
+def _fit_template(tokenizer: PreTrainedTokenizerBase, options: ModelArguments, sources: Sources) -> None:
+    parts = [part for part in _parts(sources) if part.facts["holds_chats"]]
+    if not parts:
+        return
+    first = parts[0]
+    made_with = first.facts["options"]
     for part in parts:
-        wanted = part.facts["options"]["chat_template"]
-        if wanted != parts[0].facts["options"]["chat_template"]:
+        if part.facts["options"]["chat_template"] != made_with["chat_template"]:
             raise UserError(
-                f"{parts[0].label} and {part.label} were prepared with different chat templates, and a model has one. "
+                f"{first.label} and {part.label} were prepared with different chat templates, and a model has one. "
                 "Prepare one of them again with the other's chat_template."
             )
-    if not parts or disk.digest_of(tokenizer.chat_template) == parts[0].facts["options"]["chat_template"]:
+    if made_with["bos_token"] not in (None, tokenizer.bos_token):
+        raise UserError(
+            f"the chats of {first.label} begin with {made_with['bos_token']!r}, and this tokenizer's start token is "
+            f"{tokenizer.bos_token!r}. {_advice(first, options)}."
+        )
+    if disk.digest_of(tokenizer.chat_template) == made_with["chat_template"]:
         return
-    part = parts[0]
+
     if options.chat_template or options.chat_template_path:
         key = "chat_template" if options.chat_template else "chat_template_path"
         raise UserError(
-            f"{key} gives another template than {part.label} was prepared with, and its tokens cannot change. "
+            f"{key} gives another template than {first.label} was prepared with, and its tokens cannot change. "
             f"Remove {key}, and the corpus's is used, or prepare another corpus with it."
         )
     if tokenizer.chat_template:
-        console.note(f"the tokenizer takes the chat template that {part.label} was prepared with, in place of its own.")
-    tokenizer.chat_template = part.corpus.load_tokenizer(trust_remote_code=options.trust_remote_code).chat_template
+        if sources.train and first not in _parts(Sources(train=sources.train)):
+            raise UserError(
+                f"{first.label} was prepared with another chat template than the model's, and evaluation data does "
+                "not choose the model's. Set chat_template to the corpus's, or prepare it again for this model."
+            )
+        console.note(f"the tokenizer takes the chat template of {first.label}, in place of its own.")
+    tokenizer.chat_template = first.corpus.load_tokenizer(trust_remote_code=options.trust_remote_code).chat_template

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
@@ -22,6 +22,8 @@ from hf_clm.model import new_tokens, template_source
 from hf_clm.model.new_tokens import NewToken
 from hf_clm.model.tokenizer import from_bpe, load_tokenizer, set_chat_template, train_bpe
 from hf_clm.system import console, disk, ranks
+
+Options = TypeVar("Options", bound=ModelArguments)
 
 _TRAINING_CHARACTERS = 500_000_000
 # Given the function that trains a tokenizer, it returns the JSON of the one that separate jobs agree on.
@@ -71,7 +73,7 @@ def tokenizer_for(
     return tokenizer, added
 
 
-def with_corpus_settings(options: ModelArguments, sources: Sources) -> ModelArguments:
+def with_corpus_settings(options: Options, sources: Sources) -> Options:
     """A model from scratch that names no tokenizer gets a trained one just as the corpus's own settings would."""
     part = prepared_tokenizer.first_with_tokenizer(Sources(train=sources.train))
     is_open = options.model_type and not options.tokenizer_name and not options.train_tokenizer_vocab_size

@@ -35,8 +35,8 @@ def find(wanted: Wanted) -> list[Source]:
         return list(_sources_of_mixture(found[locations[0]], wanted))
     source = _source(_joinable([found[location] for location in locations]), wanted.entry.name, wanted.label)
     source.weight = wanted.entry.weight
-    if wanted.is_for_training and _is_alone(wanted) and len(locations) == 1:
-        _take_over_the_rest(source, locations[0], wanted)
+    if len(locations) == 1 and _is_corpus(urls.data_path(locations[0])):
+        _take_over_from_corpus(source, wanted)
     return [source]
 
 
@@ -61,6 +61,8 @@ def _is_corpus(path: DataPath) -> bool:
 def _parts_at(location: str, wanted: Wanted) -> list[Part]:
     """Empty if there is no prepared corpus."""
     path = urls.data_path(location)
+    if isinstance(path, Path) and os.path.islink(path):
+        path = path.resolve()
     if path.parent.name == layout.SOURCES and _is_corpus(path.parent.parent):
         corpus = _corpus(str(path.parent.parent), wanted)
         if path.name not in corpus.sources:
@@ -72,7 +74,8 @@ def _parts_at(location: str, wanted: Wanted) -> list[Part]:
     corpus = _corpus(location, wanted)
     training, evaluation = _with_role(corpus, "train"), _with_role(corpus, "evaluation")
     if not wanted.is_for_training:
-        return evaluation or training
+        of_that_name = [part for part in evaluation if part.stored["name"] == wanted.entry.name]
+        return of_that_name or evaluation or training
     if not training:
         chosen = corpus.folder.label_of(f"{layout.SOURCES}/{evaluation[0].stored['folder']}")
         raise UserError(f"{location} holds only evaluation data. To train on that, give {chosen}.")
@@ -97,10 +100,12 @@ def _is_alone(wanted: Wanted) -> bool:
     return not wanted.entry.name or not isinstance(value, list) or len(value) == 1
 
 
-def _take_over_the_rest(source: PreparedSource, location: str, wanted: Wanted) -> None:
-    """A whole corpus that is all the training data also brings its weight, and the splits that came with its rows."""
+def _take_over_from_corpus(source: PreparedSource, wanted: Wanted) -> None:
+    """A corpus of one source gives what its own settings gave, as far as the entry leaves that open."""
     part = source.parts[0]
-    if _is_corpus(urls.data_path(location)):
+    if wanted.is_for_training or part.stored["role"] == "evaluation":
+        source.name = source.name or part.stored["name"]
+    if wanted.is_for_training and _is_alone(wanted):
         source.weight = source.weight or part.stored["weight"]
         source.own_evaluation = _own_evaluation(part.corpus)
 

@@ -27,6 +27,7 @@ from hf_clm.system import disk
 from hf_clm.system.types import JsonObject
 
 _UNITS_READ_AT_ONCE = 8
+_KEYS_OF_LOADING = ("is_local", "local_files_only", "name_or_path", "cache_dir", "token", "revision")
 _LONGEST_FOLDER_NAME = 60  # In characters, of up to 4 bytes each.
 
 
@@ -99,10 +100,17 @@ def _write_tokenizer(
 ) -> dict[str, StoredFile]:
     with tempfile.TemporaryDirectory() as saved, StagedFiles(folder, layout.TOKENIZER, scratch) as files:
         tokenizer.save_pretrained(saved)
+        _remove_how_it_was_loaded(Path(saved, "tokenizer_config.json"))
         for path in Path(saved).rglob("*"):
             if path.is_file():
                 files.append(path.relative_to(saved).as_posix(), path.read_bytes())
         return files.publish()
+
+
+def _remove_how_it_was_loaded(config_file: Path) -> None:
+    """That may differ between the workers, and any of them may be the one that finishes."""
+    config = {key: value for key, value in disk.read_json(config_file).items() if key not in _KEYS_OF_LOADING}
+    config_file.write_text(json.dumps(config, indent=2, sort_keys=True, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
 def _write_source(folder: CorpusFolder, source: SourceToFinish, name: str, scratch: Path | None) -> StoredSource:

@@ -28,7 +28,7 @@ PAGE_BYTES = 1 << 14  # Each read verifies its pages, so they are not much longe
 CHECKSUM_TYPE = np.dtype("<u4")
 POSITION_TYPE = np.dtype("<i8")
 LABEL_TYPE = np.dtype("<i4")
-ID_TYPES = {"uint16": np.dtype("<u2"), "uint32": np.dtype("<u4")}
+ID_TYPES: dict[str, np.dtype] = {"uint16": np.dtype("<u2"), "uint32": np.dtype("<u4")}
 # A document is one entry of a unit, or several if it is very long.
 ENTRY_TYPE = np.dtype([("length", "<u4"), ("checksum", "<u4"), ("number", "<u4"), ("flags", "<u4")])
 CONTINUES = 1  # The document goes on in the next entry.

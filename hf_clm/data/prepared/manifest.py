@@ -76,11 +76,14 @@ def write(folder: CorpusFolder, manifest: Manifest) -> None:
 
 def read(folder: CorpusFolder) -> Manifest:
     label = folder.label_of(MANIFEST)
+    with damage.reading(label):
+        return parse(folder.read_bytes(MANIFEST), label)
+
+
+def parse(content: bytes, label: str) -> Manifest:
     try:
-        stored = json.loads(folder.read_bytes(MANIFEST).decode("utf-8-sig"))
+        stored = json.loads(content.decode("utf-8-sig"))
         is_later = stored["format_version"] > FORMAT_VERSION
-    except OSError as error:
-        raise damage.unreadable(label, error) from error
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         raise damage.damaged(label, "it is not the JSON that was written") from error
     if is_later:

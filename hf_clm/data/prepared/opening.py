@@ -19,6 +19,7 @@ from hf_clm.data.prepared.places import GivenPlaces, StoredPlaces
 from hf_clm.data.prepared.readers import GivenTokens, JoinedTokens, StoredIndex, UnitTokens
 from hf_clm.data.prepared.stored_file import ListedFile
 from hf_clm.data.sampling.corpus import Corpus
+from hf_clm.data.store.allowance import Allowance
 from hf_clm.data.store.array_builder import Builder, chunks
 from hf_clm.data.store.arrays import Arrays
 from hf_clm.data.store.document_index import ArrayIndex, IndexWriter
@@ -29,6 +30,7 @@ from hf_clm.system import disk
 
 # A local corpus of up to this size is verified whole at the start, so that damage shows before the model loads.
 _BYTES_VERIFIED_WHEN_OPENED = 1 << 28
+_VERIFIED_IN_ALL = Allowance(1 << 30)
 _BYTES_VERIFIED_AT_ONCE = 1 << 22
 _BYTE = np.dtype(np.uint8)
 
@@ -37,10 +39,12 @@ class PreparedCorpus:
     """Opening it reads only the manifest, and nothing ever writes to it."""
 
     def __init__(self, folder: CorpusFolder) -> None:
-        if not folder.exists(layout.MANIFEST):
+        path, label = folder.path / layout.MANIFEST, folder.label_of(layout.MANIFEST)
+        if not path.is_file():
             raise UserError(progress.describe_missing(folder))
         self.folder = folder
-        self.manifest = manifests.read(folder)
+        with damage.reading(label):  # Through its path, a URL gives the version that the job keeps to.
+            self.manifest = manifests.parse(path.read_bytes(), label)
         if folder.is_remote:  # These listings spare each file a request of its own, and the other ranks get them too.
             for name in (layout.SOURCES, layout.UNITS):
                 list((folder.path / name).iterdir())
@@ -80,9 +84,12 @@ class PreparedCorpus:
         return units.numbers_in(f"{folder.name}/{file.name}" for folder in path.iterdir() for file in folder.iterdir())
 
     @cached_property
-    def is_small_and_local(self) -> bool:
+    def is_verified_when_opened(self) -> bool:
         size = sum(stored["unit_bytes"] for stored in self.manifest["sources"])
-        return not self.folder.is_remote and size <= _BYTES_VERIFIED_WHEN_OPENED
+        if self.folder.is_remote or size > min(_BYTES_VERIFIED_WHEN_OPENED, _VERIFIED_IN_ALL.left):
+            return False
+        _VERIFIED_IN_ALL.take(size, owner=self)
+        return True
 
 
 @dataclass(eq=False)
@@ -128,7 +135,7 @@ class Part:
             watched = [*index.files, files[layout.GIVEN_STARTS]]
         for file in [files[layout.PAGES], *watched]:
             file.check_size()
-        if self.corpus.is_small_and_local:
+        if self.corpus.is_verified_when_opened:
             _verify_whole(pages, watched)
 
         reader = UnitTokens(pages, shapes, id_type, watched=watched)

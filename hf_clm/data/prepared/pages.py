@@ -9,7 +9,7 @@ from hf_clm.data.prepared import damage, layout
 from hf_clm.data.prepared.folder import CorpusFolder
 from hf_clm.data.prepared.layout import PAGE_BYTES, UnitShape, page_checksum
 from hf_clm.data.prepared.stored_file import ListedFile
-from hf_clm.system import byte_ranges
+from hf_clm.system import byte_ranges, urls
 from hf_clm.system.byte_ranges import ByteRanges
 
 _CHECKSUM_BYTES = layout.CHECKSUM_TYPE.itemsize
@@ -31,6 +31,9 @@ class UnitPages:
         self._remote: ByteRanges | None = None
         if folder.is_remote:  # The page checksums come last.
             self._remote = ByteRanges([*(folder.path / name for name in names), page_checksums.path])
+            for unit, size in enumerate(self.body_bytes):
+                if urls.size_of(self._remote.paths[unit]) < size:  # The listing has told it.
+                    raise damage.damaged(self._label(unit), "it is cut off")
 
     def __getstate__(self) -> dict[str, object]:
         return {key: value for key, value in self.__dict__.items() if key != "_mapped_checksums"}

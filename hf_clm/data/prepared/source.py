@@ -1,5 +1,6 @@
 """A prepared corpus as a source of a run."""
 
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -39,7 +40,7 @@ class PreparedSource(TokenizedSource):
         return [folder / name for folder in folders if isinstance(folder, Path) for name in names]
 
     def holds_chats(self) -> bool:
-        return self.facts["holds_chats"]
+        return any(part.facts["holds_chats"] for part in self.parts)
 
     def trained_on(self) -> str | None:
         return self.facts["trained_on"]
@@ -80,8 +81,10 @@ def _check_end_of_text(part: Part, loading: Loading) -> None:
             "without one. Set packing: whole or false, or prepare it again for this model."
         )
     if stored != wanted:
-        has_own = getattr(loading.tokenizer, "eos_token_id", None) is not None
-        fix = "Set eos_token to that token" if has_own else f"Set config_overrides: {{eos_token_id: {stored}}}"
+        tokenizer = loading.tokenizer
+        fix = f"Set config_overrides: {{eos_token_id: {stored}}}"
+        if tokenizer is not None and tokenizer.eos_token_id is not None and stored < len(tokenizer):
+            fix = f"Set eos_token: {json.dumps(tokenizer.convert_ids_to_tokens(stored), ensure_ascii=False)}"
         raise UserError(
             f"the documents of {part.label} end with token {stored}, and this run's end-of-text token is {wanted}. "
             f"{fix}, or prepare the corpus again for this model."

@@ -61,7 +61,7 @@ def test_the_error_names_the_options_that_make_the_tokenizer_fit(run):
     assert facts_of(on_corpus(run | changes)) == facts_of(run | changes)
     with pytest.raises(UserError, match=r'Set add_tokens: \["<end>"\]'):
         job_of(on_corpus(run))
-    with pytest.raises(UserError, match="Set eos_token"):
+    with pytest.raises(UserError, match='Set eos_token: "<end>"'):
         job_of(on_corpus(run) | {"add_tokens": ["<end>"]})
 
 
@@ -97,6 +97,18 @@ def test_the_chat_template_is_the_corpuss(run):
     for key, value in differing.items():
         with pytest.raises(UserError, match=f"{key} .* corpus was prepared .* Remove {key}"):
             job_of(on_corpus(run) | {key: value})
+
+
+def test_only_training_data_replaces_a_models_own_template(run, text_base, capsys):
+    run |= {"train_file": support.write_jsonl("chats.jsonl", corpora.chats(8)), "block_size": 64}
+    prepared(run | {"chat_template": "chatml"})
+    shutil.copytree(text_base, "chat-model")
+    Path("chat-model/chat_template.jinja").write_text(CHATML + " ")
+    run["model_name_or_path"] = "chat-model"
+    assert job_of(on_corpus(run)).model.tokenizer.chat_template == CHATML
+    assert "takes the chat template of corpus" in "".join(capsys.readouterr())
+    with pytest.raises(UserError, match="another chat template than the model's"):
+        job_of(run | {"validation_file": "corpus"})
 
 
 def test_options_that_would_make_other_tokens_are_refused_by_name(run):

@@ -68,8 +68,8 @@ def test_ids_are_packed_only_with_the_end_token_that_they_got(run, base):
 
 @pytest.mark.slow
 def test_a_document_of_several_fragments_and_its_held_out_tail(run):
-    Path("book.txt").write_text("\n".join(support.texts(20_000)))
-    run |= {"train_file": "book.txt", "validation_split_percentage": 1}
+    Path("book.txt").write_text("\n".join(support.texts(16_000)))
+    run |= {"train_file": "book.txt", "block_size": 64, "validation_split_percentage": 1}
     prepared(run)
     ours, theirs = job_of(on_corpus(run)).data, job_of(run).data
     assert Path("book.txt").stat().st_size > 2 << 20
@@ -94,8 +94,17 @@ def test_a_mixture_keeps_its_names_weights_and_evaluation_sets(mixture, capsys):
     assert "the evaluation data in corpus is not used" in "".join(capsys.readouterr())
 
 
+def test_evaluation_sets_are_known_by_their_names(mixture, run):
+    swapped = on_corpus(mixture) | {"validation_file": {"b": "corpus"}}
+    assert facts_of(swapped) == facts_of(mixture | {"validation_file": {"b": "more.jsonl"}})
+    run["validation_file"] = {"only": "held.jsonl"}
+    assert facts_of(on_corpus(run, prepared(run, to="other"))) == facts_of(run)
+
+
 def test_one_source_of_a_mixture_can_be_chosen_or_mixed_again(mixture, run):
     assert facts_of(run | {"train_file": "corpus/sources/code"}) == facts_of(run | {"train_file": "more.jsonl"})
+    Path("link").symlink_to("corpus/sources/code")
+    assert job_of(run | {"train_file": "link"}).data.train.corpus.documents == 12
     chosen = [entry | {"path": f"corpus/sources/{entry['name']}", "weight": 2} for entry in mixture["train_file"]]
     chosen[1]["path"] = "more.jsonl"
     rows = [entry | {"weight": 2} for entry in mixture["train_file"]]
@@ -139,11 +148,11 @@ def test_a_folder_or_glob_does_not_read_a_corpus_as_rows(run):
 
 def test_a_spawned_worker_gets_no_tokens(run):
     run["train_file"] = support.write_jsonl("rows.jsonl", support.id_rows(3000))
-    corpus = job_of(on_corpus(run, prepared(run))).data.train.corpus
-    expected = corpus.read(0, corpus.tokens).ids.tolist()
-    pickled = pickle.dumps((corpus.reader, corpus.index, corpus.places))
-    assert len(pickled) < 5000
-    assert pickle.loads(pickled)[0].read(0, corpus.tokens).ids.tolist() == expected
+    samples = job_of(on_corpus(run, prepared(run))).data.train
+    expected = corpora.samples_in(samples)
+    pickled = pickle.dumps(samples)
+    assert len(pickled) < 8000  # The bounds alone take 24,000 bytes.
+    assert corpora.samples_in(pickle.loads(pickled)) == expected
 
 
 @pytest.mark.slow
