@@ -1,6 +1,10 @@
 """Reading the bodies of a source's units. Every read verifies the pages that it touches."""
 
 import itertools
+import os
+import random
+import statistics
+import time
 from functools import cached_property
 
 import numpy as np
@@ -13,6 +17,10 @@ from hf_clm.system import byte_ranges, urls
 from hf_clm.system.byte_ranges import ByteRanges
 
 _CHECKSUM_BYTES = layout.CHECKSUM_TYPE.itemsize
+_READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+_BYTES_LIKELY_IN_MEMORY = 1 << 28
+_READS_TIMED = 5
+_SLOW_READ_SECONDS = 0.0003  # A local SSD is faster, and a network's file system slower.
 
 
 class UnitPages:
@@ -37,6 +45,22 @@ class UnitPages:
 
     def __getstate__(self) -> dict[str, object]:
         return {key: value for key, value in self.__dict__.items() if key != "_mapped_checksums"}
+
+    @cached_property
+    def is_quick(self) -> bool:
+        """Whether a read takes so little time that a thread to read ahead would cost more than it saves."""
+        if self.is_remote:
+            return False
+        if sum(self.body_bytes) <= _BYTES_LIKELY_IN_MEMORY:
+            return True
+        draw = random.Random()  # It is its own, so that no seeded generator is drawn from.
+        seconds = []
+        for unit in draw.choices(range(len(self._names)), weights=self.body_bytes, k=_READS_TIMED):
+            start = draw.randrange(self.body_bytes[unit])
+            began = time.perf_counter()
+            self._bytes(unit, start, start + 1)
+            seconds.append(time.perf_counter() - began)
+        return statistics.median(seconds) < _SLOW_READ_SECONDS
 
     def read(self, unit: int, start: int, count: int, dtype: np.dtype) -> np.ndarray:
         """`count` items from byte `start` on."""
@@ -70,16 +94,10 @@ class UnitPages:
         if self._remote is not None:
             content = self._remote.read(unit, start, end).data
         else:
-            # A map would make the system read megabytes around each sample, and would crash if its file shrank.
             try:
-                with open(self._prefix + self._names[unit], "rb", buffering=0) as file:
-                    file.seek(start)
-                    found = file.read(end - start)
-                    while len(found) < end - start and (more := file.read(end - start - len(found))):
-                        found += more
+                content = memoryview(_read_file(self._prefix + self._names[unit], start, end - start))
             except OSError as error:
                 raise damage.unreadable(self._label(unit), error) from error
-            content = memoryview(found)
         if len(content) < end - start:
             raise damage.damaged(self._label(unit), "it is cut off")
         return content
@@ -104,3 +122,16 @@ class UnitPages:
 
     def _label(self, unit: int) -> str:
         return self._folder.label_of(self._names[unit])
+
+
+def _read_file(path: str, start: int, size: int) -> bytes:
+    """A map would make the system read megabytes around each sample, and would crash if its file shrank."""
+    descriptor = os.open(path, _READ_ONLY)  # This takes half the time of `open`.
+    try:
+        os.lseek(descriptor, start, os.SEEK_SET)
+        content = os.read(descriptor, size)
+        while len(content) < size and (more := os.read(descriptor, size - len(content))):
+            content += more
+        return content
+    finally:
+        os.close(descriptor)

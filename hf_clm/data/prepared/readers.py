@@ -16,8 +16,6 @@ from hf_clm.data.store.documents import Tokens
 from hf_clm.data.store.protocols import TokenReader
 from hf_clm.errors import UserError
 
-_BYTES_LIKELY_IN_MEMORY = 1 << 30
-
 
 class StoredIndex:
     """A `DocumentIndex`."""
@@ -44,12 +42,15 @@ class UnitTokens:
         self, pages: UnitPages, shapes: Sequence[UnitShape], id_type: np.dtype, watched: Sequence[ListedFile]
     ) -> None:
         self.has_labels = any(shape.has_labels for shape in shapes)
-        self.verified = not pages.is_remote and sum(pages.body_bytes) <= _BYTES_LIKELY_IN_MEMORY
         self._pages = pages
         self._id_type = id_type
         self._bounds = [0, *itertools.accumulate(shape.tokens for shape in shapes)]
         self._labels_at = [shape.labels_at if shape.has_labels else None for shape in shapes]
         self._watched = watched
+
+    @property
+    def verified(self) -> bool:
+        return self._pages.is_quick
 
     def read(self, start: int, end: int) -> Tokens:
         try:

@@ -2,6 +2,7 @@
 
 import time
 from pathlib import Path
+from typing import SupportsIndex
 
 import numpy as np
 
@@ -25,7 +26,7 @@ class ListedFile:
         self.label = folder.label_of(name)
         self._listed = listed
         self._memory = memory
-        self._mapped: np.ndarray | None = None
+        self._mapped: _ArrayOfFile | None = None
         self._local: Path | None = None
         self._stamp: Stamp | None = None
         self._next_look = 0.0
@@ -52,7 +53,8 @@ class ListedFile:
                 self._local = byte_ranges.local_copy(self.path)
                 self._stamp = Stamp.of(self._local)
                 self._verify_once(self._local)
-                self._mapped = byte_ranges.mapped(self._local).view(dtype)
+                self._mapped = byte_ranges.mapped(self._local).view(dtype).view(_ArrayOfFile)
+            self._mapped.file = self
         return self._mapped
 
     def verify(self) -> None:
@@ -95,3 +97,21 @@ class ListedFile:
     def _check_digest(self, digest: str) -> None:
         if digest != self._listed["digest"]:
             raise damage.damaged(self.label, "it does not match its checksum")
+
+
+class _ArrayOfFile(np.ndarray):
+    """It is pickled as its file, so a spawned worker maps it and gets no copy."""
+
+    file: ListedFile | None = None  # A slice has none.
+
+    def __array_wrap__(  # type: ignore[override]
+        self, array: np.ndarray, context: object = None, return_scalar: bool = False
+    ) -> np.ndarray | np.generic:
+        """What is computed from it is a plain array, or a plain number."""
+        plain = array.view(np.ndarray)
+        return plain[()] if return_scalar else plain
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
+        if self.file is None:
+            return self.view(np.ndarray).__reduce_ex__(protocol)
+        return ListedFile.array, (self.file, self.dtype)

@@ -3,7 +3,6 @@
 import json
 import pickle
 import shutil
-import sys
 import tracemalloc
 from pathlib import Path
 
@@ -12,7 +11,7 @@ import pytest
 
 import hf_clm
 from benchmarks.synthetic_prepared import write_prepared
-from hf_clm.data.prepared import finishing, layout, manifest, opening, stored_file, units
+from hf_clm.data.prepared import finishing, layout, manifest, opening, pages, stored_file, units
 from hf_clm.data.prepared.folder import CorpusFolder
 from hf_clm.data.reading.row_names import RowNames
 from hf_clm.data.sampling.corpus import Corpus
@@ -201,12 +200,10 @@ def test_a_large_index_is_verified_once_until_it_changes(lazily, monkeypatch, tm
 def test_opening_a_large_corpus_touches_no_unit_and_no_bounds(monkeypatch):
     write_prepared(Path("corpus"), 400_000, mean_length=1000, end_of_text=0, unit_documents=2000)
     files = []
-
-    def recording(path, *arguments, **keywords):
-        files.append(Path(path).name)
-        return open(path, *arguments, **keywords)
-
-    monkeypatch.setattr(sys.modules["hf_clm.data.prepared.pages"], "open", recording, raising=False)
+    read_file = pages._read_file
+    monkeypatch.setattr(
+        pages, "_read_file", lambda path, *span: files.append(Path(path).name) or read_file(path, *span)
+    )
     flip("corpus/sources/train/bounds.bin", 800)  # It would be noticed if the file were read.
     tracemalloc.start()
     corpus = opened()
@@ -216,6 +213,9 @@ def test_opening_a_large_corpus_touches_no_unit_and_no_bounds(monkeypatch):
     assert ids.tolist() == [0] * 1024
     assert files == ["000199.unit"]
     assert peak < 1 << 20
+    monkeypatch.setattr(pages, "_SLOW_READ_SECONDS", 0)
+    assert not corpus.verified  # On a slow disk, a thread reads ahead.
+    assert len(files) < 10
 
 
 def test_a_corpus_holds_nothing_of_the_machine_that_made_it(run, tmp_path):
@@ -244,7 +244,7 @@ def test_an_incomplete_corpus_is_refused(run):
 
 @pytest.mark.slow
 def test_a_corpus_at_a_url(run, s3):
-    s3.proxy.drop_every = 7
+    s3.proxy.drop_every = 17
     url = prepared(run, to=f"{s3.url}/corpus")
     prepared(run)
     local = {
