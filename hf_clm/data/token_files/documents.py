@@ -14,7 +14,7 @@ from hf_clm.data.token_files.reader import Reader
 from hf_clm.data.token_files.token_file import TokenFile
 from hf_clm.system import console
 
-_FEWEST_TOKENS_WITH_PROGRESS = 1 << 30
+_SECONDS_WITHOUT_A_BAR = 2
 
 
 @dataclass(frozen=True)
@@ -97,8 +97,8 @@ class Index:
         bounds.append([0])
         digest = xxhash.xxh3_64(self.files_digest.encode())
         documents = empty = latest = 0
-        is_quiet = self.quiet or self.tokens < _FEWEST_TOKENS_WITH_PROGRESS
-        with console.progress("Finding documents", self.tokens, disable=is_quiet, unit_scale=True) as progress:
+        bar_options = {"unit": " tokens", "unit_scale": True, "delay": _SECONDS_WITHOUT_A_BAR}
+        with console.progress("Finding documents", self.tokens, disable=self.quiet, **bar_options) as progress:
             for number, file_start in enumerate(self.reader.starts[:-1]):
                 for ends_in_file in self._ends_in(number):
                     all_ends = ends_in_file + file_start

@@ -8,13 +8,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from hf_clm.data.store.documents import Tokens
+from hf_clm.data.token_files import open_files
 from hf_clm.data.token_files.token_file import TokenFile
-from hf_clm.errors import RunError, UserError
+from hf_clm.errors import RunError, UserError, first_line
 from hf_clm.system.byte_ranges import ByteRanges
 from hf_clm.system.urls import DataPath, RemotePath
 
 _TYPES_HANDED_ON = (np.dtype(np.uint16), np.dtype(np.int32))  # Those of the token store. Others are converted.
-_MOST_TOKENS_WITHOUT_WAITING = 1 << 29  # More may not be in the system's memory, and so are read a step ahead.
+_MOST_TOKENS_MAPPED = 1 << 29  # More may not stay in the system's memory, and so are read a step ahead.
 _PAUSE_SECONDS_PER_FILE = 0.004
 _SCAN_TOKENS = 1 << 21
 
@@ -27,8 +28,9 @@ class Reader:
         self.vocab_size = vocab_size
         self.starts = [0, *itertools.accumulate(file.tokens for file in files)]
         self._ranges = ByteRanges([file.path for file in files])
-        self.verified = not self._ranges.is_remote and self.starts[-1] <= _MOST_TOKENS_WITHOUT_WAITING
+        self.verified = not self._ranges.is_remote and self.starts[-1] <= _MOST_TOKENS_MAPPED
         self._versions = [version_of(file.path) for file in files]
+        self._owner = object()
         self._last_looks = [0.0] * len(files)
 
     def file_at(self, token: int) -> int:
@@ -42,9 +44,15 @@ class Reader:
 
     def read_file(self, number: int, start: int, end: int) -> np.ndarray:
         file = self.files[number]
-        if abs(time.monotonic() - self._last_looks[number]) > _PAUSE_SECONDS_PER_FILE * len(self.files):
+        try:
             self._check_unchanged(number)
-        ids = self._ranges.read(number, file.byte_of(start), file.byte_of(end)).view(file.dtype)
+            content = self._bytes(number, file.byte_of(start), file.byte_of(end))
+        except OSError as error:
+            cause = error.strerror or first_line(error)
+            raise RunError(f"{file.path} cannot be read: {cause}. Restore it, and run the command again.") from error
+        if len(content) < (end - start) * file.dtype.itemsize:
+            raise _written_to(file.path)
+        ids = np.frombuffer(content, file.dtype)
         check_ids(ids, file, first=start, vocab_size=self.vocab_size)
         return ids if file.dtype in _TYPES_HANDED_ON else ids.astype(np.int32)
 
@@ -79,15 +87,24 @@ class Reader:
             yield number, start - file_start, min(end, file_end) - file_start
             start = file_end
 
-    def _check_unchanged(self, number: int) -> None:
+    def _bytes(self, number: int, start: int, end: int) -> bytes | memoryview:
         path = self.files[number].path
-        try:
-            is_unchanged = version_of(path) == self._versions[number]
-        except OSError as error:
-            raise RunError(f"{path}: {error.strerror}. Put it back, and run the same command again.") from error
-        if not is_unchanged:
-            raise RunError(f"{path} was written to during the run. If its ids are the same, run the command again.")
-        self._last_looks[number] = time.monotonic()
+        if self.verified or isinstance(path, RemotePath) or not open_files.IS_AVAILABLE:
+            return self._ranges.read(number, start, end).data
+        return open_files.read(str(path), start, end, owner=self._owner)
+
+    def _check_unchanged(self, number: int) -> None:
+        """The pause between two looks at a file grows with their number, so that many cost no more than one."""
+        now = time.monotonic()
+        if abs(now - self._last_looks[number]) > _PAUSE_SECONDS_PER_FILE * len(self.files):
+            path = self.files[number].path
+            if version_of(path) != self._versions[number]:
+                raise _written_to(path)
+            self._last_looks[number] = now
+
+
+def _written_to(path: DataPath) -> RunError:
+    return RunError(f"{path} was written to during the run. If its ids are the same, run the command again.")
 
 
 def version_of(path: DataPath) -> str:

@@ -12,6 +12,7 @@ from typing import NamedTuple, TypedDict
 import numpy as np
 import xxhash
 
+from hf_clm.data.reading.opening import read_errors_named
 from hf_clm.data.store.arrays import Arrays
 from hf_clm.data.token_files.reader import check_ids, version_of
 from hf_clm.data.token_files.token_file import TokenFile, map_over_files, read_few_bytes
@@ -21,7 +22,7 @@ from hf_clm.system.urls import DataPath, stamp_of
 _MOST_BYTES_READ_WHOLE = 64 << 20  # Of a source's ids, and again of its indexes.
 _STRETCHES = 256  # Spread over all its files, beside the start and the end of each.
 _STRETCH_BYTES = 4096
-_CHUNK_BYTES = 4 << 20
+_CHUNK_BYTES = 1 << 20
 _FILE_TIME_TICK_SECONDS = 0.05
 _FEWEST_IDS_JUDGED = 64
 _LARGEST_HIGH_HALF = 7  # Of an id in any vocabulary, at 16 bits a half.
@@ -40,6 +41,13 @@ class _Stretch(NamedTuple):
     start: int
     end: int
     file: TokenFile | None  # None in an index.
+
+    def read(self) -> bytes:
+        if self.end - self.start <= _STRETCH_BYTES:
+            return read_few_bytes(self.path, self.start, self.end)
+        with read_errors_named(self.path), self.path.open("rb") as stream:
+            stream.seek(self.start)
+            return stream.read(self.end - self.start)
 
 
 def survey(files: Sequence[TokenFile], vocab_size: int, cache: Path) -> Survey:
@@ -63,7 +71,7 @@ def _take(files: Sequence[TokenFile], vocab_size: int) -> Survey:
     stretches = _to_read(of_ids) + _to_read(of_indexes)
 
     def digest_after_check(stretch: _Stretch) -> str:
-        content = read_few_bytes(stretch.path, stretch.start, stretch.end)
+        content = stretch.read()
         if file := stretch.file:
             first = (stretch.start - file.offset) // file.dtype.itemsize
             check_ids(np.frombuffer(content, file.dtype), file, first=first, vocab_size=vocab_size)

@@ -9,6 +9,7 @@ import numpy as np
 
 from hf_clm.data.reading.opening import read_errors_named
 from hf_clm.errors import UserError
+from hf_clm.system.byte_ranges import read_many
 from hf_clm.system.urls import DataPath, RemotePath
 
 CHUNK_ITEMS = 1 << 18  # How many entries of an index are held at once.
@@ -64,9 +65,8 @@ class TokenFile:
 
 
 def read_few_bytes(path: DataPath, start: int, end: int) -> bytes:
-    with read_errors_named(path), path.open("rb") as stream:
-        stream.seek(start)
-        return stream.read(end - start)
+    with read_errors_named(path):
+        return read_many([(path, start, end)])[0]
 
 
 def read_number(path: DataPath, start: int, dtype: str) -> int:

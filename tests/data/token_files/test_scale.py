@@ -113,16 +113,17 @@ def test_an_index_is_gone_through_in_bounded_heap_and_stored_only_when_needed(mo
 
 
 @pytest.mark.slow
-def test_thousands_of_files_hold_no_descriptors():
-    for number in range(1500):
+def test_thousands_of_files_hold_few_descriptors(monkeypatch):
+    for number in range(1100):
         files.megatron(f"d/{number:04}", [ROWS[number % 40]])
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 50, limits[1]))
     try:
-        rows = ids_of(prepared("d", packing=False).train)
+        for most_mapped in (2**20, 0):
+            monkeypatch.setattr(reader, "_MOST_TOKENS_MAPPED", most_mapped)
+            assert ids_of(prepared("d", packing=False).train) == (ROWS * 28)[:1100]
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-    assert rows == (ROWS * 38)[:1500]
 
 
 def test_a_spawned_worker_gets_no_tokens_but_reads_the_same():
@@ -136,10 +137,12 @@ def test_a_spawned_worker_gets_no_tokens_but_reads_the_same():
 @pytest.mark.parametrize(
     "change", [lambda: put("a.bin", 3, 5), lambda: os.truncate("a.bin", 0), lambda: os.remove("a.bin")]
 )
-def test_a_file_that_changes_during_the_run_stops_it(change, monkeypatch):
+@pytest.mark.parametrize("most_mapped", [0, 2**20])
+def test_a_file_that_changes_during_the_run_stops_it(most_mapped, change, monkeypatch):
+    monkeypatch.setattr(reader, "_MOST_TOKENS_MAPPED", most_mapped)
     monkeypatch.setattr(reader, "_PAUSE_SECONDS_PER_FILE", -1)
     samples = prepared(files.megatron("a", ROWS)).train
-    samples[0]
+    assert samples[0]["input_ids"].tolist() == joined(ROWS)[:64]
     change()
     with pytest.raises(RunError, match=r"a\.bin"):
         samples[1]
