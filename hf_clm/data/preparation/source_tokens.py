@@ -1,6 +1,5 @@
 """A source's way to tokens: the encoder that fits its rows, and the token store that keeps the result."""
 
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -21,7 +20,7 @@ from hf_clm.data.reading.settling import FIRST_ROWS_BYTES
 from hf_clm.data.sampling.corpus import Corpus
 from hf_clm.data.sampling.packing import Packing
 from hf_clm.data.store.chat_encoder import RULES_VERSION, ChatEncoder
-from hf_clm.data.store.encoder import Encoder
+from hf_clm.data.store.encoder import MOST_DEFAULT_THREADS, Encoder
 from hf_clm.data.store.former_chats import may_keep_former_tokens
 from hf_clm.data.store.location import writing_to
 from hf_clm.data.store.tally import Tally
@@ -32,9 +31,8 @@ from hf_clm.errors import UserError
 from hf_clm.model.chat_template.rendering import check_variables
 from hf_clm.model.tokenizer import end_of_text
 from hf_clm.system import console, ranks
+from hf_clm.system.cores import usable_cores
 from hf_clm.system.types import JsonObject
-
-_MOST_DEFAULT_THREADS = 16
 
 
 @dataclass
@@ -74,7 +72,7 @@ class SourceTokens:
             vocab_size=self.vocab_size,
             assistant_only=self.targets.answers_only(source.reading.kind),
             skip_bad_rows=self.options.skip_bad_rows,
-            threads=self.options.preprocessing_num_workers or min(_MOST_DEFAULT_THREADS, os.cpu_count() or 1),
+            threads=self.options.preprocessing_num_workers or min(MOST_DEFAULT_THREADS, usable_cores()),
         )
         if source.reading.kind != IDS:
             encoder.text = self.text_encoder
@@ -156,7 +154,7 @@ class SourceTokens:
             return source.load(replace(self.loading, holds_out=holds_out), packing)
         inputs = self._stored_inputs(source)
         store = TokenStore.for_inputs(self.cache, self.encoder(source), inputs)
-        documents, tally = store.load(inputs, overwrite=self.overwrite, quiet=self.quiet)
+        documents, tally = store.load(inputs, overwrite=self.overwrite, quiet=self.quiet, used_for=source.label)
         if not tally.tokens:
             why = "it has no rows"
             if tally.skipped:

@@ -3,12 +3,12 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 from hf_clm.data.reading.inputs import FileInput, Input
 from hf_clm.data.reading.rows import CHAT_KINDS, TEXT, Reading, Rows
 from hf_clm.errors import UserError
+from hf_clm.system.urls import DataPath
 
 FIRST_ROWS_BYTES = 1 << 16  # the chunk size while we look for a source's kind
 _MAX_BAD_FIRST_ROWS = 10  # With more bad rows in one chunk, we look for the kind in the next input.
@@ -26,7 +26,7 @@ class Candidates:
     """The inputs that the user's paths or objects stand for. Some files of a folder may only lie beside the data."""
 
     inputs: Sequence[Input]
-    found_in_folders: frozenset[Path] = frozenset()
+    found_in_folders: frozenset[DataPath] = frozenset()
 
     def settle(self, reading: Reading) -> Settled:
         first_rows = self.first_rows(reading)

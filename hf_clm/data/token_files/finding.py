@@ -109,15 +109,18 @@ class _Search:
         """`named` are the folder's files with a token file's suffix."""
         if any(format_by_name(path) for path in others):
             return not self._is_only_metadata(others, beside=named)
-        self._examine(named)
-        if any(self._holds_rows(path) for path in named):
-            return True
         # Text of any name is data, as in a folder of code. nanoGPT's script lies beside its files, though.
-        return self.token_dtype is None and bool(files.files_of_rows(others))
+        if self.token_dtype is None and files.files_of_rows(others):
+            return True
+        self._examine(named)
+        return any(self._holds_rows(path) for path in named)
 
     def _is_only_metadata(self, others: list[DataPath], beside: list[DataPath]) -> bool:
         """Whether the folder's JSON and tables have nothing to train on, and the files beside them surely have."""
-        self._examine(beside[:1])
+        try:
+            self._examine(beside[:1])
+        except UserError:  # A file that cannot be read is no reason to refuse the rows.
+            return False
         if not self.token_dtype and not self.candidates[beside[0]].is_surely_tokens:
             return False
         if self.wanted.reading.text_column or self.wanted.reading.shape_rules():

@@ -17,7 +17,7 @@ from hf_clm.system.urls import DataPath, size_of
 SUFFIXES = (".bin", ".npy", ".ds")
 _INDEX_SUFFIXES = {".bin": ".idx", ".ds": ".ds.index"}
 _DATATROVES_OTHER_FILES = (".ds.index", ".ds.metadata", ".ds.loss")
-_HEAD_BYTES = 4096
+_HEAD_BYTES = 1024
 # gzip, zstd, bz2, xz, zip (as torch.save and numpy.savez write) and Parquet.
 _CONTAINER = re.compile(
     rb"\x1f\x8b\x08[\x00-\x1f]|\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18|BZh[1-9]1AY&SY|\xfd7zXZ\x00|PK\x03\x04|PAR1"
@@ -38,10 +38,10 @@ def data_file_of(path: DataPath) -> DataPath | None:
     return None
 
 
-def head_of(path: DataPath) -> Head:
+def head_of(path: DataPath, length: int = _HEAD_BYTES) -> Head:
     with read_errors_named(path):
         size = size_of(path)
-    return Head(path, size, read_few_bytes(path, 0, min(size, _HEAD_BYTES)))
+    return Head(path, size, read_few_bytes(path, 0, min(size, length)))
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Candidate:
     @classmethod
     def at(cls, path: DataPath) -> "Candidate":
         index = path.with_suffix(_INDEX_SUFFIXES[path.suffix]) if path.suffix in _INDEX_SUFFIXES else None
-        return cls(head_of(path), head_of(index) if index and index.is_file() else None)
+        return cls(head_of(path), head_of(index, megatron.HEADER_BYTES) if index and index.is_file() else None)
 
     @property
     def is_surely_tokens(self) -> bool:

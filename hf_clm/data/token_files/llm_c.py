@@ -12,7 +12,7 @@ _GPT_2 = struct.pack("<i", 20240520)
 _LLAMA_3 = struct.pack("<i", 20240801)
 _QUESTIONS = struct.pack("<i", 20240522)
 MAGICS = (_GPT_2, _LLAMA_3, _QUESTIONS)
-_VERSION_AND_DTYPE = {_GPT_2: (1, np.dtype("<u2")), _LLAMA_3: (7, np.dtype("<u4"))}
+_VERSION_AND_DTYPE = {_GPT_2: (1, "<u2"), _LLAMA_3: (7, "<u4")}
 LLAMA_3_FORMAT = "llm.c for Llama 3"
 
 
@@ -23,7 +23,8 @@ def open_file(head: Head) -> TokenFile:
     if head.size < _HEADER_BYTES:
         raise UserError(f"{path} is cut off within its header. Copy it again.")
     magic, version, tokens = struct.unpack_from("<4siI", head.content)
-    known_version, dtype = _VERSION_AND_DTYPE[magic]
+    known_version, dtype_code = _VERSION_AND_DTYPE[magic]
+    dtype = np.dtype(dtype_code)
     if version != known_version:
         raise UserError(
             f"{path} has version {version} of llm.c's header, and only {known_version} is known. Convert it."

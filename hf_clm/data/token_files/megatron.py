@@ -19,6 +19,7 @@ from hf_clm.system.urls import DataPath
 
 MAGIC = b"MMIDIDX\x00\x00"
 _HEADER = struct.Struct("<9sQBQQ")  # The magic, the version, the type's code, and the lengths of the lists.
+HEADER_BYTES = _HEADER.size
 _VERSION = 1
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: "<f4", 8: "<u2"}
 
@@ -34,7 +35,7 @@ class Index:
 
     @property
     def pointers_at(self) -> int:
-        return _HEADER.size + 4 * self.sequences
+        return HEADER_BYTES + 4 * self.sequences
 
     @property
     def entries_at(self) -> int:
@@ -68,7 +69,7 @@ class Index:
         position = 0
         for first in range(0, self.sequences, CHUNK_ITEMS):
             count = min(CHUNK_ITEMS, self.sequences - first)
-            sizes = read_array(lengths_stream, _HEADER.size + 4 * first, "<i4", count) * self.bytes_per_id
+            sizes = read_array(lengths_stream, HEADER_BYTES + 4 * first, "<i4", count) * self.bytes_per_id
             starts = read_array(pointers_stream, self.pointers_at + 8 * first, "<i8", count)
             ends = starts + sizes
             is_wrong = (sizes < 0) | (starts != np.concatenate([[position], ends[:-1]]))
@@ -109,7 +110,7 @@ def open_pair(data: Head, index_head: Head) -> TokenFile:
             f"{path} is not an index in Megatron's format. Copy it again, or if {data.path.name} holds nothing but "
             "ids, move the index away and set token_dtype."
         )
-    if index_head.size < _HEADER.size:
+    if index_head.size < HEADER_BYTES:
         raise UserError(f"{path} is cut off within its header. Copy it again.")
     _, version, code, sequences, entries = _HEADER.unpack_from(index_head.content)
     if version != _VERSION:

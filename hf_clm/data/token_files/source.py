@@ -60,7 +60,7 @@ class TokenFiles(TokenizedSource):
             marker = _marker(flat_files[0], loading, is_needed=_goes_by_documents(packing))
 
         versions = [] if found["is_whole"] else [version_of(path) for file in self.token_files for path in file.paths()]
-        arrays = Arrays(loading.cache, disk.digest_of([found["digest"], versions]))
+        arrays = Arrays(loading.cache, disk.digest_of([found["digest"], versions]), used_for=self.label)
         index = Index(
             reader,
             marker=marker,
@@ -89,7 +89,9 @@ class TokenFiles(TokenizedSource):
 
     def _surveyed(self, loading: Loading) -> Survey:
         if self._survey is None:
-            self._survey = survey(self.token_files, vocab_size=loading.vocab_size, cache=loading.cache)
+            self._survey = survey(
+                self.token_files, vocab_size=loading.vocab_size, cache=loading.cache, label=self.label
+            )
             for warning in self._survey["warnings"]:
                 console.warn(warning)
         return self._survey

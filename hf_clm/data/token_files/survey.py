@@ -50,16 +50,16 @@ class _Stretch(NamedTuple):
             return stream.read(self.end - self.start)
 
 
-def survey(files: Sequence[TokenFile], vocab_size: int, cache: Path) -> Survey:
+def survey(files: Sequence[TokenFile], vocab_size: int, cache: Path, label: str) -> Survey:
     """The cache remembers it for as long as no file changes."""
     paths = [path for file in files for path in file.paths()]
     key = disk.digest_of([[stamp_of(path) for path in paths], [file.dtype.str for file in files]])
-    arrays = Arrays(cache if all(map(_has_reliable_stamp, paths)) else None, key)
+    arrays = Arrays(cache if all(map(_has_reliable_stamp, paths)) else None, key, used_for=label)
 
     def take() -> Survey:
         result = _take(files, vocab_size)
         if not result["is_whole"]:
-            _warn_if_rewritten(paths, Arrays(cache, result["digest"]))
+            _warn_if_rewritten(paths, Arrays(cache, result["digest"], used_for=label))
         return result
 
     return arrays.value("survey", take, items=sum(file.tokens for file in files), key=vocab_size)

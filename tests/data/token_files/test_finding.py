@@ -95,9 +95,10 @@ def test_a_folder_of_rows_leaves_token_files_out(token_dtype):
     files.megatron("d/pair", ROWS)
     files.npy("d/rows.npy", np.arange(9))
     files.megatron("d", ROWS[:2])
+    Path("d/broken.bin").symlink_to("nothing")
     data = prepared("d", token_dtype=token_dtype)
     assert ids_of(data.train) == ROWS
-    assert entry_of(data)["left_out"].keys() == {"d/pair.bin", "d/pair.idx", "d/rows.npy"}
+    assert entry_of(data)["left_out"].keys() == {"d/broken.bin", "d/pair.bin", "d/pair.idx", "d/rows.npy"}
     with pytest.raises(
         UserError, match=r"token files, such as d/pair\.bin, and for other files, such as d/rows\.jsonl"
     ):

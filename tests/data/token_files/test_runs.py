@@ -170,3 +170,11 @@ def test_another_end_of_text_id_is_other_data_only_where_documents_count():
     other = support.tiny_config("llama", eos_token_id=5)
     assert prepared("a.bin").identity == prepared("a.bin", config=other).identity
     assert prepared("a.bin", packing=False).identity != prepared("a.bin", packing=False, config=other).identity
+
+
+def test_there_is_nothing_to_prepare(settings, capsys):
+    Path("run.json").write_text(json.dumps(settings))
+    assert main(["prepare", "run.json"]) == 0
+    assert f"{len(joined(ROWS))} tokens in 60 documents" in capsys.readouterr().out
+    assert main(["prepare", "run.json", "--to", "corpus"]) == 2
+    assert "d/a holds tokens already" in capsys.readouterr().err and not Path("corpus").exists()
