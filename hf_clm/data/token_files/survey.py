@@ -1,7 +1,7 @@
 """A first look at token files: a digest of their content, and a check of their ids before the weights load.
 
-Small files are read whole, and of large ones only a sample. Which bytes those are follows from the sizes alone, so the
-digest is the same wherever the files lie. It enters the identity of stored runs, and so the choice never changes.
+Small files are read whole, and of large ones only some stretches. Those follow from the sizes alone, so the digest
+is the same wherever the files lie. It enters the identity of stored runs, and so the choice never changes.
 """
 
 import time
@@ -124,7 +124,7 @@ def _has_reliable_stamp(path: DataPath) -> bool:
 
 
 def _warn_if_rewritten(paths: list[DataPath], arrays_of_content: Arrays) -> None:
-    """An edit that the sample misses leaves the digest as it was, but not the file's time."""
+    """An edit between the stretches leaves the digest as it was, but not the file's time."""
     versions = [version_of(path) for path in paths]
     places = [str(path.resolve()) for path in paths]
     earlier = arrays_of_content.value("versions", lambda: versions, items=_MOST_BYTES_READ_WHOLE, key=places)
@@ -132,6 +132,6 @@ def _warn_if_rewritten(paths: list[DataPath], arrays_of_content: Arrays) -> None
         if then != now:
             console.warn(
                 f"{path} has been written to since it was first read. It is too large to compare whole, and its size "
-                "and a sample of it are the same, so it counts as the same data."
+                "and the parts compared are the same, so it counts as the same data."
             )
             return

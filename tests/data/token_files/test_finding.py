@@ -99,6 +99,7 @@ def test_a_folder_of_rows_leaves_token_files_out(token_dtype):
     data = prepared("d", token_dtype=token_dtype)
     assert ids_of(data.train) == ROWS
     assert entry_of(data)["left_out"].keys() == {"d/broken.bin", "d/pair.bin", "d/pair.idx", "d/rows.npy"}
+    Path("d/broken.bin").unlink()
     with pytest.raises(
         UserError, match=r"token files, such as d/pair\.bin, and for other files, such as d/rows\.jsonl"
     ):

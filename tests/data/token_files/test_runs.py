@@ -116,7 +116,7 @@ def test_two_processes_with_workers_resume_to_the_same_weights(settings):
 
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_wrong_id_that_the_sample_misses_stops_the_run_before_it_is_trained_on(workers, settings, as_if_large):
+def test_a_wrong_id_that_the_spot_check_misses_stops_the_run_before_it_is_trained_on(workers, settings, as_if_large):
     ids = joined(ROWS)
     ids[8 * 16 * 2 + 5] = 97
     settings |= {"train_file": files.npy("a.npy", ids), "train_sampling_strategy": "sequential"}
@@ -177,4 +177,4 @@ def test_there_is_nothing_to_prepare(settings, capsys):
     assert main(["prepare", "run.json"]) == 0
     assert f"{len(joined(ROWS))} tokens in 60 documents" in capsys.readouterr().out
     assert main(["prepare", "run.json", "--to", "corpus"]) == 2
-    assert "d/a holds tokens already" in capsys.readouterr().err and not Path("corpus").exists()
+    assert "d/a is tokens already" in capsys.readouterr().err and not Path("corpus").exists()

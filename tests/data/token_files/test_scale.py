@@ -54,7 +54,7 @@ def long_context():
     return support.tiny_config("llama", max_position_embeddings=2**14)
 
 
-def test_a_second_start_reads_neither_the_sample_nor_the_documents_again(monkeypatch):
+def test_a_second_start_reads_neither_the_stretches_nor_the_documents_again(monkeypatch):
     monkeypatch.setattr(survey, "_MOST_BYTES_READ_WHOLE", 0)
     rows = files.documents(4000)
     paths = [files.megatron("d/a", rows), files.llm_c("d/b.bin", rows)]
@@ -69,7 +69,7 @@ def test_a_second_start_reads_neither_the_sample_nor_the_documents_again(monkeyp
     assert moved.identity == first.identity and moved.train[7999]["input_ids"].tolist() == rows[-1]
 
 
-def test_the_identity_of_large_files_goes_by_a_sample_of_their_content(capsys):
+def test_the_identity_of_large_files_goes_by_stretches_of_their_content(capsys):
     def identity(path):
         return prepared(path, token_dtype="uint16", block_size=2**14, config=long_context()).identity
 
@@ -86,7 +86,7 @@ def test_the_identity_of_large_files_goes_by_a_sample_of_their_content(capsys):
     assert "a.bin has been written to since it was first read" in capsys.readouterr().err
 
 
-def test_documents_are_found_anew_after_an_edit_that_the_sample_misses(monkeypatch):
+def test_documents_are_found_anew_after_an_edit_between_the_stretches(monkeypatch):
     monkeypatch.setattr(survey, "_MOST_BYTES_READ_WHOLE", 0)
     monkeypatch.setattr(survey, "_STRETCHES", 1)
     first = prepared(sparse("a.bin", 2**17), token_dtype="uint16", isolate_documents=True)
