@@ -42,8 +42,18 @@ def continued_job(loader: MaterialsLoader, newest_commits: dict[str, str]) -> tu
             raise
         if job is not None:
             commits.announce(wanted, newest_commits, recorded)
+            _note_former_order(job)
             return materials, job
     return None
+
+
+def _note_former_order(job: Job) -> None:
+    order = job.workload.order
+    if order and order.may_be_computed and not order.is_computed and order.seed is not None:
+        console.note(
+            "the run keeps the order of samples that it or its trunk began with, which is drawn whole for each epoch. "
+            "A new run would compute its order, and start sooner."
+        )
 
 
 def _candidates(request: Request) -> list[EarlierRun]:

@@ -25,8 +25,10 @@ def test_they_and_their_branches_go_on_and_a_new_run_says_that_it_has_another_or
     for name in ("branch", "trunk"):
         run = FACTS[name]
         assert observe.inspected_samples(run["folder"], LAST_STEP) == run["last_step"]
+        capsys.readouterr()
         assert hf_clm.train(run["settings"]).args.output_dir == run["folder"]
-        assert "resuming after step" in capsys.readouterr().out
+        output = capsys.readouterr().out
+        assert "resuming after step" in output and "keeps the order of samples" in output
         assert support.distance(RELEASE / "expected" / name, run["folder"]) < 1e-5
         assert "sample order" not in support.read(run["folder"], "run.json")["identity"]
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -89,15 +90,16 @@ class Samples(Dataset[Sample]):
 
     def __getitems__(self, indices: Sequence[int]) -> list[Sample]:
         self.corpus.notice_changes()
-        return [self.read(index) for index in indices]
+        if self.pieces.in_place:
+            return [self.read(index) for index in indices]
+        return self._from_pieces(indices)
 
     def read(self, index: int) -> Sample:
         """One sample. The caller has let the corpus look for changes to its files."""
-        if not 0 <= index < self._count:
-            raise IndexError(index)
-        index = int(index)  # A narrow integer of NumPy's would overflow as it becomes a place among the tokens.
         if not self.pieces.in_place:
-            return self._from_pieces(index)
+            return self._from_pieces([index])[0]
+        self._check(index)
+        index = int(index)  # A narrow integer of NumPy's would overflow as it becomes a place among the tokens.
         start = self._bounds.item(index)
         end = self._bounds.item(index + 1)
         ids, labels = self.corpus.read(start, end)
@@ -105,18 +107,32 @@ class Samples(Dataset[Sample]):
             return sample(ids, labels, self.packing.document_starts(self.corpus.bounds, start, end))
         return sample(ids, labels)
 
-    def _from_pieces(self, index: int) -> Sample:
-        spans = self.pieces.spans(np.array([index]))
-        stretches = zip(spans.starts.tolist(), spans.ends.tolist(), strict=True)
+    def _check(self, index: int) -> None:
+        if not 0 <= index < self._count:
+            raise IndexError(index)
+
+    def _from_pieces(self, indices: Sequence[int]) -> list[Sample]:
+        """Finding the spans takes about as long for a batch as for one sample."""
+        for index in indices:
+            self._check(index)
+        spans = self.pieces.spans(np.array(indices, np.int64))
+        first_spans = spans.sample.searchsorted(np.arange(len(indices) + 1)).tolist()
+        return [
+            self._joined(spans.starts[first:end], spans.ends[first:end], is_apart=spans.is_apart[first:end])
+            for first, end in itertools.pairwise(first_spans)
+        ]
+
+    def _joined(self, starts: np.ndarray, ends: np.ndarray, is_apart: np.ndarray) -> Sample:
+        stretches = zip(starts.tolist(), ends.tolist(), strict=True)
         tokens = Tokens.join([self.corpus.read(start, end) for start, end in stretches])
         if not self.packed and not self.packing.whole:
             return sample(tokens.ids, tokens.labels)
-        lengths = spans.ends - spans.starts
-        starts = np.cumsum(lengths) - lengths
+        lengths = ends - starts
+        starts_in_sample = np.cumsum(lengths) - lengths
         # Our collator would see to this by the positions, but a user's may not.
         labels = tokens.labels_or_ids.astype(np.int32)
-        labels[starts[spans.is_apart]] = IGNORED
-        return sample(tokens.ids, labels, starts if self.isolate else None)
+        labels[starts_in_sample[is_apart]] = IGNORED
+        return sample(tokens.ids, labels, starts_in_sample if self.isolate else None)
 
 
 def limited(datasets: list[Samples], limit: int | None) -> list[Samples]:
@@ -166,14 +182,14 @@ class Mixture(Dataset[Sample]):
 
     def lengths_of(self, indices: np.ndarray) -> np.ndarray:
         lengths = np.empty(len(indices), np.int64)
-        for source, places, indices_in_source in self._by_source(indices):
-            lengths[places] = source.lengths_of(indices_in_source)
+        for number, places, indices_in_source in self._by_source(indices):
+            lengths[places] = self.sources[number].lengths_of(indices_in_source)
         return lengths
 
     def fetch_ahead(self, indices: Sequence[int] | np.ndarray) -> None:
         """Say which samples will be read soon, so that those at a URL can be on their way."""
-        for source, _, indices_in_source in self._by_source(np.asarray(indices, np.int64)):
-            source.fetch_ahead(indices_in_source)
+        for number, _, indices_in_source in self._by_source(np.asarray(indices, np.int64)):
+            self.sources[number].fetch_ahead(indices_in_source)
 
     def source_numbers(self, indices: Sequence[int] | np.ndarray) -> np.ndarray:
         return self.source_bounds.searchsorted(indices, "right") - 1
@@ -182,22 +198,20 @@ class Mixture(Dataset[Sample]):
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Sample]:
-        source_numbers = self.source_numbers(indices)
-        indices_in_source = np.asarray(indices, int) - self.source_bounds[source_numbers]
-        for number in set(source_numbers.tolist()):
-            self.sources[number].corpus.notice_changes()
-        samples = []
-        for number, index in zip(source_numbers.tolist(), indices_in_source.tolist(), strict=True):
-            samples.append(self.sources[number].read(index))
-            samples[-1].source = number
-        return samples
+        samples: dict[int, Sample] = {}
+        for number, places, indices_in_source in self._by_source(np.asarray(indices, np.int64)):
+            its_samples = self.sources[number].__getitems__(indices_in_source.tolist())
+            for place, each in zip(places.tolist(), its_samples, strict=True):
+                each.source = number
+                samples[place] = each
+        return [samples[place] for place in range(len(indices))]
 
-    def _by_source(self, indices: np.ndarray) -> Iterator[tuple[Samples, np.ndarray, np.ndarray]]:
-        """Each source that has some of these samples, with their places among them and their indices in it."""
+    def _by_source(self, indices: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """For each source with some of these samples: its number, their places among them, their indices in it."""
         source_numbers = self.source_numbers(indices)
         for number in set(source_numbers.tolist()):
             places = np.flatnonzero(source_numbers == number)
-            yield self.sources[number], places, indices[places] - self.source_bounds[number]
+            yield number, places, indices[places] - self.source_bounds[number]
 
 
 def sources_of(dataset: Samples | Mixture) -> list[Samples]:

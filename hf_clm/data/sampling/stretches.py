@@ -40,14 +40,5 @@ class Stretches:
         is_kept = self.ends > place
         return Stretches(self.starts[is_kept], self.ends[is_kept])
 
-    def tokens_within(self, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
-        return self._tokens_before(ends) - self._tokens_before(starts)
-
     def overlaps(self, starts: np.ndarray, ends: np.ndarray) -> bool:
         return bool((self.starts.searchsorted(ends) > self.ends.searchsorted(starts, "right")).any())
-
-    def _tokens_before(self, places: np.ndarray) -> np.ndarray:
-        begun = self.starts.searchsorted(places)
-        totals = np.append(0, np.cumsum(self.ends - self.starts))
-        last_ends = np.append(0, self.ends)[begun]
-        return totals[begun] - np.maximum(0, last_ends - places)

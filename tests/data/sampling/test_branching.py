@@ -337,5 +337,5 @@ def test_stretches_behave_as_a_set_of_tokens(first, second, start, length):
         stretches = Stretches.from_text(stretches.joined_with(starts, starts + lengths).to_text())
         tokens.update(token for begin, size in spans for token in range(begin, begin + size))
     wanted = len(tokens & set(range(start, start + length)))
-    assert stretches.tokens_within(np.array([start]), np.array([start + length])) == wanted
+    assert {token for each in zip(stretches.starts, stretches.ends, strict=True) for token in range(*each)} == tokens
     assert stretches.overlaps(np.array([start]), np.array([start + length])) == bool(wanted)
