@@ -15,6 +15,9 @@ from typing import NamedTuple
 
 from benchmarks.forked import Ranks
 from hf_clm.checkpoints.manifests import damage
+from hf_clm.checkpoints.mirror import index as indexes
+from hf_clm.checkpoints.mirror.storage import Folder
+from hf_clm.system import disk
 from hf_clm.system.types import JsonObject
 
 
@@ -25,6 +28,10 @@ class Setup(NamedTuple):
     @property
     def is_branch(self) -> bool:
         return "branch_from" in self.settings
+
+    @property
+    def is_mirrored(self) -> bool:
+        return "mirror_to" in self.settings
 
 
 class Phase(NamedTuple):
@@ -70,6 +77,8 @@ SETUPS = {
     "all together": Setup({**_LORA, **_BEST, **_ROLLBACK, **_EARLY_BEST, "save_total_limit": 3}, processes=2),
     "branch": Setup(_BRANCH),
     "branch under ZeRO-3": Setup({**_BRANCH, "deepspeed": _ZERO_3}, processes=2),
+    "mirror": Setup({**_BEST, **_EARLY_BEST, "save_total_limit": 1, "mirror_to": "mirror"}),
+    "mirror with rollbacks": Setup({**_ROLLBACK, "save_total_limit": 1, "mirror_to": "mirror"}),
 }
 PHASES = {
     "preparing": Phase("cache/hf-clm/tokens-*/*/_*-*", longest_wait=0.5, comes_once=True),
@@ -80,6 +89,9 @@ PHASES = {
     "pruning": Phase("out/checkpoint-*", longest_wait=0.005),  # It follows a new checkpoint at once.
     "rolling back": Phase(None, longest_wait=0.05),  # The count of rollbacks in run.json shows it.
     "exporting": Phase("out/_partial-epoch-*", longest_wait=0.01),
+    "uploading": Phase("mirror/out/checkpoint-*", longest_wait=0.03),
+    "tidying the mirror": Phase("mirror/out/checkpoint-*/manifest.json", longest_wait=0.03),
+    "fetching": Phase("out/run.json", longest_wait=0.03, comes_once=True),
     "finishing": Phase("out/_partial-model", longest_wait=0.05, comes_once=True),
 }
 USERS_FILES = ("notes.txt", "model.safetensors.bak", "profile/mine.txt", "checkpoint-900/mine.txt", "_partial-mine/a")
@@ -87,6 +99,7 @@ _MOST_KILLS_OF_A_RUN = 6
 _CHANCE_OF_A_KILL_WHILE_PREPARING = 0.7
 _CHANCE_OF_A_KILL_AT_EACH_OCCASION = 0.6
 _CHANCE_THAT_THE_TRUNK_GOES = 0.5  # after each kill of a branch that has a checkpoint of its own
+_CHANCE_THAT_THE_DISK_GOES = 0.7  # after each kill of a run that has a mirror
 
 
 @dataclass
@@ -94,6 +107,7 @@ class Outcome:
     kills: list[str] = field(default_factory=list)  # the phase of each
     runs: int = 0
     trunks_removed: int = 0
+    disks_lost: int = 0
     problems: list[str] = field(default_factory=list)
 
 
@@ -115,8 +129,10 @@ def run_setup(root: Path, name: str, kills: int, seed: int) -> Outcome:
         _write_users_files(run)
         if setup.is_branch:
             shutil.copytree(root / "trunk", folder / "trunk")
-        had_a_checkpoint = False
+        had_a_checkpoint = had_one_in_the_mirror = False
         for phase in _draw_phases(setup, min(_MOST_KILLS_OF_A_RUN, kills - len(outcome.kills)), draw):
+            if phase == "fetching" and (not had_one_in_the_mirror or (run / "run.json").exists()):
+                phase = "uploading"  # There is nothing to fetch.
             if not _run_and_kill(folder, setup, phase=PHASES[phase], draw=draw):
                 break
             outcome.kills.append(phase)
@@ -129,10 +145,25 @@ def run_setup(root: Path, name: str, kills: int, seed: int) -> Outcome:
                 outcome.problems += _changed_trunk(folder / "trunk", root / "trunk")
                 shutil.rmtree(folder / "trunk")
                 outcome.trunks_removed += 1
+            if setup.is_mirrored:
+                mirrored, problems = _mirrored_checkpoints(folder)
+                outcome.problems += problems
+                if had_one_in_the_mirror and not mirrored:
+                    outcome.problems.append(f"{folder}: the mirror has no checkpoint after a kill while {phase}")
+                had_one_in_the_mirror = bool(mirrored)
+                if draw.random() < _CHANCE_THAT_THE_DISK_GOES:
+                    outcome.problems += _harmed_users_files(run)
+                    shutil.rmtree(run)
+                    _write_users_files(run)
+                    had_a_checkpoint = False
+                    outcome.disks_lost += 1
         _run_to_the_end(folder, setup)
         outcome.problems += _unloadable_models(run)
         outcome.problems += _differences(run, uninterrupted / "out")
         outcome.problems += _harmed_users_files(run)
+        if setup.is_mirrored:
+            outcome.problems += _unloadable_models(folder / "mirror" / "out")
+            outcome.problems += _differences(folder / "mirror" / "out", uninterrupted / "out")
         if (folder / "trunk").exists():
             outcome.problems += _changed_trunk(folder / "trunk", root / "trunk")
     return outcome
@@ -143,6 +174,8 @@ def _draw_phases(setup: Setup, kills: int, draw: random.Random) -> list[str]:
     recurring = ["training", "saving", "saving", "pruning", "exporting"]
     if "spike_guard" in setup.settings:
         recurring += ["rolling back", "rolling back"]
+    if setup.is_mirrored:
+        recurring += ["uploading", "tidying the mirror", "fetching"] * 3
     phases = draw.choices(recurring, k=kills)
     if setup.is_branch:
         phases[:2] = ["copying", "after the copy"][:kills]
@@ -245,6 +278,18 @@ def _has_a_checkpoint(run: Path) -> bool:
     return any(damage(path) is None for path in (*run.glob("checkpoint-*"), *run.glob("_replaced-checkpoint-*")))
 
 
+def _mirrored_checkpoints(folder: Path) -> tuple[list[str], list[str]]:
+    """The checkpoints that the mirror's index lists, and what is wrong with any file that it lists."""
+    mirror = folder / "mirror" / "out"
+    index = indexes.read(Folder(mirror, anchor=folder)) or indexes.Index()
+    problems = []
+    for name, content in index.files.items():
+        path = mirror / index.key_of(name)
+        if not path.is_file() or disk.file_digest(path) != content.xxh3:
+            problems.append(f"{path} is not as the mirror's index says")
+    return [checkpoint.path.name for checkpoint in index.current_checkpoints()], problems
+
+
 def _harmed_users_files(run: Path) -> list[str]:
     harmed = [name for name in USERS_FILES if not (run / name).exists() or (run / name).read_text() != name]
     return [f"{run / name} was the user's, and has been changed" for name in harmed]
@@ -297,6 +342,8 @@ def _in_words(name: str, outcome: Outcome) -> str:
     phases = ", ".join(f"{count} {phase}" for phase, count in Counter(outcome.kills).items())
     if outcome.trunks_removed:
         phases += f"; {outcome.trunks_removed} lost their trunk on the way"
+    if outcome.disks_lost:
+        phases += f"; the disk was lost after {outcome.disks_lost}"
     if outcome.problems:
         verdict = "\n  ".join(["FAILED", *outcome.problems])
     else:

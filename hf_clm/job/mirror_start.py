@@ -120,7 +120,7 @@ def _may_have_checkpoints_here(request: Request) -> bool:
     if starts_over(request):
         return True  # It needs none.
     if folder := named_folder(request):
-        return bool(catalog.models(folder))
+        return bool(catalog.models(folder)) or RunFolder(folder).read().get("status") == "finished"
     return bool(earlier_runs.in_default_folders(DEFAULT_ROOT, _known_identity(request)))
 
 

@@ -46,10 +46,11 @@ def policy_of(job: Job) -> Policy:
 @contextlib.contextmanager
 def mirrored(job: Job, records: RunRecords, *, is_new: bool = False) -> Iterator[None]:
     """Every rank must use this, within the folder's lock. The main rank alone sends."""
-    storage = storage_of(job)
-    if storage is None:
+    if job.args.mirror_to is None:
         yield
         return
+    # The nodes' folders may have different names.
+    storage = ranks.run_and_share(lambda: mirror_start.storage_of(job.request, job.folder), here=ranks.is_main())
     sender = Sender(records.folder, storage, policy_of(job))
     outage = ranks.run_and_share(lambda: _catch_up(job, records, sender, is_new=is_new), here=ranks.is_main())
     if job.args.save_on_each_node and outage is None:
@@ -97,6 +98,8 @@ def _catch_up(job: Job, records: RunRecords, sender: Sender, *, is_new: bool) ->
             sender.take_over(index)
             if index.holds_work and index.run_id not in replaced:
                 replaced.append(index.run_id)
+            if not index.holds_work and not catalog.models(folder.path):  # The user may have expected one.
+                console.note(f"the mirror {storage} holds no checkpoint yet.")
         if not mirror_start.is_finished_here(job, folder):
             claims.refuse_foreseeable_obstacles(storage, index)
             storage.check_writing()
@@ -135,7 +138,7 @@ def _supply_other_nodes(job: Job, records: RunRecords, sender: Sender) -> None:
     if mirror_start.starts_over(job.request) or all(state in (None, states[0]) for state in states):
         return
 
-    def send_all() -> None:
+    def send_now() -> None:
         while folder.read() and not sender.send():
             pass
 
@@ -144,11 +147,21 @@ def _supply_other_nodes(job: Job, records: RunRecords, sender: Sender) -> None:
         if mirror_start.continues(job.request, folder, index, job.identity):
             _fetch(job, records, sender.storage, index)
 
-    ranks.run_and_share(send_all, here=ranks.is_main())
+    ranks.run_and_share(send_now, here=ranks.is_main())
     ranks.run_and_share(fetch_here, here=job.args.should_save and not ranks.is_main())
 
 
 # The end
+
+
+def send_all(sender: Sender, patience: float) -> str | None:
+    """For a run that nobody is training. Returns what the mirror lacks in the end."""
+    background = BackgroundSender(sender, has_begun=lambda: False)
+    background.start()
+    try:
+        return _wait(background, patience)
+    finally:
+        background.stop()
 
 
 def _end(records: RunRecords, background: BackgroundSender, patience: float) -> None:

@@ -12,7 +12,7 @@ from hf_clm.config import args_file, launch
 from hf_clm.config.registry import all_options
 from hf_clm.config.settings import Settings
 from hf_clm.errors import UserError
-from hf_clm.job import footprint, score_plan, starting
+from hf_clm.job import footprint, mirror_start, score_plan, starting
 from hf_clm.job.job import Job
 from hf_clm.job.preparing import prepare_job
 from hf_clm.report.files import read_object
@@ -38,6 +38,7 @@ class Candidate(NamedTuple):
     label: str  # its swept values, in words
     settings: Settings
     is_scored: bool  # It has ended with a score, with which the others will be compared.
+    has_begun: bool = False  # Its checkpoints may be in the mirror alone.
 
 
 def check(
@@ -60,12 +61,12 @@ def check(
                 settings.give("overwrite_cache", value=True, origin="sweep")
             tokenized.add(data_digest)
             try:
-                job = prepare_job(settings)
+                job = prepare_job(settings, uses_mirror=candidate.has_begun or candidate.is_scored)
                 metric = _metric_of(job, prunes=prunes)
             except UserError as error:
                 raise UserError(f"preparing the trial with {candidate.label}: {error}") from error
             metrics.add(metric)
-            _check_folder(job, metric, is_scored=candidate.is_scored)
+            _check_folder(job, metric, candidate)
             if job.branch and job.branch.files:
                 job.branch.files.release()
             earlier_label = label_by_identity.setdefault(disk.digest_of(job.identity), candidate.label)
@@ -121,8 +122,9 @@ def _evaluates_on_the_way(job: Job) -> bool:
     return order is not None and order.steps_per_epoch < job.workload.steps
 
 
-def _check_folder(job: Job, metric: Metric, *, is_scored: bool) -> None:
+def _check_folder(job: Job, metric: Metric, candidate: Candidate) -> None:
     """A trial that has begun must be the run that today's settings describe."""
+    is_scored = candidate.is_scored
     folder = footprint.run_folder(job)
     changes = list(identity.differences(folder.read().get("identity", {}), job.identity).values())
     if is_scored:
@@ -135,7 +137,7 @@ def _check_folder(job: Job, metric: Metric, *, is_scored: bool) -> None:
             " Restore the settings, or sweep the key over both values, or choose another output_dir."
         )
     if not is_scored:
-        start = starting.find_start(job, folder)
+        start = mirror_start.expected_start(job, folder) if candidate.has_begun else starting.find_start(job, folder)
         if not start.finished:
             footprint.refuse_collisions(job, folder, start)
 

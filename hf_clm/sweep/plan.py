@@ -3,6 +3,7 @@
 from collections import Counter
 
 from hf_clm.report.scores import Metric
+from hf_clm.sweep.mirror import SweepMirror
 from hf_clm.sweep.placement import Slot
 from hf_clm.sweep.request import shown
 from hf_clm.sweep.space import Choices, Range
@@ -10,7 +11,7 @@ from hf_clm.sweep.trials import Trials
 from hf_clm.system import console
 
 
-def show(trials: Trials, metric: Metric, slots: list[Slot]) -> None:
+def show(trials: Trials, metric: Metric, slots: list[Slot], mirror: SweepMirror | None = None) -> None:
     request = trials.request
     rows = [(dimension.key, _span_in_words(dimension.span)) for dimension in request.space]
     rows += [
@@ -19,6 +20,8 @@ def show(trials: Trials, metric: Metric, slots: list[Slot]) -> None:
         ("At a time", _slots_in_words(slots)),
         ("Folder", str(trials.folder)),
     ]
+    if mirror:
+        rows.append(("Mirror", str(mirror.storage)))
     console.table("Sweep", rows)
 
 

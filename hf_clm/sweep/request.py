@@ -223,6 +223,7 @@ def _problems_of_trials(request: SweepRequest) -> list[str]:
     """A problem that only some trials have is named once, with the first of them."""
     trials_by_problem: dict[str, list[JsonObject]] = {}
     shared = set()
+    mirrors = set()
     for swept in request.foreseen:
         try:
             trial = request.settings_of(swept)
@@ -231,12 +232,15 @@ def _problems_of_trials(request: SweepRequest) -> list[str]:
             trials_by_problem.setdefault(str(error), []).append(swept)
         else:
             shared.add((trial.get("output_dir"), trial.get("run_name")))
+            mirrors.add(trial.get("mirror_to"))
     problems = []
     for problem, trials in trials_by_problem.items():
         is_common = len(trials) == len(request.foreseen)
         problems.append(problem if is_common else f"with {described(trials[0])}: {problem}")
     if len(shared) > 1:
         problems.append("output_dir and run_name name the sweep's folder, so they cannot refer to a swept key.")
+    if len(mirrors) > 1:
+        problems.append("mirror_to must be the same for all trials. Each gets a folder of its own there.")
     return problems
 
 

@@ -101,7 +101,8 @@ class Runner:
         except UserError as error:  # Optuna has chosen values that do not go together.
             self._fail(trial, f"with {described(trial.values)}: {error}")
             return
-        verb = "continues" if trial.state == "started" else "starts"
+        is_new = trial.state != "started"
+        verb = "starts" if is_new else "continues"
         trial.state = "started"
         self._save()
         console.say(f"{trial.name} {verb} on {station.slot}: {described(trial.values)}")
@@ -111,6 +112,7 @@ class Runner:
         task = functools.partial(
             training.train,
             settings=settings,
+            is_new=is_new,
             may_be_pruned=self.request.prunes,
             processes_at_once=sum(each.slot.processes for each in self.stations),
         )

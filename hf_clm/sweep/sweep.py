@@ -13,6 +13,7 @@ from hf_clm.report.scores import Metric
 from hf_clm.sweep import checking, placement, plan, results
 from hf_clm.sweep.checking import Candidate
 from hf_clm.sweep.crew import Crew
+from hf_clm.sweep.mirror import SweepMirror
 from hf_clm.sweep.placement import Slot
 from hf_clm.sweep.request import SweepRequest, described
 from hf_clm.sweep.running import Runner, Station
@@ -33,9 +34,16 @@ def sweep(request: SweepRequest, *, started: float, retry_failed: bool = False, 
 
     with contextlib.ExitStack() as stack:
         # A new sweep touches its folder only once the checks have passed.
-        is_locked = sweep_record.read(folder) is not None and not only_check
+        mirror = SweepMirror(request.shared, folder) if request.shared.get("mirror_to") else None
+        mirrored = mirror.later_record() if mirror else None
+        is_locked = (mirrored or sweep_record.read(folder)) is not None and not only_check
         if is_locked:
             stack.enter_context(lock.locked(folder))
+        if mirror and mirrored and only_check:
+            console.note(f"the sweep has got further in {mirror.storage}, and will go on from there.")
+        elif mirror and mirrored:
+            results.refuse_collisions(folder, mirrored)
+            mirror.fetch(mirrored)
         stored = sweep_record.read(folder)
         results.refuse_collisions(folder, stored)
         trials = Trials(request, stored, retry_failed=retry_failed)
@@ -46,7 +54,7 @@ def sweep(request: SweepRequest, *, started: float, retry_failed: bool = False, 
             if not only_check:
                 station.prepare_crew()
         metric = _check(trials, slots[0])
-        plan.show(trials, metric, slots=[station.slot for station in stations])
+        plan.show(trials, metric, slots=[station.slot for station in stations], mirror=mirror)
         if only_check:
             console.say("The sweep is ready to start.")
             return 0
@@ -61,7 +69,7 @@ def sweep(request: SweepRequest, *, started: float, retry_failed: bool = False, 
             sweep_record.write(folder, record)
             with stop.listening():
                 runner.run()
-            return _end(runner)
+            return _end_with_mirror(runner, mirror) if mirror else _end(runner)
         except OSError as error:
             if not write_errors.is_out_of_space(error):
                 raise
@@ -112,7 +120,8 @@ def _candidates(trials: Trials) -> list[Candidate]:
     for trial in trials.wanted:
         # Values that Optuna chose and that are refused fail again, without holding up the others.
         if trial.state == "started" or (trial.state == "waiting" and request.is_grid):
-            candidates.append(Candidate(described(trial.values), trials.settings_of(trial), is_scored=False))
+            settings, has_begun = trials.settings_of(trial), trial.state == "started"
+            candidates.append(Candidate(described(trial.values), settings, is_scored=False, has_begun=has_begun))
     if not request.is_grid or not candidates:
         for swept in request.foreseen:
             settings = request.settings_of_trial(trials.free_name(), swept)
@@ -131,7 +140,19 @@ def _record(trials: Trials, metric: Metric, stored: SweepRecord | None) -> Sweep
     )
 
 
-def _end(runner: Runner) -> int:
+def _end_with_mirror(runner: Runner, mirror: SweepMirror) -> int:
+    cause = runner.stop.cause()
+    # After a signal there may be no time for the trials that ended earlier.
+    lack = mirror.send_what_is_left(runner.trials.all if cause in (None, "max_minutes") else [])
+    if lack:
+        console.warn(f"{lack} Run the same command again to send it.")
+    status = _end(runner, mirror)
+    if lack and not cause:
+        raise RunError(f"the sweep is finished, but its mirror {mirror.storage} is not whole.")
+    return status
+
+
+def _end(runner: Runner, mirror: SweepMirror | None = None) -> int:
     left = runner.trials_to_start + len(runner.stopped_trials)
     outlook = f"with {console.plural(left, 'trial')} left. Run the same command to continue."
     cause = runner.stop.cause()
@@ -142,6 +163,8 @@ def _end(runner: Runner) -> int:
         return EXIT_STATUS[cause]
 
     best = results.show_and_write(runner.trials, runner.record)
+    if mirror and best:
+        mirror.fetch_result(best)
     if failed := [trial for trial in runner.trials.wanted if trial.state == "failed"]:
         console.say(f"{console.plural(len(failed), 'trial')} failed. To try again, add --retry_failed.")
     if left:

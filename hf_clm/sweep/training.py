@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -12,8 +13,10 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from hf_clm import run
 from hf_clm.config.settings import Settings
+from hf_clm.job.mirroring import MirrorIncomplete
 from hf_clm.job.preparing import prepare_job
 from hf_clm.job.request import Objects
+from hf_clm.sweep.mirror import SweepMirror
 from hf_clm.sweep.worker import SECONDS_TO_SAVE, Line
 from hf_clm.system import console, ranks
 from hf_clm.system.run_files import LOCK
@@ -41,14 +44,22 @@ class PruningCallback(TrainerCallback):
         return self.line.receive() is False
 
 
-def train(line: Line, *, settings: Settings, may_be_pruned: bool, processes_at_once: int) -> int:
+def train(line: Line, *, settings: Settings, is_new: bool, may_be_pruned: bool, processes_at_once: int) -> int:
     folder = Path(settings.given["output_dir"])
     os.environ.setdefault("WANDB_RUN_GROUP", folder.absolute().parent.name)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // processes_at_once))
     _wait_until_free(folder)
-    job = prepare_job(settings, Objects(callbacks=[PruningCallback(line)] if may_be_pruned else []))
-    status = run.exit_status_of(run.run(job, started=time.time()))
+    objects = Objects(callbacks=[PruningCallback(line)] if may_be_pruned else [])
+    job = prepare_job(settings, objects, uses_mirror=not is_new)
+    if job.args.mirror_to and ranks.is_main():
+        # The sweep's own process forks, and so starts no thread for this.
+        threading.Thread(target=SweepMirror(settings, folder.parent).try_to_send_record, daemon=True).start()
+    try:
+        status = run.exit_status_of(run.run(job, started=time.time(), is_new=is_new))
+    except MirrorIncomplete as error:  # The trial is finished, and the sweep tries again at its end.
+        console.warn(str(error))
+        status = 0
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The work is done, and a late signal would hide that.
     ranks.leave()
     return status

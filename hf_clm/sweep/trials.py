@@ -15,6 +15,8 @@ from hf_clm.system import disk
 from hf_clm.system.sweep_record import SweepRecord, Trial
 from hf_clm.system.types import Json, JsonObject
 
+_MIRROR_KEYS = ("mirror_to", "mirror_wait_minutes")
+
 
 class Trials:
     """Nothing here writes to the disk."""
@@ -64,7 +66,7 @@ class Trials:
         stated = {}
         for key, value in in_effect.items():
             is_default = key in all_options() and value == all_options()[key].default
-            if not is_default and key not in (*SECRETS, "output_dir", "run_name", "max_minutes"):
+            if not is_default and key not in (*SECRETS, "output_dir", "run_name", "max_minutes", *_MIRROR_KEYS):
                 stated[key] = args_file.to_json_value(value)
         return disk.digest_of(stated)
 

@@ -1,6 +1,7 @@
 """The record of a sweep, in its folder: what is swept, the score, and each trial. Its keys are a stored format."""
 
 import dataclasses
+import json
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -45,17 +46,29 @@ def read(folder: Path) -> SweepRecord | None:
     if not os.path.lexists(path):
         return None
     try:
-        stored = dict(disk.read_json(path))
+        return parse(path.read_bytes(), str(folder))
+    except OSError as error:
+        raise _not_whole(str(folder), error) from None
+
+
+def parse(content: bytes, folder: str) -> SweepRecord:
+    """`folder` is the path or URL that it came from."""
+    try:
+        stored = dict(json.loads(content))
         version = stored.pop("format_version")
         if version <= FORMAT_VERSION:
             trials = [Trial(**trial) for trial in stored.pop("trials")]
             return SweepRecord(**stored, trials=trials)
-    except (OSError, ValueError, TypeError, KeyError) as error:
-        raise UserError(
-            f"{path} is not a whole record of a sweep ({first_line(error)}). "
-            "Restore it from a copy, or choose another output_dir."
-        ) from None
+    except (ValueError, TypeError, KeyError) as error:
+        raise _not_whole(folder, error) from None
     raise UserError(f"{folder} was written by a newer hf-clm (format {version}). Upgrade hf-clm.")
+
+
+def _not_whole(folder: str, error: Exception) -> UserError:
+    return UserError(
+        f"{folder}/{FILE} is not a whole record of a sweep ({first_line(error)}). "
+        "Restore it from a copy, or choose another output_dir."
+    )
 
 
 def holds_own_best_settings(folder: Path, record: SweepRecord) -> bool:

@@ -33,9 +33,9 @@ def before_each_trial(monkeypatch, action):
     """`action` gets the trial's settings, in the trial's own process."""
     prepare_job = training.prepare_job
 
-    def act_and_prepare(settings, objects):
+    def act_and_prepare(settings, objects, **options):
         action(settings)
-        return prepare_job(settings, objects)
+        return prepare_job(settings, objects, **options)
 
     if not crew._may_fork():
         pytest.skip("only a forked trial inherits the test's changes")

@@ -100,7 +100,8 @@ class BackgroundSender:
         except Exception as error:  # Whatever it is, training must go on.
             problem = cause_of(error)
             if self.problem is None and not self.sender.stopped.is_set():
-                console.warn(f"the mirror {self.sender.storage} is falling behind: {problem} Training goes on.")
+                outlook = " Training goes on." if self._ending_since is None else ""
+                console.warn(f"the mirror {self.sender.storage} is falling behind: {problem}{outlook}")
             self.problem = problem
             if isinstance(error, NotOurs) and self._ending_since is not None:  # No wait would help.
                 self.stop()

@@ -35,17 +35,26 @@ class Fetcher:
 
     def fetch_all_but_checkpoints(self) -> None:
         """In this order, a kill leaves the folder behind its mirror, so that the next start does it again."""
-        folder = self.folder
-        folder.clear_leftovers()
-        if not catalog.models(folder.path):
-            folder.start_over()
-            folder.write_json("run.json", self.index.record)
-        for name in self.index.files_of(RECORDS_PART):
-            self._fetch_record(name)
+        self._fetch_records_but_the_last()
         for part in sorted(self.index.facts, key=lambda part: part == FINAL):
             if not CHECKPOINT.fullmatch(part):
                 self._warn(part, self._fetch_model(part))
-        folder.write_json("run.json", self.index.record)
+        self.folder.write_json("run.json", self.index.record)
+
+    def fetch_records(self) -> None:
+        self._fetch_records_but_the_last()
+        self.folder.write_json("run.json", self.index.record)
+
+    def _fetch_records_but_the_last(self) -> None:
+        """run.json says whose the folder's models are, so a folder without any gets it at once."""
+        folder = self.folder
+        folder.clear_leftovers()
+        if not catalog.models(folder.path):
+            if folder.read():
+                folder.start_over()
+            folder.write_json("run.json", self.index.record)
+        for name in self.index.files_of(RECORDS_PART):
+            self._fetch_record(name)
 
     def fetch_checkpoints(self, keeping: Policy) -> None:
         """The newest whole one, unless the folder has as new a one, and those that the run may need beside it."""

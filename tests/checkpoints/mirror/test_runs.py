@@ -16,10 +16,10 @@ from hf_clm.errors import RunError
 from hf_clm.job.job import Job
 from hf_clm.job.materials import MaterialsLoader
 from tests import support
+from tests.checkpoints.mirror.runs import checkpoints, files, objects
 from tests.object_storage import ACCESS_KEY, SECRET_KEY
 
 pytestmark = pytest.mark.slow
-INDEX = "_hf-clm-mirror.json"
 START_OVER = {"overwrite_output_dir": True, "resume_from_checkpoint": False}
 
 
@@ -56,22 +56,6 @@ def lose_disk(folder="out"):
 
 def losses(folder):
     return [(line["optimizer_step"], line["train/loss"]) for line in support.lines(folder) if "train/loss" in line]
-
-
-def files(folder):
-    """Without the bookkeeping, which differs between a run folder and its mirror."""
-    found = {path.relative_to(folder).as_posix(): path for path in Path(folder).rglob("*") if path.is_file()}
-    return {
-        name: path.read_bytes() for name, path in found.items() if name not in ("_lock", "_hf-clm-files.jsonl", INDEX)
-    }
-
-
-def objects(s3, folder="runs/out/"):
-    return {key.removeprefix(folder): value for key, value in s3.objects(folder).items() if not key.endswith(INDEX)}
-
-
-def checkpoints(folder):
-    return sorted(int(path.name.removeprefix("checkpoint-")) for path in Path(folder).glob("checkpoint-*"))
 
 
 @pytest.fixture(scope="module")
