@@ -4,6 +4,9 @@ Its gloo group is not among torch's, so it takes no part in the order of their c
 not mistake a slow source for a stalled rank. A rank that dies closes its connections, which ends the others' waits.
 """
 
+# torch's stubs lack the methods of a gloo group.
+# mypy: disable-error-code="attr-defined"
+
 import contextlib
 import uuid
 from collections.abc import Iterator

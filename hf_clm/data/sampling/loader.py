@@ -178,6 +178,7 @@ class StepLoader:
 
     def _streamed(self, dataset: Iterable[Row], *, is_in_step: bool) -> Iterator[Batch]:
         samples_done = self.steps_done * self.global_batch + self.samples_ahead
+        rows: Iterator[Row]
         if isinstance(dataset, Stream):
             rows = dataset.starting_at(samples_done, with_other_ranks=is_in_step and self.ranks > 1)
         elif hasattr(dataset, "starting_at"):
