@@ -65,11 +65,12 @@ def test_damage_is_never_read_and_does_not_break_the_bound(tally):
 def test_processes_that_are_killed_while_they_write_keep_to_one_bound():
     context = multiprocessing.get_context("fork")
     reader = BlockCache(Path("cache"), LIMIT)
-    for first in range(0, 50_000, 10_000):
+    for round_number in range(1, 5):
+        first = round_number * 10**6
         writers = [context.Process(target=fill, args=(itertools.count(first + n, 3),)) for n in range(3)]
         for writer in writers:
             writer.start()
-        while not any(reader.has(f"block-{first + n}") for n in range(150, 2000, 25)):
+        while max((int(folder.name) for folder in Path("cache").glob("[0-9]*")), default=0) < 12 * round_number:
             assert all(writer.is_alive() for writer in writers)
         for writer in writers:
             writer.kill()
