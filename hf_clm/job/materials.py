@@ -117,7 +117,7 @@ class MaterialsLoader:
             lambda: self._sources(options, wanted_commits), request.settings.data, options, commits=wanted_commits
         )
 
-        prepared_options.check(request.settings, sources)
+        prepared_options.check(request.settings, sources, may_evaluate=not request.recipe.evaluation_declined)
         if objects.tokenizer is None and objects.model is None:
             options = job_tokenizer.with_corpus_settings(options, sources)
 

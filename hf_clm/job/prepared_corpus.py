@@ -16,7 +16,7 @@ from hf_clm.errors import UserError
 from hf_clm.job import prepared_options
 from hf_clm.job.materials import Materials
 from hf_clm.model.tokenizer import end_of_text
-from hf_clm.system import disk
+from hf_clm.system import console, disk
 
 
 def encoder_for(materials: Materials, source: Source) -> Encoder:
@@ -56,9 +56,9 @@ def summary(manifest: Manifest) -> list[tuple[str, str]]:
     lines: dict[str, list[str]] = {"train": [], "evaluation": []}
     for source in manifest["sources"]:
         counts = source["given_counts"] or source["counts"]
-        line = f"{source['label']}: {counts['tokens']:,} tokens in {counts['documents']:,} documents"
+        line = f"{source['label']}: {counts['tokens']:,} tokens in {console.plural(counts['documents'], 'document')}"
         if skipped := sum(source["tally"]["skipped"].values()):
-            line += f", {skipped:,} {'row' if skipped == 1 else 'rows'} skipped"
+            line += f", {console.plural(skipped, 'row')} skipped"
         if len(manifest["sources"]) > 1:
             line += f" ({layout.SOURCES}/{source['folder']})"
         lines[source["role"]].append(line)

@@ -1,6 +1,7 @@
 """The options that made a prepared corpus's tokens. A run may repeat them or leave them out, but not change them."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
@@ -8,6 +9,7 @@ from hf_clm.config import sources as path_settings
 from hf_clm.config.row_shapes import INSTRUCTION, PROMPT
 from hf_clm.config.settings import Settings
 from hf_clm.data.preparation.targets import TargetSettings
+from hf_clm.data.prepared import layout
 from hf_clm.data.prepared.opening import Part
 from hf_clm.data.prepared.source import PreparedSource, prepared_among
 from hf_clm.data.reading.rows import CHAT_KINDS, TEXT
@@ -52,18 +54,23 @@ def applied_to(
     return options
 
 
-def check(settings: Settings, sources: Sources) -> None:
+def check(settings: Settings, sources: Sources, *, may_evaluate: bool) -> None:
     prepared = prepared_among(sources)
     if not prepared:
         return
     has_rows = any(source.inputs for source in sources.train + sources.evaluation)
     problems: dict[str, str] = {}  # Only the first for each key, since a mixture may have thousands of sources.
-    for part in (part for source in prepared for part in source.parts):
+    parts = [part for source in prepared for part in source.parts]
+    for part in parts:
         for key, value, made_with in _differences(settings, part, has_rows=has_rows):
             problems.setdefault(key, _refusal(key, value, made_with, part))
     raise_all(list(problems.values()))
     _check_columns_of_entries(settings, sources)
-    _note_what_is_unused(settings, sources, prepared, has_rows=has_rows)
+    _check_run_folder(settings, parts)
+    if not has_rows:
+        _note_keys_without_effect(settings, parts)
+    if may_evaluate:
+        _note_unused_evaluation(sources, parts)
 
 
 def trained_format(sources: Sources) -> JsonObject:
@@ -127,16 +134,25 @@ def _check_columns_of_entries(settings: Settings, sources: Sources) -> None:
                 raise UserError(_refusal("columns", given, made_with, source.parts[0]))
 
 
-def _note_what_is_unused(
-    settings: Settings, sources: Sources, prepared: list[PreparedSource], *, has_rows: bool
-) -> None:
-    parts = [part for source in prepared for part in source.parts]
-    if not has_rows:
-        if settings.get("overwrite_cache"):
-            console.note("overwrite_cache has no effect: a prepared corpus is never tokenized again.")
-        if settings.get("prompt_format") and all("prompt_format" not in part.facts["options"] for part in parts):
-            console.note("prompt_format has no effect: no prepared row has an instruction or a prompt.")
+def _check_run_folder(settings: Settings, parts: list[Part]) -> None:
+    if not settings.get("output_dir"):
+        return
+    run_folder = Path(settings.get("output_dir")).expanduser().resolve()
+    for folder in dict.fromkeys(part.corpus.folder for part in parts):
+        if isinstance(folder.path, Path):
+            top = folder.path.resolve()
+            if run_folder == top or any(run_folder.is_relative_to(top / name) for name in layout.NAMES):
+                raise UserError(f"output_dir would write into the prepared corpus {folder.label}. Choose another.")
 
+
+def _note_keys_without_effect(settings: Settings, parts: list[Part]) -> None:
+    if settings.get("overwrite_cache"):
+        console.note("overwrite_cache has no effect: a prepared corpus is never tokenized again.")
+    if settings.get("prompt_format") and all("prompt_format" not in part.facts["options"] for part in parts):
+        console.note("prompt_format has no effect: no prepared row has an instruction or a prompt.")
+
+
+def _note_unused_evaluation(sources: Sources, parts: list[Part]) -> None:
     used = {(part.corpus.folder.path, part.stored["folder"]) for part in parts}
     training = [source for source in sources.train if isinstance(source, PreparedSource)]
     for corpus in dict.fromkeys(part.corpus for source in training for part in source.parts):

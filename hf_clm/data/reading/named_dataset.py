@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import datasets
 
 from hf_clm.config.arguments import DataArguments
+from hf_clm.data.reading.corpus_files import MARKERS
 from hf_clm.data.reading.generated import is_generated_match
 from hf_clm.data.reading.row_names import RowNames
 from hf_clm.errors import UserError, first_line
@@ -26,6 +27,8 @@ class NamedDataset(NamedTuple):
 def load(options: DataArguments, hub: Mapping[str, Any]) -> NamedDataset:
     """`hub` holds keyword arguments of `load_dataset`. Its revision is the run's commit, where one is known."""
     name = os.path.expanduser(str(options.dataset_name))
+    if any(os.path.isfile(os.path.join(name, marker)) for marker in MARKERS):
+        raise UserError(f"dataset_name: {name} is a prepared corpus. Give it as train_file.")
     config_name = options.dataset_config_name
     hub = {**hub, "revision": hub.get("revision") or options.dataset_revision}
     try:

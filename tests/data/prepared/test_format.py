@@ -22,7 +22,7 @@ from hf_clm.system import disk
 from tests import support
 from tests.data.prepared.corpora import facts_of, job_of, on_corpus, prepared
 
-pytest_plugins = ["tests.object_storage"]
+pytest_plugins = ["tests.object_storage", "tests.mock_storage"]
 FACTS = {"kind": "text", "id_type": "uint16", "end_of_text": 0}
 
 
@@ -229,8 +229,11 @@ def test_a_corpus_holds_nothing_of_the_machine_that_made_it(run, tmp_path):
 def test_a_run_cannot_use_the_corpus_as_its_folder(run):
     prepared(run)
     before = support.contents("corpus")
-    with pytest.raises(UserError, match=r"ledger\.json"):
-        hf_clm.train(on_corpus(run) | {"output_dir": "corpus"})
+    for folder in ("corpus", "corpus/units"):
+        with pytest.raises(UserError, match="would write into the prepared corpus"):
+            hf_clm.train(on_corpus(run) | {"output_dir": folder})
+    with pytest.raises(UserError, match="Give it as train_file"):
+        job_of(support.without(run, "train_file") | {"dataset_name": "corpus"})
     assert support.contents("corpus") == before
 
 
@@ -244,7 +247,6 @@ def test_an_incomplete_corpus_is_refused(run):
 
 @pytest.mark.slow
 def test_a_corpus_at_a_url(run, s3):
-    s3.proxy.drop_every = 17
     url = prepared(run, to=f"{s3.url}/corpus")
     prepared(run)
     local = {
@@ -264,3 +266,14 @@ def test_a_corpus_at_a_url(run, s3):
     s3.delete(f"corpus/{name}")
     with pytest.raises(UserError, match=f"{url}/{name} is missing"):
         job_of(on_corpus(run, url))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("service", ["gcs", "hub"])
+def test_a_source_and_the_tokenizer_come_from_the_other_services_too(run, service, request):
+    prepared(run)
+    server = request.getfixturevalue(service)
+    server.put({path.as_posix(): content for path, (content, _) in support.contents("corpus").items()})
+    assert facts_of(on_corpus(run, f"{server.url}/corpus/sources/train")) == facts_of(run)
+    from_scratch = support.without(run, "model_name_or_path") | {"model_type": "gpt2"}
+    assert len(job_of(on_corpus(from_scratch, f"{server.url}/corpus")).model.tokenizer) == 300

@@ -186,3 +186,13 @@ def test_a_run_on_a_trained_tokenizer_resumes_on_the_other(run, order):
     hf_clm.train(run | resumed)
     assert support.distance("out", "again") == 0
     assert Path("again/tokenizer.json").read_text() == Path("out/tokenizer.json").read_text()
+
+
+@pytest.mark.slow
+def test_two_processes_resume_on_the_corpus(run):
+    run |= {"max_steps": 4, "save_steps": 2, "packing": False, "validation_split_percentage": 10}
+    prepared(run)
+    support.forked(run, processes=2)
+    resumed = {"output_dir": "again", "resume_from_checkpoint": "out/checkpoint-2", "dataloader_num_workers": 1}
+    support.forked(on_corpus(run) | resumed, processes=2)
+    assert support.distance("out", "again") == 0
