@@ -105,7 +105,7 @@ def written_by_a_run(path: Path) -> bool:
         if entry.name == RECORD:
             return True
         folder = entry.parent
-        if not _may_hold_a_run(folder):
+        if not may_hold_a_run(folder):
             continue
         written = _read_through_cache(folder)
         if entry.name in written.scratch:
@@ -118,7 +118,7 @@ def written_by_a_run(path: Path) -> bool:
     return False
 
 
-def _may_hold_a_run(folder: Path) -> bool:
+def may_hold_a_run(folder: Path) -> bool:
     return any(os.path.isfile(folder / name) for name in _SIGNS_OF_A_RUN)
 
 

@@ -15,15 +15,19 @@ MIRROR_SCRATCH = "_hf-clm-incoming"
 _DEEPEST_NESTING = 4  # of a run's files below its folder
 
 
-def belongs_to_a_copied_run(path: DataPath) -> bool:
-    """Whether it is a file or a folder that the run's own list names. Other files in the run's folder are a user's."""
+def file_lists_above(folder: DataPath) -> list[DataPath]:
+    """The lists that runs keep of their files, in this folder and those above it."""
+    return [file for above in (folder, *folder.parents)[:_DEEPEST_NESTING] for file in _lists_in(above)]
+
+
+def is_named(path: DataPath, file_lists: list[DataPath]) -> bool:
+    """Whether the file or folder is a run's. What else lies in the run's folder is a user's."""
     if path.name in (RECORD, MIRROR_INDEX, MIRROR_SCRATCH):
         return True
-    for folder in path.parents[:_DEEPEST_NESTING]:
-        for file_list in _lists_in(folder):
-            name = "/".join(path.parts[len(folder.parts) :])
-            if name in _names_in(file_list, urls.stamp_of(file_list)):
-                return True
+    for file_list in file_lists:
+        name = "/".join(path.parts[len(file_list.parent.parts) :])
+        if name in _names_in(file_list, urls.stamp_of(file_list)):
+            return True
     return False
 
 

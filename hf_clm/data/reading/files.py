@@ -11,7 +11,7 @@ from typing import TypeAlias
 from hf_clm.config.sources import PYTHON_STDLIB
 from hf_clm.data.reading.corpus_files import belongs_to_a_corpus
 from hf_clm.data.reading.formats import format_by_name, format_of
-from hf_clm.data.reading.generated import is_generated, is_generated_match
+from hf_clm.data.reading.generated import Generated
 from hf_clm.data.reading.splits import SplitChoice, chosen_files, files_by_split
 from hf_clm.errors import UserError
 from hf_clm.system import urls
@@ -33,6 +33,7 @@ class Selection:
     left_out: dict[str, str] = field(default_factory=dict)  # the reason, by path
     found_in_folders: set[DataPath] = field(default_factory=set)  # the files that the user did not name
     folders: dict[DataPath, list[DataPath]] = field(default_factory=dict)  # each folder, and the files taken from it
+    generated: Generated = field(default_factory=Generated)
 
     def leave_out(self, path: DataPath, reason: str) -> None:
         self.left_out[str(path)] = reason
@@ -69,14 +70,19 @@ def select(
             raise UserError(f"{path} is not a regular file, and data is read more than once. Save it to a file.")
         else:
             _add_glob(selection, path, preferred_splits=preferred_splits, choice=choice, pick=pick)
-        corpora = [folder for folder, reason in selection.left_out.items() if reason == _A_CORPUS]
-        if corpora and len(selection.files) == files_before:
-            raise UserError(f"{pattern} has only files of {corpora[-1]}, which is {_A_CORPUS}.")
+        if len(selection.files) == files_before:
+            _refuse_a_corpus(pattern, selection)
     if not selection.files:
         raise UserError(
             f"{', '.join(patterns)} holds no data files. Name text, JSON, CSV, Parquet, Arrow or token files."
         )
     return selection
+
+
+def _refuse_a_corpus(pattern: str, selection: Selection) -> None:
+    corpora = [folder for folder, reason in selection.left_out.items() if reason == _A_CORPUS]
+    if corpora:
+        raise UserError(f"{pattern} has only files of {corpora[-1]}, which is {_A_CORPUS}.")
 
 
 def _standard_library_files() -> list[Path]:
@@ -90,7 +96,7 @@ def _add_glob(
     matches = urls.matches(pattern)
     is_recursive = "**" in str(pattern)  # Such a glob matches the files within a folder itself.
     for match in _outside_corpora(selection, matches):
-        if is_generated_match(pattern, match):
+        if selection.generated.has_match(pattern, match):
             selection.leave_out(match, "written by a run")
         elif match.is_dir() and not is_recursive:
             _add_folder(selection, match, preferred_splits=preferred_splits, choice=choice, pick=pick)
@@ -153,7 +159,7 @@ def _walk(selection: Selection, folder: DataPath, ancestors: set[DataPath]) -> l
         path = folder / name
         if _is_hidden(path):
             continue
-        if is_generated(path):
+        if selection.generated.has(path):
             selection.leave_out(path, "written by a run")
         elif path.is_dir():
             if path.resolve() not in ancestors:

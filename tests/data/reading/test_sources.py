@@ -1,6 +1,7 @@
 """The same rows give the same tokens from every kind of source, and only the rows that were asked for."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from transformers import AutoTokenizer
 import hf_clm
 from hf_clm import UserError
 from hf_clm.config.settings import from_python
+from hf_clm.data.reading import files
 from hf_clm.job.preparing import prepare_job
 from hf_clm.job.request import Objects
 from tests import support
@@ -274,3 +276,14 @@ def test_datasets_may_not_read_a_runs_files(base):
     hf_clm.train(given, model_name_or_path=base, use_cpu=True)
     with pytest.raises(UserError, match=r"a run wrote it. Move output_dir"):
         job(base, **given)
+
+
+@pytest.mark.parametrize("pattern", ["data", "data/**/*.txt"])
+def test_runs_are_looked_for_once_for_a_folder_and_not_for_each_file(pattern, monkeypatch):
+    Path("data/deep").mkdir(parents=True)
+    for number in range(100):
+        Path(f"data/deep/{number}.txt").write_text("a")
+    asked = []
+    monkeypatch.setattr(os.path, "isfile", lambda path: asked.append(path))
+    assert len(files.select((pattern,), ("train",)).files) == 100
+    assert 0 < len(asked) < 100
