@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import hf_clm
 from hf_clm.data import ledger
 from hf_clm.data.sampling import branching, epochs, long_arrays
 from hf_clm.data.sampling.corpus import Corpus
@@ -21,6 +22,7 @@ from hf_clm.data.sampling.workload import describe_workload
 from hf_clm.data.store import arrays
 from hf_clm.data.store.documents import Tokens
 from hf_clm.errors import RunError
+from tests import support
 from tests.data.sampling.corpora import DOCUMENT_LENGTHS, corpus_of, map_everything, numbered, with_cache
 from tests.data.sampling.test_branching import default_recipe
 from tests.data.sampling.test_computed_order import checkpoint
@@ -158,3 +160,35 @@ def test_windows_score_each_token_once_with_all_the_context_that_fits(lengths, b
     assert [window["input_ids"].tolist() for window in windows] == expected
     scored = [label for window in windows for label in window["labels"].tolist() if label != -100]
     assert scored == list(range(1, sum(lengths) + 1))
+
+
+MAPPING_EVERYTHING = """
+from hf_clm.data.sampling import epochs
+from hf_clm.data.store import arrays
+arrays._MOST_ITEMS_IN_HEAP = epochs._LARGEST_ORDER_IN_HEAP = 0
+build = arrays._build_in_folder
+
+def noted(folder, *more):
+    with open("built.txt", "a") as file:
+        print(folder, file=file)
+    return build(folder, *more)
+
+arrays._build_in_folder = noted
+hf_clm.train(settings)
+"""
+
+
+@pytest.mark.slow
+def test_two_ranks_build_each_array_once_and_train_as_one_process_without_any(base):
+    for seed, name in enumerate("ab"):
+        support.write_jsonl(f"{name}.jsonl", support.id_rows(16, seed=seed))
+    settings = {
+        "model_name_or_path": base, "use_cpu": True, "cache_dir": "cache", "fast": False, "export_epochs": False,
+        "train_file": [{"path": "a.jsonl", "weight": 2}, {"path": "b.jsonl", "weight": 1}], "packing": "whole",
+        "block_size": 24, "per_device_train_batch_size": 2, "global_batch_size": 4, "num_train_epochs": 2,
+    }  # fmt: skip
+    hf_clm.train(settings, output_dir="one")
+    support.forked({**settings, "output_dir": "two"}, processes=2, target=support.script(MAPPING_EVERYTHING))
+    built = Path("built.txt").read_text().splitlines()
+    assert len(set(built)) == len(built) and sum("/order-" in folder for folder in built) == 2
+    assert support.distance("one", "two") < 1e-5
