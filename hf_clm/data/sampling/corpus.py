@@ -74,14 +74,6 @@ class Corpus:
     def verified(self) -> bool:
         return self.reader.verified
 
-    @property
-    def verifier(self) -> "Corpus":
-        return self
-
-    @property
-    def complete(self) -> bool:
-        return self.verified
-
     def digest(self) -> str:
         return self.index.digest
 

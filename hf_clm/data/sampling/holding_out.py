@@ -1,7 +1,7 @@
 """Dividing a corpus's documents into those to train on and those to evaluate on."""
 
 import itertools
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -21,7 +21,8 @@ _KEPT = "kept"
 _HELD_OUT = "held-out"
 
 
-class Side(NamedTuple):
+@dataclass
+class Side:
     index: ArrayIndex
     choice: Choice
 

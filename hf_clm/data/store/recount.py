@@ -22,6 +22,8 @@ def uncounted(file: StoredInput, reading: Reading, stored: Sequence[Tally], memo
     """The rows of `file` that its `stored` tallies lack. The file is read once, and `memo` keeps the answer."""
     if not isinstance(file, FileInput) or all(tally.counts_blank_lines for tally in stored):
         return Tally()
+    if not isinstance(file.path, Path):  # That release read no URLs, so it stored a local copy of this file.
+        return Tally()
     blank_lines_are_rows = file.format == "csv" or (file.format == "text" and reading.text_split == "line")
     with read_errors_named(file.path):
         may_be_partly_stored = codec_of(file.path) in (BZ2, XZ)

@@ -7,8 +7,8 @@ Files are known by their content, so a renamed one is found again and an edited 
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import filelock
 
@@ -37,7 +37,8 @@ _MOST_REPAIRS = 3
 _BYTES_VERIFIED_WHEN_OPENED = 1 << 30
 
 
-class StoredDocuments(NamedTuple):
+@dataclass
+class StoredDocuments:
     """What a `Corpus` is made of."""
 
     reader: StoredTokens
