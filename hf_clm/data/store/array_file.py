@@ -19,6 +19,7 @@ from hf_clm.system import disk
 from hf_clm.system.byte_ranges import mapped
 
 _PAGE_BYTES = 1 << 14
+_LARGEST_FILE_COPIED = 1 << 12  # A process may have only so many maps, and a mixture has thousands of such files.
 # A larger file, or one beyond the allowance, is verified as it is read, unless it has been written to.
 _BYTES_VERIFIED_WHEN_OPENED = 1 << 26
 _VERIFIED_IN_ALL_FILES = Allowance(1 << 29)
@@ -55,9 +56,10 @@ class ArrayFile:
         self._is_page_verified = bytearray(math.ceil(array_bytes / _PAGE_BYTES))
         self._size = array_bytes + len(self._is_page_verified) * PAGE_CHECKSUM_TYPE.itemsize
         self._stamp = Stamp.of(path)
-        self._size_lost = ""
+        self._cut_short: Damaged | None = None
         try:
-            content = mapped(path)
+            is_tiny = self._stamp is not None and self._stamp.size <= _LARGEST_FILE_COPIED
+            content = np.frombuffer(path.read_bytes(), np.uint8) if is_tiny else mapped(path)
         except OSError as error:
             raise Damaged("it is missing" if self._stamp is None else "it cannot be read") from error
         if len(content) != self._size:
@@ -109,11 +111,11 @@ class ArrayFile:
         if stamp == self._stamp:
             return
         is_same_file = stamp is not None and self._stamp is not None and stamp.inode == self._stamp.inode
+        if stamp is not None and is_same_file and stamp.size < self._size:
+            self._cut_short = Damaged(f"it has {stamp.size} bytes, and not {self._size}")
+        if self._cut_short:  # Touching the pages that are lost would kill the process, also once the file is removed.
+            raise _report(self.path, self._cut_short)
         try:
-            if stamp is not None and is_same_file and stamp.size < self._size:
-                self._size_lost = f"it has {stamp.size} bytes, and not {self._size}"
-            if self._size_lost:  # Touching the pages that are lost would kill the process.
-                raise Damaged(self._size_lost)
             self._verify_checksums()
             for page, is_verified in enumerate(self._is_page_verified):
                 if is_verified:

@@ -13,6 +13,7 @@ from hf_clm.data.store.stamp import Stamp
 # The pieces that cover one input from its start, in order, as far as the store has them.
 Chain = list[Piece]
 
+RULES_FILE = "store.json"  # It is written anew after rows have been replaced, which tells the other processes.
 _STORES_REMEMBERED = 16
 
 
@@ -30,7 +31,7 @@ class Catalog:
         self.parts: dict[str, ListedPart] = {}  # By name.
         self.damaged: dict[str, Damaged] = {}
         self._folder = folder
-        self._folder_stamp: Stamp | None = None
+        self._rules_stamp: Stamp | None = None
         self._pieces: defaultdict[str, list[Piece]] = defaultdict(list)  # By their input.
 
     def chains(self, fingerprints: Sequence[str]) -> list[Chain]:
@@ -39,14 +40,14 @@ class Catalog:
         for name in {piece.part for fingerprint in distinct for piece in self._pieces.get(fingerprint, ())}:
             if self._stamps(name) != self.parts[name].stamps:
                 self._read(name)
-        # A stamp may miss a change within one tick of the clock, so we do not go by it to find something lacking.
-        if Stamp.of(self._folder) != self._folder_stamp or not all(is_complete(self._chain(each)) for each in distinct):
+        may_have_newer = Stamp.of(self._folder / RULES_FILE) != self._rules_stamp
+        if may_have_newer or not all(is_complete(self._chain(fingerprint)) for fingerprint in distinct):
             self.list_folder()
         chains = {fingerprint: self._chain(fingerprint) for fingerprint in distinct}
         return [chains[fingerprint] for fingerprint in fingerprints]
 
     def list_folder(self) -> None:
-        self._folder_stamp = Stamp.of(self._folder)
+        self._rules_stamp = Stamp.of(self._folder / RULES_FILE)
         names = indexed_parts(self._folder)
         for name in (self.parts.keys() | self.damaged.keys()) - names:
             self._forget(name)

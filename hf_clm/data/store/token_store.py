@@ -16,7 +16,7 @@ from hf_clm.data.reading.inputs import StoredInput
 from hf_clm.data.reading.remembered import NotStored, RememberedInput
 from hf_clm.data.store import former_chats, recount, usage
 from hf_clm.data.store.arrays import Arrays
-from hf_clm.data.store.catalog import Chain, catalog_of, is_complete
+from hf_clm.data.store.catalog import RULES_FILE, Chain, catalog_of, is_complete
 from hf_clm.data.store.document_index import ArrayIndex
 from hf_clm.data.store.encoder import Encoder
 from hf_clm.data.store.filling import Missing, fill
@@ -146,7 +146,7 @@ class TokenStore:
         self.folder.mkdir(parents=True, exist_ok=True)
         job = disk.digest_of(fingerprints)
         with filelock.FileLock(self.folder / f"{job}.lock"):
-            disk.write_json(self.folder / "store.json", {"format_version": FORMAT_VERSION, **self.token_rules})
+            self._write_rules()
             remove_unfinished_parts(self.folder, job)
             # Another process may have done the work while this one waited for the lock, so we look again.
             reused: list[Chain] = [[] for _ in inputs] if overwrite else self._chains(fingerprints)
@@ -154,11 +154,15 @@ class TokenStore:
             fill(self.folder, missing, encoder=self.encoder, job=job, quiet=quiet)
             if overwrite:
                 self._remove_replaced_parts(chains, set(fingerprints))
+                self._write_rules()
         catalog.list_folder()
         chains = self._chains(fingerprints)
         if not _all_complete(chains):
             raise RunError(f"the token store {self.folder} lost a part as it was written. Run the same command again.")
         return chains
+
+    def _write_rules(self) -> None:
+        disk.write_json(self.folder / RULES_FILE, {"format_version": FORMAT_VERSION, **self.token_rules})
 
     def _remove_replaced_parts(self, old_chains: list[Chain], rewritten: set[str]) -> None:
         """An old part stays if it also holds an input that is not among the `rewritten` ones."""

@@ -12,6 +12,7 @@ from hf_clm.data.store import part_format
 from hf_clm.data.store.index import Damaged
 from hf_clm.data.store.part import report, verify_page
 from hf_clm.data.store.stamp import Stamp
+from hf_clm.errors import RunError, first_line
 from hf_clm.system.byte_ranges import ByteRanges
 
 # The pause between two looks at the files grows with their number, so that many parts cost no more than one.
@@ -93,6 +94,9 @@ class Verifier:
             return self._files.read(number, start, end)
         except FileNotFoundError as error:
             raise Damaged("it is missing") from error
+        except OSError as error:
+            problem = f"cannot read the token store's {self._paths[number]}: {first_line(error)}"
+            raise RunError(f"{problem}. Set another cache_dir, unless that can be put right.") from error
 
     def _verify(self, number: int, start: int, end: int) -> None:
         part = self._open_parts.get(number) or self._open(number)

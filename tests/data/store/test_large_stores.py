@@ -85,14 +85,28 @@ def test_a_second_start_reads_each_index_once_and_opens_no_part(monkeypatch):
     as_a_new_process()
     indexes = calls_of(Index, "read", monkeypatch)
     maps = calls_of(byte_ranges, "mapped", monkeypatch)
+    listings = calls_of(catalog, "indexed_parts", monkeypatch)
     corpora = {folder: load(folder)[0] for folder in ("web", "code", "web")}
-    assert (len(indexes), maps) == (10, [])
+    assert (len(indexes), len(listings), maps) == (10, 1, [])
     corpora["code"].read(0, 2)
     assert len(maps) == 1
     assert {folder: documents_of(corpus) for folder, corpus in corpora.items()} == rows
     entries = {*Path("cache").glob("arrays-v1/*"), next(Path("cache").rglob("*.arrow")).parent}
     with usage.gate(Path("cache")):
         assert set(usage.users(Path("cache"))) >= entries
+
+
+def test_rows_that_another_process_has_replaced_are_taken_from_the_newer_part(monkeypatch):
+    monkeypatch.setattr(filling, "_PART_TOKENS", 10**6)
+    monkeypatch.setattr(filling, "_SHORTEST_PART_SECONDS", 10**6)
+    files_of_rows(2)
+    load("data")
+    (old,) = Path("cache").rglob("*.arrow")
+    ours = catalog.catalog_of(old.parent)
+    as_a_new_process()
+    corpus, _ = load("data/000.jsonl", overwrite=True)
+    ((piece,),) = ours.chains([corpus.places.inputs[0].digest])
+    assert old.exists() and piece.part > old.name
 
 
 def test_many_parts_take_few_maps_and_no_descriptors(monkeypatch):
@@ -207,6 +221,19 @@ def test_a_part_that_is_lost_before_its_first_use_is_named(damage, use):
     with pytest.raises(RunError, match=rf"{first} is damaged.*Run the same command again"):
         use(corpus)
     assert documents("data") == rows
+
+
+def test_a_part_that_cannot_be_mapped_is_named_and_not_taken_for_damaged(monkeypatch):
+    def denied(path):
+        raise PermissionError(13, "Permission denied")
+
+    files_of_rows(1)
+    corpus, _ = load("data")
+    (path,) = Path("cache").rglob("*.arrow")
+    monkeypatch.setattr(byte_ranges, "mapped", denied)
+    with pytest.raises(RunError, match=rf"cannot read the token store's {path}: .*Permission denied"):
+        corpus.read(0, 2)
+    assert Index.read(path).pieces
 
 
 def test_many_sources_share_what_is_verified_at_the_start(monkeypatch):
