@@ -126,7 +126,9 @@ def _marker(file: TokenFile, loading: Loading, is_needed: bool) -> Marker | None
         if is_needed:
             raise
         return None
-    if start_id is not None and (file.format == llm_c.LLAMA_3_FORMAT or file.read_few(0, 1).item() == start_id):
+    if start_id is None or start_id == end_id:
+        return Marker(end_id)
+    if file.format == llm_c.LLAMA_3_FORMAT or file.read_few(0, 1).item() == start_id:
         ids = file.read_few(0, min(file.tokens, _TOKENS_SEARCHED_FOR_MARKER))
         if start_id in ids and end_id not in ids:
             return Marker(start_id, is_start_token=True)
