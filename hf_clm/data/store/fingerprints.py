@@ -9,8 +9,10 @@ import contextlib
 import functools
 import os
 import re
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import filelock
 import xxhash
@@ -19,6 +21,7 @@ from hf_clm.data.reading.inputs import FileInput, StoredInput
 from hf_clm.system import disk
 
 _MEMO_PARTS = 64
+_BYTES_UNDER_ONE_LOCK = 64 << 20  # Locking costs more than hashing a small file, and other starts must not wait long.
 _DIGEST = re.compile("[0-9a-f]{32}")
 # Whatever else a part holds is passed over. A damaged digest is that of no file, so at worst it is tokenized again.
 _MEMO_LINE = re.compile(rb"([0-9a-f]{32}) ([0-9a-f]{32})\n")
@@ -28,15 +31,16 @@ _WHOLE_SECONDS = "0" * 9  # the end of a stamp whose time has no nanoseconds
 
 def fingerprints_of(inputs: Sequence[StoredInput], memo_folder: Path, use_memo: bool) -> list[str]:
     """Without `use_memo`, files are hashed even if they seem unchanged."""
-    memo = _memo_in(memo_folder.absolute())
-    memo.has_listed_former_memos = False
-    fingerprints = []
-    for item in inputs:
-        if isinstance(item, FileInput) and isinstance(item.path, Path):
-            fingerprints.append(memo.fingerprint(item, use_memo))
-        else:  # No other input is known by hashing a file.
-            fingerprints.append(item.fingerprint({}))
-    return fingerprints
+    files = [item for item in inputs if isinstance(item, FileInput) and isinstance(item.path, Path)]
+    of_files = _memo_in(memo_folder.absolute()).fingerprints(files, use_memo)
+    # No other input is known by hashing a file.
+    return [of_files.get(item) or item.fingerprint({}) for item in inputs]
+
+
+class _StampedFile(NamedTuple):
+    file: FileInput
+    stamp: str
+    key: str  # in the memo
 
 
 class _MemoPart:
@@ -78,33 +82,51 @@ class _MemoPart:
 class _Memo:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.has_listed_former_memos = False
+        self._has_listed_former_memos = False
         self._parts = [_MemoPart(folder / f"files-{number:02}.txt") for number in range(_MEMO_PARTS)]
         self._former_memos: set[str] = set()
         self._former_digests: dict[str, str] = {}  # by stamp
 
-    def fingerprint(self, file: FileInput, use_memo: bool) -> str:
-        stamp = file.stamp()
-        key = _key(file, stamp)
-        part = self._parts[int(key, 16) % _MEMO_PARTS]
-        if key not in part.digests:
-            part.read_new_lines()
-        if use_memo and key in part.digests:
-            return file.fingerprint({stamp: part.digests[key]})
+    def fingerprints(self, files: Sequence[FileInput], use_memo: bool) -> dict[StoredInput, str]:
+        self._has_listed_former_memos = False
+        found: dict[StoredInput, str] = {}
+        unknown: dict[_MemoPart, deque[_StampedFile]] = defaultdict(deque)
+        for file in files:
+            stamp = file.stamp()
+            key = _key(file, stamp)
+            part = self._parts[int(key, 16) % _MEMO_PARTS]
+            if key not in part.digests and part not in unknown:
+                part.read_new_lines()
+            if use_memo and key in part.digests:
+                found[file] = file.fingerprint({stamp: part.digests[key]})
+            else:
+                unknown[part].append(_StampedFile(file, stamp, key))
 
-        with part.locked():
-            part.read_new_lines()  # Another process may have hashed the file while this one waited.
-            digest = (part.digests.get(key) or self._former_digest(stamp)) if use_memo else None
-            known = {stamp: digest} if digest else {}
-            fingerprint = file.fingerprint(known)
-            if stamp in known and known[stamp] != part.digests.get(key):
-                part.add(key, known[stamp])
+        for part, waiting in unknown.items():
+            while waiting:
+                with part.locked():
+                    part.read_new_lines()  # Another process may have hashed the files while this one waited.
+                    hashed_bytes = 0
+                    while waiting and hashed_bytes < _BYTES_UNDER_ONE_LOCK:
+                        stamped = waiting.popleft()
+                        found[stamped.file] = self._learn(stamped, part, use_memo)
+                        hashed_bytes += stamped.file.size
+        return found
+
+    def _learn(self, stamped: _StampedFile, part: _MemoPart, use_memo: bool) -> str:
+        """The file's fingerprint. It is remembered unless the file is too new for its stamp to be trusted."""
+        file, stamp, key = stamped
+        digest = (part.digests.get(key) or self._former_digest(stamp)) if use_memo else None
+        known = {stamp: digest} if digest else {}
+        fingerprint = file.fingerprint(known)
+        if stamp in known and known[stamp] != part.digests.get(key):
+            part.add(key, known[stamp])
         return fingerprint
 
     def _former_digest(self, stamp: str) -> str | None:
         """Earlier releases kept a memo for each working folder and first file. Their stamps serve from anywhere."""
-        if not self.has_listed_former_memos:
-            self.has_listed_former_memos = True
+        if not self._has_listed_former_memos:
+            self._has_listed_former_memos = True
             with contextlib.suppress(OSError):
                 for name in set(os.listdir(self.folder)) - self._former_memos:
                     if _FORMER_MEMO.fullmatch(name):

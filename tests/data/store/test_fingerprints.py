@@ -95,7 +95,7 @@ def test_two_starts_at_once_hash_each_file_once(hashed, tmp_path, monkeypatch):
 
     def new_start():
         memo = fingerprints._Memo(tmp_path / "digests")
-        results.append([memo.fingerprint(FileInput(Path(name)), use_memo=True) for name in NAMES])
+        results.append(sorted(memo.fingerprints([FileInput(Path(name)) for name in NAMES], use_memo=True).values()))
 
     def lets_the_second_in(path):
         monkeypatch.setattr(disk, "file_digest", counted)
