@@ -13,7 +13,7 @@ from hf_clm.config.settings import Settings
 from hf_clm.data.preparation import cache_folder, check_cache_folder
 from hf_clm.data.prepared import finishing, progress
 from hf_clm.data.prepared.folder import CorpusFolder
-from hf_clm.data.prepared.manifest import Role
+from hf_clm.data.prepared.manifest import Manifest, Role
 from hf_clm.data.prepared.progress import Command, Shard
 from hf_clm.data.prepared.units import whole_units
 from hf_clm.data.reading.sources import Source
@@ -54,23 +54,38 @@ def _do_share(draft: Draft, worker: Worker, command: Command, quiet: bool) -> No
     draft.check_files(whole)
     own_units = worker.own_units(draft.work)
     missing = [number for number in own_units if number not in whole]
-    if missing:
-        progress.record_command(folder, command)
-    tokens = draft.write(missing, quiet=quiet)
-    if worker.is_one_of_several:
-        seconds = time.monotonic() - started_at
-        console.say(f"{worker}: {_what_was_done(own_units, missing, tokens=tokens, seconds=seconds)}.")
+    try:
+        if missing:
+            progress.record_command(folder, command)
+        tokens = draft.write(missing, quiet=quiet)
+    except FileNotFoundError:
+        # A worker that has done the same units and finished the corpus removes the files that are being written.
+        if not draft.is_whole(whole_units(folder)):
+            raise
+    else:
+        if worker.is_one_of_several:
+            seconds = time.monotonic() - started_at
+            console.say(f"{worker}: {_what_was_done(own_units, missing, tokens=tokens, seconds=seconds)}.")
 
     if worker.keeps_torchrun_alive and not draft.is_whole(whole_units(folder)):
         draft.wait_for(worker.units_of_shard(draft.work))
     whole = whole_units(folder)
     if draft.is_whole(whole):
-        rows = prepared_corpus.summary(draft.finish(again=was_finished and bool(missing)))
+        manifest = draft.finish(again=was_finished and bool(missing))
         if worker.local_rank == 0 or not was_finished:
-            console.table("Prepared", [*rows, ("Corpus", f"{folder.label}, to be named as train_file")])
+            _show(manifest, folder)
     elif worker.ranks == 1 or whole.issuperset(worker.units_of_shard(draft.work)):
         # Under torchrun, only the rank that ends last knows what is missing.
         console.say(progress.describe(folder, draft.work, whole, command))
+
+
+def _show(manifest: Manifest, folder: CorpusFolder) -> None:
+    tallies = [source["tally"] for source in manifest["sources"] if source["tally"]["first_bad"]]
+    if tallies:
+        bad_rows = console.plural(sum(tally["skipped"]["bad_row"] for tally in tallies), "bad row")
+        console.warn(f"skipped {bad_rows}. The first: {tallies[0]['first_bad'][0]}")
+    rows = [*prepared_corpus.summary(manifest), ("Corpus", f"{folder.label}, to be named as train_file")]
+    console.table("Prepared", rows)
 
 
 def _what_was_done(own_units: Sequence[int], missing: Sequence[int], *, tokens: int, seconds: float) -> str:

@@ -104,8 +104,9 @@ def test_it_trains_as_its_sources_do_and_has_their_ledger(prepare):
     lines = Path("data/large.jsonl").read_text().splitlines(keepends=True)
     Path("data/large.jsonl").write_text("".join([*lines[:90], "cut off\n", "\n", '{"text": ""}\n', *lines[90:]]))
     assert "data/large.jsonl, line 91: invalid JSON" in prepare("--shard 1/2", status=2)
-    for shard in (1, 0):
-        prepare(f"--shard {shard}/2 --skip_bad_rows")
+    prepare("--shard 1/2 --skip_bad_rows")
+    assert "line 91: invalid JSON" in prepare("--shard 0/2", status=2)
+    assert "skipped 1 bad row. The first: data/large.jsonl, line 91" in prepare("--shard 0/2 --skip_bad_rows")
     common = {"block_size": 32, "max_steps": 2, "use_cpu": True, "skip_bad_rows": True}
     hf_clm.train("run.json", output_dir="from-sources", **common)
     hf_clm.train("run.json", output_dir="from-corpus", train_file="corpus", **common)
@@ -210,16 +211,18 @@ def test_the_same_worker_may_run_several_times_at_once(alone):
 
 
 def test_a_worker_that_another_overtakes_and_finishes_before_ends_well(prepare, alone, monkeypatch):
-    finish = tokenizing.UnitWriter.finish
+    add = tokenizing.UnitWriter.add
+    finished = {}
 
-    def after_the_other(writer, notes):
-        monkeypatch.setattr(tokenizing.UnitWriter, "finish", finish)
+    def after_the_other(writer, documents):
+        monkeypatch.setattr(tokenizing.UnitWriter, "add", add)
         prepare()
-        finish(writer, notes)
+        finished.update(unit_stamps())
+        add(writer, documents)
 
-    monkeypatch.setattr(tokenizing.UnitWriter, "finish", after_the_other)
+    monkeypatch.setattr(tokenizing.UnitWriter, "add", after_the_other)
     assert "Prepared" in prepare()
-    assert files("corpus") == alone
+    assert files("corpus") == alone and unit_stamps() == finished
 
 
 @pytest.mark.slow

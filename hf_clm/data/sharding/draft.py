@@ -17,7 +17,7 @@ from hf_clm.data.ledger import describe_skipped
 from hf_clm.data.prepared import finishing, layout, manifest, progress
 from hf_clm.data.prepared.folder import CorpusFolder
 from hf_clm.data.prepared.manifest import Manifest
-from hf_clm.data.prepared.units import unit_notes, whole_units
+from hf_clm.data.prepared.units import remove_unit, unit_notes, whole_units
 from hf_clm.data.reading.inputs import Input
 from hf_clm.data.sharding.completing import sources_to_finish
 from hf_clm.data.sharding.contents import check_unchanged
@@ -79,16 +79,20 @@ class Draft:
         return tokens
 
     def wait_for(self, numbers: Sequence[int]) -> None:
-        """Until other workers have written these units, or have written none for an hour."""
-        missing = set(numbers)
+        """Until other workers have written these units and, if no other is missing, have finished the corpus.
+
+        It gives up when they have written nothing for an hour.
+        """
+        seen: set[int] = set()
         last_progress = monotonic()
         pause = _FIRST_PAUSE_SECONDS
-        while still_missing := missing - whole_units(self.folder):
-            if still_missing != missing:
-                missing = still_missing
-                last_progress = monotonic()
-            if monotonic() - last_progress > _PATIENCE_SECONDS:
+        while not finishing.is_finished(self.folder) and monotonic() - last_progress < _PATIENCE_SECONDS:
+            whole = whole_units(self.folder)
+            if whole.issuperset(numbers) and not self.is_whole(whole):
                 return
+            if whole.intersection(numbers) != seen:
+                seen = whole.intersection(numbers)
+                last_progress = monotonic()
             sleep(pause)
             pause = min(1.5 * pause, _LONGEST_PAUSE_SECONDS)
 
@@ -114,6 +118,7 @@ class Draft:
         for number, notes in enumerate(found):
             if notes is None:
                 console.warn(f"{self.folder.label_of(layout.unit_name(number))} is damaged, and is made again.")
+                remove_unit(self.folder, number)
                 self.write([number], quiet=True)
             all_notes.append(notes or UnitNotes.from_json(unit_notes(self.folder, number)))
         return sources_to_finish(self.plan, all_notes, self.encoders, self.folder)

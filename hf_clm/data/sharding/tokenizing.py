@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hf_clm.data.prepared.folder import CorpusFolder
+from hf_clm.data.prepared.layout import unit_name
 from hf_clm.data.prepared.units import UnitWriter
 from hf_clm.data.reading.formats.spans import PlacedChunk, Span
 from hf_clm.data.reading.inputs import Input
@@ -20,6 +21,7 @@ from hf_clm.data.sharding.plan import Plan
 from hf_clm.data.sharding.span_reading import read_span
 from hf_clm.data.store.documents import Documents
 from hf_clm.data.store.encoder import EncodedChunk, Encoder, TaggedChunk
+from hf_clm.data.store.filling import FILES_FETCHED_AHEAD, fetch_ahead
 from hf_clm.data.store.tally import Tally
 from hf_clm.errors import UserError
 
@@ -81,7 +83,9 @@ class SourceWork:
                 stretch.entries += len(documents.lengths)
                 stretch.covers = [stretch.covers[0] if stretch.covers else place.covers.start, place.covers.stop]
                 stretch.tally.add(tally)
-            writer.finish(UnitNotes(self.plan.digest, list(notes.values())).to_json())
+            # Another worker may have been faster, and a run may be reading its file by now.
+            if not self.folder.exists(unit_name(number)):
+                writer.finish(UnitNotes(self.plan.digest, list(notes.values())).to_json())
         self.on_written(number, sum(stretch.tally.tokens for stretch in notes.values()))
 
     def _chunks(self, numbers: Sequence[int], counts_lines: bool) -> Iterator[TaggedChunk[_Place | None]]:
@@ -98,6 +102,7 @@ class SourceWork:
             units_ended = 0
             for index in indices:
                 item = self.inputs[index]
+                fetch_ahead(self.inputs[index + 1 : min(index + FILES_FETCHED_AHEAD, all_units[-1].last_input) + 1])
                 for placed in _read_from_start(item, reading, span) if counts_lines else read_span(item, reading, span):
                     units_before = bisect.bisect_right(span.cuts, placed.position) - 1
                     yield from [end_of_unit] * (units_before - units_ended)

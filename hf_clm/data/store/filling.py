@@ -1,17 +1,18 @@
 """Tokenizing inputs into new parts of a token store."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from hf_clm.data.reading.inputs import StoredInput
+from hf_clm.data.reading.inputs import FileInput, StoredInput
 from hf_clm.data.reading.rows import Cursor, Reading, Rows, parsed_chunk
 from hf_clm.data.store.encoder import Encoder, TaggedChunk
 from hf_clm.data.store.index import Piece
 from hf_clm.data.store.part_writer import PartWriter
 from hf_clm.system import console
 
+FILES_FETCHED_AHEAD = 4
 _PART_TOKENS = 1 << 29
 # A kill loses the part that is being written, so a part takes only a small share of the time spent so far.
 _PART_SHARE_OF_TIME = 1 / 20
@@ -62,6 +63,13 @@ def fill(folder: Path, missing: Sequence[Missing], *, encoder: Encoder, job: str
         writer.discard()
 
 
+def fetch_ahead(inputs: Iterable[StoredInput]) -> None:
+    """For the inputs that come next, so that each small file at a URL does not wait for a round trip."""
+    for item in inputs:
+        if isinstance(item, FileInput):
+            item.fetch_ahead()
+
+
 def _is_overdue(writer: PartWriter, started_at: float) -> bool:
     now = time.monotonic()
     allowed_seconds = max(_SHORTEST_PART_SECONDS, (now - started_at) * _PART_SHARE_OF_TIME)
@@ -69,7 +77,8 @@ def _is_overdue(writer: PartWriter, started_at: float) -> bool:
 
 
 def _chunks(missing: Sequence[Missing], reading: Reading) -> Iterator[TaggedChunk[_ChunkPlace]]:
-    for item, fingerprint, start in missing:
+    for number, (item, fingerprint, start) in enumerate(missing, start=1):
+        fetch_ahead(later.input for later in missing[number : number + FILES_FETCHED_AHEAD] if later.start is None)
         # One chunk is held back, because only the next one shows that it is not the last.
         held_back = None
         for chunk in item.chunks(reading, start):
