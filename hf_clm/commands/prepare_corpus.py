@@ -19,7 +19,7 @@ from hf_clm.data.prepared.units import whole_units
 from hf_clm.data.reading.sources import Source
 from hf_clm.data.sharding import agreement
 from hf_clm.data.sharding.cutting import cut_into_units
-from hf_clm.data.sharding.draft import Draft, errors_named
+from hf_clm.data.sharding.draft import Draft, errors_named, unless_overtaken
 from hf_clm.data.sharding.plan import Plan, PlannedSource
 from hf_clm.data.sharding.scratch import scratch_folder
 from hf_clm.data.sharding.workers import Worker, working_alone
@@ -54,15 +54,10 @@ def _do_share(draft: Draft, worker: Worker, command: Command, quiet: bool) -> No
     draft.check_files(whole)
     own_units = worker.own_units(draft.work)
     missing = [number for number in own_units if number not in whole]
-    try:
+    with unless_overtaken(folder):
         if missing:
             progress.record_command(folder, command)
         tokens = draft.write(missing, quiet=quiet)
-    except FileNotFoundError:
-        # A worker that has done the same units and finished the corpus removes the files that are being written.
-        if not draft.is_whole(whole_units(folder)):
-            raise
-    else:
         if worker.is_one_of_several:
             seconds = time.monotonic() - started_at
             console.say(f"{worker}: {_what_was_done(own_units, missing, tokens=tokens, seconds=seconds)}.")
@@ -130,7 +125,8 @@ def _join(folder: CorpusFolder, settings: Settings, threads: int) -> Draft:
         if not progress.is_begun(folder):
             own_plan = Plan(sources, cut_into_units(inputs), trained_tokenizer=tokenizer.json)
             agreement.check_may_begin(own_plan, folder)
-            own_plan.publish(folder)
+            with unless_overtaken(folder):
+                own_plan.publish(folder)
         plan = Plan.read(folder)
     if tokenizer.json and not tokenizer.is_from_plan and plan.trained_tokenizer not in (None, tokenizer.json):
         return _join(folder, settings, threads)  # Another worker has trained one meanwhile.

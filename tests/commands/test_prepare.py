@@ -2,6 +2,7 @@
 
 import errno
 import gzip
+import itertools
 import json
 import os
 import re
@@ -223,6 +224,27 @@ def test_a_worker_that_another_overtakes_and_finishes_before_ends_well(prepare, 
     monkeypatch.setattr(tokenizing.UnitWriter, "add", after_the_other)
     assert "Prepared" in prepare()
     assert files("corpus") == alone and unit_stamps() == finished
+
+
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize("stagings_before", [0, 1, 3, 18])
+def test_a_worker_whose_staging_folder_is_removed_by_the_finisher_ends_well(
+    prepare, alone, monkeypatch, stagings_before
+):
+    """They are those of the plan, the command, a unit, and a file of the finishing."""
+    staging = CorpusFolder.staging
+    counter = itertools.count()
+
+    def overtaken(folder, scratch):
+        if next(counter) < stagings_before:
+            return staging(folder, scratch)
+        monkeypatch.setattr(CorpusFolder, "staging", staging)
+        prepare()
+        raise FileExistsError(errno.EEXIST, "as mkdir raises for a folder that is removed at that moment")
+
+    monkeypatch.setattr(CorpusFolder, "staging", overtaken)
+    assert "Prepared" in prepare()
+    assert CorpusFolder.staging is staging and files("corpus") == alone
 
 
 @pytest.mark.slow

@@ -103,7 +103,8 @@ class Draft:
             sources = self.sources_to_finish()
             for source in sources:
                 _require_tokens(source)
-            finishing.finish(self.folder, sources, self.tokenizer, scratch=self.scratch)
+            with unless_overtaken(self.folder):
+                finishing.finish(self.folder, sources, self.tokenizer, scratch=self.scratch)
         with contextlib.suppress(OSError):  # A finished corpus may be read-only.
             self.folder.remove_tree(progress.FOLDER)
             self.folder.remove_tree(layout.PARTIAL)
@@ -144,6 +145,16 @@ def errors_named(folder: CorpusFolder) -> Iterator[None]:
         if error.errno in _NO_ROOM:
             raise RunError(f"{problem} Free space, and run the same command to continue.") from error
         raise UserError(f"{problem} Give --to a folder that can be written.") from error
+
+
+@contextlib.contextmanager
+def unless_overtaken(folder: CorpusFolder) -> Iterator[None]:
+    """A worker that finishes the corpus removes what others are staging, and their work is then not needed."""
+    try:
+        yield
+    except (FileNotFoundError, FileExistsError):  # Making a folder raises the second if it is removed meanwhile.
+        if not finishing.is_finished(folder):
+            raise
 
 
 def _require_tokens(source: finishing.SourceToFinish) -> None:

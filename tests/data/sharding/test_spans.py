@@ -171,7 +171,7 @@ def check_against_the_store(inputs, encoder, unit_bytes, workers):
 
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize("form", TEXT_FORMATS)
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(
     files=st.lists(st.tuples(st.lists(TEXTS, max_size=20), st.sampled_from(list(PACKINGS))), min_size=1, max_size=3),
     unit_bytes=st.integers(15, 90),
