@@ -61,7 +61,7 @@ class BackgroundSender:
     def missing_in_words(self) -> str:
         """Empty if all that is left is to remove something."""
         for _ in range(_SURVEYS):
-            with contextlib.suppress(FolderChanged):
+            with contextlib.suppress(FolderChanged, NotOurs, OSError):
                 missing = self.sender.missing()
                 names = [in_words(part) for part in missing]
                 if len(names) > _SHOWN_PARTS:

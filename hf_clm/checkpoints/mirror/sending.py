@@ -25,6 +25,7 @@ from hf_clm.checkpoints.run_folder import RunFolder
 from hf_clm.errors import RunError
 from hf_clm.system import console
 from hf_clm.system.run_files import CHECKPOINT, FINAL, LOG_HISTORY, MANIFEST
+from hf_clm.system.types import JsonObject
 
 REPLACES = "replaces"  # The key in run.json for the runs that the user has started over from.
 _CHUNK_BYTES = 2**20
@@ -126,11 +127,9 @@ class Sender:
     def _refuse_other_work(self, index: Index) -> None:
         """The mirror could not be reached at the start."""
         record = self.folder.read()
-        if not index.holds_work or index.run_id in record.get(REPLACES, []):
-            return
         if index.run_id != record.get("tracker_id"):
-            raise NotOurs("it holds a different run. Choose another mirror_to.")
-        if policy.is_ahead(index, self.folder):
+            _refuse_another_run(index, record)
+        elif index.holds_work and policy.is_ahead(index, self.folder):
             raise NotOurs("it holds a later state of this run. The next start continues from there.")
 
     def _write_index(self, index: Index) -> None:
@@ -158,6 +157,8 @@ class Sender:
 
     def _survey(self) -> Survey:
         survey = self._surveyor.survey()
+        if "identity" not in survey.record:  # The disk may be failing, and the mirror is then all that is left.
+            raise NotOurs(f"{self.folder.path} has lost its run.json, so the mirror stays as it is.")
         for name, content in list(self._damaged_here):
             if survey.parts.get(part_of(name), {}).get(name) == content:
                 del survey.parts[part_of(name)], survey.facts[part_of(name)]
@@ -168,6 +169,7 @@ class Sender:
         before = self._index
         base = before
         if before.run_id != survey.record.get("tracker_id"):
+            _refuse_another_run(before, survey.record)
             base = _without(before, {*before.facts, RECORDS_PART})
 
         def lacks(name: str, content: Content) -> bool:
@@ -297,6 +299,11 @@ class Sender:
 
 def in_words(part: str) -> str:
     return {FINAL: "the final model", RECORDS_PART: "the records"}.get(part, part)
+
+
+def _refuse_another_run(index: Index, record: JsonObject) -> None:
+    if index.holds_work and index.run_id not in record.get(REPLACES, []):
+        raise NotOurs("it holds a different run. Choose another mirror_to.")
 
 
 def _without(index: Index, parts: set[str]) -> Index:

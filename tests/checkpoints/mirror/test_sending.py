@@ -254,6 +254,18 @@ def test_a_sender_that_comes_late_replaces_no_other_work():
     assert files("mirror") == before
 
 
+def test_a_folder_that_is_lost_under_a_live_run_leaves_the_mirror_as_it_is():
+    folder = new_run()
+    save(folder, 1)
+    sender = send_all(folder, Watched())
+    before = files("mirror")
+    shutil.rmtree("out")
+    folder.update(status="paused")
+    with pytest.raises(NotOurs, match="has lost its run"):
+        sender.send()
+    assert files("mirror") == before
+
+
 @pytest.mark.parametrize("where", ["files", "loose"])
 @pytest.mark.parametrize("name", ["../x", "/x", "checkpoint-1/../../x", "a\\b", "", "_hf-clm-files.jsonl", "a\0"])
 def test_a_name_in_the_index_cannot_lead_outside(name, where):
