@@ -5,9 +5,10 @@ record is right after a kill, and a file that someone has since changed or repla
 """
 
 import functools
+import io
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from hf_clm.errors import UserError
@@ -22,6 +23,8 @@ _TRACKER_FOLDERS = ("wandb", "runs")  # wandb and TensorBoard write these themse
 _SIGNS_OF_A_RUN = (RECORD, "ledger.json", "run.json", MANIFEST)
 _DEEPEST_NESTING = 3  # of folders between a run folder and a file that the run wrote
 
+_last_parsed = (b"", Written(Path()))  # The start of a record, and what it says.
+
 
 def read(folder: Path) -> Written:
     """What a run wrote here. A folder of a release that kept no record is judged by its files' content."""
@@ -29,33 +32,45 @@ def read(folder: Path) -> Written:
     if not os.path.lexists(path):
         return unrecorded.recognise(folder)
 
-    lines = _readable_lines(path)
-    if not lines or lines[0].get("format") != _FORMAT:
+    content = path.read_bytes() if path.is_file() else b""
+    header = next(_entries(content), {})
+    if header.get("format") != _FORMAT:
         raise UserError(f"{path} is not hf-clm's record of its files. Move it away, or choose another output_dir.")
-    version = lines[0]["format_version"]
+    version = header["format_version"]
     if version > FORMAT_VERSION:
         raise UserError(f"{folder} was written by a newer hf-clm (format {version}). Upgrade hf-clm.")
 
-    written = Written(folder)
-    for entry in lines[1:]:
-        written.add(entry.get("files", {}))
-        written.scratch.update(entry.get("opened", []))
-        written.scratch.difference_update(entry.get("closed", []))
-    return written
+    # Each save reads the record many times and makes it longer, so only the lines that are new are parsed.
+    global _last_parsed
+    parsed, written = _last_parsed
+    if not content.startswith(parsed):
+        parsed, written = b"", Written(folder)
+    whole_lines, line_break, last_line = content[len(parsed) :].rpartition(b"\n")
+    if line_break:
+        written = _extended(written, whole_lines, folder)
+        _last_parsed = (parsed + whole_lines + line_break, written)
+    return _extended(written, last_line, folder)
 
 
-def _readable_lines(record: Path) -> list[JsonObject]:
-    if not record.is_file():
-        return []
-    entries = []
-    for line in record.read_bytes().splitlines():
+def _extended(earlier: Written, lines: bytes, folder: Path) -> Written:
+    """`earlier` stays as it is."""
+    new = Written(folder, scratch=set(earlier.scratch))
+    for entry in _entries(lines):
+        new.add(entry.get("files", {}))
+        new.scratch.update(entry.get("opened", []))
+        new.scratch.difference_update(entry.get("closed", []))
+    changed = {name: earlier.checksums.get(name, set()) | checksums for name, checksums in new.checksums.items()}
+    return Written(folder, checksums=earlier.checksums | changed, scratch=new.scratch)
+
+
+def _entries(lines: bytes) -> Iterator[JsonObject]:
+    for line in io.BytesIO(lines):
         try:
             entry = json.loads(line)
         except ValueError:  # A kill cut the line short, before the file that it names was written.
             continue
         if isinstance(entry, dict):
-            entries.append(entry)
-    return entries
+            yield entry
 
 
 # Only RunFolder calls the next four functions, since they write in the run folder.

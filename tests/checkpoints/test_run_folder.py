@@ -2,6 +2,7 @@
 
 import ast
 import errno
+import json
 import os
 import shutil
 import stat
@@ -325,3 +326,18 @@ def test_no_other_module_removes_replaces_or_truncates():
         if any(getattr(call.func, "attr", None) in destructive for call in calls):
             found.add(file.relative_to(package).as_posix())
     assert {name for name in found if not name.startswith(elsewhere)} == {"checkpoints/run_folder.py"}
+
+
+def test_a_long_record_is_not_parsed_again_but_any_change_in_it_is_seen(monkeypatch):
+    folder = Path("long")
+    for number in range(20):
+        ownership.record_files(folder, {"a": f"sum-{number}"})
+    before = ownership.read(folder)
+    ownership.record_files(folder, {"a": "last"})
+    parsed = []
+    monkeypatch.setattr(json, "loads", lambda line, loads=json.loads: parsed.append(line) or loads(line))
+    assert ownership.read(folder).checksums["a"] - before.checksums["a"] == {"last"} and len(parsed) == 3
+
+    record = folder / ownership.RECORD
+    record.write_text(record.read_text().replace("sum-0", "other"))
+    assert ownership.read(folder).checksums["a"] - before.checksums["a"] == {"last", "other"}
