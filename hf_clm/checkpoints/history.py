@@ -26,7 +26,7 @@ from hf_clm.system.run_files import LOG_HISTORY
 from hf_clm.system.types import JsonObject
 
 FORMAT_VERSION = 1
-_MOST_VALUES = 10_000  # In the logs that could move. That is about 1,000 logs, or 250 kB.
+_MOST_VALUES = 500  # In the logs that could move. That is about 50 logs, or 13 kB.
 _MOST_SKIPPED_STEPS = 1_000
 _LAST_LOGS_KEPT = 10
 _LAST_EVALUATIONS_KEPT = 10

@@ -65,21 +65,19 @@ def without_timings(logs):
 
 
 def test_neither_a_checkpoint_nor_what_a_save_writes_grows_with_the_logs():
-    logs = made_up_logs(100_000)
+    logs = made_up_logs(20_000)
     writer = History(RunFolder(Path("out")), arguments())
-    kept = []
-    for count in range(2_000, 100_001, 2_000):
+    for count in range(200, 20_001, 200):
         state = saved(writer, logs[:count], skipped_steps=list(range(count // 10)))
-        kept.append(len(state.log_history) + len(run_state(state)["skipped_steps"]))
-    assert max(kept) < 6_100
+        assert len(state.log_history) < 300 and len(run_state(state)["skipped_steps"]) <= 1_000
     files = [read("out/log_history", path.name) for path in Path("out/log_history").iterdir()]
     assert sum(len(file["logs"]) for file in files) <= len(logs)  # None was written twice.
     assert restored(state).log_history == logs
-    assert run_state(state) == {"skipped_steps": list(range(10_000))}
+    assert run_state(state) == {"skipped_steps": list(range(2_000))}
 
 
 def test_a_short_runs_checkpoint_holds_all_its_logs():
-    logs = [{"step": step, **dict.fromkeys("abcdefghi", 0.5)} for step in range(1_000)]
+    logs = [{"step": step, **dict.fromkeys("abcdefghi", 0.5)} for step in range(60)]
     state = saved(History(RunFolder(Path("out")), arguments()), logs)
     assert state.log_history == logs and run_state(state) == {}
     assert not Path("out").exists()
