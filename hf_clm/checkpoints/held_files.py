@@ -1,12 +1,13 @@
 """Keeping the files of a checkpoint readable while the run that owns it may prune it."""
 
 import os
-import resource
 import shutil
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
+
+from hf_clm.system import open_file_limit
 
 _COPIED_AT_ONCE = 2**24  # bytes
 
@@ -22,7 +23,7 @@ class HeldFiles:
             paths = [path for path in sorted(folder.rglob("*")) if path.is_file()]
         else:
             paths = [folder / name for name in names]
-        _allow_open_files(len(paths))
+        open_file_limit.make_room_for(len(paths))  # ZeRO-3 writes three files for each rank.
         for path in paths:
             self._descriptors[path.relative_to(folder).as_posix()] = os.open(path, os.O_RDONLY)
 
@@ -46,16 +47,6 @@ class HeldFiles:
         destination.parent.mkdir(parents=True, exist_ok=True)
         with self.open(name) as source, open(destination, "wb") as copy:
             shutil.copyfileobj(source, copy, _COPIED_AT_ONCE)
-
-
-def _allow_open_files(count: int) -> None:
-    """ZeRO-3 writes three files for each rank, and a process may usually have 1,024 open until it asks for more."""
-    limit, highest_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if limit != resource.RLIM_INFINITY and count > limit // 2:
-        wanted = limit + count
-        if highest_limit != resource.RLIM_INFINITY:
-            wanted = min(wanted, highest_limit)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, highest_limit))
 
 
 def _close_all(descriptors: dict[str, int]) -> None:

@@ -30,7 +30,9 @@ class Link:
         self.size = ranks.world_size()
         name = ranks.run_and_share(lambda: uuid.uuid4().hex, here=ranks.is_main())
         store = dist.PrefixStore(f"hf-clm/link/{name}", internals.own_store_connection())
-        self._group: dist.ProcessGroupGloo | None = dist.ProcessGroupGloo(store, self.rank, self.size, _LONGEST_WAIT)
+        with ranks.connecting():
+            group = dist.ProcessGroupGloo(store, self.rank, self.size, _LONGEST_WAIT)
+        self._group: dist.ProcessGroupGloo | None = group
 
     def send(self, message: bytes, *, to: int) -> None:
         with self._open_group() as group:

@@ -6,6 +6,7 @@ so that a long data preparation cannot time a waiting rank out; stall.py ends a 
 
 import atexit
 import contextlib
+import errno
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from hf_clm.errors import RunError, UserError, first_line
+from hf_clm.system import open_file_limit
 from hf_clm.system.stall import StallWatch
 
 T = TypeVar("T")
@@ -75,14 +77,25 @@ def _channel() -> _Channel:
     return _channels[dist.group.WORLD]
 
 
-def _open_channel() -> _Channel:
+@contextlib.contextmanager
+def connecting() -> Iterator[None]:
+    """For making a gloo group, in which each rank holds a socket for each other rank."""
+    open_file_limit.make_room_for(world_size())
     try:
-        group = dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
+        yield
     except RuntimeError as error:
-        raise RunError(
-            f"the ranks cannot reach each other: {first_line(error)}. If a node's host name does not resolve to "
-            "an address that the others can reach, set GLOO_SOCKET_IFNAME to its network interface, such as eth0."
-        ) from error
+        advice = (
+            "If a node's host name does not resolve to an address that the others can reach, "
+            "set GLOO_SOCKET_IFNAME to its network interface, such as eth0."
+        )
+        if os.strerror(errno.EMFILE) in str(error):
+            advice = f"Raise the hard limit of open files (ulimit -Hn) to {1024 + 4 * world_size()} or more."
+        raise RunError(f"the ranks cannot reach each other: {first_line(error)}. {advice}") from error
+
+
+def _open_channel() -> _Channel:
+    with connecting():
+        group = dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
     watch = StallWatch.started()
     # Gloo's threads free their last tensors under the GIL, and abort the process if Python is gone by then.
     atexit.register(time.sleep, _PAUSE_AT_EXIT_SECONDS)

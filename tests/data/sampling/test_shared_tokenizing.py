@@ -1,6 +1,7 @@
 """Ranks that tokenize a stream together get what one process does alone, and each row is tokenized once."""
 
 import pickle
+import resource
 from collections import Counter
 from pathlib import Path
 
@@ -11,6 +12,8 @@ import pytest
 
 import hf_clm
 from hf_clm.data.sampling import shared_tokenizing
+from hf_clm.errors import RunError
+from hf_clm.system import ranks
 from tests import support
 from tests.data.sampling import sharing_ranks
 from tests.support import distance, logged, read, write_jsonl, zero
@@ -62,6 +65,18 @@ def test_a_reader_that_dies_gives_the_others_one_clear_error(files):
     support.forked({"task": "lose_the_reader"}, 3, target=ON_EACH_RANK)
     for rank in (1, 2):
         assert "RunError: a rank has left while the others were tokenizing" in read(".", f"rank-{rank}.json")["error"]
+
+
+def test_a_thousand_ranks_get_room_for_their_sockets_or_the_advice_to_allow_it(monkeypatch):
+    monkeypatch.setattr(ranks, "world_size", lambda: 1000)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
+    try:
+        with pytest.raises(RunError, match="ulimit -Hn"), ranks.connecting():
+            raise RuntimeError("socket: Too many open files")
+        assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] == min(2024, limits[1])
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def test_a_slice_of_a_table_travels_without_the_rest():
