@@ -1,6 +1,7 @@
 """What `train_file` and `validation_file` may look like."""
 
 import glob
+import json
 import math
 import os
 import re
@@ -32,6 +33,7 @@ def train_sources(value: str | list[Json]) -> list[Source]:
     """Paths alone are one source. A list with a mapping in it is a mix, with one source for each entry."""
     _check_urls(value, "train_file")
     entries = [value] if isinstance(value, str) else value
+    _refuse_megatrons_blend(entries)
     if all(isinstance(entry, str) for entry in entries):
         return [Source(_paths(entries, "train_file"))]
 
@@ -83,6 +85,16 @@ def urls_in(value: Json) -> Iterator[str]:
 def missing_urls(key: str, value: Json) -> list[str]:
     """One problem for each URL that leads to nothing."""
     return [f"{key}: {_why_url_is_missing(url)}" for url in urls_in(value) if not _url_exists(url)]
+
+
+def _refuse_megatrons_blend(entries: list[Json]) -> None:
+    """Megatron's --data-path takes weights and prefixes in turn."""
+    words = entries[0].split() if len(entries) == 1 and isinstance(entries[0], str) else entries
+    if len(words) < 2 or len(words) % 2 or not all(re.fullmatch(r"\d*\.?\d+", str(word)) for word in words[::2]):
+        return
+    if not any(isinstance(entry, str) and _exists(entry) for entry in entries[::2]):  # A path may look like that.
+        example = json.dumps({"path": words[1], "weight": float(words[0])}, default=str)
+        raise UserError(f"train_file takes a weight within its source's entry. Write it as [{example}, …].")
 
 
 def _check_urls(value: Json, key: str) -> None:

@@ -3,13 +3,12 @@
 import os
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from hf_clm.system.remote import blocks, clients, downloads, listings
+from hf_clm.system.remote import blocks, downloads, listings
 from hf_clm.system.urls import DataPath, RemotePath
 
 MOST_MAPS = 16384  # for each process, a quarter of what Linux allows by default
@@ -65,15 +64,8 @@ class ByteRanges:
         return blocks.LARGE_BLOCK_BYTES if fits else blocks.SMALL_BLOCK_BYTES
 
 
-def read_many(ranges: Sequence[tuple[DataPath, int, int]]) -> list[bytes]:
-    """Small ranges, such as many files' headers, each as a path, a start and an end. Requests are made at once."""
-    if len(ranges) < 2 or not any(isinstance(path, RemotePath) for path, _, _ in ranges):
-        return [_read_small(*one) for one in ranges]
-    with ThreadPoolExecutor(clients.CONCURRENT_REQUESTS) as pool:
-        return list(pool.map(lambda one: _read_small(*one), ranges))
-
-
-def _read_small(path: DataPath, start: int, end: int) -> bytes:
+def read_few(path: DataPath, start: int, end: int) -> bytes:
+    """A small range, such as a header, without the large block around it."""
     if isinstance(path, RemotePath):
         return blocks.read(path.file, start, end, blocks.SMALL_BLOCK_BYTES)
     with open(path, "rb") as file:

@@ -246,7 +246,7 @@ def test_a_whole_copy_is_made_once(s3):
 
 def test_many_headers_cost_a_small_block_each(s3):
     paths = [stored(s3, CONTENT[number : number + 100_000], key=str(number)) for number in range(5)]
-    assert byte_ranges.read_many([(path, 0, 4) for path in paths]) == [CONTENT[n : n + 4] for n in range(5)]
+    assert [byte_ranges.read_few(path, 0, 4) for path in paths] == [CONTENT[n : n + 4] for n in range(5)]
     assert received(s3) == 5 * blocks.SMALL_BLOCK_BYTES
 
 

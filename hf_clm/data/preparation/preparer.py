@@ -259,7 +259,8 @@ def _check_streamable(sources: list[Source]) -> None:
         if isinstance(source, TokenizedSource):
             raise UserError(
                 f"streaming tokenizes rows as it trains, and {source.label} holds tokens already. "
-                "They are read in place, only as they are needed, so set streaming: false."
+                "They are read in place, only as they are needed, so set streaming: false. "
+                "Rows in the same mixture are then tokenized before training."
             )
 
 

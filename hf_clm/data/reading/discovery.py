@@ -197,7 +197,7 @@ class _SourceFinder:
         for wanted, found in zip(all_wanted, tokenized, strict=True):
             sources += found or [self._source_of_files(wanted)]
             if wanted.selection:
-                sources[-1].split_choice_error = _review_splits(wanted.selection, choice)
+                sources[-1].split_choice_error = wanted.selection.doubt or _review_splits(wanted.selection, choice)
         return sources
 
     def _reading_of(self, entry: path_settings.Source) -> Reading:

@@ -34,6 +34,7 @@ class Selection:
     found_in_folders: set[DataPath] = field(default_factory=set)  # the files that the user did not name
     folders: dict[DataPath, list[DataPath]] = field(default_factory=dict)  # each folder, and the files taken from it
     generated: Generated = field(default_factory=Generated)
+    doubt: str | None = None  # the error for a new run, where the user seems to mean other files than these
 
     def leave_out(self, path: DataPath, reason: str) -> None:
         self.left_out[str(path)] = reason

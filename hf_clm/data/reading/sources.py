@@ -22,7 +22,7 @@ class Source:
     reading: Reading
     weight: float | None = None
     left_out: dict[str, str] = field(default_factory=dict)  # the reason, by path
-    split_choice_error: str | None = None  # the error for a new run, where the user has yet to choose among its splits
+    split_choice_error: str | None = None  # the error for a new run, where the user has yet to choose among its files
     notes: list[str] = field(default_factory=list)  # for the plan, on how the rows' shape was chosen
     known_by_pickle: bool = False  # whether the token store knows an object by its pickle, and not by its rows
     is_new_shape: bool = False  # whether the rows become chats, and are not `messages` with roles

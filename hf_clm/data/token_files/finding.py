@@ -9,7 +9,7 @@ from hf_clm.data.reading.inputs import FileInput
 from hf_clm.data.reading.rows import IDS, Reading
 from hf_clm.data.reading.settling import Candidates
 from hf_clm.data.reading.wanted import Wanted
-from hf_clm.data.token_files import megatron
+from hf_clm.data.token_files import megatron, mixed_folders
 from hf_clm.data.token_files.formats import Candidate, data_file_of, head_of
 from hf_clm.data.token_files.source import TokenFiles
 from hf_clm.data.token_files.token_file import map_over_files
@@ -29,12 +29,14 @@ def find(wanted: Wanted) -> list[TokenFiles]:
     selection = wanted.select([_without_prefix(path) for path in wanted.entry.paths], pick=search.pick)
     chosen = search.token_files_among(selection)
     if not chosen:
-        if left_out := search.left_among_rows:
+        selection.doubt = search.doubt
+        if search.left_among_rows and not search.doubt:
+            left_out = search.left_among_rows[0]
             console.note(
-                f"{left_out[0]} is left out, since other files beside it are read as rows. If it holds the tokens to "
-                f"train on, name it, or give the glob '{left_out[0].with_name('*' + left_out[0].suffix)}'."
+                f"{left_out} is left out, since other files beside it are read as rows. If it holds the tokens to "
+                f"train on, give '{mixed_folders.pattern_for(left_out)}'."
             )
-        if wanted.entry.token_dtype:
+        if wanted.entry.token_dtype and not search.doubt:
             console.note(f"token_dtype has no effect for {wanted.label}, which is read as rows.")
         return []
     for path in search.companions:
@@ -60,6 +62,7 @@ class _Search:
         self.candidates: dict[DataPath, Candidate] = {}
         self.companions: list[DataPath] = []  # The indexes and the like in folders of token files.
         self.left_among_rows: list[DataPath] = []
+        self.doubt: str | None = None  # Set if those seem to be the data.
 
     def pick(self, all_files: list[DataPath]) -> list[DataPath]:
         """A folder's data files. If it has rows, they are those, whatever lies beside them."""
@@ -70,7 +73,10 @@ class _Search:
         others = [path for path in own_files if data_file_of(path) is None]
         if self._has_rows(named, others):
             of_rows = files.files_of_rows(all_files)
-            self.left_among_rows += sorted(set(named) - set(of_rows))
+            left_out = sorted(set(named) - set(of_rows))
+            self.left_among_rows += left_out
+            if of_rows and (tokens := mixed_folders.likely_data(left_out, of_rows, self.token_dtype)):
+                self.doubt = mixed_folders.advice(tokens, rows=of_rows[0])
             return of_rows
         companions = [path for path in own_files if data_file_of(path) not in (None, path)]
         self.companions += companions

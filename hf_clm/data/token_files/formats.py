@@ -82,7 +82,8 @@ class Candidate:
 
     def open(self, token_dtype: str | None) -> TokenFile:
         if self.index and self.data.path.suffix == ".ds":
-            return datatrove.open_pair(self.data, self.index)
+            mask = self.data.path.with_suffix(".ds.loss")
+            return datatrove.open_pair(self.data, self.index, mask=head_of(mask, 0) if mask.is_file() else None)
         if self.index and self.index.content.startswith(megatron.MAGIC):
             return megatron.open_pair(self.data, self.index)
         if self.data.content.startswith(npy.MAGIC):
@@ -100,6 +101,8 @@ def _open_without_header(head: Head, token_dtype: str | None) -> TokenFile:
         raise UserError(f"{path} is compressed or an archive, and ids are read in place. Unpack it, or leave it out.")
     if head.content.startswith(_LITGPT_MAGIC):
         raise UserError(f"{path} is in LitGPT's packed format, which is not read. Save its ids as .npy.")
+    if path.suffix == ".ds" and path.with_suffix(".ds.loss").is_file():
+        raise UserError(f"{path} has a mask, but no index. Put {path.name}.index beside it.")
     if token_dtype is None and head.size:
         lost_index = ""
         if path.suffix in _INDEX_SUFFIXES:

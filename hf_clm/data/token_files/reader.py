@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from hf_clm.data.reading.rows import IGNORED
 from hf_clm.data.store.documents import Tokens
 from hf_clm.data.token_files import open_files
 from hf_clm.data.token_files.token_file import TokenFile
@@ -21,17 +22,18 @@ _SCAN_TOKENS = 1 << 21
 
 
 class Reader:
-    has_labels = False
-
     def __init__(self, files: Sequence[TokenFile], vocab_size: int) -> None:
         self.files = files
         self.vocab_size = vocab_size
         self.starts = [0, *itertools.accumulate(file.tokens for file in files)]
-        self._ranges = ByteRanges([file.path for file in files])
+        masks = {number: file.mask.path for number, file in enumerate(files) if file.mask}
+        self.has_labels = bool(masks)
+        self._ranges = ByteRanges([*(file.path for file in files), *masks.values()])
+        self._mask_numbers = {number: place for place, number in enumerate(masks, start=len(files))}  # In `_ranges`.
         self.verified = not self._ranges.is_remote and self.starts[-1] <= _MOST_TOKENS_MAPPED
-        self._versions = [version_of(file.path) for file in files]
+        self._versions = [version_of(path) for path in self._ranges.paths]
         self._owner = object()
-        self._last_looks = [0.0] * len(files)
+        self._last_looks = [0.0] * len(self._ranges.paths)
 
     def file_at(self, token: int) -> int:
         return bisect.bisect_right(self.starts, token) - 1
@@ -39,20 +41,19 @@ class Reader:
     def read(self, start: int, end: int) -> Tokens:
         number = self.file_at(start)
         if end <= self.starts[number + 1]:
-            return Tokens(self.read_file(number, start - self.starts[number], end - self.starts[number]), None)
-        return Tokens(np.concatenate([self.read_file(*stretch) for stretch in self._by_file(start, end)]), None)
+            return self._tokens(number, start - self.starts[number], end - self.starts[number])
+        return Tokens.join([self._tokens(*stretch) for stretch in self._by_file(start, end)])
 
-    def read_file(self, number: int, start: int, end: int) -> np.ndarray:
+    def _tokens(self, number: int, start: int, end: int) -> Tokens:
+        ids = self._ids(number, start, end)
+        if number not in self._mask_numbers:
+            return Tokens(ids, labels=None)
+        is_target = np.frombuffer(self._bytes(self._mask_numbers[number], start, end), np.uint8) > 0
+        return Tokens(ids, labels=np.where(is_target, ids.astype(np.int32), IGNORED))
+
+    def _ids(self, number: int, start: int, end: int) -> np.ndarray:
         file = self.files[number]
-        try:
-            self._check_unchanged(number)
-            content = self._bytes(number, file.byte_of(start), file.byte_of(end))
-        except OSError as error:
-            cause = error.strerror or first_line(error)
-            raise RunError(f"{file.path} cannot be read: {cause}. Restore it, and run the command again.") from error
-        if len(content) < (end - start) * file.dtype.itemsize:
-            raise _written_to(file.path)
-        ids = np.frombuffer(content, file.dtype)
+        ids = np.frombuffer(self._bytes(number, file.byte_of(start), file.byte_of(end)), file.dtype)
         check_ids(ids, file, first=start, vocab_size=self.vocab_size)
         return ids if file.dtype in _TYPES_HANDED_ON else ids.astype(np.int32)
 
@@ -63,7 +64,7 @@ class Reader:
             end = min(start + _SCAN_TOKENS, file.tokens)
             end_of_next = min(end + _SCAN_TOKENS, file.tokens)
             self._ranges.fetch_ahead([number], [file.byte_of(start)], [file.byte_of(end_of_next)])
-            yield start, self.read_file(number, start, end)
+            yield start, self._ids(number, start, end)
 
     def notice_changes(self) -> None:
         """There may be very many files, so each is looked at only as it is read."""
@@ -71,13 +72,14 @@ class Reader:
     def fetch_ahead(self, starts: np.ndarray, ends: np.ndarray) -> None:
         if not self._ranges.is_remote:
             return
-        numbers, first_bytes, end_bytes = [], [], []
+        ranges = []
         for stretch in zip(starts.tolist(), ends.tolist(), strict=True):
             for number, start, end in self._by_file(*stretch):
-                numbers.append(number)
-                first_bytes.append(self.files[number].byte_of(start))
-                end_bytes.append(self.files[number].byte_of(end))
-        self._ranges.fetch_ahead(numbers, first_bytes, end_bytes)
+                ranges.append((number, self.files[number].byte_of(start), self.files[number].byte_of(end)))
+                if number in self._mask_numbers:
+                    ranges.append((self._mask_numbers[number], start, end))
+        if ranges:
+            self._ranges.fetch_ahead(*zip(*ranges, strict=True))
 
     def _by_file(self, start: int, end: int) -> Iterator[tuple[int, int, int]]:
         """Each file that the stretch lies in, with a start and an end among its own tokens."""
@@ -88,16 +90,26 @@ class Reader:
             start = file_end
 
     def _bytes(self, number: int, start: int, end: int) -> bytes | memoryview:
-        path = self.files[number].path
-        if self.verified or isinstance(path, RemotePath) or not open_files.IS_AVAILABLE:
-            return self._ranges.read(number, start, end).data
-        return open_files.read(str(path), start, end, owner=self._owner)
+        path = self._ranges.paths[number]
+        content: bytes | memoryview
+        try:
+            self._check_unchanged(number)
+            if self.verified or isinstance(path, RemotePath) or not open_files.IS_AVAILABLE:
+                content = self._ranges.read(number, start, end).data
+            else:
+                content = open_files.read(str(path), start, end, owner=self._owner)
+        except OSError as error:
+            cause = error.strerror or first_line(error)
+            raise RunError(f"{path} cannot be read: {cause}. Restore it, and run the command again.") from error
+        if len(content) < end - start:
+            raise _written_to(path)
+        return content
 
     def _check_unchanged(self, number: int) -> None:
         """The pause between two looks at a file grows with their number, so that many cost no more than one."""
         now = time.monotonic()
         if abs(now - self._last_looks[number]) > _PAUSE_SECONDS_PER_FILE * len(self.files):
-            path = self.files[number].path
+            path = self._ranges.paths[number]
             if version_of(path) != self._versions[number]:
                 raise _written_to(path)
             self._last_looks[number] = now

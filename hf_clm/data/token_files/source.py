@@ -72,7 +72,7 @@ class TokenFiles(TokenizedSource):
         tally = Tally(documents=index.documents, tokens=index.tokens)
         if index.empty_documents:
             tally.skipped["empty"] = index.empty_documents
-        self.notes = [_describe_formats(self.token_files), *_notes_on_masks(self.token_files)]
+        self.notes = [_describe_formats(self.token_files)]
         if flat_files:
             self.notes.append(self._note_on_documents(index, packing))
         return Corpus(reader, index, RowPlaces([index]), arrays.child(index.digest)), tally
@@ -86,6 +86,9 @@ class TokenFiles(TokenizedSource):
 
     def digest_of_documents(self, corpus: Corpus, packing: Packing) -> str | None:
         return corpus.digest() if _goes_by_documents(packing) else None
+
+    def trained_on(self) -> str | None:
+        return "the tokens that .ds.loss marks" if any(file.mask for file in self.token_files) else None
 
     def _surveyed(self, loading: Loading) -> Survey:
         if self._survey is None:
@@ -138,10 +141,3 @@ def _marker(file: TokenFile, loading: Loading, is_needed: bool) -> Marker | None
 def _describe_formats(files: Sequence[TokenFile]) -> str:
     kinds = dict.fromkeys(f"{file.format}, {file.dtype.name}" for file in files if file.tokens)
     return f"{plural(len(files), 'token file')} ({'; '.join(kinds)}), read in place with nothing added"
-
-
-def _notes_on_masks(files: Sequence[TokenFile]) -> list[str]:
-    path = files[0].path
-    if path.suffix == ".ds" and path.with_suffix(".ds.loss").is_file():
-        return ["the masks in .ds.loss files are not read, so every token is trained on"]
-    return []

@@ -19,7 +19,7 @@ from hf_clm.data.token_files.token_file import TokenFile, map_over_files, read_f
 from hf_clm.system import console, disk
 from hf_clm.system.urls import DataPath, stamp_of
 
-_MOST_BYTES_READ_WHOLE = 64 << 20  # Of a source's ids, and again of its indexes.
+_MOST_BYTES_READ_WHOLE = 64 << 20  # Of a source's ids, and again of its indexes and masks.
 _STRETCHES = 256  # Spread over all its files, beside the start and the end of each.
 _STRETCH_BYTES = 4096
 _CHUNK_BYTES = 1 << 20
@@ -40,7 +40,7 @@ class _Stretch(NamedTuple):
     path: DataPath
     start: int
     end: int
-    file: TokenFile | None  # None in an index.
+    file: TokenFile | None  # None in an index or a mask.
 
     def read(self) -> bytes:
         if self.end - self.start <= _STRETCH_BYTES:
@@ -67,7 +67,7 @@ def survey(files: Sequence[TokenFile], vocab_size: int, cache: Path, label: str)
 
 def _take(files: Sequence[TokenFile], vocab_size: int) -> Survey:
     of_ids = [_Stretch(file.path, file.offset, file.byte_of(file.tokens), file) for file in files]
-    of_indexes = [_Stretch(file.index.path, 0, file.index.size, None) for file in files if file.index]
+    of_indexes = [_Stretch(head.path, 0, head.size, None) for file in files for head in file.companions()]
     stretches = _to_read(of_ids) + _to_read(of_indexes)
 
     def digest_after_check(stretch: _Stretch) -> str:

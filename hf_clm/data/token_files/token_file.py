@@ -9,7 +9,7 @@ import numpy as np
 
 from hf_clm.data.reading.opening import read_errors_named
 from hf_clm.errors import UserError
-from hf_clm.system.byte_ranges import read_many
+from hf_clm.system.byte_ranges import read_few
 from hf_clm.system.urls import DataPath, RemotePath
 
 CHUNK_ITEMS = 1 << 18  # How many entries of an index are held at once.
@@ -51,13 +51,17 @@ class TokenFile:
     states_dtype: bool = True  # Otherwise it is token_dtype.
     documents: StatedDocuments | None = None  # None in a flat file, where only an id marks them.
     index: Head | None = None  # The file beside it that `documents` reads.
+    mask: Head | None = None  # The file beside it with a byte for each token, which is 0 if that is no target.
     marks_starts: bool = False  # Whether its format puts that id before each document, and not after.
 
     def byte_of(self, token: int) -> int:
         return self.offset + token * self.dtype.itemsize
 
     def paths(self) -> list[DataPath]:
-        return [self.path, self.index.path] if self.index else [self.path]
+        return [self.path, *(head.path for head in self.companions())]
+
+    def companions(self) -> list[Head]:
+        return [head for head in (self.index, self.mask) if head]
 
     def read_few(self, start: int, end: int) -> np.ndarray:
         """Some ids as they are stored, unchecked."""
@@ -66,7 +70,7 @@ class TokenFile:
 
 def read_few_bytes(path: DataPath, start: int, end: int) -> bytes:
     with read_errors_named(path):
-        return read_many([(path, start, end)])[0]
+        return read_few(path, start, end)
 
 
 def read_number(path: DataPath, start: int, dtype: str) -> int:

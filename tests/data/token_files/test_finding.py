@@ -10,6 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from hf_clm import UserError
+from hf_clm.config.arguments import DataArguments
+from hf_clm.data.preparation import discover
 from hf_clm.system import console
 from tests import support
 from tests.data.token_files import files
@@ -106,14 +108,43 @@ def test_a_folder_of_rows_leaves_token_files_out(token_dtype):
         prepared("d/*")
 
 
-def test_nanogpts_script_is_data_only_without_token_dtype(text_model, capsys):
-    rows = [[0, *row] for row in ROWS]
-    files.flat("d/train.bin", rows)
-    files.flat("d/val.bin", rows[:2])
+def test_nanogpts_script_is_no_data_with_token_dtype():
+    files.flat("d/train.bin", ROWS)
+    files.flat("d/val.bin", ROWS[:2])
     write("d/prepare.py", b"print('the cat')\n")
-    assert entry_of(prepared("d", **text_model))["column"] == "text"
-    assert "d/train.bin is left out, since other files beside it are read as rows" in capsys.readouterr().out
-    assert rows_of("d", token_dtype="uint16") == rows
+    assert rows_of("d", token_dtype="uint16") == ROWS
+
+
+@pytest.mark.parametrize(
+    "tokens, text, lines, token_dtype, fix",
+    [
+        ("train.bin", "prepare.py", 99, None, "'d/train.bin' or 'd/*.py'"),
+        ("train.bin", "input.txt", 99, "uint16", "'d/train.bin' or 'd/*.txt'"),
+        ("train.bin", "input.txt", 99, None, None),
+        ("pair", "run.sh", 99, None, "'d/*.bin' or 'd/*.sh'"),
+        ("pair", "merges.txt", 1, None, "'d/*.bin' or 'd/*.txt'"),
+        ("pair", "input.txt", 99, None, None),
+        ("web_train_1.npy", "prepare.py", 1, None, "'d/*train*.npy' or 'd/*.py'"),
+        ("fixture.npy", "module.py", 99, None, None),
+        ("index.bin", "input.txt", 1, None, None),
+    ],
+)
+def test_a_new_run_is_refused_where_the_rows_seem_to_be_only_notes(tokens, text, lines, token_dtype, fix, capsys):
+    writers = {"": files.megatron, ".bin": files.flat, ".npy": lambda path, rows: files.npy(path, joined(rows))}
+    writers[Path(tokens).suffix](f"d/{tokens}", [[0, *row] for row in ROWS])  # The 0 keeps it from passing for UTF-16.
+    write(f"d/{text}", b"the cat\n" * lines)
+    (source,) = discover(DataArguments(train_file="d", token_dtype=token_dtype), hub={}, evaluate=False).train
+    assert source.files() == [Path("d", text)]  # A stored run goes on with these.
+    if fix:
+        assert fix in source.split_choice_error
+    else:
+        assert source.split_choice_error is None and "is left out, since" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("blend", [[0.3, "a", 0.7, "b"], ["0.3", "a", "0.7", "b"], "0.3 a 0.7 b"])
+def test_megatrons_way_to_write_weights_gets_ours_as_advice(blend):
+    with pytest.raises(UserError, match=r'Write it as \[\{"path": "a", "weight": 0.3\}'):
+        prepared(blend)
 
 
 def test_metadata_does_not_make_a_folder_one_of_rows():

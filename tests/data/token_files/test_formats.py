@@ -141,14 +141,30 @@ def test_datatroves_own_format(dtype):
     files.flat("d/a.ds", rows, dtype)
     write("d/a.ds.index", np.cumsum([len(row) for row in rows]).tobytes())
     write("d/a.ds.metadata", b"gpt2|2\n100\n100 T")
-    write("d/a.ds.loss", bytes(len(joined(rows))))
     for path in ("d", "d/*", "d/a.ds", "d/a.ds.index"):
         data = prepared(path, packing=False)
         assert ids_of(data.train) == [row for row in rows if row]
     assert places_of(data)[-1] == "d/a.ds, document 11"
-    assert any(".ds.loss files are not read" in note for note in entry_of(data)["notes"])
     write("d/a.ds", Path("d/a.ds").read_bytes()[:-2])
     with pytest.raises(UserError, match="not a pair"):
+        prepared("d")
+
+
+def test_datatroves_masks_choose_the_targets_and_count_as_data():
+    rows = files.texts(6)
+    for name in "abc":
+        files.flat(f"d/{name}.ds", rows)
+        write(f"d/{name}.ds.index", np.cumsum([len(row) for row in rows]).tobytes())
+    without_mask = prepared("d").identity
+    ids = joined(rows)
+    write("d/b.ds.loss", bytes(each % 2 for each in ids))
+    data = prepared("d", block_size=16)
+    labels = joined(sample.get("labels", sample["input_ids"]).tolist() for sample in data.train)
+    assert labels == [*ids, *(each if each % 2 else -100 for each in ids), *ids][: len(labels)]
+    assert len(labels) > 2 * len(ids) and prepared("d").identity != without_mask
+
+    cut("d/b.ds.loss", 5)
+    with pytest.raises(UserError, match=r"b\.ds\.loss has 5 bytes, but it needs one for each id"):
         prepared("d")
 
 
