@@ -87,8 +87,11 @@ class Arrays:
         label = f"{name}-{disk.digest_of(key)}"
         built = self._built.pop(label, None)
         if built is None:
-            if self._cache is None or (items <= _MOST_ITEMS_IN_HEAP and _IN_HEAP.left > 0):
+            if self._cache is None:
                 built = _build_in_heap(build)
+            elif items <= _MOST_ITEMS_IN_HEAP and _IN_HEAP.left > 0:
+                built = _build_in_heap(build)
+                _IN_HEAP.take(sum(array.nbytes for array in built.arrays.values()), owner=built)
             else:
                 folder, built = self._open_or_build(self._cache, label, build, items=items)
                 if keep is not None:
@@ -172,9 +175,7 @@ def _build_in_heap(build: Callable[[Builder], None]) -> Built:
     builder = Builder(folder=None)
     build(builder)
     # Values go through JSON here too, so that a tuple is a list whatever the corpus's size.
-    built = Built(builder.finish_in_heap(), json.loads(json.dumps(builder.values)))
-    _IN_HEAP.take(sum(array.nbytes for array in built.arrays.values()), owner=built)
-    return built
+    return Built(builder.finish_in_heap(), json.loads(json.dumps(builder.values)))
 
 
 def _build_in_folder(folder: Path, build: Callable[[Builder], None]) -> None:
