@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from benchmarks import harness, large_corpora, long_rows
+from benchmarks import harness, large_corpora, long_rows, preparing_workers
 from benchmarks.meter import Meter
 from hf_clm.system.types import Json, JsonObject
 
@@ -247,6 +247,10 @@ def main() -> None:
             large_corpora.report_hundred_million(Path(folder, "open"))
         if "trillion" in sections:
             large_corpora.report_trillion(Path(folder, "trillion"))
+        if "workers" in sections:
+            file = Path(folder, "workers.jsonl")
+            _write_texts(file, preparing_workers.MEGABYTES)
+            preparing_workers.report(Path(folder), file, tokenizer=Path(folder, "tokenizer"))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import psutil
 
 from benchmarks import harness, synthetic_corpora
 from benchmarks.meter import Meter
+from benchmarks.synthetic_prepared import write_prepared
 from hf_clm.system.types import Json, JsonObject
 
 BATCH = 8
@@ -18,6 +19,7 @@ _FEW_DOCUMENTS = 200_000
 _MANY_DOCUMENTS = 20_000_000
 _TINY_MODEL = {
     "vocab_size": synthetic_corpora.VOCABULARY,
+    "eos_token_id": 2,
     "hidden_size": 16,
     "intermediate_size": 16,
     "num_attention_heads": 2,
@@ -148,6 +150,10 @@ def report_trillion(folder: Path) -> None:
     """It needs 45 GB of disk, and a file system with sparse files."""
     documents, mean_length = 10**9, 1000
     ways = {way: _WAYS_TO_TRAIN[way] for way in ("packed", "a sample for each document")}
+    folder.mkdir()
+    write_prepared(folder / "prepared", documents, mean_length=mean_length, end_of_text=_TINY_MODEL["eos_token_id"])
+    data = {"train_file": str(folder / "prepared")}
+    _report_starts(folder, {f"1B documents, prepared, {way}": data | options for way, options in ways.items()})
     folder.mkdir()
     synthetic_corpora.write_megatron(folder / "megatron", documents, mean_length=mean_length, sparse=True)
     data = {"train_file": str(folder / "megatron")}
