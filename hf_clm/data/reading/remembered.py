@@ -12,7 +12,7 @@ class NotStored(Exception):
     """The token store has lost tokens of a remembered input, which cannot give its rows again."""
 
 
-@dataclass
+@dataclass(eq=False)
 class RememberedInput:
     names: RowNames
     digest: str  # The fingerprint that the input had.
