@@ -26,7 +26,8 @@ from hf_clm.system.run_files import LOG_HISTORY
 from hf_clm.system.types import JsonObject
 
 FORMAT_VERSION = 1
-_MOST_VALUES = 500  # In the logs that could move. That is about 50 logs, or 13 kB.
+_MOST_VALUES = 1_000  # In the logs that could move, before any has. That is about 100 logs, or 25 kB.
+_MOST_VALUES_LATER = 50  # So few that the size of checkpoints does not swing from then on.
 _MOST_SKIPPED_STEPS = 1_000
 _LAST_LOGS_KEPT = 10
 _LAST_EVALUATIONS_KEPT = 10
@@ -138,7 +139,7 @@ class History:
     def _move_if_many(self, logs: list[JsonObject], stored: RunState, *, step: int) -> None:
         moved = self._moved
         older_logs = logs[moved.logs : -_LAST_LOGS_KEPT]
-        if sum(map(len, older_logs)) <= _MOST_VALUES:
+        if sum(map(len, older_logs)) <= (_MOST_VALUES_LATER if moved.last_file else _MOST_VALUES):
             older_logs = []
         skipped_steps = stored.get("skipped_steps", [])[moved.skipped_steps :]
         if len(skipped_steps) <= _MOST_SKIPPED_STEPS:

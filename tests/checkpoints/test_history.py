@@ -24,7 +24,8 @@ from tests.checkpoints.test_resume import killed
 from tests.support import distance, logged, read
 
 slow = pytest.mark.slow
-LOW_LIMITS = {"_MOST_VALUES": 15, "_MOST_SKIPPED_STEPS": 3, "_LAST_LOGS_KEPT": 2, "_LAST_EVALUATIONS_KEPT": 1}
+LOW_LIMITS = {"_MOST_VALUES": 15, "_MOST_VALUES_LATER": 15, "_MOST_SKIPPED_STEPS": 3}
+LOW_LIMITS |= {"_LAST_LOGS_KEPT": 2, "_LAST_EVALUATIONS_KEPT": 1}
 
 
 @pytest.fixture
@@ -67,9 +68,9 @@ def without_timings(logs):
 def test_neither_a_checkpoint_nor_what_a_save_writes_grows_with_the_logs():
     logs = made_up_logs(20_000)
     writer = History(RunFolder(Path("out")), arguments())
-    for count in range(200, 20_001, 200):
+    for count in [*range(600, 1_000, 20), *range(1_000, 20_001, 1_000)]:
         state = saved(writer, logs[:count], skipped_steps=list(range(count // 10)))
-        assert len(state.log_history) < 300 and len(run_state(state)["skipped_steps"]) <= 1_000
+        assert len(state.log_history) < 50 and len(run_state(state)["skipped_steps"]) <= 1_000
     files = [read("out/log_history", path.name) for path in Path("out/log_history").iterdir()]
     assert sum(len(file["logs"]) for file in files) <= len(logs)  # None was written twice.
     assert restored(state).log_history == logs
@@ -77,7 +78,7 @@ def test_neither_a_checkpoint_nor_what_a_save_writes_grows_with_the_logs():
 
 
 def test_a_short_runs_checkpoint_holds_all_its_logs():
-    logs = [{"step": step, **dict.fromkeys("abcdefghi", 0.5)} for step in range(60)]
+    logs = [{"step": step, **dict.fromkeys("abcdefghi", 0.5)} for step in range(100)]
     state = saved(History(RunFolder(Path("out")), arguments()), logs)
     assert state.log_history == logs and run_state(state) == {}
     assert not Path("out").exists()
