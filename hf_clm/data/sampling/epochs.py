@@ -161,11 +161,7 @@ class _Drawn(Epoch):
         return (self._built["given"][row] + _count_by_source(self._dataset, since)).tolist()
 
     def remembered(self, name: str, compute: Callable[[], int], *, key: Json) -> int:
-        def build(builder: Builder) -> None:
-            builder.values[name] = compute()
-
-        built = self._arrays.get(name, build, items=self._items, key=[self._key, key], keep=_FIGURES_KEPT)
-        return built.values[name]
+        return self._arrays.value(name, compute, items=self._items, key=[self._key, key], keep=_FIGURES_KEPT)
 
     @cached_property
     def _built(self) -> Built:
