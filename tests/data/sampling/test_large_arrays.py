@@ -80,7 +80,7 @@ def test_a_first_start_holds_no_array_of_them_and_a_second_builds_nothing(packin
 
 def test_only_the_latest_orders_stay_in_the_cache(monkeypatch):
     map_everything(monkeypatch)
-    samples = Samples(with_cache(without_tokens(50)), PACKINGS[0])
+    samples = Samples(with_cache(without_tokens(20_000)), PACKINGS[0])
     orders = [StepOrder(samples, global_batch=5, seed=seed) for seed in range(7)]
     first_steps = [order.step(0).tolist() for order in orders]
     assert len(list(Path("cache").glob("*/*/order-*/"))) == epochs._ORDERS_KEPT
@@ -101,7 +101,7 @@ def test_a_worker_gets_no_order_that_another_run_may_have_removed(monkeypatch):
 def test_an_order_that_is_damaged_under_a_run_is_not_trained_on(monkeypatch):
     map_everything(monkeypatch)
     monkeypatch.setattr(arrays, "_PAUSE_SECONDS_PER_FILE", 0)
-    order = StepOrder(Samples(with_cache(without_tokens(50)), PACKINGS[0]), global_batch=5, seed=0)
+    order = StepOrder(Samples(with_cache(without_tokens(20_000)), PACKINGS[0]), global_batch=5, seed=0)
     order.between(0, 0, 5)
     (file,) = Path("cache").glob("*/*/order-*/order")
     with file.open("r+b") as opened:
