@@ -128,7 +128,7 @@ def _join(folder: CorpusFolder, settings: Settings, threads: int) -> Draft:
             with unless_overtaken(folder):
                 own_plan.publish(folder)
         plan = Plan.read(folder)
-    if tokenizer.json and not tokenizer.is_from_plan and plan.trained_tokenizer not in (None, tokenizer.json):
+    if tokenizer.was_trained_here and plan.trained_tokenizer not in (None, tokenizer.json):
         return _join(folder, settings, threads)  # Another worker has trained one meanwhile.
     agreement.check_same(plan, sources, folder)
 
@@ -151,18 +151,17 @@ class _TrainedTokenizer:
         self._folder = folder
         self._trunk = settings.get("branch_from")
         self.json: str | None = None
-        self.is_from_plan = False
+        self.was_trained_here = False
 
     def agree(self, train: Callable[[], str]) -> str:
         if self._trunk:
             self.json = _tokenizer_of_trunk(self._trunk)
-            self.is_from_plan = True  # It must be, or this worker is refused.
             return self.json
         with errors_named(self._folder):
             plan = Plan.read(self._folder) if progress.is_begun(self._folder) else None
         if plan and plan.trained_tokenizer is None:
             raise agreement.refusal(self._folder, "its tokenizer was not trained with train_tokenizer_vocab_size")
-        self.is_from_plan = plan is not None
+        self.was_trained_here = plan is None
         self.json = plan.trained_tokenizer if plan and plan.trained_tokenizer else train()
         return self.json
 

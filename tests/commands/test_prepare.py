@@ -130,6 +130,30 @@ def test_rows_of_other_shapes_are_shared_too(prepare, rows):
     assert files("corpus") == files("alone")
 
 
+def test_a_mixture_is_shared_and_must_keep_its_weights(prepare, text_base):
+    def with_weights(*weights):
+        paths = ("data/small", "data/large.jsonl")
+        mixture = [{"path": path, "weight": weight} for path, weight in zip(paths, weights, strict=True)]
+        Path("run.json").write_text(json.dumps({"model_name_or_path": text_base, "train_file": mixture}))
+
+    with_weights(1, 3)
+    prepare(to="alone")
+    prepare("--shard 0/2")
+    with_weights(1, 4)
+    assert re.search(r"weight was 3\S* for data/large.jsonl, and is 4", prepare("--shard 1/2", status=2))
+    with_weights(1, 3)
+    prepare("--shard 1/2")
+    assert files("corpus") == files("alone")
+
+
+def test_a_branchs_corpus_has_the_tokenizer_that_its_trunk_trained(prepare, text_base):
+    flags = "--train_file held.jsonl --train_tokenizer_vocab_size 300 --branch_from"
+    assert "none can be read in data" in prepare(f"{flags} data", config="", status=2)
+    prepare(f"{flags} {text_base}", config="")
+    ours, trunks = (support.read(folder, "tokenizer.json")["model"] for folder in ("corpus/tokenizer", text_base))
+    assert ours == trunks
+
+
 def test_a_named_data_set_is_shared_and_must_keep_its_rows(prepare, text_base):
     flags = f"--model_name_or_path {text_base} --dataset_name saved --shard"
     datasets.Dataset.from_list([{"text": f"cat {row}"} for row in range(2500)]).save_to_disk("saved")
