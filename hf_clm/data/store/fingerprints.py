@@ -12,7 +12,7 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import filelock
 import xxhash
@@ -31,10 +31,14 @@ _WHOLE_SECONDS = "0" * 9  # the end of a stamp whose time has no nanoseconds
 
 def fingerprints_of(inputs: Sequence[StoredInput], memo_folder: Path, use_memo: bool) -> list[str]:
     """Without `use_memo`, files are hashed even if they seem unchanged."""
-    files = [item for item in inputs if isinstance(item, FileInput) and isinstance(item.path, Path)]
+    files = [item for item in inputs if _is_local_file(item)]
     of_files = _memo_in(memo_folder.absolute()).fingerprints(files, use_memo)
     # No other input is known by hashing a file.
-    return [of_files.get(item) or item.fingerprint({}) for item in inputs]
+    return [of_files[item] if _is_local_file(item) else item.fingerprint({}) for item in inputs]
+
+
+def _is_local_file(item: StoredInput) -> TypeGuard[FileInput]:
+    return isinstance(item, FileInput) and isinstance(item.path, Path)
 
 
 class _StampedFile(NamedTuple):

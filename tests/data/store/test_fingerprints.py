@@ -11,6 +11,8 @@ import pytest
 
 from hf_clm.data.reading import inputs
 from hf_clm.data.reading.inputs import FileInput
+from hf_clm.data.reading.remembered import RememberedInput
+from hf_clm.data.reading.row_names import RowNames
 from hf_clm.data.store import fingerprints
 from hf_clm.system import disk
 from tests.data.loading import documents
@@ -67,6 +69,12 @@ def test_the_token_store_hashes_once_and_notices_an_edit_that_keeps_size_and_tim
         os.utime(NAMES[0], ns=(before.st_atime_ns, before.st_mtime_ns))
     assert documents("data")[:3] == id_rows(3)[::-1]
     assert [hashed[Path(name).name] for name in NAMES] == [2, 1, 1, 1, 1]
+
+
+def test_an_input_that_is_no_file_gives_its_own_fingerprint(hashed, start):
+    remembered = RememberedInput(RowNames("gone.jsonl"), digest="json-abc", store=Path("store"))
+    found = fingerprints.fingerprints_of([remembered, FileInput(Path(NAMES[0]))], Path("digests"), use_memo=True)
+    assert found == ["json-abc", *start(NAMES[:1])]
 
 
 def test_a_kill_loses_only_the_file_that_was_being_hashed(hashed, start, monkeypatch):
