@@ -20,7 +20,9 @@ install: .venv/.installed
 train: install
 	$(BIN)/torchrun --standalone --nproc_per_node $(PROCESSES) -m hf_clm.run $(CONFIG) $(ARGS)
 
+# Under PYTHONDONTWRITEBYTECODE, each process that a test starts would otherwise compile the package anew.
 test: install
+	$(BIN)/python -m compileall -q hf_clm
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 test-quick: install

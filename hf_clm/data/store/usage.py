@@ -93,7 +93,7 @@ def gate(cache: Path) -> Iterator[None]:
 
 def users(cache: Path, end_dead_leases: bool = False) -> dict[Path, str]:
     """One living process, in words, for each entry that is in use. Only within the gate does the answer stay true."""
-    found = {}
+    found: dict[Path, str] = {}
     for file in sorted((cache / FOLDER).glob("*.lease")):
         with contextlib.suppress(FileNotFoundError):  # Its process has just ended.
             if is_locked(file.with_suffix(".lock")):
