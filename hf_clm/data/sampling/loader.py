@@ -122,8 +122,14 @@ class StepLoader:
             cast(IndexedRows, self.dataset), self.collate, self.real_fillers, is_mixed=bool(self.source_names)
         )
         indices = self._indices(self.order)
-        if isinstance(self.dataset, Samples | Mixture) and not self.dataset.verified and not self.workers.count:
+        if self.workers.count:
+            return self._from_workers(batches, indices)
+        if isinstance(self.dataset, Samples | Mixture) and not self.dataset.verified:
             return self._read_ahead(batches, indices)
+        # A DataLoader would add a third to the time of a batch.
+        return (labelled(*batches.collated(batches.rows(of_batch))) for of_batch in indices)
+
+    def _from_workers(self, batches: "_Batches", indices: Iterator[list[int]]) -> Iterator[Batch]:
         loader = DataLoader(
             batches,
             batch_size=None,
@@ -133,8 +139,8 @@ class StepLoader:
             generator=torch.Generator().manual_seed(self.epoch),
             worker_init_fn=_leave_process_group,
             num_workers=self.workers.count,
-            prefetch_factor=self.workers.prefetch_factor if self.workers.count else None,
-            multiprocessing_context=self.workers.context if self.workers.count else None,
+            prefetch_factor=self.workers.prefetch_factor,
+            multiprocessing_context=self.workers.context,
         )
         return map(_received, loader)
 
