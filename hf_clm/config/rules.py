@@ -1,6 +1,7 @@
 """Checks that span several settings. They need no model and read no data, so they come first."""
 
 import math
+import os
 from collections.abc import Callable, Iterator, Set
 
 from hf_clm.config import (
@@ -92,6 +93,7 @@ def problems(given: JsonObject, covered: Set[str]) -> list[str]:
         _global_batch(given),
         _schedule(given),
         _mirror(given),
+        _local_folders(given),
         _packages(given),
         _unsupported(given),
         _combinations(given),
@@ -253,6 +255,14 @@ def _mirror(given: JsonObject) -> Iterator[str]:
         yield f"mirror_to takes a folder, or an s3://, gs:// or hf:// URL, and not {place.partition('://')[0]}://."
     elif addresses.is_url(place) and (problem := addresses.problem_with(place)):
         yield f"mirror_to: {problem}"
+
+
+def _local_folders(given: JsonObject) -> Iterator[str]:
+    """A URL would make a local folder named s3: or the like. A run that lies in such a one can go on."""
+    advice = {"output_dir": ", and set mirror_to to keep a copy at the URL", "cache_dir": ""}
+    for key in advice:
+        if addresses.is_url(given.get(key)) and not os.path.isdir(given[key]):
+            yield f"{key} cannot be a URL. Give a folder on a disk{advice[key]}."
 
 
 def _packages(given: JsonObject) -> Iterator[str]:

@@ -264,6 +264,13 @@ def test_what_is_missing_is_named_before_anything_is_read(short_run, s3):
     assert not any(request.range for request in s3.proxy.requests)
 
 
+@pytest.mark.parametrize("key", ["output_dir", "cache_dir"])
+def test_a_url_does_not_become_a_local_folder(short_run, key):
+    with pytest.raises(UserError, match=f"{key} cannot be a URL"):
+        hf_clm.train(short_run | {key: "s3://bucket/runs"})
+    assert not Path("s3:").exists()
+
+
 def test_the_caches_bound_is_said_to_be_idle_without_a_url(short_run, capsys):
     console.forget_notes()
     prepare_job(from_python(short_run, {"remote_cache_gb": 1}, ()))

@@ -48,7 +48,7 @@ def load(options: DataArguments, hub: Mapping[str, Any]) -> NamedDataset:
 def _advice_for(cause: BaseException) -> str:
     if getattr(cause, "errno", None) in _CANNOT_WRITE or "disk space" in str(cause):
         return "Free space, or set cache_dir to a folder that can be written."
-    return "Check the name, dataset_config_name and the connection. For local files use train_file."
+    return "Check the name, dataset_config_name and the connection. For files, also at a URL, use train_file."
 
 
 def _data_files_in(folder: Path, config_name: str | None, hub: Mapping[str, Any]) -> list[Path]:

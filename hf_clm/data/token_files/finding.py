@@ -75,8 +75,7 @@ class _Search:
             of_rows = files.files_of_rows(all_files)
             left_out = sorted(set(named) - set(of_rows))
             self.left_among_rows += left_out
-            if of_rows and (tokens := mixed_folders.likely_data(left_out, of_rows, self.token_dtype)):
-                self.doubt = mixed_folders.advice(tokens, rows=of_rows[0])
+            self.doubt = self.doubt or mixed_folders.doubt(left_out, of_rows, self.token_dtype)
             return of_rows
         companions = [path for path in own_files if data_file_of(path) not in (None, path)]
         self.companions += companions

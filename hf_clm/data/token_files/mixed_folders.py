@@ -12,31 +12,32 @@ _MOST_FILES_EXAMINED = 8
 _TIMES_LARGER = 20  # Tokens never take this many times the bytes of their text.
 
 
-def likely_data(left_out: Sequence[DataPath], rows: Sequence[DataPath], token_dtype: str | None) -> DataPath | None:
-    """One of the token files that are left out, if the rows seem to be only the script or the notes beside them."""
+def doubt(left_out: Sequence[DataPath], rows: Sequence[DataPath], token_dtype: str | None) -> str | None:
+    """The error for a new run, if the rows seem to be only the script or the notes beside the token files."""
     try:
         candidates = [Candidate.at(path) for path in left_out[:_MOST_FILES_EXAMINED]]
     except UserError:  # A file that cannot be read is no reason to refuse the rows.
         return None
-    has_rows_by_name = any(format_by_name(path) for path in rows)
+    if not candidates or not rows:
+        return None
+    rows_lack_names = not any(format_by_name(path) for path in rows)
+    rows_are_tiny = _size(left_out) > _TIMES_LARGER * _size(rows)
     for candidate in candidates:
         path = candidate.data.path
+        needs_dtype = not candidate.is_surely_tokens and path.name in _NANOGPTS_NAMES
         if candidate.is_surely_tokens:
-            if not has_rows_by_name or _dwarf(left_out, rows):
-                return path
+            is_meant = rows_lack_names or rows_are_tiny
         elif path.name in _NANOGPTS_NAMES:
-            if token_dtype or not has_rows_by_name or _dwarf(left_out, rows):
-                return path
-        elif not has_rows_by_name and _may_hold_ids(candidate) and _dwarf(left_out, rows):
-            return path
+            is_meant = rows_lack_names or rows_are_tiny or token_dtype is not None
+        else:
+            is_meant = rows_lack_names and rows_are_tiny and _may_hold_ids(candidate)
+        if is_meant:
+            dtype_advice = ", with token_dtype (nanoGPT's is uint16)" if needs_dtype and not token_dtype else ""
+            return (
+                f"{path} seems to hold tokens, but {rows[0]} in the same folder is read as rows. "
+                f"For the tokens give '{pattern_for(path)}'{dtype_advice}. For the rows give '{pattern_for(rows[0])}'."
+            )
     return None
-
-
-def advice(tokens: DataPath, rows: DataPath) -> str:
-    return (
-        f"{tokens} seems to hold tokens, but {rows} in the same folder is read as rows. Name the files that you mean, "
-        f"such as '{pattern_for(tokens)}' or '{pattern_for(rows)}'."
-    )
 
 
 def pattern_for(path: DataPath) -> DataPath:
@@ -44,10 +45,6 @@ def pattern_for(path: DataPath) -> DataPath:
     if path.name in _NANOGPTS_NAMES or not path.suffix:
         return path
     return path.with_name(f"*train*{path.suffix}" if "train" in path.stem else f"*{path.suffix}")
-
-
-def _dwarf(token_files: Sequence[DataPath], rows: Sequence[DataPath]) -> bool:
-    return _size(token_files) > _TIMES_LARGER * _size(rows)
 
 
 def _size(paths: Sequence[DataPath]) -> int:

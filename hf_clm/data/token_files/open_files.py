@@ -3,7 +3,6 @@
 import functools
 import os
 
-IS_AVAILABLE = hasattr(os, "pread")  # Windows lacks it.
 _MOST_OPEN = 32  # For the whole process.
 
 

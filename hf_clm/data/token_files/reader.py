@@ -94,7 +94,7 @@ class Reader:
         content: bytes | memoryview
         try:
             self._check_unchanged(number)
-            if self.verified or isinstance(path, RemotePath) or not open_files.IS_AVAILABLE:
+            if self.verified or isinstance(path, RemotePath):
                 content = self._ranges.read(number, start, end).data
             else:
                 content = open_files.read(str(path), start, end, owner=self._owner)

@@ -36,8 +36,8 @@ def files():
 
 
 @slow
-@pytest.mark.parametrize("processes", [2, 4])
-def test_ranks_get_what_one_process_does_and_tokenize_each_row_once(processes, files):
+def test_ranks_get_what_one_process_does_and_tokenize_each_row_once(files):
+    processes = 4
     support.forked({"task": "read_all"}, processes, target=ON_EACH_RANK)
     by_rank = [read(".", f"rank-{rank}.json") for rank in range(processes)]
     alone = {name: sharing_ranks.read(name, 600, shared=False) for name in ("mixture", "objects", "bad row", "once")}

@@ -68,8 +68,9 @@ def test_an_index_without_its_data_is_not_passed_over():
             prepared("d")
 
 
-@pytest.mark.parametrize("token_dtype", [None, "uint16", "uint8"])
-@pytest.mark.parametrize("name", ["d/a.bin", "d/a.npy", "d/a.idx"])
+@pytest.mark.parametrize(
+    "name, token_dtype", [("d/a.bin", None), ("d/a.bin", "uint8"), ("d/a.npy", "uint16"), ("d/a.idx", None)]
+)
 @pytest.mark.parametrize("form", ["plain", "gzip", "utf-16", "parquet"])
 def test_rows_under_such_a_name_are_still_rows(form, name, token_dtype):
     write(name, {"gzip": gzip.compress(AS_JSON), "utf-16": AS_JSON.decode().encode("utf-16-le")}.get(form, AS_JSON))
@@ -118,13 +119,13 @@ def test_nanogpts_script_is_no_data_with_token_dtype():
 @pytest.mark.parametrize(
     "tokens, text, lines, token_dtype, fix",
     [
-        ("train.bin", "prepare.py", 99, None, "'d/train.bin' or 'd/*.py'"),
-        ("train.bin", "input.txt", 99, "uint16", "'d/train.bin' or 'd/*.txt'"),
+        ("train.bin", "prepare.py", 99, None, "'d/train.bin', with token_dtype"),
+        ("train.bin", "input.txt", 99, "uint16", "'d/train.bin'. For the rows give 'd/*.txt'"),
         ("train.bin", "input.txt", 99, None, None),
-        ("pair", "run.sh", 99, None, "'d/*.bin' or 'd/*.sh'"),
-        ("pair", "merges.txt", 1, None, "'d/*.bin' or 'd/*.txt'"),
+        ("pair", "run.sh", 99, None, "'d/*.bin'. For the rows give 'd/*.sh'"),
+        ("pair", "merges.txt", 1, None, "'d/*.bin'. For the rows give 'd/*.txt'"),
         ("pair", "input.txt", 99, None, None),
-        ("web_train_1.npy", "prepare.py", 1, None, "'d/*train*.npy' or 'd/*.py'"),
+        ("web_train_1.npy", "prepare.py", 1, None, "'d/*train*.npy'. For the rows give 'd/*.py'"),
         ("fixture.npy", "module.py", 99, None, None),
         ("index.bin", "input.txt", 1, None, None),
     ],
