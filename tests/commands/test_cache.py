@@ -11,8 +11,9 @@ import pytest
 
 import hf_clm
 from hf_clm import cli
-from hf_clm.data.store import usage
+from hf_clm.data.store import arrays, usage
 from tests import support
+from tests.data.prepared import corpora
 
 DAY = 24 * 3600
 OLD, NEW = "0123456789abcdef", "0123ffffffffffff"
@@ -151,6 +152,17 @@ def test_any_number_of_entries_and_of_deleted_caches_take_one_descriptor(cache, 
         usage.hold(cache, cache / "arrays-v1" / f"{number:016x}")
     assert psutil.Process().num_fds() <= before + 1
     assert len(usage.users(cache)) == 50
+
+
+def test_all_that_a_start_writes_for_chats_can_be_removed(text_settings, run, monkeypatch):
+    monkeypatch.setattr(arrays, "_MOST_ITEMS_IN_HEAP", 0)
+    support.write_jsonl("chats.jsonl", corpora.chats(40))
+    chats = {"train_file": "chats.jsonl", "chat_template": "chatml"}
+    corpora.job_of(text_settings | chats | {"cache_dir": "cache", "packing": "whole", "validation_split_percentage": 9})
+    assert list(Path("cache").rglob("chats-*.json")) and list(Path("cache").rglob("arrays.json"))
+    usage.release_all()
+    assert "Kept" not in run("--remove", "all")
+    assert "No entries" in run()
 
 
 def test_a_run_holds_its_store_and_goes_on_after_that_is_removed(settings, run):

@@ -123,7 +123,7 @@ class Part:
         counts, given = self.stored["counts"], self.stored["given_counts"]
         if not as_given or given is None or given["digest"] == counts["digest"]:
             given = None
-        arrays = Arrays(cache, (given or counts)["digest"])
+        arrays = Arrays(cache, (given or counts)["digest"], used_for=self.label)
         files = {name: self._file(name, arrays) for name in self.stored["files"]}
         pages, shapes = self._pages(files)
         id_type = layout.ID_TYPES[self.facts["id_type"]]
@@ -176,7 +176,7 @@ class Part:
         return UnitPages(folder, names, shapes, page_checksums=files[layout.PAGES]), shapes
 
 
-def joined(corpora: Sequence[Corpus], cache: Path | None) -> Corpus:
+def joined(corpora: Sequence[Corpus], cache: Path | None, label: str = "") -> Corpus:
     """The same as if their sources had been prepared together. Its bounds and checksums are made in the cache."""
     if len(corpora) == 1:
         return corpora[0]
@@ -190,7 +190,7 @@ def joined(corpora: Sequence[Corpus], cache: Path | None) -> Corpus:
                 writer.add(np.diff(corpus.bounds[start : end + 1]), checksums[start:end], np.zeros(end - start, bool))
         writer.finish()
 
-    arrays = Arrays(cache, disk.digest_of([corpus.digest() for corpus in corpora]))
+    arrays = Arrays(cache, disk.digest_of([corpus.digest() for corpus in corpora]), used_for=label)
     index = ArrayIndex.of(arrays.get("joined", build, items=sum(corpus.documents for corpus in corpora)))
     return Corpus(
         reader=JoinedTokens([corpus.reader for corpus in corpora], [corpus.tokens for corpus in corpora]),

@@ -65,7 +65,7 @@ class PreparedSource(TokenizedSource):
         if not total.tokens:
             raise UserError(f"{self.label}: the data set is empty: all its rows were skipped. Check its ledger.json.")
         corpora = [part.open(loading.cache, as_given=as_given) for part in self.parts]
-        return opening.joined(corpora, loading.cache), total
+        return opening.joined(corpora, loading.cache, self.label), total
 
 
 def prepared_among(sources: Sources) -> list[PreparedSource]:

@@ -19,7 +19,7 @@ class _Kind(NamedTuple):
 
 # By the folder that holds the entries.
 _KINDS = {
-    "tokens-v1": _Kind("token store", r"part-\d+-\w+\.(arrow|json)|(store|recount-.+)\.json"),
+    "tokens-v1": _Kind("token store", r"part-\d+-\w+\.(arrow|json)|(store|recount-.+|chats-.+)\.json"),
     "arrays-v1": _Kind("arrays", r"[a-z_-]+|arrays\.json"),
     "remote-v1": _Kind("remote cache", r"tally\.json|[0-9a-f-]+"),
     "downloads-v1": _Kind("download", r"copy-.+"),
