@@ -11,11 +11,13 @@ from hf_clm.data.prepared.manifest import Role
 from hf_clm.data.prepared.opening import Part, PreparedCorpus
 from hf_clm.data.prepared.source import PreparedSource
 from hf_clm.data.reading.corpus_files import MARKERS
+from hf_clm.data.reading.files import NOT_DATA
+from hf_clm.data.reading.formats import format_by_name
 from hf_clm.data.reading.rows import Reading
 from hf_clm.data.reading.sources import Source
 from hf_clm.data.reading.wanted import Wanted
 from hf_clm.errors import UserError, suggestion
-from hf_clm.system import urls
+from hf_clm.system import console, urls
 from hf_clm.system.urls import DataPath
 
 
@@ -32,24 +34,45 @@ def find(wanted: Wanted) -> list[Source]:
             'Give each an entry of its own, as in [{"path": …}, {"path": …}].'
         )
     if len(locations) == 1 and len(found[locations[0]]) > 1:
-        return list(_sources_of_mixture(found[locations[0]], wanted))
-    source = _source(_joinable([found[location] for location in locations]), wanted.entry.name, wanted.label)
-    source.weight = wanted.entry.weight
-    if len(locations) == 1 and _is_corpus(urls.data_path(locations[0])):
-        _take_over_from_corpus(source, wanted)
-    return [source]
+        sources = _sources_of_mixture(found[locations[0]], wanted)
+    else:
+        sources = [_source(_joinable([found[location] for location in locations]), wanted.entry.name, wanted.label)]
+        sources[0].weight = wanted.entry.weight
+        if len(locations) == 1 and _is_corpus(urls.data_path(locations[0])):
+            _take_over_from_corpus(sources[0], wanted)
+    for location in locations:
+        sources[0].left_out |= dict.fromkeys(_rows_lying_in(location), "not a part of the prepared corpus")
+    return list(sources)
+
+
+def _rows_lying_in(location: str) -> list[str]:
+    """Files that a user has put into a local corpus's folder, and may expect to be read."""
+    folder = urls.data_path(location)
+    if not isinstance(folder, Path) or not _is_corpus(folder):
+        return []
+    files = [file for file in sorted(folder.glob("[!.]*")) if file.name not in (*MARKERS, layout.LEDGER)]
+    return [str(file) for file in files if format_by_name(file) and not NOT_DATA.fullmatch(file.name)]
 
 
 def _matches(pattern: str) -> list[str]:
-    """A glob stands for prepared corpora only if it matches nothing else."""
+    """A glob stands for prepared corpora only if it matches no other data. Otherwise it is left to stand for rows."""
     if not glob.has_magic(pattern) or "**" in pattern or os.path.exists(os.path.expanduser(pattern)):
         return [pattern]
-    matches = []
+    corpora, others = [], []
     for match in urls.matches(urls.data_path(pattern)):
-        if not _is_corpus(match):
-            return [pattern]
-        matches.append(str(match))
-    return matches or [pattern]
+        if not match.is_dir():
+            if not pattern.endswith("/") and not NOT_DATA.fullmatch(match.name):
+                others.append(match)
+        elif _is_corpus(match):
+            corpora.append(match)
+        else:
+            others.append(match)
+    if corpora and others:
+        console.warn(
+            f"{pattern} leaves out the prepared corpus {corpora[0]}, since it also matches {others[0]}. "
+            "To train on corpora, give a glob that matches nothing else."
+        )
+    return [str(corpus) for corpus in corpora] if corpora and not others else [pattern]
 
 
 def _is_corpus(path: DataPath) -> bool:

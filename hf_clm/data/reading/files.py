@@ -17,7 +17,7 @@ from hf_clm.errors import UserError
 from hf_clm.system import urls
 from hf_clm.system.urls import DataPath
 
-_NOT_DATA = re.compile(
+NOT_DATA = re.compile(
     r"(readme|license|licence)(\.\w+)?|(config|dataset_infos?|dataset_dict|state)\.json|thumbs\.db|desktop\.ini|.*~",
     re.IGNORECASE,
 )
@@ -83,7 +83,8 @@ def select(
 def _refuse_a_corpus(pattern: str, selection: Selection) -> None:
     corpora = [folder for folder, reason in selection.left_out.items() if reason == _A_CORPUS]
     if corpora:
-        raise UserError(f"{pattern} has only files of {corpora[-1]}, which is {_A_CORPUS}.")
+        advice = " To read several as one, list them, or give a glob of their folders." if len(corpora) > 1 else ""
+        raise UserError(f"{pattern} has only files of {corpora[-1]}, which is {_A_CORPUS}.{advice}")
 
 
 def _standard_library_files() -> list[Path]:
@@ -101,7 +102,7 @@ def _add_glob(
             selection.leave_out(match, "written by a run")
         elif match.is_dir() and not is_recursive:
             _add_folder(selection, match, preferred_splits=preferred_splits, choice=choice, pick=pick)
-        elif _NOT_DATA.fullmatch(match.name) and len(matches) > 1:
+        elif NOT_DATA.fullmatch(match.name) and len(matches) > 1:
             selection.leave_out(match, "not data")
         elif not match.is_dir():
             selection.files.append(match)
@@ -165,7 +166,7 @@ def _walk(selection: Selection, folder: DataPath, ancestors: set[DataPath]) -> l
         elif path.is_dir():
             if path.resolve() not in ancestors:
                 files += _walk(selection, path, ancestors)
-        elif _NOT_DATA.fullmatch(name) or _is_special_file(path):
+        elif NOT_DATA.fullmatch(name) or _is_special_file(path):
             selection.leave_out(path, "not data")
         else:
             files.append(path)

@@ -128,13 +128,21 @@ def test_a_data_sets_own_validation_split_is_evaluated_on(run):
     assert facts_of(run | {"train_file": "corpus"}) == facts_of(run | {"dataset_name": "set"})
 
 
-def test_several_corpora_are_read_as_one(run):
+def test_several_corpora_are_read_as_one(run, capsys):
     support.write_jsonl("more.jsonl", corpora.text_rows(12, seed=1))
     prepared(run, to="corpora/a")
     prepared(run | {"train_file": "more.jsonl"}, to="corpora/b")
     expected = facts_of(run | {"train_file": ["texts.jsonl", "more.jsonl"]})
     assert facts_of(run | {"train_file": ["corpora/a", "corpora/b"]}) == expected
+    Path("corpora/README.md").write_text("A corpus for each month.")
     assert facts_of(run | {"train_file": "corpora/*"}) == expected
+    support.write_jsonl("corpora/rows.jsonl", corpora.text_rows(9))
+    assert facts_of(run | {"train_file": "corpora/*/"}) == expected
+    job_of(run | {"train_file": "corpora/*"})
+    assert "leaves out the prepared corpus corpora/a" in capsys.readouterr().err
+    Path("corpora/rows.jsonl").rename("corpora/a/rows.jsonl")
+    (source,) = job_of(run | {"train_file": "corpora/a"}).data.ledger["train"]["sources"]
+    assert list(source["left_out"]) == ["corpora/a/rows.jsonl"]
     with pytest.raises(UserError, match=r"corpora/a is a prepared corpus and more\.jsonl is not"):
         job_of(run | {"train_file": ["corpora/a", "more.jsonl"]})
 
