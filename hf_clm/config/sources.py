@@ -104,7 +104,7 @@ def _check_urls(value: Json, key: str) -> None:
 
 def _url_exists(url: str) -> bool:
     path = urls.data_path(url)
-    if path.exists() or urls.matches(path):
+    if path.exists() or urls.matches(path) or urls.matches(urls.data_path(f"{url}.idx")):
         return True
     return any(urls.data_path(url + suffix).is_file() for suffix in _MEGATRON_SUFFIXES)
 
@@ -121,7 +121,7 @@ def _exists(path: str) -> bool:
         return True
     if any(os.path.exists(expanded + suffix) for suffix in _MEGATRON_SUFFIXES):
         return True
-    return any(glob.iglob(expanded, recursive=True))
+    return any(glob.iglob(expanded, recursive=True)) or any(glob.iglob(f"{expanded}.idx", recursive=True))
 
 
 def _why_missing(path: str) -> str:

@@ -1,5 +1,6 @@
 """Whether the paths of train_file or validation_file lead to token files, and to which."""
 
+import glob
 import re
 from collections.abc import Sequence
 
@@ -12,16 +13,17 @@ from hf_clm.data.reading.wanted import Wanted
 from hf_clm.data.token_files import megatron, mixed_folders
 from hf_clm.data.token_files.formats import Candidate, data_file_of, head_of
 from hf_clm.data.token_files.source import TokenFiles
-from hf_clm.data.token_files.token_file import map_over_files
+from hf_clm.data.token_files.token_file import TokenFile, map_over_files
 from hf_clm.errors import UserError
 from hf_clm.system import console
-from hf_clm.system.urls import DataPath, data_path
+from hf_clm.system.urls import DataPath, data_path, matches
 
 # Megatron keeps the order of its samples beside the data, in arrays that would pass for ids.
 _MEGATRONS_CACHE = re.compile(
     r"[0-9a-f]{32}[-_](\w+-)*((document|sample|shuffle|dataset|dataset_sample)_index\.npy|description\.txt)"
     r"|.*_indexmap_.*\.npy|[0-9a-f]{32}(_(doc|sample|shuffle)_idx\.npy|\.dsc)"
 )
+_NOT_IDS = re.compile(r"(?<![a-z])(masks?|labels?|lengths|offsets|position_ids|token_type_ids)(?![a-z])", re.IGNORECASE)
 
 
 def find(wanted: Wanted) -> list[TokenFiles]:
@@ -42,6 +44,7 @@ def find(wanted: Wanted) -> list[TokenFiles]:
     for path in search.companions:
         selection.left_out.pop(str(path), None)
     opened = map_over_files(lambda path: search.candidates[path].open(search.token_dtype), chosen, paths=chosen)
+    _refuse_other_arrays(opened, wanted)
     source = TokenFiles(
         name=wanted.entry.name,
         label=wanted.label,
@@ -59,6 +62,7 @@ class _Search:
     def __init__(self, wanted: Wanted) -> None:
         self.wanted = wanted
         self.token_dtype = wanted.entry.token_dtype or wanted.options.token_dtype
+        self.given_suffixes = {data_path(path).suffix for path in wanted.entry.paths}
         self.candidates: dict[DataPath, Candidate] = {}
         self.companions: list[DataPath] = []  # The indexes and the like in folders of token files.
         self.left_among_rows: list[DataPath] = []
@@ -85,11 +89,11 @@ class _Search:
 
     def token_files_among(self, selection: files.Selection) -> list[DataPath]:
         """The files of ids, each pair once. It is empty if the selection is of rows."""
-        if all(data_file_of(path) is None for path in selection.files):
+        if not any(data_file_of(path) or self._may_be_bare_ids(path, selection) for path in selection.files):
             return []
         own_files = _without_megatrons_cache(selection.files)
         paths = _each_pair_once(own_files)
-        self._examine([path for path in paths if data_file_of(path) == path])
+        self._examine([path for path in paths if data_file_of(path) == path or self._may_be_bare_ids(path, selection)])
         of_rows = [path for path in paths if path not in self.candidates or self._holds_rows(path)]
         if len(of_rows) == len(paths):
             return []
@@ -104,6 +108,12 @@ class _Search:
             )
         selection.leave_out_others(selection.files, kept=own_files, reason="Megatron's cache")
         return paths
+
+    def _may_be_bare_ids(self, path: DataPath, selection: files.Selection) -> bool:
+        """With token_dtype, any suffix will do that the user has written. Any text would pass for ids of one byte."""
+        if self.token_dtype in (None, "uint8") or path in selection.found_in_folders:
+            return False
+        return path.suffix in self.given_suffixes and data_file_of(path) is None and not format_by_name(path)
 
     def _without_data_files(self, all_files: list[DataPath], own_files: list[DataPath]) -> list[DataPath]:
         if not own_files:
@@ -145,6 +155,18 @@ class _Search:
         self.candidates.update(zip(new, map_over_files(Candidate.at, new, paths=new), strict=True))
 
 
+def _refuse_other_arrays(found: list[TokenFile], wanted: Wanted) -> None:
+    """Masks and the like are integers too, and only their names tell them from the ids that they lie beside."""
+    others = [file.path for file in found if not file.index and _NOT_IDS.search(file.path.stem)]
+    named = {data_path(path) for path in wanted.entry.paths}
+    unasked = [path for path in others if path not in named]
+    if unasked and len(others) < len(found):
+        raise UserError(
+            f"{wanted.label} stands for {unasked[0]} too, which by its name holds no ids, and would be trained on as "
+            "if it did. Name only the files of ids, as with a narrower glob; every one of their ids is then a target."
+        )
+
+
 def _without_prefix(text: str) -> str:
     """Megatron's pair may be named without its suffixes. Megatron also makes a folder of that name, for its cache."""
     path = data_path(text)
@@ -152,13 +174,19 @@ def _without_prefix(text: str) -> str:
         return text
     index, data = (path.with_name(path.name + suffix) for suffix in (".idx", ".bin"))
     if path.is_dir():
-        is_cache = (path / "cache").is_dir() and len(list(path.iterdir())) == 1 and index.is_file()
-        return f"{text.rstrip('/')}.idx" if is_cache else text
+        return f"{text.rstrip('/')}.idx" if _is_megatrons_cache(path) and index.is_file() else text
     if index.is_file():
         return f"{text}.idx"
     if data.is_file():
         raise UserError(f"{text} names a pair of Megatron's, but {index} is missing. Add it, or name {data} itself.")
+    may_match_prefixes = glob.has_magic(text) and not text.endswith("*") and not format_by_name(path)
+    if may_match_prefixes and matches(index) and all(map(_is_megatrons_cache, matches(path))):
+        return f"{text}.idx"
     return text
+
+
+def _is_megatrons_cache(folder: DataPath) -> bool:
+    return (folder / "cache").is_dir() and len(list(folder.iterdir())) == 1
 
 
 def _without_megatrons_cache(paths: list[DataPath]) -> list[DataPath]:

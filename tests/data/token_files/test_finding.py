@@ -34,7 +34,7 @@ def text_model(tokenizer):
 
 @pytest.mark.parametrize(
     "path",
-    ["d/v1.0", "d/v1.0.bin", "d/v1.0.idx", ["d/v1.0.idx", "d/v1.0.bin"], "d", "d/*", "d/**", "d/*.idx", "d/v1*"],
+    ["d/v1.0", "d/v1.0.bin", "d/v1.0.idx", ["d/v1.0.idx", "d/v1.0.bin"], "d", "d/*", "d/**", "d/*.idx", "d/v*.0"],
 )
 def test_a_pair_counts_once_however_it_is_named(path):
     files.megatron("d/v1.0", ROWS)
@@ -146,6 +146,24 @@ def test_a_new_run_is_refused_where_the_rows_seem_to_be_only_notes(tokens, text,
 def test_megatrons_way_to_write_weights_gets_ours_as_advice(blend):
     with pytest.raises(UserError, match=r'Write it as \[\{"path": "a", "weight": 0.3\}'):
         prepared(blend)
+
+
+def test_with_token_dtype_a_named_file_may_have_any_suffix():
+    assert rows_of(files.flat("train.tokens", ROWS), token_dtype="uint16") == ROWS
+    assert rows_of(write("rows.tokens", AS_JSON), token_dtype="uint16") == ROWS
+    files.flat("d/train.bin", ROWS)
+    files.flat("d/meta.pkl", ROWS)
+    with pytest.raises(UserError, match=r"other files, such as d/meta\.pkl"):
+        prepared("d/*", token_dtype="uint16")
+
+
+def test_a_mask_beside_the_ids_is_not_trained_on():
+    files.npy("d/input_ids.npy", joined(ROWS))
+    files.npy("d/attention_mask.npy", np.ones(len(joined(ROWS)), int))
+    for path in ("d", "d/*.npy"):
+        with pytest.raises(UserError, match=r"attention_mask\.npy too, which by its name holds no ids"):
+            prepared(path)
+    assert entry_of(prepared(["d/input_ids.npy", "d/attention_mask.npy"]))["files"] == 2
 
 
 def test_metadata_does_not_make_a_folder_one_of_rows():
