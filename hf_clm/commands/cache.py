@@ -1,6 +1,7 @@
 """hf-clm cache: list the token stores and what else is cached, and remove entries that no run is using."""
 
 import argparse
+import os
 import time
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -26,6 +27,9 @@ def command(argv: Sequence[str]) -> int:
     flags = _parser().parse_intermixed_args(argv)
     if flags.unused_days is not None and flags.remove and flags.remove != [_ALL]:
         raise UserError("--unused_days and names both choose what to remove. Give --remove all with --unused_days.")
+    for name in flags.remove or []:
+        if name != _ALL and os.path.isfile(name):
+            raise UserError(f"--remove takes the names of entries, and {name} is a file. Give it before --remove.")
     cache_dir_in_file = _cache_dir_in(flags.file)
     cache = cache_folder(flags.cache_dir or cache_dir_in_file)
     entries = cache_entries.entries(cache)

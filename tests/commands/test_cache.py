@@ -84,6 +84,7 @@ def test_it_removes_what_is_asked_for(cache, run, arguments, left):
         (["--remove", OLD, "../tokens-v1"], "has no entry"),
         (["--remove", OLD, "--unused_days", "3"], "both choose"),
         (["--remove", "all", "--unused_days", "-1"], "number of days"),
+        (["--remove", "all", __file__], "Give it before --remove"),
         ([OLD], "entries with --remove"),
     ],
 )

@@ -67,7 +67,7 @@ def remove(cache: Path, entry: Entry) -> None:
         raise Kept(f"hf-clm did not write {entry.foreign}. Move that away, or delete the entry yourself")
     aside = entry.folder.with_name(_BEING_REMOVED + entry.name)
     with usage.gate(cache):
-        user = usage.users(cache, end_dead_leases=True).get(entry.folder) or _writer_of(entry.folder)
+        user = usage.user_of(cache, entry.folder) or _writer_of(entry.folder)
         if user:
             raise Kept(f"it is in use by {user}")
         entry.folder.rename(aside)

@@ -91,17 +91,27 @@ def gate(cache: Path) -> Iterator[None]:
         yield
 
 
-def users(cache: Path, end_dead_leases: bool = False) -> dict[Path, str]:
+def users(cache: Path) -> dict[Path, str]:
     """One living process, in words, for each entry that is in use. Only within the gate does the answer stay true."""
-    found: dict[Path, str] = {}
+    return {cache / key: user for user, keys in _living_leases(cache) for key in keys}
+
+
+def user_of(cache: Path, entry: Path) -> str | None:
+    """Call it within the gate, since it also removes the leases of processes that were killed."""
+    return next((user for user, keys in _living_leases(cache, remove_dead=True) if _key(entry) in keys), None)
+
+
+def _living_leases(cache: Path, remove_dead: bool = False) -> list[tuple[str, list[str]]]:
+    """Each one's process, and the keys of its entries."""
+    leases = []
     for file in sorted((cache / FOLDER).glob("*.lease")):
         with contextlib.suppress(FileNotFoundError):  # Its process has just ended.
             if is_locked(file.with_suffix(".lock")):
                 user, _, keys = file.read_text(encoding="utf-8").partition("\n")
-                found |= {cache / key: user for key in keys.splitlines()}
-            elif end_dead_leases:
+                leases.append((user, keys.splitlines()))
+            elif remove_dead:
                 _remove_lease(file)
-    return found
+    return leases
 
 
 def is_locked(file: Path) -> bool:
