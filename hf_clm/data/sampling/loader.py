@@ -26,6 +26,8 @@ from hf_clm.errors import RunError, UserError
 from hf_clm.system.types import Row
 
 _STEPS_ANNOUNCED_TOGETHER = 8
+_SAMPLES_READ_TOGETHER = 64
+_MOST_MICRO_BATCHES_READ_TOGETHER = 8
 
 
 @dataclass(frozen=True)
@@ -168,19 +170,23 @@ class StepLoader:
         return [samples[places].tolist() for places in micro_batches]
 
     def _read_ahead(self, batches: "_Batches", indices: Iterator[list[int]]) -> Iterator[Batch]:
-        """A thread reads the next step's samples, so that training does not wait while their pages are verified."""
+        """A thread reads a step or more ahead, so that training does not wait for the disk or for verifying."""
+        # Handing a micro-batch from thread to thread takes as long as reading it, so several go together.
+        group_size = min(_MOST_MICRO_BATCHES_READ_TOGETHER, max(1, _SAMPLES_READ_TOGETHER // self.micro_batch))
+        groups = iter(lambda: list(itertools.islice(indices, group_size)), [])
 
-        def read(batch_indices: list[int]) -> list[Row]:
-            return [cast(Sample, row).copied() for row in batches.rows(batch_indices)]
+        def read(group: list[list[int]]) -> list[list[Row]]:
+            return [[cast(Sample, row).copied() for row in batches.rows(of_batch)] for of_batch in group]
 
         with ThreadPoolExecutor(1, "hf-clm-read") as reader:
-            coming = deque(reader.submit(read, first) for first in itertools.islice(indices, self.accumulation))
+            first_groups = itertools.islice(groups, math.ceil(self.accumulation / group_size))
+            coming = deque(reader.submit(read, group) for group in first_groups)
             while coming:
-                batch = labelled(*batches.collated(coming.popleft().result()))
-                following = next(indices, None)
-                if following is not None:
+                ready = coming.popleft().result()
+                if following := next(groups, None):
                     coming.append(reader.submit(read, following))
-                yield batch
+                for rows in ready:
+                    yield labelled(*batches.collated(rows))
 
     def _streamed(self, dataset: Iterable[Row], *, is_in_step: bool) -> Iterator[Batch]:
         samples_done = self.steps_done * self.global_batch + self.samples_ahead
