@@ -30,6 +30,8 @@ from hf_clm.job.materials import Materials, MaterialsLoader
 from hf_clm.job.request import Objects, read_request
 from hf_clm.system import console, urls
 
+_KEYS_THAT_CHOOSE_ROWS = ("validation_split_percentage", "max_train_samples", "max_eval_samples")
+
 
 def work_on_corpus(argv: Sequence[str], to: str, shard: tuple[int, int]) -> int:
     worker = Worker.of_this_process(Shard(*shard))
@@ -37,6 +39,8 @@ def work_on_corpus(argv: Sequence[str], to: str, shard: tuple[int, int]) -> int:
         settings = settings_for_a_corpus(argv)
         folder = CorpusFolder(to)
         _check_destination(folder, settings)
+        if worker.local_rank == 0:
+            _note_keys_without_effect(settings)
         draft = _join(folder, settings, threads=settings.get("preprocessing_num_workers") or worker.default_threads)
         command = Command([*arguments_to_repeat(argv), "--to", to], shards=worker.shard.of, directory=os.getcwd())
         with errors_named(folder), contextlib.ExitStack() as stack:
@@ -108,12 +112,18 @@ def _check_destination(folder: CorpusFolder, settings: Settings) -> None:
         )
 
 
+def _note_keys_without_effect(settings: Settings) -> None:
+    if settings.get("overwrite_cache"):
+        console.note("overwrite_cache has no effect on a corpus. To begin again, choose another folder.")
+    for key in _KEYS_THAT_CHOOSE_ROWS:
+        if key in settings.given and settings.get(key):
+            console.note(f"{key} has no effect on a corpus, which takes every row. Give it to the run that trains.")
+
+
 def _join(folder: CorpusFolder, settings: Settings, threads: int) -> Draft:
     """Follow the plan in the folder, or else make it."""
     request = read_request(settings, Objects())
     check_cache_folder(request.model_options.cache_dir)
-    if settings.get("overwrite_cache"):
-        console.note(f"overwrite_cache has no effect on a corpus. To begin again, delete {folder.label}.")
     tokenizer = _TrainedTokenizer(folder, settings)
     loader = MaterialsLoader(request, share_trained_tokenizer=tokenizer.agree)
     materials = loader.load(loader.newest_commits())

@@ -472,6 +472,14 @@ def test_a_users_file_is_never_replaced_or_removed(prepare, name):
     assert Path("corpus/notes.txt").read_text() == "mine"
 
 
+def test_it_never_advises_deleting_a_users_files_and_notes_a_limit_that_it_does_not_apply(capsys):
+    command = ["prepare", "run.json", "--to", "data/small", "--train_file"]
+    assert main([*command, "data/small/0.jsonl", "--max_train_samples", "1"]) == 0
+    assert "max_train_samples has no effect" in "".join(capsys.readouterr())
+    assert main([*command, "data/small/1.jsonl"]) == 2
+    assert "delete only these in data/small: hf-clm-corpus.json, hf-clm-plan.json, ledger" in capsys.readouterr().err
+
+
 def test_the_corpus_may_lie_among_its_sources(prepare):
     prepare("--shard 0/2", to="data/corpus")
     assert "in 116 documents" in prepare("--shard 1/2", to="data/corpus")
@@ -499,7 +507,7 @@ def test_a_source_whose_rows_are_all_skipped_is_refused(prepare):
 @pytest.mark.slow_after_first
 def test_a_damaged_or_later_plan_is_refused(prepare, content):
     CorpusFolder("corpus").write_bytes("hf-clm-plan.json", content)
-    assert ("a later hf-clm" if b"2" in content else "is damaged") in prepare(status=2)
+    assert ("Upgrade hf-clm" if b"2" in content else "is damaged") in prepare(status=2)
 
 
 @pytest.mark.slow
@@ -508,6 +516,7 @@ def test_workers_meet_at_a_url(prepare, alone, s3):
     left_by_a_kill.mkdir(parents=True)
     s3.proxy.drop_every = 17
     assert "shard 0 of 2 is missing" in prepare("--shard 1/2", to=f"{s3.url}/corpus")
+    assert f"delete {s3.url}/corpus." in prepare("--train_file held.jsonl", to=f"{s3.url}/corpus", status=2)
     prepare("--shard 0/2", to=f"{s3.url}/corpus")
     stored = {key.removeprefix("corpus/"): content for key, content in s3.objects("corpus/").items()}
     assert stored == {name: content for name, content in alone.items() if content is not False}

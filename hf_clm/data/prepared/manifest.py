@@ -3,14 +3,12 @@
 import json
 import re
 from collections.abc import Iterable
-from typing import Literal, TypeAlias, TypedDict
+from typing import Literal, TypeAlias, TypedDict, cast
 
-from hf_clm.data.prepared import damage
+from hf_clm.data.prepared import checked_json, damage
 from hf_clm.data.prepared.folder import CorpusFolder
 from hf_clm.data.prepared.layout import FORMAT_VERSION, MANIFEST
 from hf_clm.data.store.tally import StoredTally
-from hf_clm.errors import UserError
-from hf_clm.system import disk
 from hf_clm.system.types import JsonObject
 
 Role: TypeAlias = Literal["train", "evaluation"]
@@ -69,8 +67,7 @@ class Manifest(TypedDict):
 
 
 def write(folder: CorpusFolder, manifest: Manifest) -> None:
-    stored = json.loads(disk.to_json(manifest))
-    stored["checksum"] = disk.digest_of(stored)
+    stored = checked_json.with_checksum(manifest)
     folder.write_bytes(MANIFEST, (json.dumps(stored, indent=1, sort_keys=True) + "\n").encode())
 
 
@@ -81,20 +78,7 @@ def read(folder: CorpusFolder) -> Manifest:
 
 
 def parse(content: bytes, label: str) -> Manifest:
-    try:
-        stored = json.loads(content.decode("utf-8-sig"))
-        is_later = stored["format_version"] > FORMAT_VERSION
-    except (ValueError, LookupError, TypeError, RecursionError) as error:
-        raise damage.damaged(label, "it is not the JSON that was written") from error
-    if is_later:
-        raise UserError(
-            f"{label} has format version {stored['format_version']}, and this hf-clm reads up to {FORMAT_VERSION}. "
-            "Upgrade hf-clm."
-        )
-    checksum = stored.pop("checksum", None)
-    if checksum != disk.digest_of(stored):
-        raise damage.damaged(label, "it does not match its checksum")
-    manifest: Manifest = stored
+    manifest = cast(Manifest, checked_json.parse(content, label, FORMAT_VERSION))
     _check_names([source["folder"] for source in manifest["sources"]], label)
     _check_names([part for name in manifest["tokenizer"] or {} for part in name.split("/")], label)
     return manifest

@@ -9,12 +9,10 @@ import shlex
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from hf_clm.data.prepared import damage
+from hf_clm.data.prepared import checked_json
 from hf_clm.data.prepared.folder import CorpusFolder
 from hf_clm.data.prepared.layout import PLAN
 from hf_clm.data.prepared.units import whole_units
-from hf_clm.errors import UserError
-from hf_clm.system import disk
 from hf_clm.system.types import JsonObject
 
 FOLDER = "_progress"  # It is removed when the corpus is finished.
@@ -38,23 +36,12 @@ def is_begun(folder: CorpusFolder) -> bool:
 
 
 def plan_as_bytes(plan: JsonObject) -> bytes:
-    stored = json.loads(disk.to_json({"format_version": _PLAN_VERSION, **plan}))
-    return (json.dumps({**stored, "checksum": disk.digest_of(stored)}) + "\n").encode()
+    return (json.dumps(checked_json.with_checksum({"format_version": _PLAN_VERSION, **plan})) + "\n").encode()
 
 
 def read_plan(folder: CorpusFolder) -> JsonObject:
     """data/sharding/plan.py says what it holds."""
-    label = folder.label_of(PLAN)
-    try:
-        stored = json.loads(folder.read_bytes(PLAN).decode("utf-8-sig"))
-        is_later = stored["format_version"] > _PLAN_VERSION
-    except (ValueError, LookupError, TypeError, RecursionError) as error:
-        raise damage.damaged(label, "it is not the JSON that was written") from error
-    if is_later:
-        raise UserError(f"{label} was written by a later hf-clm. Upgrade, and give all workers the same version.")
-    if stored.pop("checksum", None) != disk.digest_of(stored):
-        raise damage.damaged(label, "it does not match its checksum")
-    return stored
+    return checked_json.parse(folder.read_bytes(PLAN), folder.label_of(PLAN), _PLAN_VERSION)
 
 
 def shares(work: Sequence[int], workers: int) -> list[range]:

@@ -47,8 +47,15 @@ def check_same(plan: Plan, own_sources: Sequence[PlannedSource], folder: CorpusF
 def refusal(folder: CorpusFolder, difference: str) -> UserError:
     return UserError(
         f"{folder.label} was begun with other settings or files: {difference}. Give every worker the same. "
-        "For another corpus choose another folder, or delete this one first."
+        f"For another corpus choose another folder, or first delete {what_to_delete(folder)}."
     )
+
+
+def what_to_delete(folder: CorpusFolder) -> str:
+    """To begin again. The folder may also hold the user's files, even the sources."""
+    present = {layout.PLAN, *(path.name for path in folder.path.iterdir())}
+    own = present.intersection((layout.PLAN, *layout.NAMES, progress.FOLDER))
+    return folder.label if own == present else f"only these in {folder.label}: {', '.join(sorted(own))}"
 
 
 def _differences(planned: Sequence[PlannedSource], own: Sequence[PlannedSource]) -> Iterator[str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from hf_clm.data.prepared.finishing import SourceToFinish, Stretch
 from hf_clm.data.prepared.folder import CorpusFolder
+from hf_clm.data.sharding.agreement import what_to_delete
 from hf_clm.data.sharding.notes import StretchNotes, UnitNotes, with_lines_shifted
 from hf_clm.data.sharding.plan import Plan
 from hf_clm.data.store.encoder import Encoder
@@ -64,5 +65,5 @@ def _check_meets(so_far: _Reached, stretch: StretchNotes, label: str, folder: Co
     if stretch.covers and stretch.covers[0] != so_far.position:
         raise UserError(
             f"the workers have cut {label} at different places, so rows would be lost or repeated. "
-            f"Give all of them the same file and the same libraries, delete {folder.label}, and begin again."
+            f"Give all of them the same file and the same libraries, and first delete {what_to_delete(folder)}."
         )
