@@ -104,9 +104,15 @@ SETTINGS = {
 }  # fmt: skip
 first = push(1)
 train(output_dir="undisturbed")
-train(callbacks=[Stop()])
-train(callbacks=[Stop()], output_dir="named", lora_r=2)
+train(callbacks=[Stop()], mirror_to="mirror")
+train(callbacks=[Stop()], mirror_to="mirror", output_dir="named", lora_r=2)
 second = push(2)
+
+Path("runs").rename("lost")
+for given in ({}, {"output_dir": "empty disk/named", "lora_r": 2}):
+    mirrored = prepare_job(from_python(SETTINGS, {**given, "mirror_to": "mirror"}, ()), uses_mirror=True)
+    assert sorted(mirrored.model.commits.values()) == sorted(first.values()), given
+Path("lost").rename("runs")
 
 folder, said = train()
 assert [folder] == list(map(str, Path("runs").iterdir())) and support.distance(folder, "undisturbed") == 0
