@@ -259,7 +259,12 @@ def _mirror(given: JsonObject) -> Iterator[str]:
 
 def _local_folders(given: JsonObject) -> Iterator[str]:
     """A URL would make a local folder named s3: or the like. A run that lies in such a one can go on."""
-    advice = {"output_dir": ", and set mirror_to to keep a copy at the URL", "cache_dir": ""}
+    advice = {
+        "output_dir": ", and set mirror_to to keep a copy at the URL",
+        "cache_dir": "",
+        "resume_from_checkpoint": ", or set mirror_to in its place to go on from a run's mirror",
+        "branch_from": ", to which you have downloaded the checkpoint",
+    }
     for key in advice:
         if addresses.is_url(given.get(key)) and not os.path.isdir(given[key]):
             yield f"{key} cannot be a URL. Give a folder on a disk{advice[key]}."

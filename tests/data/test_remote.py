@@ -264,7 +264,7 @@ def test_what_is_missing_is_named_before_anything_is_read(short_run, s3):
     assert not any(request.range for request in s3.proxy.requests)
 
 
-@pytest.mark.parametrize("key", ["output_dir", "cache_dir"])
+@pytest.mark.parametrize("key", ["output_dir", "cache_dir", "resume_from_checkpoint", "branch_from"])
 def test_a_url_does_not_become_a_local_folder(short_run, key):
     with pytest.raises(UserError, match=f"{key} cannot be a URL"):
         hf_clm.train(short_run | {key: "s3://bucket/runs"})
