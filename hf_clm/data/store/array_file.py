@@ -75,6 +75,10 @@ class ArrayFile:
             self._verify(range(len(self._checksums)))
 
     def __reduce__(self) -> tuple[object, ...]:
+        """A spawned worker that cannot open the file would die with a traceback, so that is found out here."""
+        if not self.path.exists():
+            raise _report(self.path, Damaged("it is missing"))
+        self.notice_changes()
         return _reopen, (self.path.absolute(), self.record)
 
     def array(self) -> np.ndarray:

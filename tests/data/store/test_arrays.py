@@ -191,6 +191,14 @@ def test_pickling_copies_no_array(is_huge, request):
     assert pickle.loads(pickle.dumps(built["evens"][[4, 2]])).tolist() == [8, 4]
 
 
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: flip(path, 0)], ids=["lost", "altered"])
+def test_a_file_that_a_spawned_worker_could_not_open_is_named_before_it_starts(damage):
+    built = get()
+    damage(only("evens"))
+    with pytest.raises(RunError, match="evens is damaged"):
+        pickle.dumps(built)
+
+
 @pytest.mark.parametrize("name", ["evens", "arrays.json"])
 @pytest.mark.parametrize("damage", ["first", "middle", "last", "cut", "extended", "lost", "other JSON"])
 def test_damage_at_the_start_is_built_again(name, damage, huge, capsys):
