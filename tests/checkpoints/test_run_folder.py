@@ -316,16 +316,23 @@ def test_a_write_error_names_its_cause():
 def test_no_other_module_removes_replaces_or_truncates():
     """test_any_history.py watches what really happens, in the libraries too."""
     destructive = {"unlink", "rmtree", "rmdir", "rename", "truncate", "move", "removedirs"}
-    # These work only on their own temporary files, the cache, a prepared corpus or the mirror.
-    elsewhere = ("system/disk.py", "system/exit_status.py", "system/remote/", "data/", "checkpoints/mirror/storage.py")
-    elsewhere += ("checkpoints/mirror/fetching.py",)  # It works within a staging folder.
+    allowed = {
+        "their own temporary files": ["system/disk.py", "system/exit_status.py", "checkpoints/mirror/fetching.py"],
+        "the token store": ["data/store/index.py", "data/store/part_writer.py"],
+        "the cache's arrays": ["data/store/arrays.py", "data/store/array_builder.py", "data/store/array_file.py"],
+        "the cache's entries": ["data/store/cache_entries.py", "data/store/usage.py"],
+        "the cache's downloads": ["system/remote/block_cache.py", "system/remote/downloads.py"],
+        "the cache's uploads": ["data/prepared/stored_file.py", "data/sharding/scratch.py"],
+        "a prepared corpus": ["data/prepared/folder.py"],
+        "a mirror": ["checkpoints/mirror/storage.py"],
+    }
     package = Path(hf_clm.__file__).parent
     found = set()
     for file in package.rglob("*.py"):
         calls = [node for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.Call)]
         if any(getattr(call.func, "attr", None) in destructive for call in calls):
             found.add(file.relative_to(package).as_posix())
-    assert {name for name in found if not name.startswith(elsewhere)} == {"checkpoints/run_folder.py"}
+    assert found.difference(*allowed.values()) == {"checkpoints/run_folder.py"}
 
 
 def test_a_long_record_is_not_parsed_again_but_any_change_in_it_is_seen(monkeypatch):
