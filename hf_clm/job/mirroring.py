@@ -71,7 +71,7 @@ def mirrored(job: Job, records: RunRecords, *, is_new: bool = False) -> Iterator
             if not ranks.is_main():
                 linger()
             elif records.has_begun and (lack := _wait(background, patience, failure=error)):
-                console.warn(f"{lack} Run the same command again to send it.")
+                console.warn(lack + _advice(background, "Run the same command again to send it."))
             raise
         ranks.run_and_share(lambda: _end(records, background, patience), here=ranks.is_main())
 
@@ -167,12 +167,14 @@ def send_all(sender: Sender, patience: float) -> str | None:
 def _end(records: RunRecords, background: BackgroundSender, patience: float) -> None:
     lack = _wait(background, patience)
     if lack and records.folder.read().get("status") == "finished":
-        raise MirrorIncomplete(
-            f"the run in {records.folder.path} is finished, but {lack} "
-            "Run the same command again to send it; it will train nothing."
-        )
+        advice = _advice(background, "Run the same command again to send it; it will train nothing.")
+        raise MirrorIncomplete(f"the run in {records.folder.path} is finished, but {lack}{advice}")
     if lack:
-        console.warn(f"{lack} Run the same command again on this disk to send it.")
+        console.warn(lack + _advice(background, "Run the same command again on this disk to send it."))
+
+
+def _advice(background: BackgroundSender, to_send_again: str) -> str:
+    return "" if background.has_given_way else f" {to_send_again}"
 
 
 def _wait(background: BackgroundSender, patience: float, failure: Exception | None = None) -> str | None:

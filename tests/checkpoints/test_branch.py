@@ -436,7 +436,7 @@ def test_a_model_object_that_the_trunk_has_trained(settings, capsys):
 
 
 @pytest.mark.slow_after_first
-@pytest.mark.parametrize("given", [{}, {"add_tokens": ["<note>"]}, {"mirror_to": "mirror"}], ids=str)
+@pytest.mark.parametrize("given", [{}, {"add_tokens": ["<note>"], "mirror_to": "mirror"}], ids=str)
 def test_a_trained_tokenizer_stays_when_the_data_changes(given, text_settings):
     settings = support.without(text_settings, "model_name_or_path", "num_train_epochs") | given
     settings |= {"model_type": "gpt2", "config_overrides": "n_layer=1,n_embd=16,n_head=2,n_positions=32"}
@@ -447,9 +447,10 @@ def test_a_trained_tokenizer_stays_when_the_data_changes(given, text_settings):
     killed(settings, 5)
     vocabulary = read("trunk", "tokenizer.json")["model"]
     shutil.rmtree("trunk")
+    hf_clm.train(settings)
     if "mirror_to" in given:
         shutil.rmtree("out")
-    hf_clm.train(settings)
+        hf_clm.train(settings)
     assert read("out", "tokenizer.json")["model"] == vocabulary
 
 

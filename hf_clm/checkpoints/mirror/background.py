@@ -25,6 +25,7 @@ class BackgroundSender:
     def __init__(self, sender: Sender, has_begun: Callable[[], bool], problem: str | None = None) -> None:
         self.sender = sender
         self.problem = problem  # why the mirror is falling behind, once that has been said
+        self.has_given_way = False  # The mirror holds work that must stay, so sending again would not help.
         self._has_begun = has_begun
         self._is_behind = False
         self._ending_since: float | None = None
@@ -103,7 +104,8 @@ class BackgroundSender:
                 outlook = " Training goes on." if self._ending_since is None else ""
                 console.warn(f"the mirror {self.sender.storage} is falling behind: {problem}{outlook}")
             self.problem = problem
-            if isinstance(error, NotOurs) and self._ending_since is not None:  # No wait would help.
+            if isinstance(error, NotOurs) and self._ending_since is not None:
+                self.has_given_way = True
                 self.stop()
             return False
         self._note_recovery()

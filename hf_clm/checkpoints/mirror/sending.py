@@ -121,7 +121,7 @@ class Sender:
             self._refuse_other_work(index)
             self._former_writer = index.writer
         if index.writer not in ("", self._name, self._former_writer):
-            raise NotOurs("another start has taken it over. Stop one of the two, or give it another run_name.")
+            raise NotOurs("another start has taken it over. Stop one of the two, or give it another mirror_to.")
         self._index = index
 
     def _refuse_other_work(self, index: Index) -> None:

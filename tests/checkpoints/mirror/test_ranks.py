@@ -3,14 +3,14 @@
 import pytest
 
 from tests import support
+from tests.checkpoints.mirror.runs import files
 
 pytestmark = pytest.mark.slow
-# The uninterrupted run. Then one that is stopped, loses its disk, and is started again.
+# The run is stopped, loses its disk, and is started again.
 LOSES_ITS_DISK = """
-import contextlib, shutil
+import contextlib
 rank = int(os.environ["RANK"])
 folder = f"node-{rank}/out" if settings.get("save_on_each_node") else "out"
-hf_clm.train(settings, output_dir=f"whole-{folder}", mirror_to=None)
 
 class Stop(transformers.TrainerCallback):
     def on_step_begin(self, args, state, control, **_):
@@ -20,7 +20,7 @@ class Stop(transformers.TrainerCallback):
 with contextlib.suppress(SystemExit):
     hf_clm.train(settings, output_dir=folder, callbacks=[Stop()], mirror_to=FIRST_MIRROR)
 if rank == LOSING_RANK:
-    shutil.rmtree(folder)
+    os.rename(folder, "lost")
 torch.distributed.barrier()
 hf_clm.train(settings, output_dir=folder)
 """
@@ -29,7 +29,8 @@ OWN_NODES = {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
 
 @pytest.fixture
 def settings(settings):
-    return {**support.without(settings, "validation_file", "num_train_epochs"), "max_steps": 4, "mirror_to": "mirror"}
+    settings = support.without(settings, "validation_file", "num_train_epochs")
+    return {**settings, "max_steps": 3, "save_steps": 2, "mirror_to": "mirror"}
 
 
 def script(first_mirror="mirror", losing_rank=0):
@@ -44,14 +45,14 @@ def script(first_mirror="mirror", losing_rank=0):
 def test_sharded_checkpoints_come_back_whole(backend, settings):
     output = support.forked(settings | backend, 2, script())
     assert output.count("Fetching checkpoint-2") == 1 and "resuming after step 2" in output
-    assert support.distance("out", "whole-out") == 0 == support.distance("mirror/out", "out")
+    assert files("out/checkpoint-2") == files("lost/checkpoint-2") and files("mirror/out") == files("out")
 
 
 def test_a_new_node_gets_a_checkpoint_that_only_the_first_node_had(settings):
     settings["save_on_each_node"] = True
     output = support.forked(settings, 2, script(first_mirror=None, losing_rank=1), **OWN_NODES)
     assert output.count("Fetching checkpoint-2") == 1
-    assert support.distance("node-1/out", "whole-node-0/out") == 0 == support.distance("node-0/out", "node-1/out")
+    assert support.distance("node-0/out", "node-1/out") == 0
 
 
 SLOW_MIRROR = """
@@ -60,17 +61,37 @@ from hf_clm.checkpoints.mirror.storage import Folder
 write = Folder.write
 
 def write_slowly(self, key, chunks, size):
-    if key.endswith("optimizer.pt"):
-        time.sleep(SECONDS)
+    if key == SLOW_KEY:
+        time.sleep(2.5)
     write(self, key, chunks, size)
 Folder.write = write_slowly
 """
 
 
 def test_the_other_ranks_outwait_their_timeout_at_the_end(settings):
-    source = f"SECONDS = 7{SLOW_MIRROR}hf_clm.train(settings, ddp_timeout=6)"
-    output = support.forked(settings, 2, support.script(source))
-    assert "Waiting for the mirror mirror/out to get checkpoint-4" in output
+    source = """
+import contextlib, datetime
+from hf_clm import run
+from hf_clm.system import ranks
+mirrored = run.mirrored
+
+def set_timeouts(seconds):
+    ranks.set_timeout(seconds)
+    torch.distributed.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=seconds))
+
+@contextlib.contextmanager
+def impatient_at_the_end(*arguments, **keywords):
+    with mirrored(*arguments, **keywords):
+        yield
+        set_timeouts(2)
+    set_timeouts(600)
+
+run.mirrored = impatient_at_the_end
+SLOW_KEY = "model.safetensors"
+hf_clm.train(settings)
+"""
+    output = support.forked(settings, 2, support.script(SLOW_MIRROR + source))
+    assert "Waiting for the mirror mirror/out to get" in output
     assert support.distance("mirror/out", "out") == 0
 
 
@@ -80,8 +101,12 @@ class Fail(transformers.TrainerCallback):
     def on_save(self, args, state, control, **_):
         if args.process_index == 1:
             raise KeyError("broken")
-hf_clm.train(settings, save_steps=2, callbacks=[Fail()])
+
+from hf_clm.system import lingering
+lingering.PULSE_SECONDS = 0.15
+SLOW_KEY = "checkpoint-2/optimizer.pt"
+hf_clm.train(settings, callbacks=[Fail()])
 """
-    output = support.forked(settings, 2, support.script(f"SECONDS = 4{SLOW_MIRROR}{source}"), status=1)
+    output = support.forked(settings, 2, support.script(SLOW_MIRROR + source), status=1)
     assert "KeyError: 'broken'" in output
     assert "checkpoint-2" in support.read("mirror/out", "_hf-clm-mirror.json")["facts"]

@@ -11,6 +11,9 @@ from transformers import TrainerCallback
 
 import hf_clm
 from hf_clm.checkpoints import history
+from hf_clm.checkpoints.mirror import background
+from hf_clm.checkpoints.mirror import index as indexes
+from hf_clm.checkpoints.mirror.storage import Folder
 from hf_clm.cli import main
 from hf_clm.errors import RunError
 from hf_clm.job.job import Job
@@ -147,9 +150,10 @@ def test_an_outage_does_not_hold_up_training_and_takes_two_lines(settings, s3, c
     assert objects(s3) == files("out") and checkpoints("out") == [12]
 
 
-def test_the_end_says_what_is_missing_and_the_same_command_sends_it(settings, whole, s3, capsys):
-    settings |= {"mirror_to": f"{s3.url}/runs", "mirror_wait_minutes": 0.005}
-    train_until(3, settings, {2: lambda: setattr(s3.proxy, "down", True)})
+def test_the_end_says_what_is_missing_and_the_same_command_sends_it(settings, whole, capsys):
+    Path("disk").mkdir()
+    settings |= {"mirror_to": "disk/runs", "mirror_wait_minutes": 0.003}
+    train_until(3, settings, {2: lambda: Path("disk").rename("unmounted")})
     assert "runs/out lacks checkpoint-3, the records (0." in capsys.readouterr().err
 
     # This machine has its checkpoint, so it goes on.
@@ -161,9 +165,19 @@ def test_the_end_says_what_is_missing_and_the_same_command_sends_it(settings, wh
         train(settings, output_dir="elsewhere/out")
     assert not Path("elsewhere").exists()
 
-    s3.proxy.down = False
+    Path("unmounted").rename("disk")
     assert train(settings, mirror_wait_minutes=1) == []
-    assert objects(s3) == files("out")
+    assert files("disk/runs/out") == files("out")
+
+
+def test_a_run_whose_mirror_is_taken_over_is_not_told_to_send_again(mirrored, monkeypatch):
+    monkeypatch.setattr(background, "POLL_SECONDS", 600)  # No upload may overwrite the other start's index.
+
+    def begin_elsewhere():
+        indexes.write(Folder(Path("mirror/out"), anchor=Path()), indexes.Index(writer="another"))
+
+    with pytest.raises(RunError, match=r"is finished, but .* taken it over.* another mirror_to\.$"):
+        train(mirrored, {1: begin_elsewhere}, max_steps=1)
 
 
 def test_a_run_that_fails_first_sends_what_it_has(mirrored):
