@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 from torch.utils.data import Dataset
@@ -37,6 +38,7 @@ class Samples(Dataset[Sample]):
     def first(self, limit: int) -> "Samples":
         fewer = copy.copy(self)
         fewer._count = min(limit, self._count)
+        vars(fewer).pop("lengths", None)
         return fewer
 
     def __len__(self) -> int:
@@ -74,6 +76,11 @@ class Samples(Dataset[Sample]):
         """All the indices, so few at a time that their joined spans take little memory."""
         has_few_spans = self.pieces.in_place or not (self.packed or self.packing.whole)
         return index_chunks(len(self), weight=1 if has_few_spans else self.block_size)
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        """For users' samplers. It grows with the corpus, so we use `lengths_of`."""
+        return self.lengths_of(np.arange(len(self)))
 
     def lengths_of(self, indices: np.ndarray) -> np.ndarray:
         return self._bounds[indices + 1] - self._bounds[indices]
@@ -179,6 +186,11 @@ class Mixture(Dataset[Sample]):
     @property
     def verified(self) -> bool:
         return all(source.verified for source in self.sources)
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        """As `Samples.lengths`."""
+        return np.concatenate([source.lengths for source in self.sources])
 
     def lengths_of(self, indices: np.ndarray) -> np.ndarray:
         lengths = np.empty(len(indices), np.int64)
