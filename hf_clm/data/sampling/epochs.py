@@ -20,6 +20,8 @@ from hf_clm.data.sampling.scans import Scans
 from hf_clm.data.sampling.whole_blocks import ranges
 from hf_clm.data.store.array_builder import Builder, chunks
 from hf_clm.data.store.arrays import Arrays, Built
+from hf_clm.data.store.location import NoRoom
+from hf_clm.system import console
 from hf_clm.system.types import Json
 
 # A computed mixture is interleaved a round at a time. These two decide its order.
@@ -165,7 +167,11 @@ class _Drawn(Epoch):
 
     @cached_property
     def _built(self) -> Built:
-        return self._arrays.get("order", self._build, items=self._items, key=self._key, keep=_ORDERS_KEPT)
+        try:
+            return self._arrays.get("order", self._build, items=self._items, key=self._key, keep=_ORDERS_KEPT)
+        except NoRoom as error:  # It would end the run between two epochs, and lose the steps since its last save.
+            console.note(f"{error} Until then, each rank keeps the order of samples in its memory.")
+            return Arrays().get("order", self._build, items=self._items)
 
     def _build(self, builder: Builder) -> None:
         sizes = [draw.scans.size for draw in self._draws]

@@ -15,6 +15,10 @@ from hf_clm.system import console
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
+class NoRoom(RunError):
+    """The cache's disk is full."""
+
+
 def cache_folder(cache_dir: str | None) -> Path:
     return Path(cache_dir or constants.HF_HOME).expanduser() / "hf-clm"
 
@@ -57,5 +61,5 @@ def writing_to(folder: Path, what: str = "the token store") -> Iterator[None]:
         cause = os.strerror(error.errno) if error.errno else error
         problem = f"cannot write {what} {folder}: {cause}."
         if error.errno in _NO_ROOM:
-            raise RunError(f"{problem} Free space, or set cache_dir.") from error
+            raise NoRoom(f"{problem} Free space, or set cache_dir.") from error
         raise UserError(f"{problem} Set cache_dir to a folder that can be written.") from error

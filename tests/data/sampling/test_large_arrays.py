@@ -1,5 +1,6 @@
 """What follows from many documents is built once, in a bounded heap, and mapped."""
 
+import errno
 import pickle
 import tracemalloc
 from pathlib import Path
@@ -96,6 +97,26 @@ def test_a_worker_gets_no_order_that_another_run_may_have_removed(monkeypatch):
     for seed in range(1, 7):
         StepOrder(Samples(with_cache(without_tokens(50)), PACKINGS[0]), global_batch=5, seed=seed).step(0)
     assert len(pickle.loads(pickle.dumps(samples))) == len(samples)
+
+
+def test_a_full_cache_does_not_end_a_run_between_epochs(monkeypatch, capsys):
+    map_everything(monkeypatch)
+    corpus = without_tokens(50)
+    expected = StepOrder(Samples(corpus, PACKINGS[0]), global_batch=5, seed=0).step(10).tolist()
+    order = StepOrder(Samples(with_cache(corpus), PACKINGS[0]), global_batch=5, seed=0)
+
+    def fill_the_disk(*_):
+        raise OSError(errno.ENOSPC, "")
+
+    monkeypatch.setattr(arrays, "_build_in_folder", fill_the_disk)
+    assert order.step(10).tolist() == expected
+    assert "No space left on device" in capsys.readouterr().out
+
+
+def test_users_can_read_the_lengths_of_all_samples():
+    samples = Samples(corpus_of(numbered([3, 10, 4])), PACKINGS[0])
+    assert samples.lengths.tolist() == [3, 8, 2, 4]
+    assert Mixture([samples, samples.first(2)]).lengths.tolist() == [3, 8, 2, 4, 3, 8]
 
 
 def test_an_order_that_is_damaged_under_a_run_is_not_trained_on(monkeypatch):
