@@ -17,21 +17,22 @@ _GB = 10**9
 
 
 def discovered(
-    discover: Callable[[], Found], data: DataArguments, options: ModelArguments, commits: Mapping[str, str]
+    discover: Callable[[], Found], options: DataArguments, model_options: ModelArguments, commits: Mapping[str, str]
 ) -> Found:
     """What `discover` returns, once URLs can be read. Every rank must call this."""
     access = urls.Access(
-        cache=cache_folder(options.cache_dir).absolute(),
-        cache_bytes=int(data.remote_cache_gb * _GB),
-        token=options.token,
+        cache=cache_folder(model_options.cache_dir).absolute(),
+        cache_bytes=int(options.remote_cache_gb * _GB),
+        token=model_options.token,
         commits=commits,
         hold=usage.hold,
     )
     urls.begin_job(access)
-    given = {"train_file": data.train_file, "validation_file": data.validation_file}
+    given = {"train_file": options.train_file, "validation_file": options.validation_file}
     if not any(sources.urls_in(given)):
-        names_its_data = data.train_file or data.dataset_name or data.datasets  # A replay may have left the URLs out.
-        if names_its_data and data.remote_cache_gb != DataArguments.remote_cache_gb:
+        # A replay may have left the URLs out.
+        names_its_data = options.train_file or options.dataset_name or options.datasets
+        if names_its_data and options.remote_cache_gb != DataArguments.remote_cache_gb:
             console.note("remote_cache_gb has no effect: neither train_file nor validation_file has a URL.")
         return ranks.local_main_first(discover)
 
