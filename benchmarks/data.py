@@ -220,8 +220,8 @@ def main() -> None:
     parser.add_argument(
         "sections",
         nargs="*",
-        default=["text", "ids", "scale", "heap", "open", "trillion", "workers"],
-        help="text, ids, scale, heap (12 GB of disk), open (16 GB), trillion (45 GB), workers or limits",
+        default=["text", "ids", "scale", "heap", "feed", "open", "trillion", "workers"],
+        help="text, ids, scale, heap (12 GB of disk), feed (8 GB), open (16 GB), trillion (45 GB), workers or limits",
     )
     parser.add_argument("--row_mib", type=int, nargs="+", default=[8, 257], help="for limits: the rows' sizes")
     parser.add_argument("--only", nargs="+", help="for limits: the files' titles")
@@ -243,6 +243,8 @@ def main() -> None:
             _report_ids(folder)
         if "heap" in sections:
             large_corpora.report_heap(Path(folder, "heap"))
+        if "feed" in sections:
+            large_corpora.report_feeding(Path(folder, "feed"))
         if "open" in sections:
             large_corpora.report_hundred_million(Path(folder, "open"))
         if "trillion" in sections:

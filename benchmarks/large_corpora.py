@@ -1,8 +1,10 @@
 """A start's time and heap, and the speed of feeding, from 0.2M to 1B documents. `benchmarks.data` runs these."""
 
 import itertools
+import os
 import shutil
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -10,11 +12,15 @@ import psutil
 from benchmarks import harness, synthetic_corpora
 from benchmarks.meter import Meter
 from benchmarks.synthetic_prepared import write_prepared
+from hf_clm.data.collator import Batch
+from hf_clm.system import disk
 from hf_clm.system.types import Json, JsonObject
 
 BATCH = 8
-BATCHES_FED = 20_000
 MIB = 2**20
+_BATCHES_FROM_DISK = 1_000
+_BATCHES_FROM_MEMORY = 20_000
+_SUFFIXES_OF_TOKENS = (".arrow", ".unit", ".bin")
 _FEW_DOCUMENTS = 200_000
 _MANY_DOCUMENTS = 20_000_000
 _TINY_MODEL = {
@@ -53,10 +59,27 @@ def start(folder: str, options: JsonObject, feed: bool = False) -> dict[str, flo
         next(batches)
     result = starting.figures() | {"since_launch": time.time() - psutil.Process().create_time()}
     if feed:
-        with Meter() as feeding:
-            tokens_fed = sum(batch["input_ids"].numel() for batch in itertools.islice(batches, BATCHES_FED))
-        result["fed_per_second"] = tokens_fed / feeding.seconds
+        files = [file for file in Path(folder).rglob("*") if file.suffix in _SUFFIXES_OF_TOKENS]
+        _drop_from_memory(files)
+        result["fed_from_disk"] = _tokens_per_second(batches, _BATCHES_FROM_DISK)
+        for file in files:
+            disk.file_digest(file)  # Reading it brings it into the system's memory.
+        result["fed_from_memory"] = _tokens_per_second(batches, _BATCHES_FROM_MEMORY)
     return result | {"tokens": job.data.ledger["train"]["tokens"]}
+
+
+def _drop_from_memory(files: list[Path]) -> None:
+    """Pages that the start has mapped stay."""
+    os.sync()
+    for file in files:
+        with open(file, "rb") as opened:
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _tokens_per_second(batches: Iterator[Batch], count: int) -> float:
+    started = time.perf_counter()
+    tokens = sum(batch["input_ids"].numel() for batch in itertools.islice(batches, count))
+    return tokens / (time.perf_counter() - started)
 
 
 def prepare(folder: str, options: JsonObject, to: str) -> JsonObject:
@@ -68,8 +91,6 @@ def prepare(folder: str, options: JsonObject, to: str) -> JsonObject:
 
 
 def _settings_file(folder: Path, options: JsonObject) -> str:
-    from hf_clm.system import disk
-
     settings = {
         "model_type": "llama",
         "config_overrides": _TINY_MODEL,
@@ -91,16 +112,16 @@ def _measure(function: str, folder: Path, **arguments: Json) -> JsonObject:
     return result
 
 
-def _two_starts(folder: Path, options: JsonObject, feed: bool = False) -> tuple[JsonObject, JsonObject]:
-    return _measure("start", folder, options=options), _measure("start", folder, options=options, feed=feed)
+def _two_starts(folder: Path, options: JsonObject) -> tuple[JsonObject, JsonObject]:
+    return _measure("start", folder, options=options), _measure("start", folder, options=options)
 
 
-def _in_three_forms(folder: Path, documents: int) -> dict[str, JsonObject]:
-    """The options for each, by title. The documents have 32 tokens on average."""
+def _in_three_forms(folder: Path, documents: int, mean_length: int) -> dict[str, JsonObject]:
+    """The options for each way to train on them, by title."""
     folder.mkdir(parents=True)
     rows = str(folder / "rows")
-    synthetic_corpora.write_rows(Path(rows), documents, mean_length=32)
-    synthetic_corpora.write_megatron(folder / "megatron", documents, mean_length=32, sparse=False)
+    synthetic_corpora.write_rows(Path(rows), documents, mean_length=mean_length)
+    synthetic_corpora.write_megatron(folder / "megatron", documents, mean_length=mean_length, sparse=False)
     _measure("prepare", folder, options={"train_file": rows}, to=str(folder / "prepared"))
     _measure("start", folder, options={"train_file": rows, "packing": True})  # These fill the token store.
     _measure("start", folder, options={"train_file": rows, "packing": False})
@@ -116,12 +137,12 @@ def _in_three_forms(folder: Path, documents: int) -> dict[str, JsonObject]:
 
 def report_heap(folder: Path) -> None:
     """It needs 12 GB of disk."""
-    few = _in_three_forms(folder / "few", _FEW_DOCUMENTS)
-    many = _in_three_forms(folder / "many", _MANY_DOCUMENTS)
+    few = _in_three_forms(folder / "few", _FEW_DOCUMENTS, mean_length=32)
+    many = _in_three_forms(folder / "many", _MANY_DOCUMENTS, mean_length=32)
     rows = []
     for title in many:
         small_first, small_second = _two_starts(folder / "few", few[title])
-        first, second = _two_starts(folder / "many", many[title], feed=True)
+        first, second = _two_starts(folder / "many", many[title])
         rows.append(
             [
                 title,
@@ -130,11 +151,20 @@ def report_heap(folder: Path) -> None:
                 f"{(second['heap'] - small_second['heap']) / MIB:+.0f}",
                 f"{first['seconds']:.1f}",
                 f"{second['seconds']:.1f}",
-                f"{second['fed_per_second'] / 1e6:.1f}",
             ]
         )
-    header = ["Data", "Heap at 0.2M, MiB", "At 20M: first start", "second", "First start, s", "second", "M tokens/s"]
+    header = ["Data", "Heap at 0.2M, MiB", "At 20M: first start", "second", "First start, s", "second"]
     harness.print_table(header, rows)
+    shutil.rmtree(folder)
+
+
+def report_feeding(folder: Path) -> None:
+    """It needs 8 GB of disk, and Linux. The corpora are too large to be verified at the start."""
+    rows = []
+    for title, options in _in_three_forms(folder, 620_000, mean_length=1000).items():
+        result = _measure("start", folder, options=options, feed=True)
+        rows.append([title, f"{result['fed_from_memory'] / 1e6:.1f}", f"{result['fed_from_disk'] / 1e6:.1f}"])
+    harness.print_table(["Data", "M tokens a second, from memory", "from the disk"], rows)
     shutil.rmtree(folder)
 
 
