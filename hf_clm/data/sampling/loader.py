@@ -182,10 +182,13 @@ class StepLoader:
             first_groups = itertools.islice(groups, math.ceil(self.accumulation / group_size))
             coming = deque(reader.submit(read, group) for group in first_groups)
             while coming:
-                ready = coming.popleft().result()
+                first_rows, *later_rows = coming.popleft().result()
+                batch = labelled(*batches.collated(first_rows))
+                # The thread gets new work only now, or it would slow the collating down.
                 if following := next(groups, None):
                     coming.append(reader.submit(read, following))
-                for rows in ready:
+                yield batch
+                for rows in later_rows:
                     yield labelled(*batches.collated(rows))
 
     def _streamed(self, dataset: Iterable[Row], *, is_in_step: bool) -> Iterator[Batch]:
