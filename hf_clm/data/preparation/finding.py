@@ -1,7 +1,6 @@
 """Finding a run's sources, with those that are tokens already."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from hf_clm.config.arguments import DataArguments
 from hf_clm.data.prepared import finding as prepared
@@ -17,7 +16,7 @@ FINDERS: list[Finder] = [prepared.find, token_files.find]
 
 def discover(
     options: DataArguments,
-    hub: Mapping[str, Any],
+    hub: Mapping[str, str | None],
     evaluate: bool,
     train_set: ObjectInputs | Sources | None = None,
     eval_set: ObjectInputs | Sources | None = None,

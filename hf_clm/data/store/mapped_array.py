@@ -1,11 +1,13 @@
 """Arrays that lie in a file. To their users they are numpy's arrays, read-only."""
 
-from typing import Any, Literal, Protocol, Self, SupportsIndex
+from typing import Literal, Protocol, Self, SupportsIndex
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 _LARGEST_SLICE_VERIFIED = 1 << 24  # In bytes. A larger slice is verified as it is read.
+
+_Rows = int | np.integer | slice | np.ndarray
 
 
 class _File(Protocol):
@@ -40,7 +42,7 @@ class MappedArray(np.ndarray):
         plain = array.view(np.ndarray)
         return plain[()] if return_scalar else plain
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         holder: object = self
         while isinstance(holder, MappedArray) and holder._file is None:
             holder = holder.base
@@ -54,13 +56,13 @@ class MappedArray(np.ndarray):
 class VerifiedAtUse(MappedArray):
     """Indexing and searching verify the pages that they go by. Arithmetic on all of it verifies none."""
 
-    def item(self, index: int) -> Any:  # type: ignore[override]
+    def item(self, index: int) -> int:  # type: ignore[override]
         value = super().item(index)
         row = index % self.size * len(self) // self.size
         self._verify_rows(row, row)
         return value
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: _Rows | tuple[_Rows, ...]) -> np.ndarray:  # type: ignore[override]
         if self._file is None:
             return self.view(np.ndarray)[key]
         result = self._plain[key]
